@@ -1,0 +1,1 @@
+"""Find where two models differ, whose fault it is and how to fix it."""

@@ -1,0 +1,1 @@
+"""Check that each call does what its fragment says."""

@@ -1,0 +1,132 @@
+"""What a framework must supply. Converters are found through the `onnxdiff.converters` entry points."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import onnx
+
+from onnxdiff.capture.records import Arguments
+
+Tensor = Any
+Model = Any
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a replay must keep of a tensor besides its values, since a contiguous copy can hide a kernel's bug."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    """NumPy's or ml_dtypes' name."""
+    device: str
+    """`cpu` or `cuda:N`."""
+    strides: tuple[int, ...]
+    """In elements."""
+    storage: int
+    """Equal for tensors that share memory."""
+    offset: int
+    """In elements from the start of the storage."""
+    requires_grad: bool
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A native call without its tensors, so that it can be run again and exported."""
+
+    name: str
+    """As the user would write it: `torch.nn.Conv2d`, `paddle.nn.functional.gelu`, `paddle.Tensor.reshape`."""
+    roles: tuple[str, ...]
+    arguments: Arguments
+    """With defaults filled in."""
+    run: Callable[[Sequence[Tensor], Arguments], Any]
+    """Makes the call on these operands, with these arguments replaced. It keeps no operand of the recorded run."""
+    key: str | None
+    """Equal for calls that compute the same function of their operands. None for one that is never exported."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """An operation with the operands that it had and the results that it gave, for export."""
+
+    operation: Operation
+    operands: tuple[np.ndarray, ...]
+    traits: tuple[Traits, ...]
+    results: tuple[Traits, ...]
+    outputs: Callable[[Sequence[Tensor], Callable[[Any], bool]], list[Tensor]]
+    """Runs the operation on these operands, and gives the tensors (by this test) that stand for `results`."""
+
+
+class Listener(Protocol):
+    """What a converter tells of a running model. Whatever happens inside `call` or `read` is not listened to."""
+
+    @property
+    def busy(self) -> bool:
+        """True inside `call` and `read`, where a converter must just run the framework's own code."""
+
+    def call(self, operation: Operation, operands: Sequence[Tensor], proceed: Callable[[], Any]) -> Any:
+        """Make the call through `proceed`, and give its result. Operands that it changed count as outputs."""
+
+    def module(self, module: Model, args: Sequence[Any], kwargs: Mapping[str, Any], proceed: Callable[[], Any]) -> Any:
+        """Run a layer through `proceed`, and give its result. Every layer is told, also one that is a single call."""
+
+    def read(self, tensor: Tensor, into: Literal["array", "number"], proceed: Callable[[], Any]) -> Any:
+        """Values leave the framework, into NumPy or a list, or into a Python number or truth value."""
+
+    def remark(self, message: str) -> None:
+        """Pass something on to the report, at the current place."""
+
+
+class Converter(Protocol):
+    name: str
+    """The framework's import name."""
+
+    def prepare(self) -> AbstractContextManager[None]:
+        """Held from before the user's file is imported until after its last run."""
+
+    def is_model(self, candidate: object) -> bool: ...
+
+    def is_tensor(self, candidate: object) -> bool: ...
+
+    def to_array(self, tensor: Tensor) -> np.ndarray:
+        """The values on the host. The array may share memory with the tensor."""
+
+    def to_tensor(self, array: np.ndarray, device: str, like: Traits | None = None) -> Tensor:
+        """A copy in the array's dtype. It takes `like`'s gradient flag, and its strides if the shapes are equal."""
+
+    def traits(self, tensor: Tensor) -> Traits: ...
+
+    def modules(self, model: Model) -> Mapping[str, Model]:
+        """Every layer by dotted path, the model itself under ``."""
+
+    def parameters(self, model: Model) -> Mapping[str, Tensor]:
+        """Parameters and buffers by dotted path. A tied one stands once."""
+
+    def assign(self, tensor: Tensor, array: np.ndarray) -> None:
+        """Overwrite a parameter's values in place."""
+
+    def save_weights(self, model: Model, path: Path) -> None:
+        """Write a checkpoint in the framework's own format."""
+
+    def running(self, model: Model, *, train: bool, device: str | None) -> AbstractContextManager[str]:
+        """Put the model in this mode and on this device, and give the device that it is on.
+
+        On leaving, every layer's mode, the devices, the gradients and the random generators are as they were.
+        """
+
+    def random_state(self) -> Any:
+        """The state of the framework's generators, comparable with `==`."""
+
+    def set_random_state(self, state: Any) -> None: ...
+
+    def listening(self, listener: Listener) -> AbstractContextManager[None]:
+        """Tell the listener of everything that this thread runs."""
+
+    def export(self, examples: Sequence[Example]) -> list[onnx.ModelProto | str]:
+        """For each example, a model with its operands as inputs and its results as outputs, or why there is none."""
+
+    def environment(self) -> Mapping[str, str]:
+        """`version`, the exporter's version, and the settings that change results."""

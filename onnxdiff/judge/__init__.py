@@ -1,0 +1,1 @@
+"""Turn regions and audits into findings and notes."""
