@@ -1,11 +1,39 @@
 """The ONNX form of one call."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import onnx
 
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.reference.protos import Signature, names_read, numpy_type, static_shape, to_array
+
 OPSET = 18
+
+# These take data in every input. The other movers take it in the first, and indices or shapes in the rest.
+JOINERS = frozenset({"Concat", "SequenceConstruct"})
+MOVERS = JOINERS | {
+    "ConcatFromSequence",
+    "DepthToSpace",
+    "Expand",
+    "Flatten",
+    "Gather",
+    "GatherElements",
+    "GatherND",
+    "Identity",
+    "Reshape",
+    "SequenceAt",
+    "Slice",
+    "SpaceToDepth",
+    "Split",
+    "SplitToSequence",
+    "Squeeze",
+    "Tile",
+    "Transpose",
+    "Unsqueeze",
+}
 
 
 @dataclass(frozen=True)
@@ -14,6 +42,50 @@ class Fragment:
 
     data: bytes
 
+    def __reduce__(self) -> tuple[type["Fragment"], tuple[bytes]]:
+        return Fragment, (self.data,)
+
     @cached_property
     def model(self) -> onnx.ModelProto:
         return onnx.load_from_string(self.data)
+
+    @cached_property
+    def op_types(self) -> tuple[str, ...]:
+        """The operators in order. An `Identity` only stands where an output is an input, a constant or a repeat."""
+        return tuple(node.op_type for node in self.model.graph.node)
+
+    @cached_property
+    def opset(self) -> int:
+        return next((entry.version for entry in self.model.opset_import if entry.domain == ""), OPSET)
+
+    @cached_property
+    def constants(self) -> Mapping[str, np.ndarray]:
+        return {tensor.name: to_array(tensor) for tensor in self.model.graph.initializer}
+
+    @cached_property
+    def inputs(self) -> tuple[Signature, ...]:
+        return tuple(
+            (static_shape(value.type) or (), numpy_type(value.type.tensor_type.elem_type).name)
+            for value in self.model.graph.input
+        )
+
+    @cached_property
+    def moves_only(self) -> bool:
+        """Whether it only rearranges, selects, repeats or joins its inputs' elements, by constant indices."""
+        moved = {value.name for value in self.model.graph.input}
+        for node in self.model.graph.node:
+            if moved.isdisjoint(names_read(node)):
+                continue
+            data = len(node.input) if node.op_type in JOINERS else 1
+            if node.op_type not in MOVERS or not moved.issuperset(node.input[:data]):
+                return False
+            if not moved.isdisjoint(node.input[data:]):
+                return False
+            moved.update(node.output)
+        return all(value.name in moved for value in self.model.graph.output)
+
+    def check_shapes(self, shapes: Sequence[tuple[int, ...]]) -> None:
+        """Raise `NotEvaluable` unless these are the shapes of its inputs."""
+        expected = [shape for shape, _ in self.inputs]
+        if list(shapes) != expected:
+            raise NotEvaluable(f"the fragment takes inputs of shapes {expected}, not {list(shapes)}")
