@@ -1,0 +1,59 @@
+"""Prepare a framework's converter the moment that the framework has been imported.
+
+A model file may bind functions (`from paddle import concat`), so the converter's patches must be there first. Which
+framework it uses is known only by running it, and importing the other one would cost seconds.
+"""
+
+import gc
+import sys
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+
+@contextmanager
+def after_import(names: Collection[str], action: Callable[[str], None]) -> Iterator[None]:
+    """Call `action` with each of these top-level modules' names, before its first `import` statement returns."""
+    finder = _Finder(set(names), action)
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
+
+
+class _Finder:
+    def __init__(self, names: set[str], action: Callable[[str], None]) -> None:
+        self._names = names
+        self._action = action
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in self._names:
+            return None
+        self._names.remove(name)
+        try:
+            spec = find_spec(name)
+        finally:
+            self._names.add(name)
+        if spec is not None and spec.loader is not None:
+            self._follow(spec.loader, name)
+        return spec
+
+    def _follow(self, loader: Any, name: str) -> None:
+        execute = loader.exec_module
+
+        def execute_then_act(module: ModuleType) -> None:
+            del loader.exec_module
+            # A framework's import makes a million objects that live for good, so collecting among them is wasted time.
+            gc.disable()
+            try:
+                execute(module)
+            finally:
+                gc.freeze()
+                gc.enable()
+            self._action(name)
+
+        loader.exec_module = execute_then_act

@@ -1,0 +1,155 @@
+"""A side whose model lives in this process."""
+
+import random
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxdiff.audit.result import Audit
+from onnxdiff.capture.converter import Converter, Model
+from onnxdiff.capture.recording import Recording, record
+from onnxdiff.capture.records import Arguments, Capture
+from onnxdiff.errors import OnnxdiffError
+from onnxdiff.files import replacing
+from onnxdiff.sides.failures import cause_of, user_error
+from onnxdiff.sides.fitting import advice_on, fitted
+from onnxdiff.sides.inputs import Inputs
+
+# A converter's patches and the random generators belong to the whole process.
+_ONE_REQUEST = threading.RLock()
+
+
+class LocalSide:
+    """Between requests the model, the frameworks and the random generators are as they were found."""
+
+    def __init__(self, converter: Converter, model: Model, inputs: Inputs, *, device: str | None, folder: Path) -> None:
+        self._converter = converter
+        self._model = model
+        self._inputs = inputs
+        self._wanted_device = device
+        self._folder = folder
+        self._device: str | None = None
+        self._recording: Recording | None = None
+
+    @property
+    def recording(self) -> Recording:
+        assert self._recording is not None, "capture() comes first"
+        return self._recording
+
+    def capture(self) -> Capture:
+        with self._request() as device:
+            parameters = self._converter.parameters(self._model)
+            forms = fitted(self._inputs, map(self._converter.traits, parameters.values()))
+            # Each capture has its own folder, since the engine may still read an earlier one.
+            folder = Path(tempfile.mkdtemp(prefix="capture-", dir=self._folder))
+            self._recording = self._record(forms, device, folder)
+            capture = self._recording.capture
+            for name in capture.state:
+                self._converter.assign(parameters[name], capture.tensors[name])
+            return capture
+
+    def audit(self) -> tuple[Audit, ...]:
+        from onnxdiff.audit.audit import audit_capture
+
+        with self._request():
+            return tuple(audit_capture(self.recording.capture, self.replay))
+
+    def replay(
+        self, call: int, inputs: Sequence[np.ndarray], overrides: Arguments | None = None, *, contiguous: bool = False
+    ) -> tuple[np.ndarray, ...]:
+        with self._request():
+            return self.recording.replay(call, inputs, overrides, contiguous=contiguous)
+
+    def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        with _ONE_REQUEST:
+            parameters = self._converter.parameters(self._model)
+            for name, array in weights.items():
+                self._converter.assign(parameters[name], array)
+
+    def save_weights(self, path: Path) -> None:
+        with _ONE_REQUEST, replacing(path) as draft:
+            self._converter.save_weights(self._model, draft)
+
+    @contextmanager
+    def running(self) -> Iterator[str]:
+        """Keep the model in eval mode on its device. Requests inside this expect the converter to be prepared."""
+        with ExitStack() as stack:
+            try:
+                device = stack.enter_context(
+                    self._converter.running(self._model, train=False, device=self._wanted_device)
+                )
+            except OnnxdiffError:
+                raise
+            except Exception as error:
+                if self._wanted_device is None:
+                    raise
+                raise OnnxdiffError(
+                    f"{self._converter.name} cannot use the device {self._wanted_device}: {cause_of(error)}\n"
+                    "Check that its GPU build is installed and sees the device, or choose cpu."
+                ) from error
+            self._device = device
+            try:
+                yield device
+            finally:
+                self._device = None
+
+    @contextmanager
+    def _request(self) -> Iterator[str]:
+        with _ONE_REQUEST:
+            if self._device is not None:
+                yield self._device
+                return
+            with _random_state_kept(), self._converter.prepare(), self.running() as device:
+                yield device
+
+    def _record(self, forms: Sequence[Inputs], device: str, folder: Path) -> Recording:
+        refusals = []
+        for inputs in forms:
+            native = self._native(inputs, device)
+            try:
+                with _random_state_kept():
+                    return record(
+                        self._converter, self._model, native.args, native.kwargs, device=device, folder=folder
+                    )
+            except (Exception, SystemExit):
+                # Only a model that fails without us is at fault, and its traceback then has no frame of ours.
+                refusal = self._failure_of_plain_run(inputs, device)
+                if refusal is None:
+                    raise
+                refusals.append(refusal)
+        advice = advice_on(forms[0], lambda other: self._failure_of_plain_run(other, device) is None)
+        raise user_error(f"The model fails on its input ({forms[0]})", refusals[0], advice) from refusals[0]
+
+    def _failure_of_plain_run(self, inputs: Inputs, device: str) -> BaseException | None:
+        native = self._native(inputs, device)
+        try:
+            self._model(*native.args, **native.kwargs)
+        except (Exception, SystemExit) as error:
+            return error
+        return None
+
+    def _native(self, inputs: Inputs, device: str) -> Inputs:
+        def convert(array: np.ndarray) -> Any:
+            try:
+                return self._converter.to_tensor(array, device)
+            except (TypeError, ValueError) as error:
+                message = f"{self._converter.name} takes no {array.dtype.name} input. Give it in a usual dtype."
+                raise OnnxdiffError(message) from error
+
+        return inputs.map_arrays(convert)
+
+
+@contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """Python's and NumPy's generators. The framework's own are the converter's business."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

@@ -1,0 +1,127 @@
+"""Open the sides of one run, so that they fail together and leave nothing behind."""
+
+import signal
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from onnxdiff.errors import NotEvaluable, OnnxdiffError
+from onnxdiff.sides.inputs import Inputs
+from onnxdiff.sides.names import ModelSource
+from onnxdiff.sides.quiet import silenced
+from onnxdiff.sides.worker import WorkerSide
+
+if TYPE_CHECKING:
+    from onnxdiff.sides.side import Side
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A model to run: a `ModelSource` goes to a worker, and anything else is a live model."""
+
+    model: Any
+    device: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.model.name if isinstance(self.model, ModelSource) else type(self.model).__name__
+
+
+@contextmanager
+def open_sides(
+    subjects: Mapping[str, Subject], inputs: Inputs, *, timeout: float | None = None, verbose: bool = False
+) -> Iterator[list["Side"]]:
+    """The subjects' sides in order. Errors name their side, by its key in `subjects`."""
+    run = _Run()
+    sides = []
+    with ExitStack() as stack:
+        for key, subject in subjects.items():
+            folder = Path(
+                stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True))
+            ).absolute()
+            label = f"side {key} ({subject.name})"
+            side: Side
+            if isinstance(subject.model, ModelSource):
+                side = WorkerSide(
+                    subject.model, inputs, device=subject.device, folder=folder, timeout=timeout, verbose=verbose
+                )
+                run.workers.append(side)
+                stack.callback(side.close)
+            else:
+                side = run.guarded(label, _local_side)(subject, inputs, folder)
+                if not verbose:
+                    stack.enter_context(silenced())
+            sides.append(cast("Side", _GuardedSide(side, label, run)))
+        stack.enter_context(_on_interrupt(lambda: run.fail(KeyboardInterrupt())))
+        yield sides
+
+
+def _local_side(subject: Subject, inputs: Inputs, folder: Path) -> "Side":
+    from onnxdiff.capture.registry import converter_for
+    from onnxdiff.sides.local import LocalSide
+
+    return LocalSide(converter_for(subject.model), subject.model, inputs, device=subject.device, folder=folder)
+
+
+class _Run:
+    """The first failure stops every side, so that nobody waits for the other one, and every side then raises it."""
+
+    def __init__(self) -> None:
+        self.workers: list[WorkerSide] = []
+        self._failures: list[BaseException] = []
+
+    def fail(self, error: BaseException) -> BaseException:
+        self._failures.append(error)
+        for worker in self.workers:
+            worker.stop()
+        return self._failures[0]
+
+    def guarded(self, label: str, request: Callable[..., Any]) -> Callable[..., Any]:
+        def ask(*args: Any, **kwargs: Any) -> Any:
+            if self._failures:
+                raise self._failures[0]
+            try:
+                return request(*args, **kwargs)
+            except NotEvaluable:
+                raise
+            except OnnxdiffError as error:
+                error.args = (f"{label}: {error}",)
+                first = self.fail(error)
+            except Exception as error:
+                first = self.fail(error)
+            raise first
+
+        return ask
+
+
+class _GuardedSide:
+    def __init__(self, side: "Side", label: str, run: _Run) -> None:
+        self._side = side
+        self._label = label
+        self._run = run
+
+    def __getattr__(self, request: str) -> Callable[..., Any]:
+        return self._run.guarded(self._label, getattr(self._side, request))
+
+
+@contextmanager
+def _on_interrupt(action: Callable[[], object]) -> Iterator[None]:
+    """Act on Ctrl-C before it is raised: on its way out it waits for the threads that wait for the sides."""
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield
+        return
+
+    def handle(number: int, frame: Any) -> None:
+        action()
+        previous(number, frame)
+
+    signal.signal(signal.SIGINT, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, previous)

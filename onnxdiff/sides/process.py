@@ -1,0 +1,112 @@
+"""One worker process, seen from its parent."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from onnxdiff.errors import NotEvaluable, OnnxdiffError
+from onnxdiff.sides.activity import last_activity
+from onnxdiff.sides.channel import receive, send, unpack
+
+_LOG_LINES = 8
+
+
+class WorkerDied(Exception):
+    """The message completes "The worker ...", and says what it was doing."""
+
+    def __init__(self, message: str, call: int | None) -> None:
+        super().__init__(message)
+        self.call = call
+
+
+class WorkerProcess:
+    def __init__(self, folder: Path, *, timeout: float | None, verbose: bool) -> None:
+        self._folder = folder
+        self._timeout = timeout
+        self._timed_out = False
+        (folder / "activity").unlink(missing_ok=True)
+        with (folder / "log").open("wb") as log:
+            # A session of its own keeps Ctrl-C from it, and lets one signal end the exporters that it starts too.
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-m", "onnxdiff.sides.serve", str(folder)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=None if verbose else log,
+                env=_environment(folder),
+                start_new_session=True,
+            )
+
+    def ask(self, request: str, *arguments: Any) -> Any:
+        """Call a method of the worker's `Server`, and give its result."""
+        assert self._process.stdin and self._process.stdout
+        alarm = threading.Timer(self._timeout or 0, self._time_out)
+        if self._timeout:
+            alarm.start()
+        try:
+            with suppress(BrokenPipeError):
+                send(self._process.stdin, (request, arguments), self._folder)
+            packet = receive(self._process.stdout)
+        finally:
+            alarm.cancel()
+        if packet is None:
+            self.close()
+            activity = last_activity(self._folder)
+            raise WorkerDied(f"{self._fate()} while {activity.doing}", activity.call)
+        outcome, content = unpack(packet)
+        if outcome == "not evaluable":
+            raise NotEvaluable(content)
+        if outcome == "refused":
+            raise OnnxdiffError(content)
+        if outcome == "failed":
+            raise RuntimeError(f"in a worker: {content[0]}") from RuntimeError(content[1])
+        return content
+
+    def last_words(self) -> list[str]:
+        """The end of what the worker printed, before the dump of its threads."""
+        text = (self._folder / "log").read_text(errors="replace").partition("Fatal Python error")[0]
+        return [line[:200] for line in text.splitlines() if line.strip()][-_LOG_LINES:]
+
+    def kill(self) -> None:
+        """End the worker and its children. Safe from any thread and from a signal handler."""
+        if self._process.returncode is None:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
+        with suppress(BrokenPipeError), self._process:
+            pass  # leaving the block closes the pipes
+        self._process.wait()
+
+    def _time_out(self) -> None:
+        self._timed_out = True
+        self.kill()
+
+    def _fate(self) -> str:
+        status = self._process.returncode
+        if self._timed_out:
+            return f"gave no answer within the timeout of {self._timeout:g} s"
+        if status == -signal.SIGKILL:
+            return "was killed, perhaps for lack of memory,"
+        if status < 0:
+            return f"crashed ({signal.strsignal(-status)})"
+        return f"exited with status {status}"
+
+
+def _environment(folder: Path) -> dict[str, str]:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Two workers share the cores, and a thread pool that spins while it waits takes them from the other.
+    sharing = {
+        "OMP_NUM_THREADS": str(max(1, cores // 2)),
+        "OMP_WAIT_POLICY": "PASSIVE",
+        "KMP_BLOCKTIME": "0",
+        "OPENBLAS_THREAD_TIMEOUT": "4",
+    }
+    # Whatever the frameworks leave in their temporary folder goes with ours. The safe path keeps a file in the working
+    # directory from standing in for one of our own imports.
+    return {**sharing, **os.environ, "TMPDIR": str(folder), "PYTHONSAFEPATH": "1"}

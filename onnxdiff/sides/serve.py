@@ -1,0 +1,132 @@
+"""The worker's own end: `python -m onnxdiff.sides.serve FOLDER` answers requests on its standard streams."""
+
+import faulthandler
+import os
+import queue
+import shutil
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from onnxdiff.audit.result import Audit
+from onnxdiff.capture.records import Arguments, Capture
+from onnxdiff.errors import NotEvaluable, OnnxdiffError
+from onnxdiff.files import shown_path
+from onnxdiff.sides.activity import ActivityLog, WatchedConverter
+from onnxdiff.sides.channel import Packet, receive, send, unpack
+from onnxdiff.sides.failures import cause_of
+from onnxdiff.sides.inputs import Inputs
+from onnxdiff.sides.loading import load_model
+from onnxdiff.sides.local import LocalSide
+from onnxdiff.sides.names import ModelSource
+
+
+class Server:
+    """Each public method is a request. `load` comes first."""
+
+    _side: LocalSide
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._log = ActivityLog(folder)
+        self._held = ExitStack()
+
+    def load(self, source: ModelSource, search_path: Sequence[str], inputs: Inputs, device: str | None) -> None:
+        sys.path += [entry for entry in search_path if entry not in sys.path]
+        with self._log.doing("loading the model"):
+            converter, model = load_model(source, self._held)
+            watched: Any = WatchedConverter(converter, self._log)
+            self._side = LocalSide(watched, model, inputs, device=device, folder=self._folder)
+            self._held.enter_context(self._side.running())
+
+    def capture(self) -> Capture:
+        with self._log.doing("running the model"):
+            return self._side.capture()
+
+    def audit(self, fatal: Collection[int]) -> tuple[Audit, ...]:
+        """Audit without replaying the calls in `fatal`, which have brought a worker down before."""
+        from onnxdiff.audit.audit import audit_capture
+
+        def replay(
+            call: int, inputs: Sequence[np.ndarray], overrides: Arguments | None = None, *, contiguous: bool = False
+        ) -> tuple[np.ndarray, ...]:
+            if call in fatal:
+                raise NotEvaluable("replaying this call brings the worker down")
+            return self.replay(call, inputs, overrides, contiguous)
+
+        with self._log.doing("auditing the calls"):
+            return tuple(audit_capture(self._side.recording.capture, replay))
+
+    def replay(
+        self, call: int, inputs: Sequence[np.ndarray], overrides: Arguments | None, contiguous: bool
+    ) -> tuple[np.ndarray, ...]:
+        place = self._side.recording.capture.calls[call].place
+        where = f" at {shown_path(place.file)}:{place.line}" if place.file else ""
+        with self._log.doing(f"replaying {place.op}{where}", call):
+            return self._side.replay(call, inputs, overrides, contiguous=contiguous)
+
+    def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        with self._log.doing("loading weights"):
+            self._side.load_weights(weights)
+
+    def save_weights(self, path: Path) -> None:
+        with self._log.doing("saving the weights"):
+            self._side.save_weights(path)
+
+
+def main(folder: Path) -> None:
+    requests, replies = _take_standard_streams()
+    faulthandler.enable()
+    os.environ.pop("PYTHONSAFEPATH", None)  # it was meant for this process, and not for those that a model starts
+    packets: queue.SimpleQueue[Packet] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, packets, folder)).start()
+    # The listener outlives this loop, so closing the pipe is what tells the parent that no answer will come.
+    with replies:
+        server = Server(folder)
+        while True:
+            send(replies, _answer(server, packets.get()), folder)
+
+
+def _answer(server: Server, packet: Packet) -> tuple[str, Any]:
+    try:
+        request, arguments = unpack(packet)
+        return "done", getattr(server, request)(*arguments)
+    except NotEvaluable as error:
+        return "not evaluable", str(error)
+    except OnnxdiffError as error:
+        traceback.print_exc()
+        return "refused", str(error)
+    except OSError as error:
+        traceback.print_exc()
+        return "refused", f"{cause_of(error)}\nCheck the free space in the temporary folder, which TMPDIR chooses."
+    except BaseException as error:
+        return "failed", (cause_of(error), traceback.format_exc())
+
+
+def _take_standard_streams() -> tuple[IO[bytes], IO[bytes]]:
+    """Keep the pipes for messages. The model then reads nothing, and what it prints goes to the log."""
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    return requests, replies
+
+
+def _listen(requests: IO[bytes], packets: "queue.SimpleQueue[Packet]", folder: Path) -> None:
+    """Pass requests on. The pipe closes only if the parent was killed, and then the cleaning up is left to us."""
+    while (packet := receive(requests)) is not None:
+        packets.put(packet)
+    with suppress(OSError):
+        # Under a new name the folder gets no more files from the request that may still be running.
+        shutil.rmtree(folder.rename(f"{folder}-ended"), ignore_errors=True)
+    os.killpg(os.getpid(), signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

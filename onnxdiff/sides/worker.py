@@ -1,0 +1,150 @@
+"""A side whose model lives in a process of its own, which may crash without taking the run down."""
+
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from onnxdiff.audit.result import Audit
+from onnxdiff.errors import NotEvaluable, OnnxdiffError
+from onnxdiff.sides.inputs import Inputs
+from onnxdiff.sides.names import ModelSource
+from onnxdiff.sides.process import WorkerDied, WorkerProcess
+
+if TYPE_CHECKING:  # importing onnx can wait until the workers are on their way
+    from onnxdiff.capture.records import Arguments, Capture
+
+_DIVERGED = "the worker died, and in a new one the model made other calls"
+
+
+class WorkerSide:
+    """The worker starts and loads its model at once. One that dies in a replay is replaced at the next request."""
+
+    def __init__(
+        self,
+        source: ModelSource,
+        inputs: Inputs,
+        *,
+        device: str | None,
+        folder: Path,
+        timeout: float | None = None,
+        verbose: bool = False,
+    ) -> None:
+        self._load = (source, list(sys.path), inputs, device)
+        self._start = lambda: WorkerProcess(folder, timeout=timeout, verbose=verbose)
+        self._lock = threading.RLock()
+        self._stopped = False
+        self._dead = False
+        self._diverged = False
+        self._capture: Capture | None = None
+        self._loaded_since: dict[str, np.ndarray] = {}
+        self._lost: dict[int, str] = {}
+        """Why a call can no longer be replayed."""
+        self._process = self._start()
+        self._loading = threading.Thread(target=self._load_early)
+        self._load_failure: Exception | None = None
+        self._loading.start()
+
+    def capture(self) -> "Capture":
+        capture = self._ask("capture")
+        self._capture, self._loaded_since, self._lost, self._diverged = capture, {}, {}, False
+        return capture
+
+    def audit(self) -> tuple[Audit, ...]:
+        while True:
+            try:
+                audits = self._ask("audit", set(self._lost))
+            except NotEvaluable:
+                if self._dead:
+                    continue
+                raise
+            return (Audit("opaque", detail=_DIVERGED),) * len(self._lost) if self._diverged else audits
+
+    def replay(
+        self, call: int, inputs: Sequence[np.ndarray], overrides: "Arguments | None" = None, *, contiguous: bool = False
+    ) -> tuple[np.ndarray, ...]:
+        with self._lock:
+            if call not in self._lost and self._dead:
+                self._restart()
+            if call in self._lost:
+                raise NotEvaluable(self._lost[call])
+            try:
+                results = self._ask("replay", call, list(inputs), overrides, contiguous)
+            finally:
+                if overrides:  # the call as the user wrote it may be sound
+                    self._lost.pop(call, None)
+        # Each mapped file holds a descriptor, and the engine may keep thousands of results.
+        return tuple(np.array(result) for result in results)
+
+    def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        self._ask("load_weights", dict(weights))
+        self._loaded_since.update(weights)
+
+    def save_weights(self, path: Path) -> None:
+        self._ask("save_weights", path.absolute())
+
+    def stop(self) -> None:
+        """Make every running and later request fail at once. Safe from any thread and from a signal handler."""
+        self._stopped = True
+        self._process.kill()
+
+    def close(self) -> None:
+        self.stop()
+        self._loading.join()
+        with self._lock:
+            self._process.close()
+
+    def _load_early(self) -> None:
+        try:
+            self._process.ask("load", *self._load)
+        except Exception as error:
+            self._load_failure = error
+
+    def _ask(self, request: str, *arguments: Any) -> Any:
+        self._loading.join()
+        with self._lock:
+            if self._stopped:
+                raise OnnxdiffError("The run was stopped.")
+            if self._dead:
+                self._restart()
+            try:
+                if self._load_failure:
+                    raise self._load_failure
+                return self._process.ask(request, *arguments)
+            except WorkerDied as death:
+                if death.call is None or self._stopped:
+                    raise self._fatal(death) from None
+                self._dead = True
+                self._lost[death.call] = f"the worker {death}"
+                raise NotEvaluable(self._lost[death.call]) from None
+
+    def _restart(self) -> None:
+        """Start a new worker, and bring it to where the last one was: the same weights and the same calls."""
+        old = self._capture
+        assert old is not None
+        self._process, self._dead = self._start(), False
+        try:
+            if self._stopped:
+                self._process.kill()
+            self._process.ask("load", *self._load)
+            weights = {name: old.tensors[name] for name in old.tensors if old.values[name].kind == "parameter"}
+            self._process.ask("load_weights", weights)
+            new = self._process.ask("capture")
+            self._process.ask("load_weights", self._loaded_since)
+        except WorkerDied as death:
+            raise self._fatal(death) from None
+        if [call.place for call in new.calls] != [call.place for call in old.calls]:
+            self._diverged = True
+            self._lost = dict.fromkeys(range(len(old.calls)), _DIVERGED)
+            return
+        for call, again in zip(old.calls, new.calls, strict=True):
+            if call.random or call.arguments != again.arguments:
+                self._lost.setdefault(call.index, "what this call drew at random was lost when the worker died")
+
+    def _fatal(self, death: WorkerDied) -> OnnxdiffError:
+        printed = [f"  | {line}" for line in self._process.last_words()]
+        advice = "Check that the model runs on this input by itself. --verbose shows all that the worker prints."
+        return OnnxdiffError("\n".join([f"The worker {death}.", *printed, advice]))
