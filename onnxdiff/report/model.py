@@ -69,7 +69,7 @@ class SideSummary:
     environment: Mapping[str, str]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Report:
     verdict: Verdict
     findings: tuple[Finding, ...]
@@ -77,3 +77,20 @@ class Report:
     coverage: Coverage
     regions: tuple[RegionResult, ...]
     sides: Mapping[SideName, SideSummary]
+
+    def to_json(self) -> str:
+        """The text that `--json` writes."""
+        from onnxdiff.report.json_view import to_json
+
+        return to_json(self)
+
+    def __str__(self) -> str:
+        from onnxdiff.report.terminal import to_text
+
+        return to_text(self)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def __bool__(self) -> bool:
+        raise TypeError('A report has three possible verdicts and no truth value. Test report.verdict == "match".')

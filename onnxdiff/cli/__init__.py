@@ -1,0 +1,37 @@
+"""The `onnxdiff` command. Nothing heavy is imported until a subcommand runs."""
+
+import io
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+import onnxdiff
+from onnxdiff.cli.compare import compare
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.command()(compare)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"onnxdiff {onnxdiff.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """Find where a PaddlePaddle model and a PyTorch model differ, whose fault it is and how to fix it."""
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # NumPy's idle threads would otherwise spin on the cores that the workers need.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    app(prog_name="onnxdiff")

@@ -1,0 +1,41 @@
+"""How every command ends: the exit status, and errors without a traceback."""
+
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+
+from onnxdiff.errors import OnnxdiffError
+from onnxdiff.report.escaping import printable
+
+EXIT_STATUS = {"match": 0, "mismatch": 1, "error": 2, "inconclusive": 3}
+INTERRUPTED = 128 + signal.SIGINT
+
+
+@contextmanager
+def reporting_errors(*, verbose: bool) -> Iterator[None]:
+    """Turn any failure into status 2, since Python's own status for an exception, 1, would say `mismatch`."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise typer.Exit(INTERRUPTED) from None
+    except Exception as error:
+        if verbose:
+            traceback.print_exc()
+        print("error:", "\n".join(map(printable, _message(error).splitlines())), file=sys.stderr)
+        raise typer.Exit(EXIT_STATUS["error"]) from None
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, OnnxdiffError | OSError):
+        return str(error)
+    if isinstance(error, ModuleNotFoundError) and error.name == "onnxruntime":
+        return 'ONNX Runtime is not installed. In a clone of onnxdiff, run: pip install ".[cpu]"'
+    return (
+        f"an internal error stopped the run: {type(error).__name__}: {error}\n"
+        "This is a fault in onnxdiff, and says nothing about the models. Please report it with the output of --verbose."
+    )

@@ -1,0 +1,36 @@
+"""The report as JSON, in format 1."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from onnxdiff.capture.records import Place
+from onnxdiff.files import shown_path
+from onnxdiff.report.model import Report
+
+FORMAT = 1
+
+
+def to_json(report: Report) -> str:
+    """Strict JSON: a number that is not finite is written as the string "inf", "-inf" or "nan"."""
+    return json.dumps({"format": FORMAT, **_plain(report)}, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def _plain(item: Any) -> Any:
+    if isinstance(item, Place) and item.file:
+        item = replace(item, file=shown_path(item.file))
+    if is_dataclass(item):
+        return {field.name: _plain(getattr(item, field.name)) for field in fields(item)}
+    if isinstance(item, Mapping):
+        return {key: _plain(value) for key, value in item.items()}
+    if isinstance(item, tuple | list):
+        return [_plain(value) for value in item]
+    if isinstance(item, np.generic):
+        return _plain(item.item())
+    if isinstance(item, float) and not math.isfinite(item):
+        return str(item)
+    return item

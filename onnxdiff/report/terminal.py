@@ -1,0 +1,162 @@
+"""The report for a terminal: the answer, the findings, the notes, and then what was left out."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.padding import Padding
+from rich.text import Text
+
+from onnxdiff.capture.records import Place
+from onnxdiff.files import shown_path
+from onnxdiff.report.escaping import printable
+from onnxdiff.report.grouping import grouped
+from onnxdiff.report.model import Finding, RegionResult, Report
+
+_VERDICT_STYLE = {"match": "bold green", "mismatch": "bold red", "inconclusive": "bold yellow"}
+_MOST_LISTED = 6
+
+
+@dataclass(frozen=True)
+class _Line:
+    text: Text
+    indent: int = 0
+
+
+def to_text(report: Report, *, every_region: bool = False) -> str:
+    return "\n".join((" " * line.indent + line.text.plain).rstrip() for line in _lines(report, every_region))
+
+
+def print_report(report: Report, *, every_region: bool = False) -> None:
+    """In colour and wrapped on a terminal, and as `to_text` elsewhere."""
+    if sys.stdout.isatty():
+        console = Console(highlight=False)
+        for line in _lines(report, every_region):
+            console.print(Padding.indent(line.text, line.indent))
+        return
+    try:
+        print(to_text(report, every_region=every_region), flush=True)
+    except BrokenPipeError:  # as under `| head`, which must not change the exit status
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _lines(report: Report, every_region: bool) -> Iterator[_Line]:
+    yield from _head(report)
+    for number, group in enumerate(grouped(report.findings), 1):
+        yield from _entry(f"{number}.", group, "bold red")
+    for group in grouped(report.notes):
+        yield from _entry("Note:", group, "bold cyan")
+    if closing := list(_closing(report)):
+        yield from [_line(), *closing]
+    if every_region:
+        yield from [_line(), *_table(report.regions)]
+
+
+def _head(report: Report) -> Iterator[_Line]:
+    coverage = report.coverage
+    found = _count(len(report.findings), "finding") if report.findings else "no finding"
+    left_out = [f"{n} {what}" for n, what in [(coverage.not_judged, "not judged"), (coverage.ignored, "ignored")] if n]
+    summary = f"  {found} in {_count(coverage.regions, 'region')}, {', '.join(left_out) or 'all judged'}"
+    yield _line((report.verdict.upper(), _VERDICT_STYLE[report.verdict]), summary)
+    for name, side in report.sides.items():
+        running_on = " ".join(side.environment.get(key, "?") for key in ("framework", "version", "device"))
+        yield _line((f"{name}: {running_on}   {side.model}", "dim"))
+
+
+def _entry(label: str, group: Sequence[Finding], style: str) -> Iterator[_Line]:
+    first, *others = group
+    remarks = [first.phase] if first.phase != "forward" else []
+    remarks += [f"side {first.side}"] if first.side else []
+    cause = f"{first.cause} ({', '.join(remarks)})" if remarks else first.cause
+    yield _line()
+    yield _line((f"{label} {cause:<12}", style), " ", (f"{_subject(first):<28}", "bold"), "   ", _locations(first))
+    for paragraph in filter(None, [first.message, first.evidence]):
+        yield from (_line(text, indent=3) for text in paragraph.split("\n"))
+    if first.fix:
+        yield _line(("Fix (verified): " if first.verified else "Fix: ", "green"), first.fix, indent=3)
+    if others:
+        yield _line(f"The same in {_count(len(others), 'more place')}:", indent=3)
+        for other in others[:_MOST_LISTED]:
+            yield _line((f"{_subject(other):<39}   {_locations(other)}", "dim"), indent=5)
+        if len(others) > _MOST_LISTED:
+            yield _line((f"and {len(others) - _MOST_LISTED} more, which the JSON report lists", "dim"), indent=5)
+
+
+def _closing(report: Report) -> Iterator[_Line]:
+    agreeing = sum(region.result == "rounding" for region in report.regions)
+    if agreeing:
+        yield _line(f"{agreeing} of {_count(len(report.regions), 'region')} agree{'s' * (agreeing == 1)} to rounding.")
+    unjudged: dict[str, list[str]] = {}
+    for region in report.regions:
+        if region.result == "not judged":
+            unjudged.setdefault(region.reason or "no reason is known", []).append(_region_name(region))
+    for reason, names in unjudged.items():
+        yield _line(("Not judged: ", "yellow"), f"{_listed(names)}: {reason}")
+    if ignored := [_region_name(region) for region in report.regions if region.result == "ignored"]:
+        yield _line(("Ignored: ", "yellow"), _listed(ignored))
+    for side, parameters in report.coverage.unpaired_parameters.items():
+        if parameters:
+            yield _line((f"Parameters of {side} with no partner: ", "yellow"), _listed(parameters))
+    if report.verdict == "inconclusive":
+        yield _line("The models differ by more than rounding explains, after a part that could not be judged.")
+
+
+def _table(regions: Sequence[RegionResult]) -> Iterator[_Line]:
+    rows = [["region", "result", "error/bound", "drift", "a", "b"]]
+    for index, region in enumerate(regions):
+        sizes = ["-" if size is None else f"{size:.2g}" for size in (region.excess, region.drift)]
+        rows.append([str(index), region.result, *sizes, printable(_calls(region.a)), printable(_calls(region.b))])
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        text = "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True))
+        yield _line((text.rstrip(), "" if row[1] == "rounding" else "bold"))
+
+
+def _calls(places: Sequence[Place]) -> str:
+    if not places:
+        return "-"
+    return f"{_name(places[0])}{f' +{len(places) - 1}' if len(places) > 1 else ''} {_location(places[0])}".rstrip()
+
+
+def _subject(finding: Finding) -> str:
+    place = (finding.b if finding.side == "b" else finding.a) or finding.a or finding.b
+    return _name(place) if place else ""
+
+
+def _region_name(region: RegionResult) -> str:
+    place = next(iter(region.a + region.b), None)
+    return f"{_name(place)} {_location(place)}".rstrip() if place else "the outputs"
+
+
+def _name(place: Place) -> str:
+    operation = place.op.rpartition(".")[2]
+    return f"{place.module} ({operation})" if place.module else operation
+
+
+def _locations(finding: Finding) -> str:
+    places = {"a": finding.a, "b": finding.b}
+    return "   ".join(
+        f"{side}: {_location(place) or _name(place)}" for side, place in places.items() if place is not None
+    )
+
+
+def _location(place: Place) -> str:
+    return f"{shown_path(place.file)}:{place.line}" if place.file else ""
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
+    return ", ".join(names[:_MOST_LISTED]) + more
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def _line(*parts: str | tuple[str, str], indent: int = 0) -> _Line:
+    """Every piece of text passes through here, as text and never as markup."""
+    styled = [(part, "") if isinstance(part, str) else part for part in parts]
+    return _Line(Text.assemble(*((printable(text), style) for text, style in styled)), indent)
