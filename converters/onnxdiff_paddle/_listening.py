@@ -1,0 +1,153 @@
+"""Hooks that tell the thread's listener what Paddle runs. With no listener they only pass the call on."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Literal
+
+import paddle
+
+from onnxdiff.capture.converter import Listener
+from onnxdiff_paddle import _surface
+from onnxdiff_paddle._ear import current_listener, heard_by
+from onnxdiff_paddle._functions import describe_function
+from onnxdiff_paddle._layers import describe_layer
+from onnxdiff_paddle._patches import diverted, replaced
+
+Function = Callable[..., Any]
+
+
+class Hooks:
+    """Installs the hooks for the first holder, and takes them out after the last."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._holders = 0
+        self._installed = ExitStack()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with self._lock:
+            if not self._holders:
+                self._installed = _install()
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self._installed.close()
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """A `to_static` function would run as one compiled program, so its Python code runs in its stead."""
+    compiling = paddle.jit.dy2static.program_translator.ProgramTranslator().enable_to_static
+    paddle.jit.enable_to_static(False)
+    try:
+        with heard_by(listener):
+            yield
+    finally:
+        paddle.jit.enable_to_static(compiling)
+
+
+def _install() -> ExitStack:
+    tensor = paddle.Tensor
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        for name in _surface.tensor_methods():
+            enter(replaced(tensor, name, _call_hook(f"paddle.Tensor.{name}", vars(tensor)[name])))
+        for name in _surface.COMPUTING_PROPERTIES:
+            if (descriptor := vars(tensor).get(name)) is not None:
+                getter = _call_hook(f"paddle.Tensor.{name}", _getter(descriptor))
+                enter(replaced(tensor, name, property(getter, descriptor.__set__)))
+        for names, make_hook in (
+            (_surface.ARRAY_READS, partial(_read_hook, "array")),
+            (_surface.NUMBER_READS, partial(_read_hook, "number")),
+            (_surface.UNHEARD_METHODS, _unheard_hook),
+        ):
+            for name in vars(tensor).keys() & set(names):
+                enter(replaced(tensor, name, make_hook(vars(tensor)[name])))
+        for function, name in _surface.public_functions().items():
+            enter(diverted(function, partial(_call_hook, name)))
+        for module, name in _surface.kernels():
+            enter(replaced(module, name, _call_hook(f"{module.__name__}.{name}", vars(module)[name])))
+        for forward in _surface.leaf_forwards():
+            enter(diverted(forward, _leaf_hook))
+        enter(diverted(paddle.nn.Layer.__call__, _module_hook))
+        enter(replaced(paddle.autograd.PyLayer, "apply", classmethod(_apply_py_layer)))
+        return stack.pop_all()
+
+
+def _getter(descriptor: Any) -> Function:
+    return lambda x: descriptor.__get__(x)
+
+
+def _call_hook(name: str, function: Function, *, exportable: bool = True) -> Function:
+    @functools.wraps(function)
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        listener = current_listener()
+        if listener is None:
+            return function(*args, **kwargs)
+        with heard_by(None):
+            described = describe_function(name, function, args, kwargs, exportable=exportable)
+        if described is None:
+            with heard_by(None):
+                return function(*args, **kwargs)
+        return listener.call(*described, lambda: function(*args, **kwargs))
+
+    return hook
+
+
+def _leaf_hook(forward: Function) -> Function:
+    def hook(layer: paddle.nn.Layer, /, *args: Any, **kwargs: Any) -> Any:
+        listener = current_listener()
+        if listener is not None:
+            with heard_by(None):
+                described = describe_layer(layer, forward, args, kwargs)
+            if described is not None:
+                return listener.call(*described, lambda: forward(layer, *args, **kwargs))
+        return forward(layer, *args, **kwargs)
+
+    return hook
+
+
+def _module_hook(call: Function) -> Function:
+    def hook(layer: paddle.nn.Layer, /, *args: Any, **kwargs: Any) -> Any:
+        listener = current_listener()
+        if listener is None:
+            return call(layer, *args, **kwargs)
+        return listener.module(layer, args, kwargs, lambda: call(layer, *args, **kwargs))
+
+    return hook
+
+
+def _read_hook(into: Literal["array", "number"], method: Function) -> Function:
+    @functools.wraps(method)
+    def hook(tensor: paddle.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        listener = current_listener()
+        if listener is None:
+            return method(tensor, *args, **kwargs)
+        return listener.read(tensor, into, lambda: method(tensor, *args, **kwargs))
+
+    return hook
+
+
+def _unheard_hook(method: Function) -> Function:
+    return heard_by(None)(method)
+
+
+def _apply_py_layer(py_layer: type, /, *args: Any, **kwargs: Any) -> Any:
+    apply = super(paddle.autograd.PyLayer, py_layer).apply
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return apply(*args, **kwargs)
+
+    # `apply` takes the arguments of `forward`, less the context.
+    forward = inspect.signature(py_layer.forward)  # type: ignore[attr-defined]
+    run.__signature__ = forward.replace(parameters=list(forward.parameters.values())[1:])  # type: ignore[attr-defined]
+    return _call_hook(f"{py_layer.__name__}.apply", run, exportable=False)(*args, **kwargs)

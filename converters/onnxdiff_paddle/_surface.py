@@ -1,0 +1,114 @@
+"""Which of Paddle's functions, methods and layers are calls."""
+
+import importlib
+import inspect
+from collections.abc import Iterator
+from types import BuiltinFunctionType, FunctionType
+from typing import Any
+
+import paddle
+
+# A function that stands in several namespaces is named after the first.
+_NAMESPACES = (
+    "paddle",
+    "paddle.nn.functional",
+    "paddle.fft",
+    "paddle.linalg",
+    "paddle.signal",
+    "paddle.vision.ops",
+    "paddle.incubate.nn.functional",
+    "paddle.tensor",
+)
+_COMPUTING_MODULES = (
+    "paddle.tensor.",
+    "paddle.nn.functional.",
+    "paddle.fft",
+    "paddle.signal",
+    "paddle.vision.ops",
+    "paddle.incubate.nn.functional.",
+    "paddle.audio.functional.",
+    "paddle.base.dygraph.generated_tensor_methods_patch",
+)
+
+ARRAY_READS = ("numpy", "tolist", "__array__", "__dlpack__")
+NUMBER_READS = ("item", "__bool__", "__nonzero__", "__int__", "__index__", "__float__", "__complex__")
+# These look at values without letting them into the computation.
+UNHEARD_METHODS = ("__repr__", "__str__", "__format__", "__deepcopy__", "backward")
+COMPUTING_PROPERTIES = ("T", "mT", "data")
+
+_BINARY = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
+_OPERATORS = {
+    f"__{name}__"
+    for name in (
+        *_BINARY,
+        *(f"r{name}" for name in _BINARY),
+        *("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert", "getitem", "setitem"),
+    )
+}
+_BOOKKEEPING = frozenset(
+    """
+    apply apply_ broadcast_shape broadcast_shapes clear_grad clear_gradient create_array create_parameter create_tensor
+    data_ptr dense_dim dim element_size get_device get_map_tensor get_selected_rows get_strides get_tensor gradient
+    is_coalesced is_complex is_contiguous is_dense is_dist is_floating_point is_integer is_same_shape is_selected_rows
+    is_sparse is_sparse_coo is_sparse_csr is_tensor ndimension nnz reconstruct_from_ register_hook requires_grad_
+    retain_grads rows sdp_kernel set_printoptions set_string_list set_tensor set_vocab sparse_dim stride value
+    array_length array_read array_write
+    """.split()  # noqa: SIM905
+).union(ARRAY_READS, NUMBER_READS, UNHEARD_METHODS)
+
+_COMPOSITE_MODULES = ("paddle.nn.layer.layers", "paddle.nn.layer.container", "paddle.nn.layer.transformer")
+_COMPOSITE_LAYERS = (paddle.nn.RNN, paddle.nn.BiRNN)
+
+
+def public_functions() -> dict[FunctionType, str]:
+    """Each function that computes tensors, with its dotted name."""
+    names: dict[FunctionType, str] = {paddle.grad: "paddle.grad"}
+    for namespace in _NAMESPACES:
+        found = [
+            (name, value)
+            for name, value in vars(importlib.import_module(namespace)).items()
+            if isinstance(value, FunctionType)
+            and value.__module__.startswith(_COMPUTING_MODULES)
+            and not name.startswith(("_", "monkey_patch"))
+            and name not in _BOOKKEEPING
+            and (namespace != "paddle" or not value.__module__.startswith("paddle.nn."))
+        ]
+        # Of two aliases, such as `concat` and `cat`, the function's own name comes first.
+        for name, function in sorted(found, key=lambda item: item[0] != item[1].__name__.lstrip("_")):
+            names.setdefault(function, f"{namespace}.{name}")
+    return names
+
+
+def kernels() -> Iterator[tuple[Any, str]]:
+    """The compiled entry points, which catch whatever reaches a kernel without passing a public function."""
+    for module in (paddle._C_ops, paddle.linalg):
+        for name, value in list(vars(module).items()):
+            if isinstance(value, BuiltinFunctionType) and not name.startswith("_"):
+                yield module, name
+
+
+def tensor_methods() -> list[str]:
+    return [
+        name
+        for name, value in vars(paddle.Tensor).items()
+        if inspect.isroutine(value) and (name in _OPERATORS or not name.startswith("_")) and name not in _BOOKKEEPING
+    ]
+
+
+def is_builtin_leaf(layer_class: type) -> bool:
+    return (
+        layer_class.__module__.startswith("paddle.nn.layer.")
+        and layer_class.__module__ not in _COMPOSITE_MODULES
+        and layer_class not in _COMPOSITE_LAYERS
+    )
+
+
+def leaf_forwards() -> set[FunctionType]:
+    """The `forward` of each built-in layer that is one call."""
+    exported = [value for value in vars(paddle.nn).values() if isinstance(value, type)]
+    return {
+        vars(base)["forward"]
+        for c in exported
+        for base in c.__mro__
+        if is_builtin_leaf(base) and "forward" in vars(base)
+    }
