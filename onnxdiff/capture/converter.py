@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
 import onnx
@@ -46,6 +46,12 @@ class Operation:
     """Makes the call on these operands, with these arguments replaced. It keeps no operand of the recorded run."""
     key: str | None
     """Equal for calls that compute the same function of their operands. None for one that is never exported."""
+    writes: tuple[int, ...] = ()
+    """Operands known to be written in place. Others are noticed too, but only when their values change."""
+    imports: bool = False
+    """It makes a tensor of an array or a list, which may have been computed from tensors that were read out."""
+    random: bool = False
+    """It draws from a generator of its own, which `Converter.random_state` does not cover."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,8 @@ class Example:
     results: tuple[Traits, ...]
     outputs: Callable[[Sequence[Tensor], Callable[[Any], bool]], list[Tensor]]
     """Runs the operation on these operands, and gives the tensors (by this test) that stand for `results`."""
+    written: tuple[int, ...] = ()
+    """The operands that it writes in place."""
 
 
 class Listener(Protocol):
@@ -130,3 +138,10 @@ class Converter(Protocol):
 
     def environment(self) -> Mapping[str, str]:
         """`version`, the exporter's version, and the settings that change results."""
+
+
+@runtime_checkable
+class GradientSwitch(Protocol):
+    """Optional, for a framework in which some models run only with gradients off."""
+
+    def without_gradients(self) -> AbstractContextManager[None]: ...

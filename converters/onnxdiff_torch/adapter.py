@@ -1,0 +1,125 @@
+"""The `Converter` protocol for torch."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from importlib import metadata
+from itertools import chain
+from pathlib import Path
+
+import onnx
+import torch
+
+from onnxdiff.capture.converter import Example
+from onnxdiff.capture.registry import not_installed
+from onnxdiff.errors import OnnxdiffError
+from onnxdiff_torch import tensors
+from onnxdiff_torch.listening import listening
+
+
+class TorchConverter:
+    name = "torch"
+    to_array = staticmethod(tensors.to_array)
+    to_tensor = staticmethod(tensors.to_tensor)
+    traits = staticmethod(tensors.traits)
+    assign = staticmethod(tensors.assign)
+    listening = staticmethod(listening)
+
+    def prepare(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def is_model(self, candidate: object) -> bool:
+        return isinstance(candidate, torch.nn.Module)
+
+    def is_tensor(self, candidate: object) -> bool:
+        return isinstance(candidate, torch.Tensor) and not torch.nn.parameter.is_lazy(candidate)
+
+    def modules(self, model: torch.nn.Module) -> Mapping[str, torch.nn.Module]:
+        return dict(model.named_modules())
+
+    def parameters(self, model: torch.nn.Module) -> Mapping[str, torch.Tensor]:
+        named = chain(model.named_parameters(), model.named_buffers())
+        return {name: tensor for name, tensor in named if self.is_tensor(tensor)}
+
+    def save_weights(self, model: torch.nn.Module, path: Path) -> None:
+        torch.save(model.state_dict(), path)
+
+    @contextmanager
+    def running(self, model: torch.nn.Module, *, train: bool, device: str | None) -> Iterator[str]:
+        modes = [(layer, layer.training) for layer in model.modules()]
+        homes = {name: tensor.device for name, tensor in self.parameters(model).items()}
+        gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
+        target = _device(device) if device else next(iter(homes.values()), torch.device("cpu"))
+        generators = self.random_state()
+        try:
+            for parameter, _ in gradients:
+                parameter.grad = None
+            if device:
+                model.to(target)
+            model.train(train)
+            with torch.inference_mode(False), torch.enable_grad():
+                yield str(target)
+        finally:
+            for layer, training in modes:
+                layer.training = training
+            for name, tensor in self.parameters(model).items():
+                if tensor.device != homes.get(name, tensor.device):
+                    tensor.data = tensor.data.to(homes[name])
+            for parameter, gradient in gradients:
+                parameter.grad = gradient
+            self.set_random_state(generators)
+
+    @contextmanager
+    def without_gradients(self) -> Iterator[None]:
+        with torch.no_grad():
+            yield
+
+    def random_state(self) -> tuple[bytes, ...]:
+        on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+        return tuple(state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpus))
+
+    def set_random_state(self, state: tuple[bytes, ...]) -> None:
+        on_cpu, *on_gpus = (torch.frombuffer(bytearray(each), dtype=torch.uint8) for each in state)
+        torch.set_rng_state(on_cpu)
+        torch.cuda.set_rng_state_all(on_gpus)
+
+    def export(self, examples: Sequence[Example]) -> list[onnx.ModelProto | str]:
+        # Importing the exporter takes seconds, which a run with a warm cache is spared.
+        from onnxdiff_torch.export import export
+
+        return export(examples)
+
+    def environment(self) -> Mapping[str, str]:
+        try:
+            exporter = metadata.version("onnxscript")
+        except metadata.PackageNotFoundError as error:
+            raise not_installed("onnxscript", self.name) from error
+        backends = torch.backends
+        settings = {
+            "version": torch.__version__,
+            "onnxscript": exporter,
+            "cuda.matmul.fp32_precision": backends.cuda.matmul.fp32_precision,
+            "cudnn.conv.fp32_precision": backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
+            "cudnn.rnn.fp32_precision": backends.cudnn.rnn.fp32_precision,  # type: ignore[attr-defined]
+            "mkldnn.matmul.fp32_precision": backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
+            "cudnn.enabled": backends.cudnn.enabled,
+            "cudnn.benchmark": backends.cudnn.benchmark,
+            "cudnn.deterministic": backends.cudnn.deterministic,
+            "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+            "NVIDIA_TF32_OVERRIDE": os.environ.get("NVIDIA_TF32_OVERRIDE", "unset"),
+        }
+        if torch.cuda.is_initialized():
+            settings |= {"gpu": torch.cuda.get_device_name(), "cuda": torch.version.cuda}
+            settings["cudnn"] = backends.cudnn.version()
+        return {name: str(value) for name, value in settings.items()}
+
+
+def _device(name: str) -> torch.device:
+    device = torch.device(name)
+    if device.type != "cuda":
+        return device
+    count = torch.cuda.device_count()
+    if (device.index or 0) >= count:
+        raise OnnxdiffError(f"torch finds {count} CUDA devices, so it cannot run on {name}. Choose another device.")
+    torch.cuda.init()
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)

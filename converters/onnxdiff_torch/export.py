@@ -1,0 +1,125 @@
+"""Export many calls as one straight-line program, and cut it into one model for each."""
+
+import logging
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+from unittest import mock
+
+import onnx
+import torch
+from torch.onnx._internal.exporter import _core
+
+from onnxdiff.capture.converter import Example
+from onnxdiff.capture.replay import short_reason
+from onnxdiff.reference.fragment import OPSET
+from onnxdiff_torch.operations import exporting
+from onnxdiff_torch.split import Splitter
+
+_UNTRANSLATED = "pkg.torch.ops"
+_one_at_a_time = threading.Lock()
+
+
+def export(examples: Sequence[Example]) -> list[onnx.ModelProto | str]:
+    real = [example for example in examples if not _is_complex(example)]
+    with _one_at_a_time, _exporter_settings():
+        outcomes = iter(_export_or_halve(real) if real else ())
+    return ["ONNX has no operators for complex tensors" if _is_complex(each) else next(outcomes) for each in examples]
+
+
+def _is_complex(example: Example) -> bool:
+    return any(each.dtype.startswith("complex") for each in example.traits + example.results)
+
+
+class _Program(torch.nn.Module):
+    """A call that cannot be traced is left out, and the trace goes on."""
+
+    def __init__(self, examples: Sequence[Example], refusals: dict[int, str]) -> None:
+        super().__init__()
+        # In closures, since torch.export undoes what a trace does to a module's attributes.
+        self.examples = lambda: examples
+        self.refuse = refusals.__setitem__
+
+    def forward(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        remaining, outputs = iter(inputs), []
+        for index, example in enumerate(self.examples()):
+            operands = list(islice(remaining, len(example.traits)))
+            for position in example.written:
+                operands[position] = operands[position].clone()
+            try:
+                results = example.outputs(operands, torch.is_tensor)
+                if len(results) != len(example.results):
+                    raise ValueError("the number of its results depends on the data")
+            except Exception as error:
+                self.refuse(index, f"torch.export cannot trace it ({short_reason(error)})")
+            else:
+                outputs += results
+        return outputs
+
+
+def _export_or_halve(examples: Sequence[Example]) -> list[onnx.ModelProto | str]:
+    """Failures in tracing and in translation cost no second export. Only the rare others are found by halving."""
+    try:
+        return _export_together(examples)
+    except Exception as error:
+        if len(examples) == 1:
+            return [f"torch.onnx.export refused it ({short_reason(error.__cause__ or error)})"]
+    middle = len(examples) // 2
+    return _export_or_halve(examples[:middle]) + _export_or_halve(examples[middle:])
+
+
+def _export_together(examples: Sequence[Example]) -> list[onnx.ModelProto | str]:
+    refusals: dict[int, str] = {}
+    # Tracing looks at no values, so this memory is never touched.
+    inputs = tuple(
+        torch.empty(each.shape, dtype=getattr(torch, each.dtype), device="cpu")
+        for example in examples
+        for each in example.traits
+    )
+    program = torch.export.export(_Program(examples, refusals).eval(), inputs, strict=False)
+    if len(refusals) == len(examples):
+        return list(refusals.values())
+    exported = torch.onnx.export(program, dynamo=True, optimize=False, opset_version=OPSET, verbose=False)
+    assert exported is not None
+    model = exported.model_proto
+    splitter = Splitter(model)
+    operands, results = iter(model.graph.input), iter(model.graph.output)
+    outcomes: list[onnx.ModelProto | str] = []
+    for index, example in enumerate(examples):
+        own = list(islice(operands, len(example.traits)))
+        if index in refusals:
+            outcomes.append(refusals[index])
+            continue
+        part = splitter.part(own, list(islice(results, len(example.results))))
+        untranslated = [node.op_type for node in part.graph.node if node.domain == _UNTRANSLATED]
+        outcomes.append(f"torch.onnx.export has no translation of {untranslated[0]}" if untranslated else part)
+    return outcomes
+
+
+@contextmanager
+def _exporter_settings() -> Iterator[None]:
+    translate = _core._handle_call_function_node_with_lowering
+
+    def translate_or_keep(model: Any, node: Any, values: Any, *, graph_like: Any, **options: Any) -> None:
+        # The exporter gives up at the first operator that it cannot translate. Keeping that one saves the others.
+        try:
+            translate(model, node, values, graph_like=graph_like, **options)
+        except Exception:
+            _core._handle_call_function_node(graph_like, node, values)
+
+    token, level = exporting.set(True), logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with (
+            mock.patch.object(_core, "_handle_call_function_node_with_lowering", translate_or_keep),
+            warnings.catch_warnings(),
+            torch.no_grad(),
+        ):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)
+        exporting.reset(token)

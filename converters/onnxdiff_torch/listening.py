@@ -1,0 +1,161 @@
+"""Tell a listener of the layers, calls and readouts of one thread."""
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from types import FrameType
+from typing import Any, Literal
+
+import torch
+from torch.autograd.function import _SingleLevelFunction
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from onnxdiff.capture.converter import Listener, Operation
+from onnxdiff_torch.names import calling_layer, layer_name, public_name, short_name
+from onnxdiff_torch.operations import describe, initialised
+from onnxdiff_torch.signatures import Binding, bind
+
+# A query that is missing here is no call either, since it gives no tensor. The list only saves time.
+_QUERIES = frozenset(
+    """size dim ndimension numel nelement stride storage_offset element_size is_contiguous is_floating_point is_complex
+    data_ptr untyped_storage storage get_device requires_grad_ retain_grad register_hook backward __len__ __hash__
+    __repr__ __array_wrap__ __deepcopy__ __reduce_ex__ __dlpack_device__ _set_grad_enabled""".split()  # noqa: SIM905
+)
+_COMPUTED_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
+_READS: dict[str, Literal["array", "number"]] = {
+    **dict.fromkeys(("numpy", "tolist", "__array__", "__dlpack__"), "array"),
+    **dict.fromkeys(("item", "__bool__", "__int__", "__float__", "__complex__", "__index__"), "number"),
+    **dict.fromkeys(("is_nonzero", "equal", "allclose", "__contains__"), "number"),
+}
+_OFTEN_IDLE = frozenset(
+    "contiguous to type type_as float double half bfloat16 long int bool cpu cuda as_tensor".split()  # noqa: SIM905
+)
+_COMPOSITES = frozenset({"multi_head_attention_forward"})
+_FAST_PATH = (
+    "Under torch.no_grad() in eval mode, torch can run {} through a fused fast path. The ordinary path was judged and "
+    "the fast path was not. With a padding mask the two can differ at the padded positions."
+)
+
+_thread = threading.local()
+_lock = threading.Lock()
+_listeners = 0
+_call_layer = torch.nn.Module._call_impl
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(_patched())
+        stack.callback(setattr, _thread, "listener", getattr(_thread, "listener", None))
+        _thread.listener = listener
+        stack.enter_context(_Mode())
+        yield
+
+
+@contextmanager
+def _patched() -> Iterator[None]:
+    """Layers and custom functions pass no mode. The patches are shared, as two threads may be listening."""
+    global _listeners
+    with _lock:
+        if _listeners == 0:
+            torch.nn.Module._call_impl = _tell_layer  # type: ignore[method-assign]
+            # `Function.apply` ends up here, also when it was bound to a name before listening began.
+            _SingleLevelFunction.apply = classmethod(_tell_function)  # type: ignore[attr-defined]
+        _listeners += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _listeners -= 1
+            if _listeners == 0:
+                torch.nn.Module._call_impl = _call_layer  # type: ignore[method-assign]
+                del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+
+
+def _attentive() -> Listener | None:
+    """Tensors inside `vmap` and its kin have no values of their own, so such a transform counts as hidden code."""
+    listener: Listener | None = getattr(_thread, "listener", None)
+    return None if listener is None or listener.busy or torch._C._are_functorch_transforms_active() else listener
+
+
+def _tell_layer(layer: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    proceed = partial(_call_layer, layer, *args, **kwargs)
+    if (listener := _attentive()) is None:
+        return proceed()
+    encoder = layer.layers[0] if isinstance(layer, torch.nn.TransformerEncoder) and layer.layers else layer
+    if isinstance(encoder, torch.nn.TransformerEncoderLayer) and not encoder.training and encoder.self_attn.batch_first:
+        listener.remark(_FAST_PATH.format("TransformerEncoder and its layers"))
+    return listener.module(layer, args, kwargs, proceed)
+
+
+def _tell_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    apply = super(_SingleLevelFunction, cls).apply  # type: ignore[misc]
+    if (listener := _attentive()) is None:
+        return apply(*args, **kwargs)
+    if cls.__module__ == "torch.utils.checkpoint":
+        # Checkpointing only saves memory, and would hide whole blocks with their parameters.
+        function, _, *inputs = args
+        return function(*inputs)
+    names = list(inspect.signature(cls.forward).parameters)[cls.setup_context is _SingleLevelFunction.setup_context :]
+    positional = tuple(names[index] if index < len(names) else f"arg{index}" for index in range(len(args)))
+    binding = Binding(positional, {key: key for key in kwargs})
+    operation, operands = describe(apply, "apply", f"{cls.__name__}.apply", binding, args, kwargs, exportable=False)
+    return listener.call(operation, operands, partial(apply, *args, **kwargs))
+
+
+class _Mode(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        proceed = partial(func, *args, **kwargs)
+        if (listener := _attentive()) is None:
+            return proceed()
+        name = short_name(func)
+        is_attribute = getattr(func, "__name__", None) in ("__get__", "__set__")
+        if name in _QUERIES or (is_attribute and name not in _COMPUTED_ATTRIBUTES):
+            return proceed()
+        if name in _READS:
+            return _read(listener, [each for each in args if isinstance(each, torch.Tensor)], _READS[name], proceed)
+        if name in _COMPOSITES:
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        if name in _OFTEN_IDLE and args and isinstance(args[0], torch.Tensor) and proceed() is args[0]:
+            return args[0]
+        operation, operands = _operation(func, name, args, kwargs, sys._getframe(1))
+        return listener.call(operation, operands, lambda: _distinct(initialised(name, proceed()), operation, operands))
+
+
+def _read(listener: Listener, tensors: list[Any], into: Literal["array", "number"], proceed: Callable[[], Any]) -> Any:
+    for tensor in tensors[1:]:
+        listener.read(tensor, into, lambda: True)
+    return listener.read(tensors[0], into, proceed) if tensors else proceed()
+
+
+def _operation(
+    function: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any], caller: FrameType
+) -> tuple[Operation, list[torch.Tensor]]:
+    public, binding = public_name(function), bind(function, name, args, kwargs)
+    exportable = public != "torch.autograd.grad"
+    operation, operands = describe(function, name, public, binding, args, kwargs, exportable=exportable)
+    layer = calling_layer(caller)
+    if layer is None or (named := layer_name(layer, public)) is None:
+        return operation, operands
+    roles = operation.roles
+    if isinstance(layer, torch.nn.RNNBase):
+        weights = {f"params.{index}": each for index, each in enumerate(layer._flat_weights_names)}
+        roles = tuple(weights.get(role, role) for role in roles)
+    return replace(operation, name=named, roles=roles), operands
+
+
+def _distinct(result: Any, operation: Operation, operands: Sequence[torch.Tensor]) -> Any:
+    """A view in place of an operand that is handed back, so that `x + dropout(x)` has two different operands."""
+    if not operation.writes and any(result is operand for operand in operands) and result.layout == torch.strided:
+        return torch.ops.aten.alias(result)
+    return result

@@ -1,0 +1,78 @@
+"""Attach an ONNX fragment to each recorded call, exporting each distinct call once."""
+
+import hashlib
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import onnx
+
+from onnxdiff.capture.aliases import AliasWrite
+from onnxdiff.capture.cache import FragmentCache
+from onnxdiff.capture.converter import Converter, Example, Traits
+from onnxdiff.capture.ledger import Ledger
+from onnxdiff.capture.records import Call
+from onnxdiff.capture.replay import NativeStep
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.reference.fragment import Fragment
+from onnxdiff.reference.normalise import normalise
+
+
+def exported_calls(converter: Converter, ledger: Ledger, environment: Mapping[str, str]) -> tuple[Call, ...]:
+    sources = [_source_hash(Path(inspect.getfile(each)).parent) for each in (type(converter), normalise)]
+    context = (sorted(environment.items()), onnx.__version__, sources)
+    outcomes: dict[int, Fragment | str] = {}
+    keys: dict[int, str] = {}
+    examples: dict[str, Example] = {}
+    for call, step in zip(ledger.calls, ledger.steps, strict=True):
+        if isinstance(step, AliasWrite):
+            outcomes[call.index] = _normalised(step.model(), (step.target, step.alias), (step.target,))
+        elif not isinstance(step, NativeStep):
+            outcomes[call.index] = call.opaque_reason or ""
+        elif call.random:
+            outcomes[call.index] = "it draws random numbers"
+        elif step.operation.key is None:
+            outcomes[call.index] = "it is a custom operation, or has an argument that ONNX cannot hold"
+        else:
+            identity = (context, step.operation.key, _types(step.traits), _types(step.results), step.written)
+            keys[call.index] = key = hashlib.sha256(repr(identity).encode()).hexdigest()
+            if key not in examples:
+                operands = tuple(ledger.arrays[name] for name in call.inputs)
+                examples[key] = Example(step.operation, operands, step.traits, step.results, step.outputs, step.written)
+    exported = _export(converter, examples)
+    outcomes |= {index: exported[key] for index, key in keys.items()}
+    return tuple(_attach(call, outcomes[call.index]) for call in ledger.calls)
+
+
+def _export(converter: Converter, examples: Mapping[str, Example]) -> dict[str, Fragment | str]:
+    disk = FragmentCache.default()
+    found = {key: entry for key in examples if (entry := disk.get(key)) is not None}
+    missing = {key: example for key, example in examples.items() if key not in found}
+    if missing:
+        for (key, example), model in zip(missing.items(), converter.export(list(missing.values())), strict=True):
+            found[key] = model if isinstance(model, str) else _normalised(model, example.traits, example.results)
+            disk.put(key, found[key])
+        disk.trim()
+    return found
+
+
+def _normalised(model: onnx.ModelProto, inputs: Sequence[Traits], outputs: Sequence[Traits]) -> Fragment | str:
+    try:
+        return normalise(model, _types(inputs), _types(outputs))
+    except NotEvaluable as error:
+        return str(error)
+
+
+def _attach(call: Call, outcome: Fragment | str) -> Call:
+    return replace(call, fragment=outcome) if isinstance(outcome, Fragment) else replace(call, opaque_reason=outcome)
+
+
+def _types(tensors: Sequence[Traits]) -> list[tuple[tuple[int, ...], str]]:
+    return [(each.shape, each.dtype) for each in tensors]
+
+
+@cache
+def _source_hash(package: Path) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()

@@ -1,0 +1,241 @@
+"""The listener that turns what a converter tells into calls and values."""
+
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+
+from onnxdiff.capture.aliases import AliasWrite
+from onnxdiff.capture.converter import Converter, Model, Operation, Tensor, Traits
+from onnxdiff.capture.hidden import Guess, roles_of
+from onnxdiff.capture.ledger import Ledger
+from onnxdiff.capture.nested import map_leaves, select
+from onnxdiff.capture.places import user_line
+from onnxdiff.capture.records import Place, Readout, Remark
+from onnxdiff.capture.replay import NativeStep
+from onnxdiff.capture.rerun import Invocation, LayerStep, Quiet, Source, Stored
+from onnxdiff.capture.snapshot import RandomState, Snapshot
+
+
+class Recorder(Quiet):
+    """Makes its sightings in the same order as the listener in `rerun`."""
+
+    def __init__(self, converter: Converter, model: Model, ledger: Ledger, before: Snapshot) -> None:
+        self.readouts: list[Readout] = []
+        self.remarks: list[Remark] = []
+        self.guesses: list[Guess] = []
+        self.strangers: list[weakref.ref[Any]] = []
+        """The tensors that came from nowhere."""
+        self.unchanged: dict[str, str] = {}
+        """For the result of a call that only handed its operand back, the value that it started from."""
+        self._converter = converter
+        self._ledger = ledger
+        self._parameters = before.parameters
+        self._paths = {id(layer): path for path, layer in reversed(list(converter.modules(model).items()))}
+        self._stack: list[Invocation] = []
+        self._sighted: list[str] = []
+
+    def run(self, model: Model, entry: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Record `entry`, a function around the model, as the outermost layer."""
+        with self._converter.listening(self):
+            return self._invoke(model, entry, args, kwargs, lambda: entry(*args, **kwargs))
+
+    def outcome(self, tensor: Tensor) -> str:
+        """The value of a tensor that the finished run returned."""
+        return self._ledger.value_of(tensor) or self._ledger.twin_of(tensor) or ""
+
+    def module(self, module: Model, args: Sequence[Any], kwargs: Mapping[str, Any], proceed: Callable[[], Any]) -> Any:
+        return self._invoke(module, module, args, kwargs, proceed)
+
+    def call(self, operation: Operation, operands: Sequence[Tensor], proceed: Callable[[], Any]) -> Any:
+        with self.unheard():
+            inputs = tuple(self._see(operand, operation.name) for operand in operands)
+            traits = tuple(self._converter.traits(operand) for operand in operands)
+            generators = self._converter.random_state()
+            result = proceed()
+            returned = select(result, self._converter.is_tensor)
+            if operation.imports and self._reader().reads:
+                for tensor in returned:
+                    self._sighted.append(self._add_hidden(tensor, operation.name, operation.name))
+            else:
+                self._add_call(operation, operands, inputs, traits, returned, generators)
+            self._sighted.extend(self._ledger.value_of(operand) or "" for operand in operands)
+            return result
+
+    def read(self, tensor: Tensor, into: Literal["array", "number"], proceed: Callable[[], Any]) -> Any:
+        with self.unheard():
+            value, current = self._see(tensor, into), self._stack[-1]
+            result = proceed()
+            current.made_number |= not isinstance(result, bool)
+            if into == "array":
+                current.reads.setdefault(value, (len(self._sighted) - 1, self._place("numpy")))
+            else:
+                self.readouts.append(Readout(value, self._place(type(result).__name__), len(self._ledger.calls)))
+            return result
+
+    def remark(self, message: str) -> None:
+        if all(remark.message != message for remark in self.remarks):
+            self.remarks.append(Remark(message, self._place("")))
+
+    def _invoke(
+        self, layer: Model, run: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], proceed: Any
+    ) -> Any:
+        outer = self._stack[-1] if self._stack else None
+
+        def stored(leaf: Any) -> Any:
+            if not self._converter.is_tensor(leaf):
+                return leaf
+            return Stored(
+                self._see(leaf, "arguments", verify=bool(outer and outer.reads)), self._converter.traits(leaf)
+            )
+
+        with self.unheard():
+            start = len(self._sighted)
+            path = self._paths.get(id(layer), outer.path if outer else "")
+            arguments = map_leaves((args, kwargs), stored)
+            current = Invocation(path, layer, run, arguments, RandomState.now(self._converter), start)
+        self._stack.append(current)
+        try:
+            result = proceed()
+            with self.unheard():
+                tensors = select(result, self._converter.is_tensor)
+                for tensor in tensors:
+                    self._see(tensor, "result", verify=bool(current.reads) or not current.path)
+                if outer and (not tensors or select(result, _is_array)):
+                    outer.reads |= current.reads
+            return result
+        finally:
+            self._stack.pop()
+
+    def _see(self, tensor: Tensor, occasion: str, *, verify: bool = True) -> str:
+        """The value that the tensor holds, with a call added first if hidden code made or changed it."""
+        value = self._ledger.value_of(tensor)
+        if value is None:
+            value = None if self._reader().reads else self._ledger.twin_of(tensor)
+            if value is None:
+                self.strangers.append(weakref.ref(tensor))
+                value = self._add_hidden(tensor, occasion)
+        elif verify and not self._ledger.holds(tensor, value):
+            value = self._add_hidden(tensor, occasion, overwritten=value)
+        self._sighted.append(value)
+        return value
+
+    def _add_call(
+        self,
+        operation: Operation,
+        operands: Sequence[Tensor],
+        inputs: tuple[str, ...],
+        traits: tuple[Traits, ...],
+        returned: list[Tensor],
+        generators: Any,
+    ) -> None:
+        written = self._written(operation, operands, inputs, traits, returned)
+        unreturned = tuple(position for position in written if not _among(operands[position], returned))
+        tensors = returned + [operands[position] for position in unreturned]
+        if not tensors:
+            return
+        place = self._place(operation.name)
+        outputs = tuple(self._ledger.add_value(tensor, "result") for tensor in tensors)
+        for tensor, output in zip(tensors, outputs, strict=True):
+            if _among(tensor, [operands[position] for position in written]):
+                self._ledger.note_write(tensor, output, place)
+            elif same := [value for value, operand in zip(inputs, operands, strict=True) if operand is tensor]:
+                self.unchanged[output] = self.unchanged.get(same[0], same[0])
+        for value, each in zip(inputs, traits, strict=True):
+            self._ledger.note_gradient_flag(value, each)
+        drew = self._converter.random_state() != generators
+        state = replace(RandomState.now(self._converter), framework=generators) if drew else None
+        results = tuple(self._converter.traits(tensor) for tensor in tensors)
+        has_float = bool(select(operation.arguments, lambda leaf: isinstance(leaf, float)))
+        self._ledger.add_call(
+            NativeStep(self._converter, operation, traits, results, written, unreturned, state),
+            place=place,
+            arguments=operation.arguments,
+            inputs=inputs,
+            roles=operation.roles,
+            outputs=outputs,
+            random=drew or operation.random,
+            follows_readout=has_float and self._stack[-1].made_number,
+        )
+        self._sighted.extend(outputs[: len(returned)])
+
+    def _written(
+        self,
+        operation: Operation,
+        operands: Sequence[Tensor],
+        inputs: Sequence[str],
+        traits: Sequence[Traits],
+        returned: Sequence[Tensor],
+    ) -> tuple[int, ...]:
+        """The operands that the call wrote to, without those that changed only as views of such an operand."""
+        written = list(operation.writes)
+        for position in sorted(range(len(operands)), key=lambda each: not _among(operands[each], returned)):
+            if position in written or self._ledger.holds(operands[position], inputs[position]):
+                continue
+            if not any(AliasWrite(traits[position], traits[other]).overlaps() for other in written):
+                written.append(position)
+        return tuple(sorted(written))
+
+    def _add_hidden(self, tensor: Tensor, occasion: str, op: str | None = None, overwritten: str | None = None) -> str:
+        around = self._reader()
+        first_seen: dict[str, int] = {}
+        for sighting, value in enumerate(self._sighted[around.start :]):
+            first_seen.setdefault(value, sighting)
+        if around.reads:
+            found = {value: sighting - around.start for value, (sighting, _) in around.reads.items()}
+            sources = [Source(value, sighting) for value, sighting in found.items()]
+            place = self._place(op) if op else list(around.reads.values())[-1][1]
+        else:
+            found = {value: sighting for value, sighting in first_seen.items() if value not in self._ledger.consumed}
+            own = [name for name in self._parameters if name.rpartition(".")[0] == around.path]
+            sources = [Source(value, sighting) for value, sighting in found.items() if value not in own]
+            sources += [Source(name, None) for name in own]
+            place = self._place("hidden code")
+        if overwritten in first_seen and all(source.value != overwritten for source in sources):
+            sources.insert(0, Source(overwritten, first_seen[overwritten]))
+        target = len(self._sighted) - around.start
+        step = LayerStep(
+            self._converter, self._ledger.arrays, around, tuple(sources), self._parameters, target, occasion
+        )
+        output = self._ledger.add_value(tensor, "result")
+        if overwritten is not None:
+            self._ledger.note_write(tensor, output, place)
+        now, then = RandomState.now(self._converter), around.random_state
+        call = self._ledger.add_call(
+            step,
+            place=place,
+            arguments={},
+            inputs=tuple(source.value for source in sources),
+            roles=roles_of(sources),
+            outputs=(output,),
+            opaque_reason=f"code outside {self._converter.name}'s own functions computed it, such as NumPy or C++",
+            random=(now.numpy, now.python) != (then.numpy, then.python),
+        )
+        arguments = dict.fromkeys(
+            each.value for each in select(around.arguments, lambda leaf: isinstance(leaf, Stored))
+        )
+        fallback = tuple(Source(value, first_seen[value]) for value in arguments)
+        self.guesses.append(Guess(call.index, step, bool(around.reads), fallback))
+        return output
+
+    def _reader(self) -> Invocation:
+        """The layer whose readouts hidden code can use here: this one, or the one that handed it an array."""
+        for invocation in reversed(self._stack):
+            if invocation.reads:
+                return invocation
+            if not select(invocation.arguments, _is_array):
+                break
+        return self._stack[-1]
+
+    def _place(self, op: str) -> Place:
+        return Place(self._stack[-1].path, op, *user_line(self._converter.name, Recorder.run.__code__))
+
+
+def _among(tensor: Tensor, tensors: Sequence[Tensor]) -> bool:
+    return any(tensor is each for each in tensors)
+
+
+def _is_array(leaf: object) -> bool:
+    return isinstance(leaf, np.ndarray | np.generic)
