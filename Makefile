@@ -1,0 +1,37 @@
+# `make demo`, `make test` and `make lint` each set up .venv first, once. Choose its Python with PYTHON=...
+
+PYTHON ?= python3.11 python3.12 python3.10 python3 python
+BIN := .venv/bin
+INSTALLED := .venv/installed
+SUPPORTED := import sys, ensurepip; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
+
+.PHONY: demo test lint install
+
+# The demo's port has faults on purpose, so the right status is 1, for a mismatch.
+demo: $(INSTALLED)
+	cd examples/port && ../../$(BIN)/onnxdiff compare model_paddle model_torch --input x.npy --sync-weights; test $$? -eq 1
+
+test: $(INSTALLED)
+	$(BIN)/python -m pytest
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --editable ".[dev]"
+	touch $@
+
+# Each candidate is run, since a version manager's shim can exist without its Python.
+$(BIN)/pip:
+	@for python in $(PYTHON); do \
+		if "$$python" -c '$(SUPPORTED)' 2>/dev/null; then \
+			echo "$$python -m venv .venv"; exec "$$python" -m venv .venv; \
+		fi; \
+	done; \
+	echo "onnxdiff needs Python 3.10, 3.11 or 3.12 with its venv module, because paddle2onnx supports no other." >&2; \
+	echo "Install one, or name it: make PYTHON=/path/to/python3.11" >&2; \
+	exit 1
