@@ -1,0 +1,47 @@
+"""What the floating-point formats can hold."""
+
+import ml_dtypes
+import numpy as np
+
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.reference.allowances import PRECISION
+
+
+def unit_roundoff(name: str) -> float:
+    if name not in PRECISION:
+        raise NotEvaluable(f"there are no error bounds for {name}")
+    return 2.0 ** -PRECISION[name]
+
+
+def largest(name: str) -> float:
+    return float(ml_dtypes.finfo(name).max)
+
+
+def smallest(name: str) -> float:
+    return float(ml_dtypes.finfo(name).smallest_subnormal)
+
+
+def underflow(name: str) -> float:
+    """What a result near zero may lose. Kernels flush subnormal numbers to zero, except those of float16."""
+    return smallest(name) if name == "float16" else float(ml_dtypes.finfo(name).smallest_normal)
+
+
+def round_bits(array: np.ndarray, bits: int) -> np.ndarray:
+    """Round to this many significant bits, to nearest, with no limit on the exponent."""
+    fraction, exponent = np.frexp(array)
+    return np.ldexp(np.rint(fraction * 2.0**bits), exponent - bits)
+
+
+def round_to(array: np.ndarray, name: str) -> np.ndarray:
+    """The nearest numbers of `tf32` or of a dtype, as float64."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        if name == "tf32":
+            return np.asarray(round_bits(np.asarray(array, np.float64), PRECISION[name]))
+        return np.asarray(array).astype(name).astype(np.float64)
+
+
+def is_short(array: np.ndarray, name: str) -> np.ndarray:
+    """Which numbers are like 3 or 0.25: so few bits are set that they are meant exactly, not rounded."""
+    bits = min(PRECISION[name], PRECISION["float32"])
+    whole = (array == np.rint(array)) & (np.abs(array) <= 2.0**bits)
+    return whole | (round_bits(array, bits // 2) == array)

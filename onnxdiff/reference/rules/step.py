@@ -1,0 +1,42 @@
+"""What a rule is given."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxdiff.reference.arithmetic import Arithmetic, constant
+from onnxdiff.reference.bounded import Bounded
+
+
+class NoRule(Exception):
+    """The rule does not cover this form of its operator, which is left to the estimate."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One node with its operands."""
+
+    op: str
+    operands: Sequence[Any]
+    """Each is a `Bounded`, a list of them for a sequence, or None where it was left out."""
+    attributes: Mapping[str, Any]
+    outputs: int
+    arithmetic: Arithmetic
+    factor: Callable[[Bounded], Bounded]
+    """What happens to an operand of a convolution or matrix product before it is multiplied."""
+
+    @property
+    def x(self) -> Bounded:
+        return self.operands[0]
+
+    def optional(self, position: int) -> Bounded | None:
+        return self.operands[position] if position < len(self.operands) else None
+
+    def number(self, name: str, default: float) -> Bounded:
+        """A float attribute. ONNX stores it as float32, whatever the tensors' dtype."""
+        return constant(np.float32(self.attributes.get(name, default)), "float32")
+
+
+Rule = Callable[[Step], Bounded | tuple[Any, ...]]

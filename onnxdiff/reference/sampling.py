@@ -1,0 +1,41 @@
+"""Rough properties of a tensor, read from a fixed sample of its elements."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from onnxdiff.reference import allowances
+from onnxdiff.reference.formats import round_bits
+
+_SAMPLE = 1024
+
+
+def _positions(array: np.ndarray) -> tuple[np.ndarray, ...]:
+    many = array.size > _SAMPLE
+    flat = np.random.default_rng(0).integers(array.size, size=_SAMPLE) if many else np.arange(array.size)
+    return np.unravel_index(flat, array.shape)
+
+
+def typical_size(array: np.ndarray) -> float:
+    """The median of the distinct magnitudes, so that neither zeros nor a mask's fill value decide it."""
+    if array.size == 0:
+        return 0.0
+    array = np.atleast_1d(array)
+    sizes = np.abs(array[_positions(array)]).astype(np.float64)
+    distinct = np.unique(round_bits(sizes[np.isfinite(sizes) & (sizes > 0)], 11))
+    return float(distinct[(len(distinct) - 1) // 2]) if len(distinct) else 0.0
+
+
+def is_flat(array: np.ndarray, closeness: float, axes: Iterable[int] | None = None) -> bool:
+    """Whether many nonzero elements are within this relative distance of their neighbour along one of the axes."""
+    if array.size < 2:
+        return False
+    positions = _positions(array)
+    here = array[positions]
+    for axis in range(array.ndim) if axes is None else axes:
+        beside = list(positions)
+        beside[axis] = positions[axis] - 1
+        close = np.abs(array[tuple(beside)] - here) < closeness * np.abs(here)
+        if array.shape[axis] > 1 and close.mean() >= allowances.FLAT_SHARE:
+            return True
+    return False
