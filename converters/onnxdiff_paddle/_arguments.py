@@ -28,7 +28,7 @@ _KEYWORD_ALIASES = {
     "end_dim": ("stop_axis",),
 }
 # They also accept these lists spread out, as in `x.reshape(2, 3)`.
-_SPREADABLE = frozenset({"shape", "shape_or_dtype", "size", "dims", "repeat_times", "repeats"})
+_SPREADABLE = frozenset({"shape", "shape_or_dtype", "size", "dims", "repeat_times"})
 _NOISE = frozenset({"name", "out", "device", "place", "pin_memory"})
 
 
@@ -54,9 +54,10 @@ class Template:
 
     def arguments(self) -> dict[str, Any]:
         named = {name: _at(place, self.args, self.kwargs) for name, place in self.places.items()}
+        unset = {name: value for name, value in self.defaults.items() if name not in named}
         return {
             name: to_json(value)
-            for name, value in {**self.defaults, **named}.items()
+            for name, value in {**named, **unset}.items()
             if name not in _NOISE and not _only_tensors(value)
         }
 

@@ -6,7 +6,8 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -14,10 +15,10 @@ import onnx
 from paddle.base import libpaddle
 
 from onnxdiff.capture.converter import Example
+from onnxdiff.capture.replay import short_reason
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.reference.fragment import OPSET
 from onnxdiff_paddle import _translate
-from onnxdiff_paddle._fragment import tidy
 from onnxdiff_paddle._program import save_program
 from onnxdiff_paddle._state import random_state, set_random_state
 
@@ -26,25 +27,35 @@ def export(examples: Sequence[Example]) -> list[onnx.ModelProto | str]:
     with tempfile.TemporaryDirectory(prefix="onnxdiff-paddle-") as name:
         folder = Path(name)
         programs = [folder / f"{index}.json" for index in range(len(examples))]
-        refusals = [_save(example, program) for example, program in zip(examples, programs, strict=True)]
+        with _undisturbed():
+            refusals = [_save(example, program) for example, program in zip(examples, programs, strict=True)]
         _translate_all(folder)
-        return [
-            refusal or _collect(example, program)
-            for example, program, refusal in zip(examples, programs, refusals, strict=True)
-        ]
+        return [refusal or _collect(program) for program, refusal in zip(programs, refusals, strict=True)]
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    """Building a program can draw seeds, and warns from Python and from C++, which writes to the descriptor."""
+    state, terminal = random_state(), os.dup(2)
+    try:
+        with warnings.catch_warnings(), open(os.devnull, "wb") as nowhere:
+            warnings.simplefilter("ignore")
+            os.dup2(nowhere.fileno(), 2)
+            yield
+    finally:
+        os.dup2(terminal, 2)
+        os.close(terminal)
+        set_random_state(state)
 
 
 def _save(example: Example, program: Path) -> str | None:
-    state = random_state()
+    if any(traits.dtype.startswith("complex") for traits in (*example.traits, *example.results)):
+        return "ONNX Runtime has no complex numbers"
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            save_program(example, program)
+        save_program(example, program)
     except Exception as error:
         program.unlink(missing_ok=True)
-        return f"Paddle cannot write it as a static program: {_first_line(str(error)) or type(error).__name__}"
-    finally:
-        set_random_state(state)
+        return f"Paddle cannot write it as a static program ({short_reason(error)})"
     return None
 
 
@@ -63,15 +74,12 @@ def _translate_all(folder: Path) -> None:
             raise OnnxdiffError(f"paddle2onnx does not start: {cause}. Install a version that suits this Paddle.")
 
 
-def _collect(example: Example, program: Path) -> onnx.ModelProto | str:
+def _collect(program: Path) -> onnx.ModelProto | str:
     model = program.with_suffix(".onnx")
     if model.exists() and model.stat().st_size:
-        return tidy(onnx.load_from_string(model.read_bytes()), example)
+        return onnx.load_from_string(model.read_bytes())
     log = program.with_suffix(".log").read_text(errors="replace")
-    complaints = [line for line in log.splitlines() if line.strip() and not re.search("Start parsing|Use opset", line)]
-    cause = re.sub(r"\[(ERROR|Paddle2ONNX)\]\s*|\x1b\[[\d;]*m", "", " ".join(complaints[:2]))
-    return f"paddle2onnx refuses it: {_first_line(cause)}" if cause else "paddle2onnx crashes on it"
-
-
-def _first_line(text: str) -> str:
-    return text.strip().partition("\n")[0][:200]
+    if "unsupported operators" in log:
+        return "paddle2onnx does not know this operator"
+    complaint = re.search(r"\[ERROR\](?:\s*\[.*?\])*\s*(.{1,200})", log)
+    return f"paddle2onnx refuses it: {complaint[1].strip()}" if complaint else "paddle2onnx crashes on it"

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-import numpy as np
 import paddle
 
 from onnxdiff.capture.converter import Operation
@@ -12,44 +11,48 @@ from onnxdiff.capture.records import Arguments
 from onnxdiff.errors import NotEvaluable
 from onnxdiff_paddle._arguments import Indescribable, take_apart
 from onnxdiff_paddle._ear import heard_by
-from onnxdiff_paddle._static import static_spelling
+from onnxdiff_paddle._static import static_spelling, writes_in_place
 
 _FROM_DATA = frozenset({"to_tensor", "as_tensor", "asarray", "from_numpy", "tensor", "assign"})
-
-
-def _operator(x: Any, other: Any) -> None:
-    """The signature of every binary operator. Most of them are compiled and have none."""
-
-
-def _indexing(x: Any, index: Any, value: Any) -> None: ...
-
-
-def _unary(x: Any) -> None: ...
 
 
 def describe_function(
     name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, exportable: bool
 ) -> tuple[Operation, list[paddle.Tensor]] | None:
-    """None for what is no call: an initialiser filling a new parameter, or data coming in from NumPy."""
+    """None for an initialiser that fills a new parameter, which has no values yet."""
     template, operands = take_apart(_signature_of(name, function), args, kwargs)
     if not all(operand._is_initialized() or 0 in operand.shape for operand in operands):
-        return None
-    if name.rpartition(".")[2] in _FROM_DATA and not operands and isinstance([*args, *kwargs.values()][0], np.ndarray):
         return None
     try:
         key = f"{name}{template.key()}{paddle.get_default_dtype()}" if exportable else None
     except Indescribable:
         key = None
+    writes = (0,) if operands and writes_in_place(name) else ()
     recorded_mode = gradient_mode()
 
     def run(operands: Sequence[Any], overrides: Arguments) -> Any:
         if name == "paddle.grad":
             raise NotEvaluable("paddle.grad needs the calls that led to its operands")
-        args, kwargs = template.fill(operands, overrides)
         with heard_by(None), recorded_mode():
+            if writes and paddle.in_dynamic_mode():
+                # Paddle refuses to write to a leaf that takes gradients, and on replay every operand is a leaf.
+                target = operands[0] if operands[0].stop_gradient else operands[0].clone()
+                args, kwargs = template.fill([target, *operands[1:]], overrides)
+                function(*args, **kwargs)
+                return target
+            args, kwargs = template.fill(operands, overrides)
             return (function if paddle.in_dynamic_mode() else static_spelling(name, function))(*args, **kwargs)
 
-    return Operation(name, template.roles, template.arguments(), run, None if name == "paddle.grad" else key), operands
+    operation = Operation(
+        name,
+        template.roles,
+        template.arguments(),
+        run,
+        key=None if name == "paddle.grad" else key,
+        writes=writes,
+        imports=name.rpartition(".")[2] in _FROM_DATA and not operands,
+    )
+    return operation, operands
 
 
 def gradient_mode() -> Callable[[], AbstractContextManager[Any]]:
@@ -58,8 +61,23 @@ def gradient_mode() -> Callable[[], AbstractContextManager[Any]]:
 
 
 def _signature_of(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    if name.endswith("etitem__"):
+    """A function that has the call's parameters. Compiled functions do not show theirs."""
+    namespace, _, short = name.rpartition(".")
+    if short in ("__getitem__", "__setitem__"):
         return _indexing
-    if name.endswith("__"):
+    if short.startswith("__"):
         return _operator
-    return _unary if name.startswith("paddle.Tensor.") and not hasattr(function, "__code__") else function
+    if hasattr(function, "__code__"):
+        return function
+    if namespace == "paddle.Tensor":
+        return _method
+    return getattr(paddle, short) if namespace == "paddle" else function
+
+
+def _operator(x: Any, other: Any) -> None: ...
+
+
+def _indexing(x: Any, index: Any, value: Any) -> None: ...
+
+
+def _method(x: Any) -> None: ...

@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from types import FunctionType
@@ -19,6 +20,7 @@ from onnxdiff_paddle._ear import heard_by
 from onnxdiff_paddle._functions import gradient_mode
 from onnxdiff_paddle._state import random_state, set_random_state
 from onnxdiff_paddle._surface import is_builtin_leaf
+from onnxdiff_paddle._tensors import dtype_name
 
 # Attributes that say how the layer was built or named, not what it computes.
 _INERT = re.compile(r"_?(.*_attr|(.*_)?name|device|helper|flat_weight|all_weights|dropout_state)")
@@ -90,17 +92,28 @@ def describe_layer(
         return None
     mode = {"training": layer.training} if "training" in blueprint.attributes else {}
     arguments = {**template.arguments(), **to_json(dict(blueprint.constructor)), **mode}
-    input_count, recorded_mode = len(inputs), gradient_mode()
+    input_count, recorded_mode, is_cell = len(inputs), gradient_mode(), isinstance(layer, nn.RNNCellBase)
 
     def run(operands: Sequence[Any], overrides: Arguments) -> Any:
         changes = {name: value for name, value in overrides.items() if (name, value) not in arguments.items()}
         of_call = {name: value for name, value in changes.items() if name not in (*blueprint.constructor, *mode)}
         args, kwargs = template.fill(operands, of_call)
-        with heard_by(None), recorded_mode():
+        with heard_by(None), recorded_mode(), _zero_states_like(operands[0]) if is_cell else nullcontext():
             return forward(blueprint.changed(changes).build(operands[input_count:]), *args, **kwargs)
 
     roles = ("input", *template.roles[1:])[:input_count] + blueprint.tensor_names
     return Operation(name, roles, arguments, run, key), [*inputs, *tensors.values()]
+
+
+@contextmanager
+def _zero_states_like(operand: Any) -> Iterator[None]:
+    """A cell makes its first state in the default dtype, which fails on a replay in float64."""
+    before = paddle.get_default_dtype()
+    paddle.set_default_dtype(dtype_name(operand.dtype).lower())
+    try:
+        yield
+    finally:
+        paddle.set_default_dtype(before)
 
 
 @cache

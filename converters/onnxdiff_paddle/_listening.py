@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import paddle
 
 from onnxdiff.capture.converter import Listener
@@ -74,8 +75,8 @@ def _install() -> ExitStack:
                 enter(replaced(tensor, name, make_hook(vars(tensor)[name])))
         for function, name in _surface.public_functions().items():
             enter(diverted(function, partial(_call_hook, name)))
-        for module, name in _surface.kernels():
-            enter(replaced(module, name, _call_hook(f"{module.__name__}.{name}", vars(module)[name])))
+        for module, attribute, name in list(_surface.kernels()):
+            enter(replaced(module, attribute, _call_hook(name, vars(module)[attribute])))
         for forward in _surface.leaf_forwards():
             enter(diverted(forward, _leaf_hook))
         enter(diverted(paddle.nn.Layer.__call__, _module_hook))
@@ -93,14 +94,31 @@ def _call_hook(name: str, function: Function, *, exportable: bool = True) -> Fun
         listener = current_listener()
         if listener is None:
             return function(*args, **kwargs)
+        if name.endswith("__"):
+            args = _with_arrays_as_tensors(args, args[0])
         with heard_by(None):
             described = describe_function(name, function, args, kwargs, exportable=exportable)
-        if described is None:
-            with heard_by(None):
+            if described is None:
                 return function(*args, **kwargs)
-        return listener.call(*described, lambda: function(*args, **kwargs))
+        operation, operands = described
+        results = []
+
+        def proceed() -> Any:
+            results.append(function(*args, **kwargs))
+            # A write gives its target, also one that returns nothing, since a replay may have to write to a copy.
+            return operands[0] if operation.writes else results[0]
+
+        listener.call(operation, operands, proceed)
+        return results[0]
 
     return hook
+
+
+def _with_arrays_as_tensors(value: Any, neighbour: paddle.Tensor) -> Any:
+    """An operator does this itself. Done first, it shows the listener that data came in from NumPy."""
+    if type(value) is tuple:
+        return tuple(_with_arrays_as_tensors(item, neighbour) for item in value)
+    return paddle.to_tensor(value, place=neighbour.place) if isinstance(value, np.ndarray) and value.ndim else value
 
 
 def _leaf_hook(forward: Function) -> Function:

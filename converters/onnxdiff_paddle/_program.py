@@ -2,18 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import Any
 
 import paddle
 from paddle.base import core, framework
 
 from onnxdiff.capture.converter import Example
+from onnxdiff_paddle._lowering import lower
 from onnxdiff_paddle._repairs import repair
-from onnxdiff_paddle._static import writes_in_place
-
-
-def input_name(index: int) -> str:
-    return f"input_{index}"
 
 
 def save_program(example: Example, path: Path) -> None:
@@ -23,19 +18,17 @@ def save_program(example: Example, path: Path) -> None:
         program = paddle.static.Program()
         with paddle.static.program_guard(program, paddle.static.Program()):
             operands = [
-                paddle.static.data(input_name(index), list(traits.shape), traits.dtype)
+                paddle.static.data(f"input_{index}", list(traits.shape), traits.dtype)
                 for index, traits in enumerate(example.traits)
             ]
-            for index, result in enumerate(_results(example, operands)):
-                # A result that is an operand, or another result, needs a value of its own.
-                paddle._pir_ops.fetch(paddle.assign(result), f"output_{index}", index)
+            results = example.outputs(operands, lambda candidate: isinstance(candidate, paddle.pir.Value))
+            for index, result in enumerate(results):
+                # paddle2onnx names a value after its fetch, so each result needs a value that has no name yet.
+                named = any(result.is_same(other) for other in (*operands, *results[:index]))
+                own = paddle._C_ops.reshape(result, result.shape) if named else result
+                paddle._pir_ops.fetch(own, f"output_{index}", index)
+            lower(program)
         core.serialize_pir_program(program, str(path))
     saved = json.loads(path.read_text(encoding="utf-8"))
     repair(saved)
     path.write_text(json.dumps(saved), encoding="utf-8")
-
-
-def _results(example: Example, operands: list[Any]) -> list[Any]:
-    if writes_in_place(example.operation.name):
-        return [example.operation.run(operands, {})] * len(example.results)
-    return example.outputs(operands, lambda candidate: isinstance(candidate, paddle.pir.Value))

@@ -19,15 +19,15 @@ def static_spelling(name: str, function: Function) -> Function:
     if short in _SPELLINGS and namespace in ("paddle", "paddle.Tensor"):
         return _SPELLINGS[short]
     if writes_in_place(name):
-        home = paddle.nn.functional if namespace == "paddle.nn.functional" else paddle
-        return getattr(home, short[:-1])
+        homes = {"paddle.nn.functional": paddle.nn.functional, "paddle._C_ops": paddle._C_ops}
+        return getattr(homes.get(namespace, paddle), short[:-1])
     if namespace == "paddle.Tensor" and short.startswith("__"):
         return getattr(paddle.pir.Value, short)
     return function
 
 
 def _same(x: Any, *_args: Any, **_kwargs: Any) -> Any:
-    return paddle.assign(x)
+    return x
 
 
 def _cast(dtype: str) -> Function:
@@ -49,7 +49,12 @@ def _to(x: Any, *args: Any, **kwargs: Any) -> Any:
             return paddle.cast(x, target.dtype)
         if isinstance(target, core.DataType | core.VarDesc.VarType) or (isinstance(target, str) and target in _DTYPES):
             return paddle.cast(x, target)
-    return paddle.assign(x)
+    return x
+
+
+def _narrow(input: Any, dim: int, start: int, length: int) -> Any:
+    first = start % input.shape[dim]
+    return paddle.slice(input, [dim], [first], [first + length])
 
 
 _DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
@@ -65,11 +70,12 @@ _CAST_METHODS = {
     "long": "int64",
 }
 _SPELLINGS: dict[str, Function] = {
-    **dict.fromkeys(("detach", "detach_", "data", "clone", "contiguous", "cpu", "cuda", "pin_memory"), _same),
+    **dict.fromkeys(("detach", "data", "clone", "contiguous", "cpu", "cuda", "pin_memory"), _same),
     **{method: _cast(dtype) for method, dtype in _CAST_METHODS.items()},
     "astype": lambda x, dtype: paddle.cast(x, dtype),
     "type_as": lambda x, other: paddle.cast(x, other.dtype),
     "to": _to,
+    "narrow": _narrow,
     "view": _view,
     "view_as": lambda x, other: paddle.reshape(x, other.shape),
     "expand_as": lambda x, y: paddle.expand(x, y.shape),

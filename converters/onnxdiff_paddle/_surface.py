@@ -2,9 +2,9 @@
 
 import importlib
 import inspect
+import sys
 from collections.abc import Iterator
-from types import BuiltinFunctionType, FunctionType
-from typing import Any
+from types import BuiltinFunctionType, FunctionType, ModuleType
 
 import paddle
 
@@ -52,7 +52,7 @@ _BOOKKEEPING = frozenset(
     is_coalesced is_complex is_contiguous is_dense is_dist is_floating_point is_integer is_same_shape is_selected_rows
     is_sparse is_sparse_coo is_sparse_csr is_tensor ndimension nnz reconstruct_from_ register_hook requires_grad_
     retain_grads rows sdp_kernel set_printoptions set_string_list set_tensor set_vocab sparse_dim stride value
-    array_length array_read array_write
+    array_length array_read array_write detach_
     """.split()  # noqa: SIM905
 ).union(ARRAY_READS, NUMBER_READS, UNHEARD_METHODS)
 
@@ -79,12 +79,21 @@ def public_functions() -> dict[FunctionType, str]:
     return names
 
 
-def kernels() -> Iterator[tuple[Any, str]]:
-    """The compiled entry points, which catch whatever reaches a kernel without passing a public function."""
-    for module in (paddle._C_ops, paddle.linalg):
-        for name, value in list(vars(module).items()):
-            if isinstance(value, BuiltinFunctionType) and not name.startswith("_"):
-                yield module, name
+def kernels() -> Iterator[tuple[ModuleType, str, str]]:
+    """The compiled entry points, as module, attribute and dotted name.
+
+    Those of `_C_ops` catch whatever passes no public function. Some are also public, as `paddle.tensor.matmul` is.
+    """
+    compiled = {
+        id(value)
+        for name, value in vars(paddle._C_ops).items()
+        if isinstance(value, BuiltinFunctionType) and not name.startswith("_")
+    }
+    for module_name, module in list(sys.modules.items()):
+        if module_name.startswith(("paddle._C_ops", "paddle.tensor", "paddle.nn.", "paddle.linalg", "paddle.vision.")):
+            for name in [name for name, value in vars(module).items() if id(value) in compiled]:
+                public = module is not paddle._C_ops and hasattr(paddle, name)
+                yield module, name, f"paddle.{name}" if public else f"paddle._C_ops.{name}"
 
 
 def tensor_methods() -> list[str]:
