@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from importlib import metadata
 from itertools import chain
 from pathlib import Path
@@ -14,7 +14,7 @@ from onnxdiff.capture.converter import Example
 from onnxdiff.capture.registry import not_installed
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff_torch import tensors
-from onnxdiff_torch.listening import listening
+from onnxdiff_torch.listening import listening, patched
 
 
 class TorchConverter:
@@ -26,7 +26,8 @@ class TorchConverter:
     listening = staticmethod(listening)
 
     def prepare(self) -> AbstractContextManager[None]:
-        return nullcontext()
+        # From before the import, so that a model file's `squash = Squash.apply` is heard too.
+        return patched()
 
     def is_model(self, candidate: object) -> bool:
         return isinstance(candidate, torch.nn.Module)

@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any
 from unittest import mock
 
@@ -20,6 +20,9 @@ from onnxdiff_torch.operations import exporting
 from onnxdiff_torch.split import Splitter
 
 _UNTRANSLATED = "pkg.torch.ops"
+_SPLITS = frozenset(
+    f"{owner}.{name}" for owner in ("torch", "torch.Tensor") for name in ("split", "split_with_sizes", "chunk")
+)
 _one_at_a_time = threading.Lock()
 
 
@@ -50,7 +53,7 @@ class _Program(torch.nn.Module):
             for position in example.written:
                 operands[position] = operands[position].clone()
             try:
-                results = example.outputs(operands, torch.is_tensor)
+                results = _results(example, operands)
                 if len(results) != len(example.results):
                     raise ValueError("the number of its results depends on the data")
             except Exception as error:
@@ -58,6 +61,16 @@ class _Program(torch.nn.Module):
             else:
                 outputs += results
         return outputs
+
+
+def _results(example: Example, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """The exporter writes a split with ONNX sequences, which hide the shapes. Slices say the same."""
+    axis = example.operation.arguments.get("dim")
+    if example.operation.name not in _SPLITS or len(operands) != 1 or not isinstance(axis, int):
+        return example.outputs(operands, torch.is_tensor)
+    sizes = [result.shape[axis] for result in example.results]
+    starts = accumulate(sizes, initial=0)
+    return [operands[0].narrow(axis, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
 def _export_or_halve(examples: Sequence[Example]) -> list[onnx.ModelProto | str]:

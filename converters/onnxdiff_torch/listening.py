@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, Literal
 
 import torch
-from torch.autograd.function import _SingleLevelFunction
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.autograd import Function
+from torch.overrides import TorchFunctionMode
 
 from onnxdiff.capture.converter import Listener, Operation
 from onnxdiff_torch.names import calling_layer, layer_name, public_name, short_name
@@ -42,8 +42,9 @@ _FAST_PATH = (
 
 _thread = threading.local()
 _lock = threading.Lock()
-_listeners = 0
+_holders = 0
 _call_layer = torch.nn.Module._call_impl
+_apply_function = vars(Function)["apply"]
 
 
 @contextmanager
@@ -51,7 +52,7 @@ def listening(listener: Listener) -> Iterator[None]:
     with ExitStack() as stack:
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(_patched())
+        stack.enter_context(patched())
         stack.callback(setattr, _thread, "listener", getattr(_thread, "listener", None))
         _thread.listener = listener
         stack.enter_context(_Mode())
@@ -59,23 +60,22 @@ def listening(listener: Listener) -> Iterator[None]:
 
 
 @contextmanager
-def _patched() -> Iterator[None]:
+def patched() -> Iterator[None]:
     """Layers and custom functions pass no mode. The patches are shared, as two threads may be listening."""
-    global _listeners
+    global _holders
     with _lock:
-        if _listeners == 0:
+        if _holders == 0:
             torch.nn.Module._call_impl = _tell_layer  # type: ignore[method-assign]
-            # `Function.apply` ends up here, also when it was bound to a name before listening began.
-            _SingleLevelFunction.apply = classmethod(_tell_function)  # type: ignore[attr-defined]
-        _listeners += 1
+            Function.apply = classmethod(_tell_function)  # type: ignore[assignment]
+        _holders += 1
     try:
         yield
     finally:
         with _lock:
-            _listeners -= 1
-            if _listeners == 0:
+            _holders -= 1
+            if _holders == 0:
                 torch.nn.Module._call_impl = _call_layer  # type: ignore[method-assign]
-                del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+                Function.apply = _apply_function  # type: ignore[method-assign]
 
 
 def _attentive() -> Listener | None:
@@ -95,14 +95,14 @@ def _tell_layer(layer: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _tell_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    apply = super(_SingleLevelFunction, cls).apply  # type: ignore[misc]
+    apply = _apply_function.__get__(None, cls)
     if (listener := _attentive()) is None:
         return apply(*args, **kwargs)
     if cls.__module__ == "torch.utils.checkpoint":
         # Checkpointing only saves memory, and would hide whole blocks with their parameters.
         function, _, *inputs = args
         return function(*inputs)
-    names = list(inspect.signature(cls.forward).parameters)[cls.setup_context is _SingleLevelFunction.setup_context :]
+    names = list(inspect.signature(cls.forward).parameters)[cls.setup_context is Function.setup_context :]
     positional = tuple(names[index] if index < len(names) else f"arg{index}" for index in range(len(args)))
     binding = Binding(positional, {key: key for key in kwargs})
     operation, operands = describe(apply, "apply", f"{cls.__name__}.apply", binding, args, kwargs, exportable=False)
@@ -125,11 +125,19 @@ class _Mode(TorchFunctionMode):
             return _read(listener, [each for each in args if isinstance(each, torch.Tensor)], _READS[name], proceed)
         if name in _COMPOSITES:
             with self:
-                return redispatch_function(func, types, args, kwargs)
+                return _opened(func)(*args, **kwargs)
         if name in _OFTEN_IDLE and args and isinstance(args[0], torch.Tensor) and proceed() is args[0]:
             return args[0]
         operation, operands = _operation(func, name, args, kwargs, sys._getframe(1))
         return listener.call(operation, operands, lambda: _distinct(initialised(name, proceed()), operation, operands))
+
+
+def _opened(function: Any) -> Callable[..., Any]:
+    """A copy of a Python function that runs its body, where the original hands itself to the mode as one call."""
+    names = {**function.__globals__, "has_torch_function": lambda _: False}
+    opened = FunctionType(function.__code__, names, function.__name__, function.__defaults__, function.__closure__)
+    opened.__kwdefaults__ = function.__kwdefaults__
+    return opened
 
 
 def _read(listener: Listener, tensors: list[Any], into: Literal["array", "number"], proceed: Callable[[], Any]) -> Any:
@@ -141,8 +149,11 @@ def _read(listener: Listener, tensors: list[Any], into: Literal["array", "number
 def _operation(
     function: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any], caller: FrameType
 ) -> tuple[Operation, list[torch.Tensor]]:
-    public, binding = public_name(function), bind(function, name, args, kwargs)
-    exportable = public != "torch.autograd.grad"
+    public = public_name(function)
+    binding = bind(function, "__operator__" if public.endswith("pow__") else name, args, kwargs)
+    if name == "data" and len(args) == 2:
+        name = "data_"  # Assigning to `.data` writes in place.
+    exportable = public != "torch.autograd.grad" and name != "data_"
     operation, operands = describe(function, name, public, binding, args, kwargs, exportable=exportable)
     layer = calling_layer(caller)
     if layer is None or (named := layer_name(layer, public)) is None:

@@ -77,8 +77,8 @@ class _Template:
         values = {name: _with_slices(map_leaves(value, filled)) for name, value in self.given.items()}
         values |= {name: _from_json(name, value) for name, value in overrides.items()}
         if exporting.get():
-            if self.name == "cuda":
-                return operands[0].clone()
+            if self.name in ("cuda", "data"):
+                return operands[0].detach()
             values = {name: _on_cpu(name, value) for name, value in values.items()}
         args = [values.pop(name) for name in self.binding.positional]
         if self.binding.gathered:

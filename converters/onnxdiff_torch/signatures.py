@@ -24,7 +24,7 @@ _SCALAR_TYPES: dict[str, type | tuple[type, ...]] = {
     "int": (Number, torch.dtype, torch.layout, torch.memory_format),
     "float": Number,
     "number": Number,
-    "bool": int,
+    "bool": bool,
     "str": str,
     "Device": (str, int, torch.device),
 }
@@ -43,10 +43,14 @@ class Binding:
 
 
 def bind(function: Callable[..., Any], name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding:
-    signature = _signature(function)
+    if name == "einsum":
+        return Binding(("equation", "operands"), {}, gathered=True)
+    signature = None if name.startswith("__") else _signature(function)
     if signature is not None and (binding := _bind_signature(signature, args, kwargs)):
         return binding
-    schemas = () if name in _WITHOUT_SCHEMA else _schemas(name)
+    if name == "where" and function is torch.Tensor.where:
+        return Binding(("input", "condition", "other")[: len(args)], {key: key for key in kwargs})
+    schemas = () if name in _WITHOUT_SCHEMA or name.startswith("__") else _schemas(name)
     for schema in schemas:
         if binding := _bind_schema(schema, args, kwargs):
             return binding
@@ -94,6 +98,8 @@ def _bind_schema(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
     values = [*args[:last], args[last:]] if gathered else list(args)
     keywords = {key: key if key in by_name else _NUMPY_SPELLING.get(key, key) for key in kwargs}
     given = dict(zip(names, values, strict=False))
+    if given.keys() & keywords.values():
+        return None
     given |= {keywords[key]: value for key, value in kwargs.items() if key not in _NOT_IN_SCHEMA}
     if len(values) > len(names) or not given.keys() <= by_name.keys():
         return None

@@ -1,14 +1,15 @@
 """Settle the inputs of calls to hidden code, by trying which values its result depends on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from onnxdiff.capture.ledger import Ledger
-from onnxdiff.capture.records import Arguments
+from onnxdiff.capture.ledger import Ledger, Step
+from onnxdiff.capture.nested import select
+from onnxdiff.capture.records import Arguments, Call
 from onnxdiff.capture.replay import short_reason
-from onnxdiff.capture.rerun import LayerStep, Source
+from onnxdiff.capture.rerun import Invocation, LayerStep, Source, Stored
 from onnxdiff.capture.store import same_bits
 from onnxdiff.errors import NotEvaluable
 
@@ -17,13 +18,40 @@ _MOST_TRIED_ALONE = 16
 
 @dataclass(frozen=True)
 class Guess:
-    """A call to hidden code. Unless its inputs were seen being read out, the step's sources are only candidates."""
+    """A call to hidden code, with what its inputs may be."""
 
     call: int
     step: LayerStep
-    certain: bool
-    fallback: tuple[Source, ...]
-    """The layer's own inputs."""
+    """Its sources are certain: the values that were read out just before, and the one that was overwritten."""
+    candidates: tuple[tuple[Source, ...], ...]
+    """In order of likelihood. A group is tried only if nothing before it explains the result."""
+
+
+def guess_inputs(
+    around: Invocation,
+    sighted: Sequence[str],
+    consumed: Set[str],
+    parameters: Iterable[str],
+    overwritten: str | None,
+) -> tuple[tuple[Source, ...], tuple[tuple[Source, ...], ...]]:
+    """The certain sources and the candidates, given the values sighted since the layer began."""
+    first: dict[str, Source] = {}
+    for sighting, value in enumerate(sighted):
+        first.setdefault(value, Source(value, sighting))
+    reads = [Source(value, read.sighting - around.start) for value, read in around.reads.items()]
+    certain = [source for source in reads if not around.reads[source.value].used]
+    if overwritten in first and overwritten not in around.reads:
+        certain.insert(0, first[overwritten])
+    own = [Source(name, None) for name in parameters if name.rpartition(".")[0] == around.path]
+    taken = {source.value for source in (*reads, *certain, *own)}
+    unused = [source for value, source in first.items() if value not in consumed]
+    arguments = dict.fromkeys(first[each.value] for each in select(around.arguments, _is_stored))
+    groups = (
+        [source for source in reads if source not in certain],
+        [source for source in unused if source.value not in taken] + own,
+        [source for source in arguments if source.value not in taken],
+    )
+    return tuple(certain), tuple(tuple(group) for group in groups)
 
 
 @dataclass(frozen=True)
@@ -51,19 +79,26 @@ def settle(guess: Guess, ledger: Ledger) -> None:
     call, step = ledger.calls[guess.call], guess.step
     recorded = ledger.arrays[call.outputs[0]]
     if (trouble := _why_not_repeatable(step, recorded)) is not None:
-        ledger.steps[guess.call] = _Refused(trouble)
+        likeliest = next((group for group in (step.sources, *guess.candidates) if group), ())
+        _rewrite(ledger, call, likeliest, _Refused(trouble))
         return
-    if guess.certain:
-        return
-    sources = _influential(step, recorded)
-    if not any(source.sighting is not None for source in sources):
-        sources = _influential(replace(step, sources=guess.fallback), recorded) + sources
-    inputs = tuple(source.value for source in sources)
-    ledger.calls[guess.call] = replace(call, inputs=inputs, roles=roles_of(sources))
-    ledger.steps[guess.call] = replace(step, sources=sources) if sources else _Recorded(recorded)
+    for group in guess.candidates:
+        step = replace(step, sources=step.sources + _influential(step, group, recorded))
+        if any(source.sighting is not None for source in step.sources):
+            break
+    _rewrite(ledger, call, step.sources, step if step.sources else _Recorded(recorded))
 
 
-def roles_of(sources: Sequence[Source]) -> tuple[str, ...]:
+def _rewrite(ledger: Ledger, call: Call, sources: Sequence[Source], step: Step) -> None:
+    ledger.calls[call.index] = replace(call, inputs=tuple(source.value for source in sources), roles=_roles(sources))
+    ledger.steps[call.index] = step
+
+
+def _is_stored(leaf: object) -> bool:
+    return isinstance(leaf, Stored)
+
+
+def _roles(sources: Sequence[Source]) -> tuple[str, ...]:
     return tuple(
         source.value.rpartition(".")[2] if source.sighting is None else f"input.{position}"
         for position, source in enumerate(sources)
@@ -78,29 +113,33 @@ def _why_not_repeatable(step: LayerStep, recorded: np.ndarray) -> str | None:
     return None if same_bits(again, recorded) else "it gives another result each time that its layer runs"
 
 
-def _influential(step: LayerStep, recorded: np.ndarray) -> tuple[Source, ...]:
-    if not step.sources or not _moves(step, step.sources, recorded):
+def _influential(step: LayerStep, group: tuple[Source, ...], recorded: np.ndarray) -> tuple[Source, ...]:
+    step = replace(step, sources=step.sources + group)
+    if not group or not _moves(step, group, recorded):
         return ()
-    if not 1 < len(step.sources) <= _MOST_TRIED_ALONE:
-        return step.sources
-    return tuple(source for source in step.sources if _moves(step, [source], recorded)) or step.sources
+    if not 1 < len(group) <= _MOST_TRIED_ALONE:
+        return group
+    return tuple(source for source in group if _moves(step, [source], recorded)) or group
 
 
 def _moves(step: LayerStep, disturbed: Sequence[Source], recorded: np.ndarray) -> bool:
-    arrays = [step.arrays[source.value] for source in step.sources]
-    inputs = [
-        _disturb(array) if source in disturbed else array for source, array in zip(step.sources, arrays, strict=True)
-    ]
-    try:
-        return not same_bits(step(inputs)[0], recorded)
-    except Exception:
-        # The layer ran on the recorded values, so it is these that stopped it.
-        return True
+    """Whether the result changes with these sources, while the others keep their recorded values."""
+    for sign in (1, -1):
+        arrays = {source: step.arrays[source.value] for source in step.sources}
+        inputs = [_disturb(array, sign) if source in disturbed else array for source, array in arrays.items()]
+        try:
+            if not same_bits(step(inputs)[0], recorded):
+                return True
+        except Exception:
+            # The layer ran on the recorded values, so it is these that stopped it.
+            return True
+    return False
 
 
-def _disturb(array: np.ndarray) -> np.ndarray:
-    """Other values of the same kind. Integers are only shuffled, since native code may use them as indices."""
+def _disturb(array: np.ndarray, sign: int) -> np.ndarray:
+    """Other values of the same kind. Native code may use integers as indices, so those are shuffled or zeroed."""
     random = np.random.default_rng(0)
     if array.dtype.kind in "biu":
-        return random.permutation(array.ravel()).reshape(array.shape)
-    return np.asarray(array * random.uniform(0.5, 1.5, array.shape) + random.uniform(0, 0.5, array.shape), array.dtype)
+        return random.permutation(array.ravel()).reshape(array.shape) if sign > 0 else np.zeros_like(array)
+    moved = array * random.uniform(0.5, 1.5, array.shape) + random.uniform(0, 0.5, array.shape)
+    return np.asarray(sign * moved, array.dtype)

@@ -57,9 +57,7 @@ class Ledger:
         """Say that the tensor holds a value that is in the store already."""
         traits = self._converter.traits(tensor)
         self.values[name] = Value(name, traits.shape, traits.dtype, kind, traits.requires_grad)
-        binding = _Binding(weakref.ref(tensor), name)
-        self._bindings[id(tensor)] = self._by_storage[traits.device, traits.storage][id(tensor)] = binding
-        return name
+        return self._bind(tensor, traits, name)
 
     def add_call(self, step: Step, **fields: Any) -> Call:
         call = Call(index=len(self.calls), **fields)
@@ -90,7 +88,7 @@ class Ledger:
                 and (value := self.value_of(other))
                 and self.holds(tensor, value)
             ):
-                return value
+                return self._bind(tensor, traits, value)
         return None
 
     def note_write(self, tensor: Tensor, value: str, place: Place) -> None:
@@ -102,6 +100,11 @@ class Ledger:
         """A forward can turn on gradients for a tensor without making a call."""
         if traits.requires_grad and not self.values[value].requires_grad:
             self.values[value] = replace(self.values[value], requires_grad=True)
+
+    def _bind(self, tensor: Tensor, traits: Traits, value: str) -> str:
+        binding = _Binding(weakref.ref(tensor), value)
+        self._bindings[id(tensor)] = self._by_storage[traits.device, traits.storage][id(tensor)] = binding
+        return value
 
     def _sharing(self, tensor: Tensor, traits: Traits) -> list[tuple[Tensor, _Binding]]:
         bindings = self._by_storage[traits.device, traits.storage]

@@ -9,13 +9,13 @@ import numpy as np
 
 from onnxdiff.capture.aliases import AliasWrite
 from onnxdiff.capture.converter import Converter, Model, Operation, Tensor, Traits
-from onnxdiff.capture.hidden import Guess, roles_of
+from onnxdiff.capture.hidden import Guess, guess_inputs
 from onnxdiff.capture.ledger import Ledger
 from onnxdiff.capture.nested import map_leaves, select
 from onnxdiff.capture.places import user_line
 from onnxdiff.capture.records import Place, Readout, Remark
 from onnxdiff.capture.replay import NativeStep
-from onnxdiff.capture.rerun import Invocation, LayerStep, Quiet, Source, Stored
+from onnxdiff.capture.rerun import Invocation, LayerStep, Quiet, Read, Stored
 from onnxdiff.capture.snapshot import RandomState, Snapshot
 
 
@@ -42,10 +42,6 @@ class Recorder(Quiet):
         with self._converter.listening(self):
             return self._invoke(model, entry, args, kwargs, lambda: entry(*args, **kwargs))
 
-    def outcome(self, tensor: Tensor) -> str:
-        """The value of a tensor that the finished run returned."""
-        return self._ledger.value_of(tensor) or self._ledger.twin_of(tensor) or ""
-
     def module(self, module: Model, args: Sequence[Any], kwargs: Mapping[str, Any], proceed: Callable[[], Any]) -> Any:
         return self._invoke(module, module, args, kwargs, proceed)
 
@@ -59,9 +55,11 @@ class Recorder(Quiet):
             if operation.imports and self._reader().reads:
                 for tensor in returned:
                     self._sighted.append(self._add_hidden(tensor, operation.name, operation.name))
+                self._sighted.extend(inputs)
             else:
-                self._add_call(operation, operands, inputs, traits, returned, generators)
-            self._sighted.extend(self._ledger.value_of(operand) or "" for operand in operands)
+                made = self._add_call(operation, operands, inputs, traits, returned, generators)
+                self._sighted.extend(made[id(tensor)] for tensor in returned)
+                self._sighted.extend(made.get(id(each), value) for each, value in zip(operands, inputs, strict=True))
             return result
 
     def read(self, tensor: Tensor, into: Literal["array", "number"], proceed: Callable[[], Any]) -> Any:
@@ -70,7 +68,8 @@ class Recorder(Quiet):
             result = proceed()
             current.made_number |= not isinstance(result, bool)
             if into == "array":
-                current.reads.setdefault(value, (len(self._sighted) - 1, self._place("numpy")))
+                read = current.reads.setdefault(value, Read(len(self._sighted) - 1, self._place("numpy")))
+                read.used, read.place = False, self._place("numpy")
             else:
                 self.readouts.append(Readout(value, self._place(type(result).__name__), len(self._ledger.calls)))
             return result
@@ -130,12 +129,13 @@ class Recorder(Quiet):
         traits: tuple[Traits, ...],
         returned: list[Tensor],
         generators: Any,
-    ) -> None:
+    ) -> dict[int, str]:
+        """Gives the new values by their tensors' ids. What makes no value, such as a query, is no call."""
         written = self._written(operation, operands, inputs, traits, returned)
         unreturned = tuple(position for position in written if not _among(operands[position], returned))
         tensors = returned + [operands[position] for position in unreturned]
         if not tensors:
-            return
+            return {}
         place = self._place(operation.name)
         outputs = tuple(self._ledger.add_value(tensor, "result") for tensor in tensors)
         for tensor, output in zip(tensors, outputs, strict=True):
@@ -159,7 +159,7 @@ class Recorder(Quiet):
             random=drew or operation.random,
             follows_readout=has_float and self._stack[-1].made_number,
         )
-        self._sighted.extend(outputs[: len(returned)])
+        return dict(zip(map(id, tensors), outputs, strict=True))
 
     def _written(
         self,
@@ -180,25 +180,16 @@ class Recorder(Quiet):
 
     def _add_hidden(self, tensor: Tensor, occasion: str, op: str | None = None, overwritten: str | None = None) -> str:
         around = self._reader()
-        first_seen: dict[str, int] = {}
-        for sighting, value in enumerate(self._sighted[around.start :]):
-            first_seen.setdefault(value, sighting)
-        if around.reads:
-            found = {value: sighting - around.start for value, (sighting, _) in around.reads.items()}
-            sources = [Source(value, sighting) for value, sighting in found.items()]
-            place = self._place(op) if op else list(around.reads.values())[-1][1]
-        else:
-            found = {value: sighting for value, sighting in first_seen.items() if value not in self._ledger.consumed}
-            own = [name for name in self._parameters if name.rpartition(".")[0] == around.path]
-            sources = [Source(value, sighting) for value, sighting in found.items() if value not in own]
-            sources += [Source(name, None) for name in own]
-            place = self._place("hidden code")
-        if overwritten in first_seen and all(source.value != overwritten for source in sources):
-            sources.insert(0, Source(overwritten, first_seen[overwritten]))
-        target = len(self._sighted) - around.start
+        sighted = self._sighted[around.start :]
+        certain, candidates = guess_inputs(around, sighted, self._ledger.consumed, self._parameters, overwritten)
         step = LayerStep(
-            self._converter, self._ledger.arrays, around, tuple(sources), self._parameters, target, occasion
+            self._converter, self._ledger.arrays, around, certain, self._parameters, len(sighted), occasion
         )
+        # The tensor shows only where it is used, and the last readout is the better clue to where it was made.
+        fresh = [read for read in around.reads.values() if not read.used]
+        place = fresh[-1].place if fresh and not op else self._place(op or ("numpy" if around.reads else "hidden code"))
+        for read in fresh:
+            read.used = True
         output = self._ledger.add_value(tensor, "result")
         if overwritten is not None:
             self._ledger.note_write(tensor, output, place)
@@ -207,17 +198,13 @@ class Recorder(Quiet):
             step,
             place=place,
             arguments={},
-            inputs=tuple(source.value for source in sources),
-            roles=roles_of(sources),
+            inputs=tuple(source.value for source in certain),
+            roles=(),
             outputs=(output,),
             opaque_reason=f"code outside {self._converter.name}'s own functions computed it, such as NumPy or C++",
             random=(now.numpy, now.python) != (then.numpy, then.python),
         )
-        arguments = dict.fromkeys(
-            each.value for each in select(around.arguments, lambda leaf: isinstance(leaf, Stored))
-        )
-        fallback = tuple(Source(value, first_seen[value]) for value in arguments)
-        self.guesses.append(Guess(call.index, step, bool(around.reads), fallback))
+        self.guesses.append(Guess(call.index, step, candidates))
         return output
 
     def _reader(self) -> Invocation:

@@ -2,25 +2,20 @@
 
 import gc
 import uuid
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxdiff.capture.converter import Converter, GradientSwitch, Model, Tensor
+from onnxdiff.capture.converter import Converter, Model
 from onnxdiff.capture.export import exported_calls
 from onnxdiff.capture.hidden import settle
-from onnxdiff.capture.ledger import Ledger
-from onnxdiff.capture.nested import leaves, map_leaves
-from onnxdiff.capture.recorder import Recorder
 from onnxdiff.capture.records import Capture, Remark
-from onnxdiff.capture.replay import Replayer, short_reason
-from onnxdiff.capture.snapshot import Snapshot
-from onnxdiff.capture.store import StoredTensors, TensorWriter, same_bits
-from onnxdiff.errors import OnnxdiffError
+from onnxdiff.capture.replay import Replayer
+from onnxdiff.capture.runs import Runs
+from onnxdiff.capture.store import StoredTensors, same_bits
 from onnxdiff.sides.side import Replay
 
 
@@ -39,17 +34,15 @@ def record(
     `folder`, which must outlive the capture. The model's own exceptions pass through.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    runs = _Runs(converter, model, (tuple(args), dict(kwargs)), device, folder / f"{uuid.uuid4().hex}.tensors")
+    runs = Runs(converter, model, (tuple(args), dict(kwargs)), device, folder / f"{uuid.uuid4().hex}.tensors")
     plain = runs.first()
-    capture, ledger, recorder = runs.recorded()
-    if recorder.strangers:
+    run = runs.recorded()
+    if run.recorder.strangers:
         # One that outlives its run may be older than the run, as a global is. Then the next run meets it again.
         gc.collect()
-        if survivors := [tensor for reference in recorder.strangers if (tensor := reference()) is not None]:
-            capture, ledger, recorder = runs.recorded(survivors)
-    for guess in recorder.guesses:
-        settle(guess, ledger)
-        runs.before.restore()
+        if survivors := [tensor for reference in run.recorder.strangers if (tensor := reference()) is not None]:
+            run = runs.recorded(survivors)
+    capture, ledger = run.capture, run.ledger
     recorded = {path: ledger.arrays[value] for path, value in capture.outputs.items()}
     remarks = [*runs.remarks, *capture.remarks]
     if (gap := _gap(plain, recorded)) is not None:
@@ -58,146 +51,20 @@ def record(
         else:
             why = "Plain runs agree, so they take a fast path that recording turns off. That path was not judged."
         remarks.append(Remark(f"The recorded run differs from a plain run: {gap}. {why}"))
+    for guess in run.recorder.guesses:
+        settle(guess, ledger)
+        runs.before.restore()
     calls = exported_calls(converter, ledger, capture.environment)
-    return Recording(replace(capture, calls=calls, remarks=tuple(remarks)), Replayer(tuple(ledger.steps)))
+    capture = _without_idle_constants(replace(capture, calls=calls, remarks=tuple(remarks)), ledger.arrays)
+    return Recording(capture, Replayer(tuple(ledger.steps)))
 
 
-class _Runs:
-    """Runs of one model on fresh copies of its inputs. Each leaves the model as it was."""
-
-    def __init__(self, converter: Converter, model: Model, arguments: Any, device: str, path: Path) -> None:
-        self.remarks: list[Remark] = []
-        self._converter = converter
-        self._model = model
-        self._arguments = arguments
-        self._device = device
-        self._path = path
-        self._mode: Callable[[], AbstractContextManager[None]] = nullcontext
-        self._take_snapshot()
-
-    def first(self) -> dict[str, np.ndarray]:
-        """A plain run, which also finds out whether the model can run with gradients on."""
-        try:
-            return self.plain()
-        except OnnxdiffError:
-            raise
-        except Exception as error:
-            if not isinstance(self._converter, GradientSwitch):
-                raise
-            self._mode = self._converter.without_gradients
-            try:
-                outputs = self.plain()
-            except Exception:
-                outputs = None
-            if outputs is None:
-                raise
-            self.remarks.append(Remark(f"The model runs only with gradients off ({short_reason(error)})."))
-            return outputs
-
-    def plain(self) -> dict[str, np.ndarray]:
-        args, kwargs = self._fresh_arguments()
-        try:
-            with self._mode():
-                result = self._entry(*args, **kwargs)
-            outputs = {path: np.array(self._converter.to_array(each)) for path, each in self._tensors(result).items()}
-            grew = bool(self._converter.parameters(self._model).keys() - self.before.parameters.keys())
-            built_lazily = grew and self._may_grow
-        except BaseException:
-            self.before.restore()
-            raise
-        self.before.restore(attributes=not built_lazily)
-        if built_lazily:
-            self._take_snapshot(may_grow=False)
-            return self.plain()
-        if not outputs:
-            raise OnnxdiffError(
-                f"The model's result, of type {type(result).__name__}, has no tensor in it. "
-                "Return a tensor, or tensors in a tuple, list, dict or dataclass."
-            )
-        return outputs
-
-    def recorded(self, older: Sequence[Tensor] = ()) -> tuple[Capture, Ledger, Recorder]:
-        """A capture that has no calls yet, and the ledger that has them."""
-        ledger = Ledger(self._converter, self._store)
-        for name, tensor in self.before.parameters.items():
-            ledger.declare(tensor, "parameter", name)
-        for name, tensor in self.before.constants.items():
-            ledger.declare(tensor, "constant", name)
-        for position, tensor in enumerate(older):
-            ledger.add_value(tensor, "constant", f"constant:{position}")
-        args, kwargs = self._fresh_arguments()
-        inputs = {
-            path: ledger.value_of(tensor) or ledger.add_value(tensor, "input", f"input:{path}")
-            for path, tensor in (self._tensors(args) | self._tensors(kwargs)).items()
-        }
-        recorder = Recorder(self._converter, self._model, ledger, self.before)
-        try:
-            with self._mode():
-                result = recorder.run(self._model, self._entry, args, kwargs)
-            outputs = {path: recorder.outcome(tensor) for path, tensor in self._tensors(result).items()}
-            state = self._state(ledger, recorder)
-        finally:
-            self.before.restore()
-        used = ledger.consumed | {*outputs.values(), *state.values(), *(each.value for each in recorder.readouts)}
-        values = {name: value for name, value in ledger.values.items() if value.kind != "constant" or name in used}
-        capture = Capture(
-            calls=(),
-            values=values,
-            tensors=StoredTensors(ledger.arrays.path, {name: ledger.arrays.slots[name] for name in values}),
-            inputs=inputs,
-            outputs=outputs,
-            environment={"framework": self._converter.name, **self._converter.environment(), "device": self._device},
-            readouts=tuple(recorder.readouts),
-            remarks=(*recorder.remarks, *self._skipped(result)),
-            state=state,
-        )
-        return capture, ledger, recorder
-
-    def _take_snapshot(self, *, may_grow: bool = True) -> None:
-        self._may_grow = may_grow
-        self._store = TensorWriter(self._path)
-        self.before = Snapshot(self._converter, self._model, self._store)
-
-    def _entry(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The model, with the arrays and numbers in its result made tensors, so that they are compared too."""
-
-        def as_tensor(leaf: Any) -> Any:
-            numeric = isinstance(leaf, np.ndarray | np.generic | int | float) and np.asarray(leaf).dtype.kind in "biufc"
-            return self._converter.to_tensor(np.asarray(leaf), self._device) if numeric else leaf
-
-        return map_leaves(self._model(*args, **kwargs), as_tensor)
-
-    def _fresh_arguments(self) -> Any:
-        converter = self._converter
-        copies: dict[int, Tensor] = {}
-
-        def fresh(leaf: Any) -> Any:
-            if converter.is_tensor(leaf) and id(leaf) not in copies:
-                traits = converter.traits(leaf)
-                copies[id(leaf)] = converter.to_tensor(converter.to_array(leaf), traits.device, traits)
-            return leaf.copy() if isinstance(leaf, np.ndarray) else copies.get(id(leaf), leaf)
-
-        return map_leaves(self._arguments, fresh)
-
-    def _tensors(self, tree: Any) -> dict[str, Tensor]:
-        return {path: leaf for path, leaf in leaves(tree) if self._converter.is_tensor(leaf)}
-
-    def _state(self, ledger: Ledger, recorder: Recorder) -> dict[str, str]:
-        state = {}
-        for name, tensor in self._converter.parameters(self._model).items():
-            last = ledger.value_of(tensor)
-            if last is None or not ledger.holds(tensor, last):
-                recorder.remarks.append(Remark(f"Code outside the framework changed {name}, which was not judged."))
-            elif name in self.before.parameters and recorder.unchanged.get(last, last) != name:
-                state[name] = last
-        return state
-
-    def _skipped(self, result: Any) -> list[Remark]:
-        return [
-            Remark(f"Output {path} is a {type(leaf).__name__}. Any tensors in it were not compared as outputs.")
-            for path, leaf in leaves(result)
-            if not (leaf is None or isinstance(leaf, str | bytes) or self._converter.is_tensor(leaf))
-        ]
+def _without_idle_constants(capture: Capture, stored: StoredTensors) -> Capture:
+    used = {name for call in capture.calls for name in call.inputs}
+    used |= {*capture.outputs.values(), *capture.state.values(), *(each.value for each in capture.readouts)}
+    values = {name: value for name, value in capture.values.items() if value.kind != "constant" or name in used}
+    tensors = StoredTensors(stored.path, {name: stored.slots[name] for name in values})
+    return replace(capture, values=values, tensors=tensors)
 
 
 def _gap(first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray]) -> str | None:

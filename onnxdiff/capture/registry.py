@@ -36,5 +36,6 @@ def converter_for(model: Model) -> Converter:
 
 def not_installed(package: str, framework: str) -> OnnxdiffError:
     return OnnxdiffError(
-        f"{package} is not installed, and {framework} models need it. Run: pip install 'onnxdiff[{framework}]'"
+        f"{package} is not installed, and {framework} models need it. "
+        f"In a clone of onnxdiff, run: pip install '.[{framework}]'"
     )

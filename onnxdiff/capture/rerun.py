@@ -28,6 +28,14 @@ class Stored:
 
 
 @dataclass
+class Read:
+    sighting: int
+    place: Place
+    used: bool = False
+    """Hidden code has given a tensor since."""
+
+
+@dataclass
 class Invocation:
     """One run of one layer."""
 
@@ -40,8 +48,8 @@ class Invocation:
     random_state: RandomState
     start: int
     """The number of its first sighting."""
-    reads: dict[str, tuple[int, Place]] = field(default_factory=dict)
-    """The values that were read out as arrays, each with its first such sighting."""
+    reads: dict[str, Read] = field(default_factory=dict)
+    """The values that were read out as arrays."""
     made_number: bool = False
 
 
