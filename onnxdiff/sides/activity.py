@@ -1,15 +1,20 @@
-"""What a worker is doing, kept in a file so that it can still be read after a crash or a kill."""
+"""What a worker is doing and on which line, kept in files so that it can still be read after a crash or a kill."""
 
+import faulthandler
 import json
 import os
-import traceback
-from collections.abc import Iterator, Sequence
+import re
+import signal
+import threading
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from onnxdiff.sides.failures import user_line
+DUMP_SIGNAL = signal.SIGUSR1
+"""Makes a worker note its line, even while native code holds the interpreter."""
+_SECONDS_BETWEEN_SAMPLES = 0.25
 
 
 @dataclass(frozen=True)
@@ -27,10 +32,31 @@ def last_activity(folder: Path) -> Activity:
         return Activity("starting")
 
 
+def last_stack(folder: Path) -> list[tuple[str, int]]:
+    """The main thread's files and lines when last seen, outermost first. A dump lists that thread last."""
+    dumps = (folder / "stack").read_bytes().decode("unicode_escape", errors="replace")
+    frames = re.findall(r'File "(.*)", line (\d+) in', dumps.rpartition("(most recent call first):")[2])
+    return [(file, int(line)) for file, line in reversed(frames)]
+
+
+def clear_activity(folder: Path) -> None:
+    for name in ("activity", "stack"):
+        (folder / name).write_bytes(b"")
+
+
 class ActivityLog:
     def __init__(self, folder: Path) -> None:
-        self._file = os.open(folder / "activity", os.O_WRONLY | os.O_CREAT)
+        self._file = os.open(folder / "activity", os.O_WRONLY)
+        self._stack = os.open(folder / "stack", os.O_WRONLY | os.O_APPEND)
         self._current = Activity("starting")
+        self.catch_crashes()
+        faulthandler.register(DUMP_SIGNAL, self._stack)
+        threading.Thread(target=self._sample, daemon=True).start()
+
+    def catch_crashes(self) -> None:
+        """Take over the fatal signals, also from a framework that has installed its own handlers."""
+        faulthandler.disable()
+        faulthandler.enable(self._stack)
 
     @contextmanager
     def doing(self, what: str, call: int | None = None) -> Iterator[None]:
@@ -45,34 +71,10 @@ class ActivityLog:
         self._current = activity
         os.pwrite(self._file, f"{json.dumps([activity.doing, activity.call])}\n".encode(), 0)
 
-
-class WatchedConverter:
-    """A converter that logs each call of a recorded run, and the export."""
-
-    def __init__(self, converter: Any, log: ActivityLog) -> None:
-        self._converter = converter
-        self._log = log
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._converter, name)
-
-    def listening(self, listener: Any) -> Any:
-        return self._converter.listening(_WatchedListener(listener, self._log))
-
-    def export(self, examples: Sequence[Any]) -> Any:
-        with self._log.doing("exporting the calls to ONNX"):
-            return self._converter.export(examples)
-
-
-class _WatchedListener:
-    def __init__(self, listener: Any, log: ActivityLog) -> None:
-        self._listener = listener
-        self._log = log
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._listener, name)
-
-    def call(self, operation: Any, *rest: Any, **named: Any) -> Any:
-        line = user_line(traceback.walk_stack(None))
-        with self._log.doing(f"running {operation.name}{f' at {line}' if line else ''}"):
-            return self._listener.call(operation, *rest, **named)
+    def _sample(self) -> None:
+        """A process that is killed gets no last word, so its line is noted all along."""
+        while True:
+            time.sleep(_SECONDS_BETWEEN_SAMPLES)
+            if os.fstat(self._stack).st_size > 1 << 20:
+                os.ftruncate(self._stack, 0)
+            faulthandler.dump_traceback(self._stack)

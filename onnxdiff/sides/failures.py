@@ -1,15 +1,13 @@
 """Short messages for failures in the user's code: the cause, their own line, and what to do."""
 
+import linecache
 import os
 import re
 import sysconfig
 import traceback
-from collections.abc import Iterable
-from functools import cache
+from collections.abc import Sequence
 from pathlib import Path
-from types import FrameType
 
-from onnxdiff.capture.registry import converter_names
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.files import shown_path
 
@@ -18,12 +16,10 @@ _LONGEST_CAUSE = 600
 
 def user_error(summary: str, error: BaseException, advice: str) -> OnnxdiffError:
     """Put `error` into words, with the innermost line of the user's own code that it passed through."""
-    lines = [f"{summary}: {cause_of(error)}"]
+    stack = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and error.filename:
-        lines.append(f"  at {shown_path(error.filename)}:{error.lineno}: {(error.text or '').strip()}")
-    elif own := [frame for frame in traceback.extract_tb(error.__traceback__) if _is_users(frame.filename)]:
-        lines.append(f"  at {shown_path(own[-1].filename)}:{own[-1].lineno}: {own[-1].line}")
-    return OnnxdiffError("\n".join([*lines, advice]))
+        stack.append((error.filename, error.lineno))
+    return OnnxdiffError("\n".join([f"{summary}: {cause_of(error)}", *user_line(stack), advice]))
 
 
 def cause_of(error: BaseException) -> str:
@@ -36,15 +32,17 @@ def cause_of(error: BaseException) -> str:
     return f"{type(error).__name__}: {text[:_LONGEST_CAUSE]}{'...' * (len(text) > _LONGEST_CAUSE)}".rstrip(": ")
 
 
-def user_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
-    """`file:line` of the first of these frames that is the user's own."""
-    files = ((frame.f_code.co_filename, line) for frame, line in frames)
-    return next((f"{shown_path(file)}:{line}" for file, line in files if _is_users(file)), None)
+def user_line(stack: Sequence[tuple[str, int | None]]) -> list[str]:
+    """A message's line on the innermost frame of the user's own code, or else of a model zoo, if there is one."""
+    frames = [frame for frame in stack if _is_users(frame[0])]
+    frames = frames or [frame for frame in stack if "models" in Path(frame[0]).parts]
+    return [
+        f"  at {shown_path(file)}:{line}: {linecache.getline(file, line or 0).strip()}" for file, line in frames[-1:]
+    ]
 
 
-@cache
 def _is_users(file: str) -> bool:
-    parts = Path(file).parts
-    converters = {f"onnxdiff_{name}" for name in converter_names()}
-    ours_or_pythons = (f"{Path(__file__).parents[1]}{os.sep}", f"{sysconfig.get_path('stdlib')}{os.sep}", "<")
-    return not file.startswith(ours_or_pythons) and {"site-packages", "dist-packages", *converters}.isdisjoint(parts)
+    if file.startswith((f"{Path(__file__).parents[1]}{os.sep}", f"{sysconfig.get_path('stdlib')}{os.sep}", "<")):
+        return False
+    in_converter = Path(file).parent.name.startswith("onnxdiff_") and Path(file).with_name("__init__.py").exists()
+    return not in_converter and {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)

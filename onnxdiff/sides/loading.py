@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from onnxdiff.capture.converter import Converter, Model
-from onnxdiff.capture.registry import converter_names, load_converter
+from onnxdiff.capture.registry import converter_names, load_converter, not_installed
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.sides.failures import user_error
 from onnxdiff.sides.import_hook import after_import
@@ -121,7 +121,7 @@ def _advice(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         return 'The file is imported with no arguments. Move its script part under `if __name__ == "__main__":`.'
     if isinstance(error, ModuleNotFoundError) and error.name in converter_names():
-        return f'{error.name} is not installed here. In a clone of onnxdiff, run: pip install ".[{error.name}]"'
+        return str(not_installed(error.name, error.name))
     if isinstance(error, ModuleNotFoundError):
         return f"Check the module's name, and that it is installed for {sys.executable} or lies beside the model file."
     return "Fix the model file, so that importing it and building the model work."

@@ -1,7 +1,6 @@
 """A side whose model lives in this process."""
 
 import random
-import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -45,13 +44,8 @@ class LocalSide:
         with self._request() as device:
             parameters = self._converter.parameters(self._model)
             forms = fitted(self._inputs, map(self._converter.traits, parameters.values()))
-            # Each capture has its own folder, since the engine may still read an earlier one.
-            folder = Path(tempfile.mkdtemp(prefix="capture-", dir=self._folder))
-            self._recording = self._record(forms, device, folder)
-            capture = self._recording.capture
-            for name in capture.state:
-                self._converter.assign(parameters[name], capture.tensors[name])
-            return capture
+            self._recording = self._record(forms, device)
+            return self._recording.capture
 
     def audit(self) -> tuple[Audit, ...]:
         from onnxdiff.audit.audit import audit_capture
@@ -107,14 +101,14 @@ class LocalSide:
             with _random_state_kept(), self._converter.prepare(), self.running() as device:
                 yield device
 
-    def _record(self, forms: Sequence[Inputs], device: str, folder: Path) -> Recording:
+    def _record(self, forms: Sequence[Inputs], device: str) -> Recording:
         refusals = []
         for inputs in forms:
             native = self._native(inputs, device)
             try:
                 with _random_state_kept():
                     return record(
-                        self._converter, self._model, native.args, native.kwargs, device=device, folder=folder
+                        self._converter, self._model, native.args, native.kwargs, device=device, folder=self._folder
                     )
             except (Exception, SystemExit):
                 # Only a model that fails without us is at fault, and its traceback then has no frame of ours.

@@ -5,13 +5,15 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
-from onnxdiff.sides.activity import last_activity
+from onnxdiff.sides.activity import DUMP_SIGNAL, clear_activity, last_activity, last_stack
 from onnxdiff.sides.channel import receive, send, unpack
+from onnxdiff.sides.failures import user_line
 
 _LOG_LINES = 8
 
@@ -29,7 +31,7 @@ class WorkerProcess:
         self._folder = folder
         self._timeout = timeout
         self._timed_out = False
-        (folder / "activity").unlink(missing_ok=True)
+        clear_activity(folder)
         with (folder / "log").open("wb") as log:
             # A session of its own keeps Ctrl-C from it, and lets one signal end the exporters that it starts too.
             self._process = subprocess.Popen(
@@ -67,9 +69,10 @@ class WorkerProcess:
         return content
 
     def last_words(self) -> list[str]:
-        """The end of what the worker printed, before the dump of its threads."""
-        text = (self._folder / "log").read_text(errors="replace").partition("Fatal Python error")[0]
-        return [line[:200] for line in text.splitlines() if line.strip()][-_LOG_LINES:]
+        """Lines for a message: where in the user's code the worker was last seen, and the end of what it printed."""
+        text = (self._folder / "log").read_text(errors="replace")
+        printed = [f"  | {line[:200]}" for line in text.splitlines() if line.strip()]
+        return [*user_line(last_stack(self._folder)), *printed[-_LOG_LINES:]]
 
     def kill(self) -> None:
         """End the worker and its children. Safe from any thread and from a signal handler."""
@@ -85,6 +88,8 @@ class WorkerProcess:
 
     def _time_out(self) -> None:
         self._timed_out = True
+        self._process.send_signal(DUMP_SIGNAL)
+        time.sleep(0.2)
         self.kill()
 
     def _fate(self) -> str:

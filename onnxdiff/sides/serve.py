@@ -1,6 +1,5 @@
 """The worker's own end: `python -m onnxdiff.sides.serve FOLDER` answers requests on its standard streams."""
 
-import faulthandler
 import os
 import queue
 import shutil
@@ -19,7 +18,7 @@ from onnxdiff.audit.result import Audit
 from onnxdiff.capture.records import Arguments, Capture
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.files import shown_path
-from onnxdiff.sides.activity import ActivityLog, WatchedConverter
+from onnxdiff.sides.activity import ActivityLog
 from onnxdiff.sides.channel import Packet, receive, send, unpack
 from onnxdiff.sides.failures import cause_of
 from onnxdiff.sides.inputs import Inputs
@@ -42,8 +41,8 @@ class Server:
         sys.path += [entry for entry in search_path if entry not in sys.path]
         with self._log.doing("loading the model"):
             converter, model = load_model(source, self._held)
-            watched: Any = WatchedConverter(converter, self._log)
-            self._side = LocalSide(watched, model, inputs, device=device, folder=self._folder)
+            self._log.catch_crashes()
+            self._side = LocalSide(converter, model, inputs, device=device, folder=self._folder)
             self._held.enter_context(self._side.running())
 
     def capture(self) -> Capture:
@@ -83,7 +82,6 @@ class Server:
 
 def main(folder: Path) -> None:
     requests, replies = _take_standard_streams()
-    faulthandler.enable()
     os.environ.pop("PYTHONSAFEPATH", None)  # it was meant for this process, and not for those that a model starts
     packets: queue.SimpleQueue[Packet] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, packets, folder)).start()

@@ -145,6 +145,5 @@ class WorkerSide:
                 self._lost.setdefault(call.index, "what this call drew at random was lost when the worker died")
 
     def _fatal(self, death: WorkerDied) -> OnnxdiffError:
-        printed = [f"  | {line}" for line in self._process.last_words()]
         advice = "Check that the model runs on this input by itself. --verbose shows all that the worker prints."
-        return OnnxdiffError("\n".join([f"The worker {death}.", *printed, advice]))
+        return OnnxdiffError("\n".join([f"The worker {death}.", *self._process.last_words(), advice]))

@@ -1,0 +1,96 @@
+import ml_dtypes
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from onnxdiff import OnnxdiffError
+from onnxdiff.capture.converter import Traits
+from onnxdiff.sides.fitting import fitted
+from onnxdiff.sides.inputs import Inputs, plain, read_inputs
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def weight(dtype, size=4):
+    return Traits((size,), dtype, "cpu", (1,), 0, 0, True)
+
+
+def test_files_become_positional_and_keyword_arguments():
+    np.save("x.npy", -1)
+    np.save("lr=1.npy", -2)
+    np.savez("many.npz", *range(12), scale=0.5)
+    safetensors.numpy.save_file({"ids": np.ones(2, ml_dtypes.bfloat16)}, "named.safetensors")
+    inputs = read_inputs(["x.npy", "mask=x.npy", "many.npz", "named.safetensors", "lr=1.npy"])
+    assert [int(array) for array in inputs.args] == [-1, *range(12), -2]
+    assert list(inputs.kwargs) == ["mask", "scale", "ids"]
+    assert inputs.kwargs["ids"].dtype.name == "bfloat16"
+
+
+def test_a_keyword_before_several_arrays_passes_a_dict():
+    np.savez("batch.npz", image=1, label=2)
+    assert read_inputs(["batch=batch.npz"]).kwargs == {"batch": {"image": 1, "label": 2}}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["absent.npy"], "absent.npy does not exist"),
+        (["objects.npy"], "pickles are never loaded"),
+        (["cut.npy"], "Cannot read the input cut.npy"),
+        (["cut.safetensors"], "Cannot read the input cut.safetensors"),
+        (["."], "Cannot read the input"),
+        (["m=x.npy", "m=x.npy"], "m is given twice"),
+    ],
+)
+def test_bad_files_are_named(options, message, tmp_path):
+    np.save("x.npy", np.ones(100))
+    np.save("objects.npy", {"a": 1})
+    for name in ("cut.npy", "cut.safetensors"):
+        (tmp_path / name).write_bytes((tmp_path / "x.npy").read_bytes()[:200])
+    with pytest.raises(OnnxdiffError, match=message):
+        read_inputs(options)
+
+
+def test_fortran_order_big_endian_and_scalars_become_plain():
+    values = np.arange(6, dtype="float32").reshape(2, 3)
+    matrix, scalar = plain(Inputs((np.asfortranarray(values.astype(">f4")), np.array(2.0)))).args
+    assert matrix.flags.c_contiguous and matrix.dtype == np.float32 and (matrix == values).all()
+    assert scalar.shape == ()
+
+
+def test_an_empty_batch_and_text_are_refused_but_an_empty_cache_is_not():
+    with pytest.raises(OnnxdiffError, match=r"empty: its shape is \[0, 3\]"):
+        plain(Inputs((np.ones((0, 3)),)))
+    with pytest.raises(OnnxdiffError, match="numbers or booleans"):
+        plain(Inputs((np.array(["a"]),)))
+    assert len(plain(Inputs((np.ones(3), np.ones((1, 0))))).args) == 2
+
+
+@pytest.mark.parametrize(
+    ("given", "weights", "expected"),
+    [
+        ("float64", [weight("float32")], "float32"),
+        ("float64", [weight("float64")], "float64"),
+        ("float32", [weight("float64"), weight("int64", 99)], "float64"),
+        ("float64", [weight("float32"), weight("bfloat16", 99)], "bfloat16"),
+        ("float32", [weight("float32"), weight("float16", 99)], "float32"),
+        ("float64", [], "float32"),
+        ("uint8", [weight("float32")], "uint8"),
+    ],
+)
+def test_floats_follow_the_model(given, weights, expected):
+    [form] = fitted(Inputs((np.ones(2, given),)), weights)
+    assert form.args[0].dtype.name == expected
+
+
+def test_ids_are_tried_wide_and_then_as_given():
+    forms = fitted(Inputs((), {"ids": np.ones(2, "int32")}), [])
+    assert [form.kwargs["ids"].dtype.name for form in forms] == ["int64", "int32"]
+
+
+def test_a_cast_that_overflows_is_refused():
+    with pytest.raises(OnnxdiffError, match="too large for the model's float32"):
+        fitted(Inputs((np.array([1e300]),)), [weight("float32")])

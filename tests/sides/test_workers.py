@@ -1,0 +1,188 @@
+"""Real workers. They run Paddle models, since Paddle starts and exports faster."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from onnxdiff import OnnxdiffError
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.sides.inputs import Inputs
+from onnxdiff.sides.names import find_model
+from onnxdiff.sides.opening import Subject, open_sides
+
+X = np.ones((2, 3), "float32")
+
+HANGS = """\
+import os, pathlib, time
+pathlib.Path(__file__).with_suffix(f".{os.getpid()}.pid").touch()
+time.sleep(600)
+"""
+
+FRAGILE = """\
+import argparse, ctypes, sys
+import paddle
+from paddle import tanh
+
+argparse.ArgumentParser().parse_args()
+print("chatter")
+
+class Fragile(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx, x):
+        if float(x.max()) > 100:
+            ctypes.string_at(0)
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+class Net(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        from neighbour import WIDTH
+        self.linear = paddle.nn.Linear(3, WIDTH)
+
+    def forward(self, x):
+        assert "torch" not in sys.modules
+        return tanh(Fragile.apply(self.linear(x)))
+"""
+
+
+@pytest.fixture(autouse=True)
+def scratch(tmp_path, monkeypatch):
+    """The temporary folder, which every test must leave empty."""
+    folder = tmp_path / "scratch"
+    folder.mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    yield folder
+    assert list(folder.iterdir()) == []
+
+
+def opened(files, inputs=X, **options):
+    for name, text in files.items():
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(text, encoding="utf-8")
+    subjects = {key: Subject(find_model(name)) for key, name in zip("ab", files, strict=False)}
+    return open_sides(subjects, Inputs((inputs,)), **options)
+
+
+def failure(files, inputs=X, **options):
+    with pytest.raises(OnnxdiffError) as caught, opened(files, inputs, **options) as sides:
+        sides[0].capture()
+    return str(caught.value)
+
+
+def eventually(condition):
+    for _ in range(1200):
+        if condition():
+            return True
+        time.sleep(0.05)
+    return False
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+def test_a_crash_in_a_replay_loses_only_that_replay(scratch, capfd):
+    Path("模型 一").mkdir()
+    Path("模型 一/neighbour.py").write_text("WIDTH = 4")
+    with opened({"模型 一/net.py": FRAGILE}) as [side]:
+        capture = side.capture()
+        linear, fragile, tanh = capture.calls
+        assert tanh.place.op == "paddle.tanh"
+        side.load_weights({"linear.bias": np.full(4, 7, "float32")})
+
+        with pytest.raises(NotEvaluable, match=r"crashed .* while replaying .*net\.py:27"):
+            side.replay(fragile.index, [np.full((2, 4), 1e3, "float32")])
+
+        [result] = side.replay(linear.index, [capture.tensors[name] for name in linear.inputs])
+        np.testing.assert_array_equal(result, capture.tensors[linear.outputs[0]])
+        assert not list(scratch.rglob("message-*"))
+        again = side.capture()
+        np.testing.assert_array_equal(again.tensors["linear.weight"], capture.tensors["linear.weight"])
+        assert (again.tensors["linear.bias"] == 7).all()
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_crash_in_the_run_names_the_side_and_the_line():
+    crashing = FRAGILE.replace("> 100", "> -100").replace("from neighbour import WIDTH", "WIDTH = 4")
+    message = failure({"网络.py": crashing})
+    assert "side a (网络.py): The worker crashed (Segmentation fault) while running the model" in message
+    assert "网络.py:12: ctypes.string_at(0)" in message
+    assert "| chatter" in message
+
+
+def test_a_killed_worker_is_reported_where_it_was_last_seen():
+    code = "import os, threading, time\nthreading.Timer(2, os.kill, [os.getpid(), 9]).start()\ntime.sleep(600)"
+    message = failure({"net.py": code})
+    assert "was killed" in message and "net.py:3: time.sleep(600)" in message
+
+
+def test_a_worker_that_hangs_is_ended():
+    assert "no answer within the timeout of 1 s" in failure({"net.py": HANGS}, timeout=1)
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ("def build():\n    return {}['width']", ["KeyError: 'width'", "net.py:2: return {}['width']"]),
+        ("def build(:", ["SyntaxError", "net.py:1"]),
+        ("import sys\nsys.exit(0)", ["sys.exit(0)", "net.py:2", "__main__"]),
+        ("import sys\nsys.modules['torch'] = None\nimport torch", ["torch is not installed", "net.py:3", "[torch]"]),
+        ("def build(): pass", ["build() returned None"]),
+        ("def build(width): pass", ["Cannot call build()", "width"]),
+        ("from paddle.nn import Layer\nclass A(Layer): pass\nclass B(Layer): pass", ["A, B", "net.py:B"]),
+    ],
+)
+def test_a_model_that_does_not_load(code, expected):
+    message = failure({"net.py": code})
+    assert [part for part in expected if part not in message] == []
+    assert "Traceback" not in message
+
+
+def test_a_file_in_a_package_has_its_relative_imports():
+    Path("package").mkdir()
+    Path("package/__init__.py").touch()
+    Path("package/parts.py").write_text("def build():\n    raise ValueError('reached')")
+    assert "package/parts.py:2" in failure({"package/net.py": "from .parts import build"})
+
+
+def test_one_side_failing_stops_the_other():
+    with opened({"one/net.py": HANGS, "two/net.py": "1 / 0"}) as (a, b):
+        for side in (b, a):
+            with pytest.raises(OnnxdiffError, match=r"^side b \(two/net.py\): .*ZeroDivisionError"):
+                side.capture()
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_ended_command_leaves_nothing_behind(ending, scratch):
+    Path("net.py").write_text(HANGS)
+    np.save("x.npy", X)
+    command = [sys.executable, "-m", "onnxdiff", "compare", "net", "net", "--input", "x.npy", "--json", "out.json"]
+    # A shell makes its background jobs ignore Ctrl-C, and children inherit that.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    parent = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+    signal.signal(signal.SIGINT, previous)
+    try:
+        assert eventually(lambda: len(list(Path().glob("*.pid"))) == 2)
+        os.kill(parent.pid, ending)
+        errors = parent.communicate(timeout=60)[1]
+    finally:
+        parent.kill()
+    workers = [int(path.name.split(".")[1]) for path in Path().glob("*.pid")]
+    assert eventually(lambda: not any(map(is_running, workers)))
+    assert not list(scratch.iterdir()) and not Path("out.json").exists()
+    if ending == signal.SIGINT:
+        assert (parent.returncode, errors) == (130, "Interrupted.\n")
