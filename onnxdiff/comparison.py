@@ -1,0 +1,94 @@
+"""The pipeline of `compare`: capture, audit, match, judge, report."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from onnxdiff.audit.audited import Audited
+from onnxdiff.capture.records import Capture
+from onnxdiff.judge.bench import SIDES, Bench
+from onnxdiff.judge.forward import judge_forward
+from onnxdiff.match.graph import Graph
+from onnxdiff.match.outputs import OutputPair, pair_outputs
+from onnxdiff.match.selection import check_selection
+from onnxdiff.match.transfer import Borrowed, differing
+from onnxdiff.match.walk import find_regions
+from onnxdiff.match.weights import Pairing, pair_weights
+from onnxdiff.reference.whole_graph import save_whole_graph
+from onnxdiff.report.assembly import assemble
+from onnxdiff.report.model import Report, SideName
+from onnxdiff.sides.side import Side
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Options:
+    sync_weights: bool = False
+    pairs: tuple[tuple[str, str], ...] = ()
+    ignore: tuple[str, ...] = ()
+    save_onnx: Path | None = None
+    save_weights: Path | None = None
+
+
+@dataclass(frozen=True)
+class _Paired:
+    outputs: list[OutputPair]
+    a: Graph
+    b: Graph
+    weights: Pairing
+
+
+def compare_sides(
+    a: Side, b: Side, *, names: tuple[str, str], options: Options, progress: Callable[[str], None]
+) -> Report:
+    progress("Running and exporting both models")
+    capture_a, capture_b = _both(a.capture, b.capture)
+    check_selection(capture_a, capture_b, options.pairs, options.ignore)
+    paired = _pair(capture_a, capture_b, options)
+
+    def sync_and_audit() -> Audited:
+        if not options.sync_weights:
+            return Audited(capture_a, a.audit(), a.replay)
+        a.load_weights(Borrowed(differing(paired.weights.pairs, capture_a, capture_b), capture_a, capture_b))
+        return Audited(a.capture(), a.audit(), a.replay)
+
+    progress("Auditing every call against ONNX Runtime")
+    side_a, side_b = _both(sync_and_audit, lambda: Audited(capture_b, b.audit(), b.replay))
+    if options.sync_weights:
+        paired = _pair(side_a.capture, capture_b, options)
+    progress("Matching the graphs")
+    regions = find_regions(paired.a, paired.b, side_a, paired.weights, paired.outputs, options.pairs)
+    bench = Bench({"a": side_a, "b": side_b}, {"a": paired.a, "b": paired.b}, regions, paired.weights.pairs)
+    judgement = judge_forward(bench, options.ignore, progress)
+    if options.save_weights:
+        a.save_weights(options.save_weights)
+    if options.save_onnx:
+        progress("Writing the ONNX graphs")
+        _save_graphs({"a": side_a.capture, "b": capture_b}, options.save_onnx)
+    return assemble(bench, judgement, paired.outputs, names, options.ignore, synced=options.sync_weights)
+
+
+def _both(first: Callable[[], T], second: Callable[[], T]) -> tuple[T, T]:
+    # The pool is not waited for: after an error or Ctrl-C, closing the sides is what ends the other request.
+    pool = ThreadPoolExecutor(1)
+    try:
+        other = pool.submit(second)
+        return first(), other.result()
+    finally:
+        pool.shutdown(wait=False)
+
+
+def _pair(a: Capture, b: Capture, options: Options) -> _Paired:
+    outputs = pair_outputs(a, b)
+    shared = [(pair.a, pair.b) for pair in outputs if pair.a is not None and pair.b is not None]
+    graph_a, graph_b = Graph(a, (value for value, _ in shared)), Graph(b, (value for _, value in shared))
+    return _Paired(outputs, graph_a, graph_b, pair_weights(graph_a, graph_b, options.pairs))
+
+
+def _save_graphs(captures: Mapping[SideName, Capture], folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for side in SIDES:
+        save_whole_graph(captures[side], folder / f"{side}.onnx")

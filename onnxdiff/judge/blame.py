@@ -1,0 +1,97 @@
+"""Which call of a differing region is the one that differs."""
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxdiff.capture.records import Call
+from onnxdiff.judge.bench import SIDES, Bench
+from onnxdiff.match.alignment import align
+from onnxdiff.match.graph import alike
+from onnxdiff.match.regions import Region
+from onnxdiff.report.model import SideName
+from onnxdiff.vocabulary.arguments import Difference, differences
+from onnxdiff.vocabulary.operations import label
+
+
+@dataclass(frozen=True)
+class Twins:
+    """One operation as both sides call it."""
+
+    a: Call
+    b: Call
+    differences: tuple[Difference, ...]
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """A region's calls side by side."""
+
+    calls_a: tuple[Call, ...]
+    calls_b: tuple[Call, ...]
+    twins: tuple[Twins, ...]
+    only_moves: bool
+
+    def calls(self, side: SideName) -> tuple[Call, ...]:
+        return self.calls_a if side == "a" else self.calls_b
+
+    def unmatched(self, side: SideName) -> list[Call]:
+        matched = {getattr(twins, side).index for twins in self.twins}
+        return [call for call in self.calls(side) if call.index not in matched]
+
+    @property
+    def same_spelling(self) -> bool:
+        return len(self.twins) == len(self.calls_a) == len(self.calls_b)
+
+    @property
+    def differing(self) -> list[Twins]:
+        return [twins for twins in self.twins if twins.differences]
+
+    def suspects(self) -> tuple[Call | None, Call | None]:
+        if self.differing and self.same_spelling:
+            return self.differing[0].a, self.differing[0].b
+        if self.same_spelling:
+            return (self.calls_a[-1], self.calls_b[-1]) if self.twins else (None, None)
+        return self._suspect("a"), self._suspect("b")
+
+    def _suspect(self, side: SideName) -> Call | None:
+        calls = self.unmatched(side) or [getattr(twins, side) for twins in self.differing] or self.calls(side)
+        permuting = [call for call in calls if self.only_moves and permutes(call)]
+        return (permuting or calls)[-1] if calls else None
+
+
+def line_up(bench: Bench, region: Region, cleared: Container[tuple[SideName, int]] = ()) -> Lineup:
+    """Calls that only move elements count when there are no others. So do calls that an agreeing region clears."""
+    computing = {side: bench.computing(region, side) for side in SIDES}
+    only_moves = not any(computing.values())
+    listed = {side: list(region.cone(side).calls) for side in SIDES} if only_moves else computing
+    doubtful = {side: [call for call in listed[side] if (side, call.index) not in cleared] for side in SIDES}
+    calls_a, calls_b = (tuple((doubtful if any(doubtful.values()) else listed)[side]) for side in SIDES)
+
+    def scores(row: int, columns: slice) -> np.ndarray:
+        return np.array([float(alike(calls_a[row], other)) for other in calls_b[columns]])
+
+    pairs = align(len(calls_a), len(calls_b), scores)
+    return Lineup(calls_a, calls_b, tuple(_twins(bench, calls_a[i], calls_b[j]) for i, j in pairs), only_moves)
+
+
+def permutes(call: Call) -> bool:
+    return label(call.place.op) == "transpose" or (call.fragment is not None and "Transpose" in call.fragment.op_types)
+
+
+def layout_origin(bench: Bench, region: Region) -> Region | None:
+    """For a region that only meets values in another order, the region that first put them in that order."""
+    lineup = line_up(bench, region)
+    own = [sum(map(permutes, lineup.calls(side))) for side in SIDES]
+    if not lineup.only_moves or own[0] != own[1] or any(permutes(twins.a) for twins in lineup.differing):
+        return None
+    origin = region
+    while carrying := [index for index in origin.sources if not bench.regions[index].layout.keeps_order]:
+        origin = bench.regions[carrying[-1]]
+    return None if origin is region else origin
+
+
+def _twins(bench: Bench, a: Call, b: Call) -> Twins:
+    rank = len(bench.graphs["a"].shape(a.inputs[0])) if a.inputs else 0
+    return Twins(a, b, tuple(differences(a, b, rank)))

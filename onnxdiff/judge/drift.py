@@ -1,0 +1,126 @@
+"""How far the two recorded runs are apart along the network, and what makes rounding grow."""
+
+from collections.abc import Container, Iterator, Mapping
+
+import numpy as np
+
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.judge.bench import SIDES, Bench, Setup
+from onnxdiff.judge.blame import line_up
+from onnxdiff.match.likeness import real
+from onnxdiff.match.outputs import output_name
+from onnxdiff.match.regions import Region
+from onnxdiff.reference.bounded import exact, gap
+from onnxdiff.report.model import Finding
+from onnxdiff.vocabulary.operations import family, label, short_name
+
+_NOISE = 2.0**-22
+_VISIBLE = 1e-4  # where people start to ask
+_LEAST_GAIN = 8
+_MOST_AMPLIFIERS = 3
+_UNJUDGED_GAIN = 64  # what a part that could not be judged may do to an incoming difference without raising doubt
+
+_HOW = {
+    "rounding": "it jumps where a rounding error crosses an integer",
+    "reciprocal": "a reciprocal of a value near zero magnifies that value's error",
+    "div": "a division by a value near zero magnifies that value's error",
+    "rsqrt": "a reciprocal root of a value near zero magnifies that value's error",
+    "log": "a logarithm near zero magnifies its operand's error",
+    "sub": "a cancellation of nearly equal values leaves mostly their errors",
+    "add": "a cancellation of nearly equal values leaves mostly their errors",
+    "batchnorm": "statistics over few values, or a small variance, magnify the errors in them",
+    "layernorm": "a small variance, or a large mean, magnifies the errors in the values",
+    "groupnorm": "a small variance, or a large mean, magnifies the errors in the values",
+    "instancenorm": "statistics over few values, or a small variance, magnify the errors in them",
+    "argmax": "it jumps where two values are nearly tied",
+    "topk": "it jumps where two values are nearly tied",
+}
+
+
+def drift(bench: Bench, region: Region) -> float | None:
+    """The largest gap over the values' RMS size. None where the shapes differ."""
+    a, b = bench.recorded(region, "a"), bench.recorded(region, "b")
+    if a.shape != region.layout.shape:
+        return None
+    b = region.layout.to_a(b)
+    if a.dtype != np.float32 or b.dtype != np.float32:
+        a, b = real(a), real(b)
+    with np.errstate(all="ignore"):
+        largest = float(np.abs(a - b).max(initial=0))
+        size = float(np.sqrt(np.square(b).mean())) if b.size else 0.0
+        if not np.isfinite(largest + size) or (largest and not size):
+            a, b = real(a), real(b)
+            largest = float(gap(a, b).max(initial=0))
+            finite = np.concatenate([a[np.isfinite(a)], b[np.isfinite(b)], [0]])
+            size = float(np.sqrt(np.square(finite).mean()))
+    return largest / size if largest and size else 0.0 if not largest else np.inf
+
+
+def gain(region: Region, drifts: Mapping[int, float | None]) -> float:
+    incoming = max((drifts[source] or 0.0 for source in region.sources), default=0.0)
+    own = drifts[region.index]
+    return np.inf if own is None else 0.0 if incoming == np.inf else own / max(incoming, _NOISE)
+
+
+def raises_doubt(region: Region, drifts: Mapping[int, float | None]) -> bool:
+    """For a region that was not judged: whether more comes out of it than the incoming difference accounts for."""
+    return gain(region, drifts) > _UNJUDGED_GAIN
+
+
+def amplifiers(bench: Bench, drifts: Mapping[int, float | None], sound: Container[int]) -> list[Region]:
+    """Of the regions that agree and have no fault behind them, those where the gap grows most."""
+    grown = [r for r in bench.regions if r.index in sound and (drifts[r.index] or 0) > _VISIBLE and not r.is_input]
+    ranked = sorted(grown, key=lambda region: gain(region, drifts), reverse=True)[:_MOST_AMPLIFIERS]
+    chosen = [region for region in ranked if gain(region, drifts) >= _LEAST_GAIN] or ranked[:1]
+    return sorted(chosen, key=lambda region: region.index)
+
+
+def accounted_for(bench: Bench, region: Region) -> bool:
+    """Whether each side's recorded result is what its calls give on its own recorded input.
+
+    If so, and the calls agree on equal input, the gap can only have come in. If not, a replay does not tell the truth.
+    """
+    try:
+        for side in SIDES:
+            again = bench.result(region, side, Setup("native", data=side))
+            if again.shape != bench.recorded(region, side).shape:
+                return False
+            distance = gap(exact(bench.recorded(region, side)).value, again.value)
+            if (distance > 2 * again.radius).any():
+                return False
+    except NotEvaluable:
+        pass
+    return True
+
+
+def amplifier_note(bench: Bench, region: Region, drifts: Mapping[int, float | None]) -> Finding:
+    a, b = line_up(bench, region).suspects()
+    call = a or b
+    op = call.place.op if call else "the output"
+    how = _HOW.get(family(op) or "", _HOW.get(label(op), "its result is very sensitive to its input here"))
+    growth = gain(region, drifts)
+    grows = f"grows {growth:.3g}-fold in" if growth >= _LEAST_GAIN else "grows gradually, and most in"
+    return Finding(
+        "rounding",
+        f"Rounding {grows} {short_name(op)}, to {drifts[region.index]:.2g} of the values' size: {how}. "
+        "On equal input the two sides agree.",
+        a and a.place,
+        b and b.place,
+        region=region.index,
+    )
+
+
+def output_notes(bench: Bench, sound: Container[int]) -> Iterator[Finding]:
+    """People come with a number, the gap between the outputs, so say what it is when it looks alarming."""
+    paths = {value: path for path, value in bench.sides["a"].capture.outputs.items()}
+    for region in bench.regions:
+        if region.index in sound and region.a.output in paths and region.b.output in bench.graphs["b"].outputs:
+            a, b = real(bench.recorded(region, "a")), real(bench.recorded(region, "b"))
+            if a.shape == b.shape and _VISIBLE < (largest := gap(a, b).max(initial=0)) < np.inf:
+                scale = np.abs(b[np.isfinite(b)]).max()
+                name = output_name(paths[region.a.output])
+                yield Finding(
+                    "rounding",
+                    f"The two values of {name} differ by up to {largest:.3g} at a scale of {scale:.3g}. "
+                    "All of that is rounding.",
+                )

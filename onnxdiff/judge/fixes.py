@@ -1,0 +1,130 @@
+"""Search for arguments that make a difference go away, by replaying the region with them.
+
+In turn: the other side's values for arguments that differ, each flag flipped, and each number fitted.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+import numpy as np
+
+from onnxdiff.capture.records import Arguments, Call
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.judge.bench import SIDES, Bench, Outcome, Setup, opposite
+from onnxdiff.judge.blame import Lineup
+from onnxdiff.match.layout import Layout
+from onnxdiff.match.regions import Region
+from onnxdiff.reference.bounded import Bounded
+from onnxdiff.report.model import SideName
+from onnxdiff.vocabulary.arguments import UNTELLING
+
+_MOST_FLAGS = 8
+_MOST_NUMBERS = 4
+_FIT_STEPS = 10
+_LEAST_GAIN = 4  # a difference that was within the native bound all along must shrink, not just stay within it
+
+
+@dataclass(frozen=True)
+class Fix:
+    side: SideName
+    call: Call
+    arguments: Arguments
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={_shown(value)}" for name, value in self.arguments.items())
+
+
+def find_fix(bench: Bench, region: Region, lineup: Lineup, before: Outcome, setup: Setup) -> Fix | None:
+    search = _Search(bench, region, before, setup)
+    proposals = [*suggested_fixes(lineup), *islice(_flipped_flags(lineup), _MOST_FLAGS)]
+    if fix := next(filter(search.works, proposals), None):
+        return fix
+    numbers = islice(_numbers(lineup), _MOST_NUMBERS if before.deviation else 0)
+    return next((fix for number in numbers for fix in search.fitted(*number) if search.works(fix)), None)
+
+
+def suggested_fixes(lineup: Lineup) -> Iterator[Fix]:
+    """A is the port, so it is corrected first."""
+    for side in SIDES:
+        for twins in lineup.differing:
+            corrections = [found for difference in twins.differences if (found := difference.correction(side))]
+            if len(corrections) > 1:
+                corrections.append({name: value for found in corrections for name, value in found.items()})
+            yield from (Fix(side, getattr(twins, side), found) for found in corrections)
+
+
+def _flipped_flags(lineup: Lineup) -> Iterator[Fix]:
+    for side in SIDES:
+        for call in lineup.calls(side):
+            for name, value in call.arguments.items():
+                if isinstance(value, bool) and name not in UNTELLING:
+                    yield Fix(side, call, {name: not value})
+
+
+def _numbers(lineup: Lineup) -> Iterator[tuple[SideName, Call, str]]:
+    for side in SIDES:
+        for call in lineup.calls(side):
+            for name, value in call.arguments.items():
+                scalar = isinstance(value, float) or (type(value) is int and name in ("other", "y"))
+                if scalar and value and np.isfinite(value) and name not in UNTELLING:
+                    yield side, call, name
+
+
+def _shown(value: object) -> str:
+    return f"{value:.8g}" if isinstance(value, float) and not value.is_integer() else repr(value)
+
+
+class _Search:
+    def __init__(self, bench: Bench, region: Region, before: Outcome, setup: Setup) -> None:
+        self._bench, self._region, self._before, self._setup = bench, region, before, setup
+        self._targets: dict[SideName, Bounded] = {}
+
+    def works(self, fix: Fix) -> bool:
+        try:
+            results = {fix.side: self._run(fix), opposite(fix.side): self._target(opposite(fix.side))}
+        except NotEvaluable:
+            return False
+        region = self._region
+        if self._before.deviation is None and region.layout.keeps_order:
+            region = replace(region, layout=Layout.flat(results["b"].value.shape))
+        after = self._bench.outcome(region, results["a"], results["b"])
+        return after.agrees and after.relative * _LEAST_GAIN <= self._before.relative
+
+    def fitted(self, side: SideName, call: Call, name: str) -> Iterator[Fix]:
+        """Secant steps on the number's logarithm, then its roundings from the shortest on."""
+        value = float(call.arguments[name])
+        try:
+            previous, step = self._residual(Fix(side, call, {name: value})), 0.5
+            for _ in range(_FIT_STEPS):
+                value *= float(np.exp(step))
+                residual = self._residual(Fix(side, call, {name: value}))
+                slope = (residual - previous) / step
+                if not slope.any():
+                    break
+                previous, step = residual, float(np.clip(-(slope @ residual) / (slope @ slope), -2, 2))
+                if not abs(step) > 1e-7:
+                    break
+        except NotEvaluable:
+            return
+        for rounded in dict.fromkeys(float(f"{value:.{digits}g}") for digits in (1, 2, 3, 4, 8)):
+            yield Fix(side, call, {name: rounded})
+
+    def _residual(self, fix: Fix) -> np.ndarray:
+        results = {fix.side: self._run(fix).value, opposite(fix.side): self._target(opposite(fix.side)).value}
+        if results["a"].shape != self._region.layout.shape or results["a"].dtype.kind != "f":
+            raise NotEvaluable("there is nothing to fit")
+        with np.errstate(all="ignore"):
+            gap = results["a"] - self._region.layout.to_a(results["b"])
+        return np.nan_to_num(gap.ravel(), posinf=0, neginf=0)
+
+    def _run(self, fix: Fix) -> Bounded:
+        setup = replace(self._setup, values="bare", overrides={(fix.side, fix.call.index): fix.arguments})
+        return self._bench.result(self._region, fix.side, setup)
+
+    def _target(self, side: SideName) -> Bounded:
+        """The side that stays as it is. Its bound is doubled, to stand for the other's too."""
+        if side not in self._targets:
+            result = self._bench.result(self._region, side, replace(self._setup, values="native"))
+            self._targets[side] = Bounded(result.value, None if result.error is None else 2 * result.error)
+        return self._targets[side]

@@ -1,0 +1,31 @@
+"""What `--ignore` leaves out."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+
+from onnxdiff.capture.records import Place
+from onnxdiff.judge.bench import SIDES, Bench
+from onnxdiff.match.outputs import output_name
+from onnxdiff.match.regions import Region
+from onnxdiff.vocabulary.operations import short_name
+
+
+def covers(pattern: str, place: Place) -> bool:
+    """A pattern names a module, with everything inside it, or an operation."""
+    return covers_path(pattern, place.module) or any(
+        fnmatchcase(op, pattern) for op in (place.op, short_name(place.op))
+    )
+
+
+def covers_path(pattern: str, path: str) -> bool:
+    return bool(path) and (fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*"))
+
+
+def is_ignored(bench: Bench, region: Region, patterns: Sequence[str]) -> bool:
+    computing = [call for side in SIDES for call in bench.computing(region, side)]
+    calls = computing or [*region.a.calls, *region.b.calls]
+    return any(
+        any(covers(pattern, call.place) for call in calls)
+        or (region.output is not None and covers_path(pattern, output_name(region.output)))
+        for pattern in patterns
+    )

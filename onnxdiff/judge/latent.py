@@ -1,0 +1,89 @@
+"""What this input does not show: definitions that differ elsewhere, and parts of the model that it leaves idle."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.judge.bench import SIDES, Bench, Setup
+from onnxdiff.judge.blame import Lineup, line_up
+from onnxdiff.judge.definitions import differing_arguments, listed
+from onnxdiff.match.likeness import real
+from onnxdiff.match.regions import Region
+from onnxdiff.report.model import Finding
+from onnxdiff.vocabulary.operations import short_name
+
+_SCALES = (1.0, 30.0, 1e-3)
+_LEAST_TELLING_SIZE = 8  # fewer values than this may well be all zero, or all equal, in an ordinary input
+
+
+def latent_notes(bench: Bench, agreeing: Sequence[Region], setup: Setup) -> Iterator[Finding]:
+    """Try regions that the sides spell differently on wider and narrower inputs. Repeated blocks are tried once."""
+    scales: dict[Hashable, float | None] = {}
+    for region in agreeing:
+        lineup = line_up(bench, region)
+        if lineup.only_moves or (lineup.same_spelling and not lineup.differing):
+            continue
+        key = tuple((call.place.op, repr(call.arguments)) for side in SIDES for call in lineup.calls(side))
+        if key not in scales:
+            scales[key] = next((scale for scale in _SCALES if _differs(bench, region, scale, setup)), None)
+        if scales[key]:
+            a, b = lineup.suspects()
+            message = f"{_contrast(bench, lineup)} This input does not show it, but values of about {scales[key]:g} do."
+            yield Finding("definition", message, a and a.place, b and b.place, kind=message, region=region.index)
+
+
+def idle_notes(bench: Bench) -> Iterator[Finding]:
+    fix = "Compare on a varied, realistic input as well."
+    capture = bench.sides["b"].capture
+    for path, value in capture.inputs.items():
+        array = real(capture.tensors[value])
+        # Masks of ones and token types of zeros are ordinary, beside an input that does vary.
+        telling = len(capture.inputs) == 1 or (
+            capture.values[value].dtype.startswith("float") and array.max(initial=0) != 1
+        )
+        if telling and array.size >= _LEAST_TELLING_SIZE and array.min() == array.max():
+            message = f"Input {path} is all {array.flat[0]:g}, which exercises little: many faults would not show."
+            yield Finding("unexplained", message, fix=fix)
+            return
+    for region in bench.regions:
+        calls = bench.computing(region, "b")
+        sources = [bench.regions[index] for index in region.sources]
+        if calls and sources and _is_dead(bench, region) and not any(_is_dead(bench, source) for source in sources):
+            a, b = line_up(bench, region).suspects()
+            message = (
+                f"{short_name(calls[-1].place.op)} gives only zeros on this input: a fault near it would not show."
+            )
+            yield Finding("unexplained", message, a and a.place, b and b.place, fix=fix, kind="dead activations")
+
+
+def _is_dead(bench: Bench, region: Region) -> bool:
+    array = bench.recorded(region, "b")
+    return array.dtype.kind == "f" and array.size >= _LEAST_TELLING_SIZE and not array.flat[0] and not array.any()
+
+
+def _differs(bench: Bench, region: Region, scale: float, setup: Setup) -> bool:
+    random = np.random.default_rng(0)
+    stand_ins, drawn = {}, {}
+    for source in region.sources:
+        name, array = bench.regions[source].b.output, bench.recorded(bench.regions[source], "b")
+        is_mask = array.any() and (np.isin(array, (0, 1)).all() or not (np.abs(real(array)) < 1e3).all())
+        if array.dtype.kind == "f" and not is_mask:
+            if name not in drawn:
+                drawn[name] = (scale * random.standard_normal(array.shape)).astype(array.dtype)
+            stand_ins[source] = drawn[name]
+    try:
+        trial = replace(setup, stand_ins=stand_ins)
+        return bool(stand_ins) and not any(
+            bench.compare(region, replace(trial, values=values)).agrees for values in ("reference", "checked")
+        )
+    except NotEvaluable:
+        return False
+
+
+def _contrast(bench: Bench, lineup: Lineup) -> str:
+    if lineup.same_spelling:
+        return differing_arguments(bench, lineup.differing[0])
+    calls = {side: listed(lineup.unmatched(side) or lineup.calls(side)) or "nothing" for side in SIDES}
+    return f"The definitions differ: {bench.name('a')} calls {calls['a']} where {bench.name('b')} calls {calls['b']}."

@@ -1,0 +1,56 @@
+"""Two sides may differ at one value and agree again a little later: they only spell one thing differently."""
+
+import heapq
+from collections.abc import Mapping
+from dataclasses import replace
+
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.judge.bench import SIDES, Bench, Setup
+from onnxdiff.match.regions import Region
+from onnxdiff.reference.bounded import Bounded
+from onnxdiff.report.model import SideName
+
+_MOST_REGIONS = 12
+_EXACT = 1e-12  # what float64 leaves of a difference that cancels
+_COLLAPSE = 1e-2
+
+
+def cancelling(bench: Bench, start: Region, agreeing: Mapping[int, bool], setup: Setup) -> set[int]:
+    """The regions across which a difference goes away on every path, or none if it does not.
+
+    Bounds widen from call to call, so fitting within one is not enough: a small fault would outlast it unseen. The
+    difference must collapse within one region. Unless a second difference makes up for it, it must vanish outright,
+    so that a faulty branch which is merely scaled down stays a fault.
+    """
+    carried: dict[tuple[SideName, int], Bounded] = {}
+    gaps: dict[int, float] = {}
+    merged: set[int] = set()
+    waiting = [start.index]
+    while waiting:
+        region = bench.regions[heapq.heappop(waiting)]
+        if region.index in merged:
+            continue
+        merged.add(region.index)
+        if len(merged) > _MOST_REGIONS or region.index not in agreeing:
+            return set()
+        try:
+            a, b = (bench.result(region, side, replace(setup, carried=carried)) for side in SIDES)
+        except NotEvaluable:
+            return set()
+        outcome = bench.outcome(region, a, b)
+        incoming = max((gaps.get(source, 0.0) for source in region.sources), default=0.0)
+        if region is not start and outcome.agrees and outcome.relative <= _COLLAPSE * incoming:
+            compensated = not all(agreeing[index] for index in merged - {start.index})
+            if compensated or outcome.relative <= _EXACT + 4 * bench.compare(region, setup).relative:
+                continue
+        if region.output is not None or not bench.readers[region.index] or _is_output(bench, region):
+            return set()
+        carried["a", region.index], carried["b", region.index] = a, b
+        gaps[region.index] = outcome.relative
+        for reader in bench.readers[region.index]:
+            heapq.heappush(waiting, reader)
+    return merged
+
+
+def _is_output(bench: Bench, region: Region) -> bool:
+    return region.a.output in bench.graphs["a"].outputs and region.b.output in bench.graphs["b"].outputs

@@ -1,0 +1,61 @@
+"""Trace NaN and Inf in the outputs to the call that first makes them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from onnxdiff.capture.records import Call, Capture
+from onnxdiff.judge.bench import SIDES, Bench
+from onnxdiff.judge.definitions import sentence
+from onnxdiff.match.graph import Graph
+from onnxdiff.match.likeness import real
+from onnxdiff.report.model import Finding, SideName
+from onnxdiff.vocabulary.operations import short_name
+
+
+def nonfinite_notes(bench: Bench) -> Iterator[Finding]:
+    for side in SIDES:
+        if found := _origin(bench.graphs[side]):
+            call, value = found
+            what = "NaN" if np.isnan(real(bench.sides[side].capture.tensors[value])).any() else "Inf"
+            if call:
+                message = (
+                    f"{bench.name(side)}'s {short_name(call.place.op)} first makes the {what} that reaches the output."
+                )
+            else:
+                kind = bench.sides[side].capture.values[value].kind
+                message = f"{bench.name(side)}'s {kind} {value} holds the {what} that reaches the output."
+            places = {side: call and call.place}
+            yield Finding("unexplained", sentence(message), places.get("a"), places.get("b"), side=side)
+
+
+def one_sided(bench: Bench) -> SideName | None:
+    """The side whose outputs are NaN or Inf where the other's are not, if any."""
+    captures = [bench.sides[side].capture for side in SIDES]
+    for values in zip(bench.graphs["a"].outputs, bench.graphs["b"].outputs, strict=True):
+        a, b = (real(capture.tensors[value]) for capture, value in zip(captures, values, strict=True))
+        if a.shape == b.shape:
+            if (np.isnan(a) & ~np.isnan(b) | np.isinf(a) & np.isfinite(b)).any():
+                return "a"
+            if (np.isnan(b) & ~np.isnan(a) | np.isinf(b) & np.isfinite(a)).any():
+                return "b"
+    return None
+
+
+def _origin(graph: Graph) -> tuple[Call | None, str] | None:
+    """Follow such values back from the outputs, so that a mask of -inf that does no harm is not blamed."""
+    value = next((value for value in graph.outputs if _has_any(graph.capture, value)), None)
+    while value is not None:
+        call = graph.producer.get(value)
+        before = [name for name in call.inputs if _has_any(graph.capture, name)] if call else []
+        if np.isnan(real(graph.capture.tensors[value])).any():
+            with_nan = [name for name in before if np.isnan(real(graph.capture.tensors[name])).any()]
+            before = with_nan or before
+        if not before:
+            return call, value
+        value = before[0]
+    return None
+
+
+def _has_any(capture: Capture, value: str) -> bool:
+    return not np.isfinite(real(capture.tensors[value])).all()

@@ -1,0 +1,186 @@
+"""What happened to a weight on its way from one side to the other."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import combinations
+
+import ml_dtypes
+import numpy as np
+
+from onnxdiff.judge.bench import Bench
+from onnxdiff.match.transfer import both_pieces, same_values
+from onnxdiff.match.weights import WeightPair, fingerprint
+from onnxdiff.report.model import SideName
+
+_SAMPLE = 1 << 16
+_FEW = 0.25
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: str
+    message: str
+    fix: str
+    side: SideName | None = None
+
+
+class WeightChanges:
+    def __init__(self, bench: Bench) -> None:
+        self._bench = bench
+
+    def of(self, pair: WeightPair) -> Change:
+        a, b = self._values(pair)
+        name, other = self._name(pair, "a"), self._name(pair, "b")
+        tests: tuple[Callable[[np.ndarray, np.ndarray, str, str], Change | None], ...] = (
+            _unloaded,
+            _rearranged,
+            _rounded,
+            _few_elements,
+            lambda *_: self._misplaced(pair, a, name, other),
+            _transformed,
+        )
+        for test in tests:
+            if change := test(a, b, name, other):
+                return change
+        if abs(_correlation(a, b)) < max(0.3, 4 / np.sqrt(a.size)):
+            message = f"{name} has nothing in common with {other}: it was most likely never loaded."
+            return Change(
+                "unrelated", message, "Check that the checkpoint has this key, under the name that is loaded."
+            )
+        gap = np.abs(a.astype(np.float64) - b).max()
+        message = f"{name} is close to {other} but not equal: it differs by up to {gap:.3g}."
+        return Change("close", message, "Check that both come from the same checkpoint.")
+
+    def _values(self, pair: WeightPair) -> tuple[np.ndarray, np.ndarray]:
+        return both_pieces(pair, self._bench.sides["a"].capture, self._bench.sides["b"].capture)
+
+    def _name(self, pair: WeightPair, side: SideName) -> str:
+        piece = getattr(pair, side).piece
+        whole = piece.size == self._bench.graphs[side].size(piece.parameter)
+        return f"{'' if whole else 'a part of '}{self._bench.name(side)}'s {piece.parameter}"
+
+    @cached_property
+    def _by_values(self) -> dict[Hashable, list[WeightPair]]:
+        found = defaultdict(list)
+        for pair in self._bench.weights:
+            found[fingerprint(pair.b.piece.read(self._bench.sides["b"].capture.tensors))].append(pair)
+        return found
+
+    def _misplaced(self, pair: WeightPair, a: np.ndarray, name: str, other: str) -> Change | None:
+        values = fingerprint(a)
+        source = next((found for found in self._by_values.get(values, ()) if found is not pair), None)
+        packed = [side for side in ("a", "b") if getattr(pair, side).piece.index is not None]
+        if values is not None and source is not None:
+            if not any(getattr(pair, s).piece.parameter == getattr(source, s).piece.parameter for s in packed):
+                message = f"{name} holds {self._name(source, 'b')}, not {other}: it was swapped with another."
+                return Change("swapped", message, "Correct the mapping of names in the conversion.")
+        elif not (
+            packed and np.isin(_sample(a)[:64], self._bench.sides["b"].capture.tensors[pair.b.piece.parameter]).all()
+        ):
+            return None
+        message = f"{name} holds other rows of the packed weight than {other}: it was split in the wrong order."
+        return Change("split", message, "Cut the packed weight in the order in which its result is cut.")
+
+
+def _unloaded(a: np.ndarray, b: np.ndarray, name: str, other: str) -> Change | None:
+    sides: tuple[tuple[SideName, np.ndarray, str], ...] = (("a", a, name), ("b", b, other))
+    for side, values, called in sides:
+        if values.min() == values.max() and values.flat[0] in (0, 1):
+            message = f"{called} is still all {float(values.flat[0]):g}, its initial value: it was never loaded."
+            return Change("unloaded", message, "Load it under this name; a key that does not match is skipped.", side)
+    return None
+
+
+def _rearranged(a: np.ndarray, b: np.ndarray, name: str, other: str) -> Change | None:
+    if fingerprint(a) != fingerprint(b) or a.dtype != b.dtype:
+        return None
+    for kind, candidate, what, fix in _arrangements(b):
+        if candidate.shape == a.shape and same_values(a, candidate):
+            return Change(kind, f"{name} is {other} {what}.", fix)
+    if order := _block_order(a, b):
+        message = (
+            f"{name} has the {len(order)} blocks of {other} in the order {order}: it was split in the wrong order."
+        )
+        return Change("split", message, "Reorder the blocks (gates, or q, k and v) in the conversion.")
+    message = f"{name} has the values of {other} in another order."
+    return Change("reordered", message, "Check how the conversion reshapes, splits and transposes it.")
+
+
+def _arrangements(b: np.ndarray) -> Iterator[tuple[str, np.ndarray, str, str]]:
+    fix = "Transpose it in the conversion, or stop doing so: Paddle stores a Linear as [in, out], torch as [out, in]."
+    if b.ndim == 2:
+        yield "transposed", b.T, "transposed", fix
+        for reshaped in (b.reshape(b.shape[::-1]).T, b.T.reshape(b.shape)):
+            yield "transposed", reshaped, "reshaped where it had to be transposed", fix
+    for axes in combinations(range(b.ndim), 2):
+        yield "transposed", b.swapaxes(*axes), f"transposed in axes {axes}", "Swap these axes in the conversion."
+    for count in range(1, b.ndim + 1):
+        for flipped in combinations(range(b.ndim), count):
+            yield (
+                "flipped",
+                np.flip(b, flipped),
+                f"flipped along axes {list(flipped)}",
+                "Flip it back in the conversion.",
+            )
+
+
+def _block_order(a: np.ndarray, b: np.ndarray) -> list[int] | None:
+    for count in (2, 3, 4):
+        if a.ndim and len(a) % count == 0:
+            blocks = np.split(b, count)
+            order = [i for own in np.split(a, count) for i, block in enumerate(blocks) if same_values(own, block)]
+            if sorted(order) == list(range(count)):
+                return order
+    return None
+
+
+def _rounded(a: np.ndarray, b: np.ndarray, name: str, other: str) -> Change | None:
+    sides: tuple[tuple[SideName, np.ndarray, np.ndarray, str], ...] = (("a", a, b, name), ("b", b, a, other))
+    for dtype in (np.float16, ml_dtypes.bfloat16):
+        for side, rounded, full, called in sides:
+            with np.errstate(all="ignore"):
+                if same_values(_sample(rounded), _sample(full).astype(dtype).astype(rounded.dtype)) and not same_values(
+                    _sample(rounded), _sample(full)
+                ):
+                    message = f"{called} was rounded through {np.dtype(dtype).name}."
+                    return Change("rounded", message, "Convert from the full-precision checkpoint.", side)
+    return None
+
+
+def _few_elements(a: np.ndarray, b: np.ndarray, name: str, other: str) -> Change | None:
+    unequal = a != b
+    count = int(unequal.sum())
+    if count > max(1, _FEW * a.size):
+        return None
+    gaps = np.abs(a[unequal].astype(np.float64) - b[unequal])
+    worst = int(np.argmax(gaps))
+    where = np.argwhere(unequal)[worst].tolist()
+    verb = "differs" if count == 1 else "differ"
+    message = f"{count} of {a.size} elements of {name} {verb} from {other}, most at {where}, by {gaps[worst]:.3g}."
+    return Change("elements", message, "Copy it again, and look for code that writes to it after loading.")
+
+
+def _transformed(a: np.ndarray, b: np.ndarray, name: str, other: str) -> Change | None:
+    x, y = _sample(b).astype(np.float64), _sample(a).astype(np.float64)
+    with np.errstate(all="ignore"):
+        factor, offset = (x @ y) / (x @ x), (y - x).mean()
+        forms = {
+            f"times {factor:.6g}": factor * x,
+            f"plus {offset:.6g}": x + offset,
+            "squared": x * x,
+            "under a square root": np.sqrt(x),
+        }
+        what = next((what for what, form in forms.items() if np.abs(form - y).max() <= 1e-6 * np.abs(y).max()), None)
+    return Change("transformed", f"{name} is {other} {what}.", "Undo that in the conversion.") if what else None
+
+
+def _sample(array: np.ndarray) -> np.ndarray:
+    return array.flat[:: max(1, array.size // _SAMPLE)]
+
+
+def _correlation(a: np.ndarray, b: np.ndarray) -> float:
+    x, y = (values - values.mean() for values in (_sample(a).astype(np.float64), _sample(b).astype(np.float64)))
+    with np.errstate(all="ignore"):
+        return float(np.nan_to_num(x @ y / np.sqrt((x @ x) * (y @ y))))

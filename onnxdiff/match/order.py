@@ -1,0 +1,97 @@
+"""An order of a graph's calls that follows from its structure, not from the order that they ran in.
+
+Walk back from the outputs, taking each call's operands in turn, and list a call after its operands. The operands of a
+sum or a product have no order of their own, so they are sorted by what lies behind them.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import networkx as nx
+import numpy as np
+
+from onnxdiff.capture.records import Call
+from onnxdiff.match.graph import Graph
+from onnxdiff.match.packing import Packing
+from onnxdiff.match.uses import Use
+from onnxdiff.vocabulary.operations import COMMUTATIVE, label
+
+Section = tuple[int, ...] | None
+
+
+@dataclass(frozen=True, order=True)
+class _Trail:
+    depth: int = 0
+    """The most matrices on a path from an input."""
+    sizes: tuple[int, ...] = ()
+    """Of the last few of them."""
+    steps: int = 0
+    """Calls since the last parameter."""
+    source: int = 0
+    dilation: int = 1
+
+
+def structural_order(graph: Graph, uses: Mapping[int, list[Use]], packing: Packing) -> list[tuple[Call, Section]]:
+    """A call that works on packed features stands once for each section of them."""
+    trails = _trails(graph, uses)
+    tree = nx.DiGraph()
+    tree.add_node("outputs")
+    waiting: list[tuple[object, list[str], Section]] = [("outputs", list(graph.outputs), None)]
+    while waiting:
+        node, operands, section = waiting.pop()
+        for value in operands:
+            if call := graph.producer.get(value):
+                inner = packing.sections.get(value, section) if call.index in packing.features else None
+                if (call.index, inner) not in tree:
+                    waiting.append(((call.index, inner), _operands(graph, call, uses, trails), inner))
+                tree.add_edge(node, (call.index, inner))
+    *nodes, _ = nx.dfs_postorder_nodes(tree, "outputs")
+    return [(graph.capture.calls[index], section) for index, section in nodes]
+
+
+def ordered_uses(order: list[tuple[Call, Section]], uses: Mapping[int, list[Use]], packing: Packing) -> list[Use]:
+    return [
+        replace(use, piece=use.piece.rows(np.array(section)))
+        if section and use.piece.shape[:1] == (packing.features[call.index],)
+        else use
+        for call, section in order
+        for use in uses.get(call.index, ())
+    ]
+
+
+def _operands(graph: Graph, call: Call, uses: Mapping[int, list[Use]], trails: Mapping[str, _Trail]) -> list[str]:
+    operation = label(call.place.op)
+    if operation not in COMMUTATIVE:
+        return list(call.inputs)
+    # (a + b) + c and a + (c + b) are one sum of three terms. The partial sums follow their terms.
+    terms, partial = [], []
+    waiting = list(reversed(call.inputs))
+    while waiting and len(partial) < 16:
+        value = waiting.pop()
+        inner = graph.producer.get(value)
+        if inner and label(inner.place.op) == operation and inner.index not in uses:
+            partial.append(value)
+            waiting.extend(reversed(inner.inputs))
+        else:
+            terms.append(value)
+    ranked = sorted(terms, key=lambda value: trails.get(value, _Trail()), reverse=True)
+    return [*waiting, *ranked, *reversed(partial)]
+
+
+def _trails(graph: Graph, uses: Mapping[int, list[Use]]) -> dict[str, _Trail]:
+    inputs = sorted(graph.capture.inputs.items())
+    trails = {value: _Trail(source=-rank) for rank, (_, value) in enumerate(inputs)}
+    for call in graph.calls:
+        trail = max((trails[value] for value in call.inputs if value in trails), default=_Trail(source=-len(inputs)))
+        if call.index in uses:
+            trail = replace(trail, steps=0)
+        elif graph.computes(call):
+            trail = replace(trail, steps=trail.steps + 1)
+        for use in uses.get(call.index, ()):
+            if use.mixes_features:
+                # A packed matrix and its separate parts differ in their number of rows, but not in a row's length.
+                width = use.piece.size // max(use.piece.shape[0], 1) if use.kind == "matrix" else use.piece.size
+                dilation = int(np.max(call.arguments.get("dilation") or 1))
+                trail = _Trail(trail.depth + 1, (width, *trail.sizes[:2]), 0, trail.source, dilation)
+        trails.update(dict.fromkeys(call.outputs, trail))
+    return trails

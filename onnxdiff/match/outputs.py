@@ -1,0 +1,29 @@
+"""Pair the two models' outputs: by key where they share it, and the rest by position."""
+
+from dataclasses import dataclass
+
+from onnxdiff.capture.records import Capture
+
+
+@dataclass(frozen=True)
+class OutputPair:
+    path: str
+    a: str | None
+    b: str | None
+
+
+def pair_outputs(a: Capture, b: Capture) -> list[OutputPair]:
+    # Index paths such as `0` and `1.0` are positions, and say nothing once the two results are nested differently.
+    shared = {path for path in a.outputs if path in b.outputs and not path.replace(".", "").isdigit()}
+    if a.outputs.keys() <= b.outputs.keys() or b.outputs.keys() <= a.outputs.keys():
+        shared = a.outputs.keys() & b.outputs.keys()
+    spare = [path for path in b.outputs if path not in shared]
+    pairs = []
+    for path, value in a.outputs.items():
+        partner = path if path in shared else spare.pop(0) if spare else None
+        pairs.append(OutputPair(path, value, None if partner is None else b.outputs[partner]))
+    return pairs + [OutputPair(path, None, b.outputs[path]) for path in spare]
+
+
+def output_name(path: str) -> str:
+    return f"output.{path}" if path else "output"

@@ -1,0 +1,80 @@
+"""What the walk and its repairs share, and the step that pairs one call's results by value."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from itertools import islice
+
+import numpy as np
+
+from onnxdiff.audit.audited import Audited
+from onnxdiff.capture.records import Call
+from onnxdiff.match.graph import Graph, alike
+from onnxdiff.match.layout import Layout
+from onnxdiff.match.likeness import SAME, Likeness, is_uniform
+from onnxdiff.match.links import Links
+from onnxdiff.match.lookup import Lookup
+from onnxdiff.match.regions import Cone
+from onnxdiff.match.shadow import Shadow
+from onnxdiff.match.weights import Pairing
+
+_MOST_CANDIDATES = 12
+
+
+class Matching:
+    def __init__(
+        self,
+        a: Graph,
+        b: Graph,
+        side_a: Audited,
+        pairing: Pairing,
+        weights: Mapping[str, np.ndarray],
+        pinned: Iterable[tuple[Call, Call]],
+    ) -> None:
+        self.a, self.b, self.pairing = a, b, pairing
+        self.links = Links(a, b)
+        self.shadow = Shadow(self.links, side_a, weights)
+        self.lookup = Lookup(b)
+        self.confirmed: set[tuple[str, str, str]] = set()
+        """Two values that a repair paired, and the later value that bore it out. Each counts once, so repairs end."""
+        self.partners_a: dict[int, set[int]] = defaultdict(set)
+        """For an anchor of A, a call that uses paired weights or that the user paired, the calls of B that do too."""
+        self.partners_b: dict[int, set[int]] = defaultdict(set)
+        for call_a, call_b in [*((pair.a.call, pair.b.call) for pair in pairing.pairs), *pinned]:
+            self.partners_a[call_a.index].add(call_b.index)
+            self.partners_b[call_b.index].add(call_a.index)
+
+    def force(self, a: str, b: str, layout: Layout, readers: Iterable[Call] = ()) -> None:
+        """Make a region of two values that differ. What A computed from its own is then out of date."""
+        self.links.link(a, b, layout, readers)
+        self.shadow.forget()
+
+    def link_by_value(self, call: Call) -> None:
+        for value in self.a.used_outputs(call):
+            if value in self.a.parameter_views or self.links.a.is_settled(value):
+                continue
+            array = self.shadow.read(None, value)
+            if array is not None and (found := self._counterpart(call, self.links.a.cone(value), array)):
+                self.links.link(value, found[0], found[1].layout)
+                self.shadow.forget(self.links.regions[-1].a.calls)
+
+    def _counterpart(self, call: Call, cone: Cone, array: np.ndarray) -> tuple[str, Likeness] | None:
+        sources = {self.links.regions[index].b.output for index in cone.feeds.values()}
+        start = max((self.b.producer[value].index for value in sources if value in self.b.producer), default=0)
+        start = max([start, *(min(self.partners_a[c.index]) for c in cone.calls if self.partners_a[c.index])])
+        candidates = (value for value in self.lookup.around(array, start) if not self.links.b.is_settled(value))
+        found = list(self.lookup.equal(array, islice(candidates, _MOST_CANDIDATES)))
+        anchors = {index for inner in cone.calls for index in self.partners_a[inner.index]}
+
+        def misfit(candidate: tuple[str, Likeness]) -> tuple[bool, ...]:
+            other = self.links.b.cone(candidate[0])
+            return (
+                anchors != {inner.index for inner in other.calls if self.partners_b[inner.index]},
+                sources != {self.links.regions[index].b.output for index in other.feeds.values()},
+                not alike(call, self.b.producer[candidate[0]]),
+            )
+
+        if is_uniform(array):
+            return next((candidate for candidate in found if not any(misfit(candidate))), None)
+        nearest = min((likeness.distance for _, likeness in found), default=0)
+        found = [candidate for candidate in found if candidate[1].distance <= max(4 * nearest, SAME)]
+        return min(found, key=misfit, default=None) if len(found) != 1 else found[0]

@@ -1,0 +1,83 @@
+"""The places where a graph uses its parameters."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from onnxdiff.capture.records import Call
+from onnxdiff.match.graph import Graph
+from onnxdiff.match.pieces import Piece, pieces_of
+from onnxdiff.vocabulary.operations import label
+
+# In the order that they act in, so that one fused call lists them as its written-out form does.
+KINDS = ("table", "matrix", "mean", "variance", "scale", "shift", "other")
+
+_KIND_BY_NAME = {
+    "mean": "mean",
+    "running_mean": "mean",
+    "variance": "variance",
+    "running_var": "variance",
+    "bias": "shift",
+}
+_KIND_BY_LABEL = {"embedding": "table", "add": "shift", "sub": "mean", "mul": "scale", "div": "variance"}
+
+
+@dataclass(frozen=True, eq=False)
+class Use:
+    call: Call
+    piece: Piece
+    kind: str
+
+    @property
+    def mixes_features(self) -> bool:
+        return self.kind in ("matrix", "table")
+
+
+def uses_by_call(graph: Graph) -> dict[int, list[Use]]:
+    found: dict[int, list[Use]] = {}
+    for call in graph.calls:
+        if graph.parameter_views.issuperset(call.outputs):
+            continue
+        ranked = [
+            (_recurrent_rank(role), KINDS.index(use.kind), use)
+            for position, role in enumerate(call.roles)
+            if call.inputs[position] in graph.parameter_views and role != "num_batches_tracked"
+            for piece in pieces_of(graph, call, position)
+            if (use := Use(call, piece, _kind(call, role, piece)))
+        ]
+        if ranked:
+            found[call.index] = [use for *_, use in sorted(ranked, key=lambda entry: entry[:2])]
+    return _widen_excerpts(graph, found)
+
+
+def _kind(call: Call, role: str, piece: Piece) -> str:
+    for name in (role, piece.parameter.rpartition(".")[2]):
+        if kind := _KIND_BY_NAME.get(name.strip("_")):
+            return kind
+    if kind := _KIND_BY_LABEL.get(label(call.place.op)):
+        return kind
+    if "norm" in label(call.place.op):
+        return "scale"
+    if len(piece.shape) > 1:
+        return "other" if label(call.place.op) == "concat" else "matrix"
+    return "scale" if role == "weight" else "shift"
+
+
+def _recurrent_rank(role: str) -> tuple[int, bool, bool]:
+    layer = re.search(r"_l(\d+)", role)
+    return int(layer[1]) if layer else 0, "reverse" in role, "_hh" in role
+
+
+def _widen_excerpts(graph: Graph, uses: dict[int, list[Use]]) -> dict[int, list[Use]]:
+    """A parameter of which only a part is ever used, as the first rows of a position table are, is paired whole."""
+    parts: dict[str, dict[int, int]] = defaultdict(dict)
+    for use in (use for listed in uses.values() for use in listed):
+        index = use.piece.index
+        parts[use.piece.parameter][-1 if index is None else int(index.min())] = use.piece.size
+    excerpts = {name for name, sizes in parts.items() if sum(sizes.values()) < graph.size(name)}
+
+    def widened(use: Use) -> Use:
+        name = use.piece.parameter
+        return replace(use, piece=Piece(name, graph.shape(name))) if name in excerpts else use
+
+    return {index: [widened(use) for use in listed] for index, listed in uses.items()}

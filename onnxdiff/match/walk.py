@@ -1,0 +1,96 @@
+"""Cut two graphs into regions, in one walk along A.
+
+Each call of A is run on B's values. Where its result equals a value of B, up to a layout, the two end a region. That
+pairs fused with written-out forms and any layout with any other, with no table of spellings. Behind a fault nothing is
+equal, and the walk notices at the next anchor, where `Repair` takes over.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from onnxdiff.audit.audited import Audited
+from onnxdiff.capture.records import Call
+from onnxdiff.match.graph import Graph
+from onnxdiff.match.layout import Layout
+from onnxdiff.match.outputs import OutputPair
+from onnxdiff.match.regions import Region
+from onnxdiff.match.repair import Repair
+from onnxdiff.match.state import Matching
+from onnxdiff.match.transfer import Borrowed, differing
+from onnxdiff.match.weights import Pairing, is_inside
+
+
+def find_regions(
+    a: Graph,
+    b: Graph,
+    side_a: Audited,
+    pairing: Pairing,
+    outputs: Sequence[OutputPair],
+    pinned_modules: Sequence[tuple[str, str]] = (),
+) -> tuple[Region, ...]:
+    """Regions in an order in which each comes after those that feed it."""
+    weights = Borrowed(differing(pairing.pairs, a.capture, b.capture), a.capture, b.capture)
+    pinned = [pair for x, y in pinned_modules for pair in zip(_last_calls(a, x), _last_calls(b, y), strict=False)]
+    matching = Matching(a, b, side_a, pairing, weights, pinned)
+    for path, value in a.capture.inputs.items():
+        if (other := b.capture.inputs.get(path)) is not None:
+            matching.links.link(value, other, Layout.flat(b.shape(other)))
+    for call in a.calls:
+        if matching.partners_a[call.index]:
+            _catch_up(matching, call)
+        matching.link_by_value(call)
+    compared = [(pair.path, pair.a, pair.b) for pair in outputs if pair.a is not None and pair.b is not None]
+    for path, value, other in compared:
+        _repair(matching, [value], [other], lambda: True)
+        layout = Layout.flat(b.shape(other))
+        known = matching.links.a.by_value.get(value)
+        region = None if known is None else matching.links.regions[known]
+        if not (region and region.b.output == other and region.layout == layout):
+            matching.links.add(value, other, layout, path)
+    return tuple(matching.links.regions)
+
+
+def _catch_up(matching: Matching, anchor: Call) -> None:
+    """Before an anchor, every earlier one must be in a region, but for those that stand for the same call of B."""
+    partners = matching.partners_a[anchor.index]
+
+    def overdue() -> bool:
+        calls, _ = matching.links.a.open_calls((anchor.index, value) for value in anchor.inputs)
+        earlier = (matching.partners_a[call.index] for call in calls)
+        return any(others and others.isdisjoint(partners) for others in earlier) or not _links_next(matching, anchor)
+
+    if overdue():
+        goal_b = [v for i in partners for v in _results(matching.b, matching.b.capture.calls[i], matching.partners_b)]
+        _repair(matching, _results(matching.a, anchor, matching.partners_a), goal_b, overdue)
+
+
+def _links_next(matching: Matching, anchor: Call) -> bool:
+    """False if the anchor's operands cannot even be computed, as behind a reshape to a shape that no longer fits."""
+    return all(matching.shadow.read(anchor.index, value) is not None for value in matching.a.data_inputs(anchor))
+
+
+def _repair(matching: Matching, goal_a: Sequence[str], goal_b: Sequence[str], needed: Callable[[], bool]) -> None:
+    while needed() and Repair(matching, goal_a, goal_b).step():
+        for call in matching.links.a.open_calls((None, value) for value in goal_a)[0]:
+            matching.link_by_value(call)
+
+
+def _results(graph: Graph, anchor: Call, partners: Mapping[int, set[int]]) -> list[str]:
+    """An anchor's results, also once they are cut up, or have passed the other calls that share its partner."""
+    results = graph.used_outputs(anchor)
+    for value in results:
+        for call in graph.consumers[value]:
+            if not graph.computes(call) or partners[call.index] & partners[anchor.index]:
+                results.extend(result for result in graph.used_outputs(call) if result not in results)
+    return results
+
+
+def _last_calls(graph: Graph, module: str) -> Iterator[Call]:
+    """For each time that a module ran, its last call that computes."""
+    runs: dict[int, Call] = {}
+    count, was_inside = 0, False
+    for call in graph.calls:
+        inside = is_inside(call.place.module, module)
+        count, was_inside = count + (inside and not was_inside), inside
+        if inside and graph.computes(call):
+            runs[count] = call
+    return iter(runs.values())

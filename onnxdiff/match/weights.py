@@ -1,0 +1,198 @@
+"""Pair the two graphs' parameters. This works from structure alone, since weights must pair before any can be synced.
+
+1. List each side's uses of parameters in structural order, with packed matrices split where the other side's are apart.
+2. Align the two lists by shape and kind. Equal values and equal names only tip the scales.
+3. Where structure pairs two parallel branches against both their values and their names or order, follow the values.
+4. Pair what is left with the nearest fitting use that is left on the other side.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import networkx as nx
+import numpy as np
+
+from onnxdiff.match.alignment import align
+from onnxdiff.match.graph import Graph
+from onnxdiff.match.layout import Layout, natural_layouts, squeezed
+from onnxdiff.match.order import ordered_uses, structural_order
+from onnxdiff.match.packing import find_packing
+from onnxdiff.match.uses import Use, uses_by_call
+from onnxdiff.vocabulary.operations import label
+
+_MOST_DISPLACEMENT = 48  # uses between a leftover and its partner: a few layers
+
+
+@dataclass(frozen=True, eq=False)
+class WeightPair:
+    a: Use
+    b: Use
+
+    @cached_property
+    def layout(self) -> Layout | None:
+        """None where the two play one part but do not fit, as kernels of two sizes do not."""
+        return _fit(self.a, self.b)
+
+
+@dataclass(frozen=True)
+class Pairing:
+    pairs: tuple[WeightPair, ...]
+    rank_a: Mapping[int, int]
+    """Each call's position in structural order."""
+    rank_b: Mapping[int, int]
+
+
+def pair_weights(a: Graph, b: Graph, pinned_modules: Sequence[tuple[str, str]] = ()) -> Pairing:
+    found_a, found_b = uses_by_call(a), uses_by_call(b)
+    uses_a, rank_a = _listed(a, found_a, found_b)
+    uses_b, rank_b = _listed(b, found_b, found_a)
+    pairs: list[WeightPair] = []
+    for module_a, module_b in pinned_modules:
+        pinned_a = [use for use in uses_a if is_inside(use.call.place.module, module_a)]
+        pinned_b = [use for use in uses_b if is_inside(use.call.place.module, module_b)]
+        pairs += _pair(a, pinned_a, b, pinned_b, movable=False)
+        uses_a = [use for use in uses_a if use not in pinned_a]
+        uses_b = [use for use in uses_b if use not in pinned_b]
+    pairs += _pair(a, uses_a, b, uses_b, movable=True)
+    return Pairing(tuple(sorted(pairs, key=lambda pair: pair.a.call.index)), rank_a, rank_b)
+
+
+def is_inside(module: str, outer: str) -> bool:
+    return f"{module}.".startswith(f"{outer}.")
+
+
+def fingerprint(array: np.ndarray) -> Hashable | None:
+    """Equal for the same values in any order. None for one repeated value, which says nothing of where it is from."""
+    bits = array.view(f"u{min(array.itemsize, 8)}")
+    if not array.size or bits.min() == bits.max():
+        return None
+    return array.size, int(bits.sum(dtype=np.uint64))
+
+
+def _listed(
+    graph: Graph, uses: Mapping[int, list[Use]], other_uses: Mapping[int, list[Use]]
+) -> tuple[list[Use], dict[int, int]]:
+    packing = find_packing(graph, uses, other_uses)
+    order = structural_order(graph, uses, packing)
+    ranks = {call.index: rank for rank, (call, _) in reversed(list(enumerate(order)))}
+    return ordered_uses(order, uses, packing), ranks
+
+
+def _fit(a: Use, b: Use) -> Layout | None:
+    shape_a, shape_b = a.piece.shape, b.piece.shape
+    if a.kind == b.kind == "matrix" and len(shape_a) == len(shape_b) and shape_a != shape_b:
+        opaque = a.call.fragment is None or b.call.fragment is None
+        if not opaque and squeezed(shape_a) != squeezed(shape_b):
+            return None
+    return next(iter(natural_layouts(shape_a, shape_b)), None)
+
+
+def _pair(a: Graph, uses_a: list[Use], b: Graph, uses_b: list[Use], *, movable: bool) -> list[WeightPair]:
+    prints_a = [fingerprint(use.piece.read(a.capture.tensors)) for use in uses_a]
+    prints_b = [fingerprint(use.piece.read(b.capture.tensors)) for use in uses_b]
+    codes: dict[Hashable, int] = {}
+    features_a, features_b = _features(a, uses_a, prints_a, codes, -1), _features(b, uses_b, prints_b, codes, -2)
+
+    def scores(row: int, columns: slice) -> np.ndarray:
+        size, kind, values, operation, result, following, module = (features_b[columns] == features_a[row]).T
+        hints = operation + result + 0.5 * following + 0.75 * module
+        return np.where(size, 2 + 4 * kind + 3 * values + hints, kind * operation * (0.5 + hints / 4))
+
+    partner = dict(align(len(uses_a), len(uses_b), scores))
+    if movable:
+        _follow_values(partner, uses_a, prints_a, uses_b, prints_b)
+    _pair_leftovers(partner, uses_a, uses_b)
+    return [WeightPair(uses_a[row], uses_b[column]) for row, column in sorted(partner.items())]
+
+
+def _features(
+    graph: Graph, uses: list[Use], prints: list[Hashable | None], codes: dict[Hashable, int], unknown: int
+) -> np.ndarray:
+    def describe(use: Use, values: Hashable | None) -> Iterable[Hashable | None]:
+        following = next(graph.next_computing(use.call), None)
+        place = use.call.place
+        yield from (use.piece.size, use.kind, values, label(place.op), graph.size(use.call.outputs[0]))
+        yield from (following and label(following.place.op), place.module)
+
+    rows = [
+        [unknown if feature is None else codes.setdefault(feature, len(codes)) for feature in describe(use, values)]
+        for use, values in zip(uses, prints, strict=True)
+    ]
+    return np.array(rows, dtype=np.int64).reshape(-1, 7)
+
+
+def _follow_values(
+    partner: dict[int, int],
+    uses_a: list[Use],
+    prints_a: list[Hashable | None],
+    uses_b: list[Use],
+    prints_b: list[Hashable | None],
+) -> None:
+    """Two branches joined the other way round look just like two swapped weights. Names, then order, tell which."""
+    counts_a, counts_b = Counter(prints_a), Counter(prints_b)
+    column_of = {values: column for column, values in enumerate(prints_b) if counts_b[values] == 1}
+    by_value = {
+        row: column_of[values]
+        for row, values in enumerate(prints_a)
+        if values is not None and counts_a[values] == 1 and values in column_of
+        if uses_a[row].kind == uses_b[column_of[values]].kind and partner.get(row) != column_of[values]
+    }
+    row_of = {column: row for row, column in partner.items()}
+    rivals = nx.Graph([(row, row_of.get(column, row)) for row, column in by_value.items()])
+    for group in nx.connected_components(rivals):
+        moved = {row: by_value[row] for row in group if row in by_value}
+        kept = {row: partner[row] for row in group if row in partner}
+        if len(kept) < len(moved) or _plausibility(moved, uses_a, uses_b) > _plausibility(kept, uses_a, uses_b):
+            _move(partner, moved, uses_a, uses_b)
+
+
+def _plausibility(pairs: Mapping[int, int], uses_a: list[Use], uses_b: list[Use]) -> tuple[int, bool]:
+    matched = [(uses_a[row], uses_b[column]) for row, column in pairs.items()]
+    same_name = sum(_leaf(a) == _leaf(b) for a, b in matched if not _leaf(a).isdigit())
+    ran = sorted((a.call.index, b.call.index) for a, b in matched)
+    return same_name, len(ran) > 1 and all(x[0] < y[0] and x[1] < y[1] for x, y in pairwise(ran))
+
+
+def _leaf(use: Use) -> str:
+    return use.piece.parameter.rpartition(".")[0].rpartition(".")[2] or use.piece.parameter
+
+
+def _move(partner: dict[int, int], moved: Mapping[int, int], uses_a: list[Use], uses_b: list[Use]) -> None:
+    """A call's other parameters go along, even those whose values say nothing, such as a bias of zeros."""
+    moves = dict(moved)
+    for row, column in moved.items():
+        for step in range(1, min(len(uses_a) - row, len(uses_b) - column)):
+            a, b = uses_a[row + step], uses_b[column + step]
+            if a.call is not uses_a[row].call or b.call is not uses_b[column].call or a.kind != b.kind:
+                break
+            moves.setdefault(row + step, column + step)
+    taken = set(moves.values())
+    for row in [row for row, column in partner.items() if column in taken]:
+        del partner[row]
+    partner.update(moves)
+
+
+def _pair_leftovers(partner: dict[int, int], uses_a: list[Use], uses_b: list[Use]) -> None:
+    """Uses that the two sides list in another order fall out of the alignment, or into a pair that does not fit."""
+    fitting = {row: column for row, column in partner.items() if _fit(uses_a[row], uses_b[column])}
+    free: dict[tuple[str, int], list[int]] = defaultdict(list)
+    for column in sorted(set(range(len(uses_b))) - set(fitting.values())):
+        free[uses_b[column].kind, uses_b[column].piece.size].append(column)
+    found, expected = {}, 0
+    for row, use in enumerate(uses_a):
+        expected = partner.get(row, expected)
+        columns = free[use.kind, use.piece.size]
+        near = [c for c in columns if abs(c - expected) <= _MOST_DISPLACEMENT and _fit(use, uses_b[c])]
+        if row not in fitting and near:
+            found[row] = min(near, key=lambda column: (not _same_name(use, uses_b[column]), column))
+            columns.remove(found[row])
+    for row in [row for row, column in partner.items() if column in found.values()]:
+        del partner[row]
+    partner.update(found)
+
+
+def _same_name(a: Use, b: Use) -> bool:
+    return _leaf(a) == _leaf(b)

@@ -1,0 +1,91 @@
+"""Gather a judgement and what it did not cover into a `Report`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from onnxdiff.judge.bench import SIDES, Bench, opposite
+from onnxdiff.judge.forward import Judgement
+from onnxdiff.judge.ignoring import covers_path
+from onnxdiff.match.outputs import OutputPair, output_name
+from onnxdiff.report.model import Coverage, Finding, Report, SideName, SideSummary
+
+_MOST_NAMES = 4
+
+
+def assemble(
+    bench: Bench,
+    judgement: Judgement,
+    outputs: Sequence[OutputPair],
+    names: tuple[str, str],
+    ignore: Sequence[str],
+    *,
+    synced: bool,
+) -> Report:
+    # The models' inputs are regions to the matcher, but nothing a user would count.
+    shown = [
+        region.index for region in bench.regions if not region.is_input or region.index in judgement.rulings.faults
+    ]
+    position = {index: place for place, index in enumerate(shown)}
+    regions = tuple(judgement.regions[index] for index in shown)
+    lone = [pair for pair in outputs if pair.a is None or pair.b is None]
+    unwanted = [pair for pair in lone if any(covers_path(pattern, output_name(pair.path)) for pattern in ignore)]
+    findings = [*judgement.findings, *_lone_outputs(bench, [pair for pair in lone if pair not in unwanted])]
+    results = [region.result for region in regions]
+    coverage = Coverage(
+        regions=len(regions) + len(unwanted),
+        judged=len(regions) - results.count("not judged") - results.count("ignored"),
+        not_judged=results.count("not judged"),
+        ignored=results.count("ignored") + len(unwanted),
+        calls={side: len(bench.sides[side].capture.calls) for side in SIDES},
+        opaque_calls={side: sum(bench.is_replayed(side, c) for c in bench.graphs[side].calls) for side in SIDES},
+        unused_calls={side: len(bench.sides[side].capture.calls) - len(bench.graphs[side].calls) for side in SIDES},
+        unpaired_parameters={side: _unpaired(bench, side, used_only=not synced) for side in SIDES},
+    )
+
+    def renumbered(items: Sequence[Finding]) -> tuple[Finding, ...]:
+        return tuple(item if item.region is None else replace(item, region=position.get(item.region)) for item in items)
+
+    return Report(
+        "mismatch" if findings else "inconclusive" if judgement.in_doubt else "match",
+        renumbered(findings),
+        renumbered([*judgement.notes, *_remarks(bench)]),
+        coverage,
+        regions,
+        {s: SideSummary(name, bench.sides[s].capture.environment) for s, name in zip(SIDES, names, strict=True)},
+    )
+
+
+def _lone_outputs(bench: Bench, lone: Sequence[OutputPair]) -> Iterator[Finding]:
+    for side in SIDES:
+        if own := [pair for pair in lone if getattr(pair, opposite(side)) is None]:
+            names = [output_name(pair.path) for pair in own]
+            call = bench.graphs[side].producer.get(getattr(own[0], side))
+            places = {side: call and call.place}
+            more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+            yield Finding(
+                "definition",
+                f"Only {bench.name(side)} returns {', '.join(names[:_MOST_NAMES])}{more}.",
+                places.get("a"),
+                places.get("b"),
+                fix=f"Return the same values on both sides, or pass --ignore {names[0]}.",
+            )
+
+
+def _unpaired(bench: Bench, side: SideName, *, used_only: bool) -> tuple[str, ...]:
+    graph = bench.graphs[side]
+    paired = {getattr(pair, side).piece.parameter for pair in bench.weights if pair.layout}
+    return tuple(
+        name
+        for name, value in graph.capture.values.items()
+        if value.kind == "parameter" and name not in paired and not name.endswith("num_batches_tracked")
+        if graph.consumers[name] or not used_only
+    )
+
+
+def _remarks(bench: Bench) -> Iterator[Finding]:
+    for side in SIDES:
+        for remark in bench.sides[side].capture.remarks:
+            places = {side: remark.place}
+            yield Finding(
+                "unexplained", remark.message, places.get("a"), places.get("b"), side=side, kind=remark.message
+            )
