@@ -41,7 +41,7 @@ class Deviation:
 
     @cached_property
     def vacuous(self) -> float:
-        """Of the elements, those whose bound is so wide against their own and the typical size that it checks nothing."""
+        """Of the elements, those whose bound is too wide, against their own and the typical size, to check them."""
         if not self._bound.any():
             return 0.0
         size = np.fmax(np.maximum(np.abs(self._a), np.abs(self._b)), max(map(typical_size, (self._a, self._b))))

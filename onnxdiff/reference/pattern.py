@@ -50,7 +50,7 @@ def _where(outside: np.ndarray) -> str:
     for width in range(1, _WIDEST_BORDER + 1):
         spatial = outside.shape[2:]
         if spatial and min(spatial) > 3 * width - 1:
-            interior = outside[(..., *[slice(width, -width)] * len(spatial))]
+            interior = outside[(slice(None),) * 2 + (slice(width, -width),) * len(spatial)]
             # So few elements could all miss a small interior by chance.
             if not interior.any() and outside.mean() * interior.size >= _FEWEST_FOR_A_PATTERN:
                 return ", all on the border" if width == 1 else f", all within {width} of the border"

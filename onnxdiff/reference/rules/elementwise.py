@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 from scipy import special
 
-from onnxdiff.reference import allowances
+from onnxdiff.reference import allowances, formats
 from onnxdiff.reference.arithmetic import Arithmetic, Function, monotone, scaled
 from onnxdiff.reference.bounded import Bounded, gap, is_float
 from onnxdiff.reference.rules.step import Rule, Step
@@ -20,6 +20,20 @@ def _softplus(x: np.ndarray) -> np.ndarray:
 
 def _library(function: Function, inner: float = 0.0, domain: tuple[float, float] = (-np.inf, np.inf)) -> Rule:
     return lambda step: step.arithmetic.smooth(function, step.x, inner, domain)
+
+
+def _exponential(step: Step) -> Bounded:
+    # A kernel may clamp its argument, and then never quite reaches zero.
+    y = step.arithmetic.smooth(np.exp, step.x)
+    return Bounded(y.value, y.radius + step.arithmetic.native * 2 * formats.underflow(step.arithmetic.dtype))
+
+
+def _shrink(step: Step) -> Bounded:
+    limit, bias = step.attributes.get("lambd", 0.5), step.number("bias", 0.0)
+    kept = monotone(lambda v: np.where(np.abs(v) <= limit, 0.0, v), step.x)
+    sign = monotone(np.sign, kept)
+    y = step.arithmetic.subtract(kept, step.arithmetic.multiply(Bounded(sign.value), bias))
+    return Bounded(y.value, y.radius + sign.radius * np.abs(bias.value))
 
 
 def _wave(function: Function) -> Rule:
@@ -54,7 +68,7 @@ def _binary(floats: Callable[[Arithmetic, Bounded, Bounded], Bounded], integers:
 
 
 def _power(arithmetic: Arithmetic, base: Bounded, exponent: Bounded) -> Bounded:
-    y = arithmetic.smooth(lambda x: np.power(x, exponent.value), base)
+    y = arithmetic.smooth(lambda x: np.asarray(x**exponent.value), base)
     # A general power is exp(exponent·log(base)), whose product is rounded.
     slack = exponent.radius + arithmetic.native * arithmetic.sum_unit * np.abs(exponent.value)
     logarithm = np.abs(np.log(np.where(base.value == 0, 1.0, np.abs(base.value))))
@@ -139,7 +153,7 @@ RULES: dict[str, Rule] = {
     "Min": lambda step: monotone(lambda *values: reduce(np.minimum, values), *step.operands),
     "Clip": _clip,
     "Sqrt": _library(np.sqrt, domain=(0, np.inf)),
-    "Exp": _library(np.exp),
+    "Exp": _exponential,
     "Log": _library(np.log, domain=(0, np.inf)),
     "Erf": _library(special.erf, inner=1),
     "Sin": _wave(np.sin),
@@ -161,6 +175,7 @@ RULES: dict[str, Rule] = {
     "PRelu": lambda step: _leaky(step.arithmetic, *step.operands),
     "Elu": lambda step: _elu(step.arithmetic, step.x, step.number("alpha", 1.0)),
     "Selu": _selu,
+    "Shrink": _shrink,
     "Celu": _celu,
     "HardSigmoid": lambda step: _ramp(step.arithmetic, step.x, step.number("alpha", 0.2), step.number("beta", 0.5)),
     "HardSwish": _hard_swish,

@@ -51,7 +51,7 @@ def _split_to_sequence(given: Given, x: Array, sizes: Array | None = None) -> li
 
 
 def _element_index(indices: Array, axis: int) -> tuple[Array, ...]:
-    index = list(np.indices(indices.shape, sparse=True))
+    index: list[Array] = list(np.indices(indices.shape, sparse=True))
     index[axis] = indices
     return tuple(index)
 

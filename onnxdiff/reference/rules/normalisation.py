@@ -1,5 +1,7 @@
 """Batch, layer, instance and group normalisation."""
 
+from math import prod
+
 import numpy as np
 
 from onnxdiff.reference import allowances
@@ -71,8 +73,15 @@ def _instance(step: Step) -> Bounded:
 
 def _layer(step: Step) -> tuple[Bounded, ...]:
     rank = step.x.value.ndim
-    mean, variance = _moments(step, step.x, tuple(range(step.attributes.get("axis", -1) % rank, rank)))
-    y = _affine(step, step.x, mean, variance, step.operands[1], step.optional(2))
+    first = step.attributes.get("axis", -1) % rank
+    shape = step.x.shape[first:]
+
+    def unflattened(array: np.ndarray) -> np.ndarray:  # Paddle keeps the gain and bias flat.
+        return array.reshape(shape) if array.shape == (prod(shape),) else array
+
+    gain, bias = step.operands[1].rearranged(unflattened), step.optional(2)
+    mean, variance = _moments(step, step.x, tuple(range(first, rank)))
+    y = _affine(step, step.x, mean, variance, gain, bias and bias.rearranged(unflattened))
     return y, mean, _inverse_deviation(step, variance)
 
 

@@ -145,7 +145,7 @@ def _einsum(step: Step) -> Bounded:
     sources, arrow, target = equation.partition("->")
     if len(step.operands) != 2:
         raise NoRule
-    sizes = {}
+    sizes: dict[str, int] = {}
     for labels, x in zip(sources.split(","), step.operands, strict=True):
         before, _, after = labels.partition("...")
         sizes |= dict(zip(before, x.shape, strict=False)) | dict(zip(after[::-1], x.shape[::-1], strict=False))

@@ -1,6 +1,6 @@
 """Resize, one axis at a time. A kernel rounds its source coordinates, so they are also tried a little to each side."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ Given = Mapping[str, Any]
 Taps = tuple[np.ndarray, np.ndarray]
 """Source indices and their weights, with one row for each result."""
 
-_NEAREST = {
+_NEAREST: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda c: np.ceil(c - 0.5),

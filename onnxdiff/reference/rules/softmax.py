@@ -1,4 +1,4 @@
-"""Softmax and the losses built on it. Bounds are worked out on logarithms, so that a mask's huge values cost nothing."""
+"""Softmax and its losses. Bounds are worked out on logarithms, so that the huge values of a mask cost nothing."""
 
 import numpy as np
 

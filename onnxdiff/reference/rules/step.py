@@ -36,7 +36,7 @@ class Step:
 
     def number(self, name: str, default: float) -> Bounded:
         """A float attribute. ONNX stores it as float32, whatever the tensors' dtype."""
-        return constant(np.float32(self.attributes.get(name, default)), "float32")
+        return constant(np.array(self.attributes.get(name, default), np.float32), "float32")
 
 
 Rule = Callable[[Step], Bounded | tuple[Any, ...]]

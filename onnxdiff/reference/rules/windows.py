@@ -1,6 +1,6 @@
 """Sliding windows over plain arrays, for convolutions and pooling."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from typing import Any
@@ -25,7 +25,13 @@ class Window:
     def slide(self, padded: np.ndarray) -> np.ndarray:
         """A view with the axes (batch, channel, *positions, *kernel)."""
         view = sliding_window_view(padded, self.spans, tuple(range(2, padded.ndim)))  # type: ignore[call-overload]
-        return view[(..., *(slice(None, None, step) for step in self.strides + self.dilations))]
+        return trailing(view, (slice(None, None, step) for step in self.strides + self.dilations))
+
+
+def trailing(x: np.ndarray, slices: Iterable[slice]) -> np.ndarray:
+    """A view with these slices applied to the last axes."""
+    index: Any = (..., *slices)
+    return x[index]
 
 
 def pad(x: np.ndarray, pads: Sequence[tuple[int, int]], fill: float = 0) -> np.ndarray:
@@ -74,5 +80,5 @@ def convolve_transposed(x: np.ndarray, w: np.ndarray, window: Window, groups: in
         taps = np.ascontiguousarray(w[(..., *offset)].reshape(groups, -1, w.shape[1]).swapaxes(1, 2))
         steps = zip(offset, window.dilations, sizes, window.strides, strict=True)
         target = [slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, n, s in steps]
-        y[(..., *target)] += (taps @ grouped).reshape(len(x), channels, *sizes)
-    return y[(..., *(slice(left, n - right) for n, (left, right) in zip(full, window.pads, strict=True)))]
+        trailing(y, target)[...] += (taps @ grouped).reshape(len(x), channels, *sizes)
+    return trailing(y, (slice(left, n - right) for n, (left, right) in zip(full, window.pads, strict=True)))
