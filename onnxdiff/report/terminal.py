@@ -68,7 +68,7 @@ def _head(report: Report) -> Iterator[_Line]:
 
 def _entry(label: str, group: Sequence[Finding], style: str) -> Iterator[_Line]:
     first, *others = group
-    remarks = [first.phase] if first.phase != "forward" else []
+    remarks: list[str] = [first.phase] if first.phase != "forward" else []
     remarks += [f"side {first.side}"] if first.side else []
     cause = f"{first.cause} ({', '.join(remarks)})" if remarks else first.cause
     yield _line()

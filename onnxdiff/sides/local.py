@@ -34,6 +34,7 @@ class LocalSide:
         self._folder = folder
         self._device: str | None = None
         self._recording: Recording | None = None
+        self._closed = False
 
     @property
     def recording(self) -> Recording:
@@ -60,14 +61,20 @@ class LocalSide:
             return self.recording.replay(call, inputs, overrides, contiguous=contiguous)
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        with _ONE_REQUEST:
+        with self._turn():
             parameters = self._converter.parameters(self._model)
-            for name, array in weights.items():
-                self._converter.assign(parameters[name], array)
+            for name in weights:
+                self._converter.assign(parameters[name], weights[name])
 
     def save_weights(self, path: Path) -> None:
-        with _ONE_REQUEST, replacing(path) as draft:
+        with self._turn(), replacing(path) as draft:
             self._converter.save_weights(self._model, draft)
+
+    def close(self) -> None:
+        """Wait until another thread's request has put the model back, and refuse any later one."""
+        self._closed = True
+        with _ONE_REQUEST:
+            self._recording = None
 
     @contextmanager
     def running(self) -> Iterator[str]:
@@ -93,8 +100,15 @@ class LocalSide:
                 self._device = None
 
     @contextmanager
-    def _request(self) -> Iterator[str]:
+    def _turn(self) -> Iterator[None]:
         with _ONE_REQUEST:
+            if self._closed:
+                raise OnnxdiffError("The run was stopped.")
+            yield
+
+    @contextmanager
+    def _request(self) -> Iterator[str]:
+        with self._turn():
             if self._device is not None:
                 yield self._device
                 return

@@ -52,19 +52,24 @@ def open_sides(
                 run.workers.append(side)
                 stack.callback(side.close)
             else:
-                side = run.guarded(label, _local_side)(subject, inputs, folder)
                 if not verbose:
                     stack.enter_context(silenced())
+                side = run.guarded(label, _local_side)(subject, inputs, folder, stack)
             sides.append(cast("Side", _GuardedSide(side, label, run)))
         stack.enter_context(_on_interrupt(lambda: run.fail(KeyboardInterrupt())))
         yield sides
 
 
-def _local_side(subject: Subject, inputs: Inputs, folder: Path) -> "Side":
+def _local_side(subject: Subject, inputs: Inputs, folder: Path, stack: ExitStack) -> "Side":
     from onnxdiff.capture.registry import converter_for
     from onnxdiff.sides.local import LocalSide
 
-    return LocalSide(converter_for(subject.model), subject.model, inputs, device=subject.device, folder=folder)
+    converter = converter_for(subject.model)
+    # Preparing takes a tenth of a second unless it is held already, and a run makes hundreds of requests.
+    stack.enter_context(converter.prepare())
+    side = LocalSide(converter, subject.model, inputs, device=subject.device, folder=folder)
+    stack.callback(side.close)
+    return side
 
 
 class _Run:

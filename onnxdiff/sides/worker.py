@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from onnxdiff.sides.process import WorkerDied, WorkerProcess
 if TYPE_CHECKING:  # importing onnx can wait until the workers are on their way
     from onnxdiff.capture.records import Arguments, Capture
 
+_BATCH_BYTES = 64 << 20
 _DIVERGED = "the worker died, and in a new one the model made other calls"
 
 
@@ -40,7 +41,7 @@ class WorkerSide:
         self._dead = False
         self._diverged = False
         self._capture: Capture | None = None
-        self._loaded_since: dict[str, np.ndarray] = {}
+        self._loaded_since: list[Mapping[str, np.ndarray]] = []
         self._lost: dict[int, str] = {}
         """Why a call can no longer be replayed."""
         self._process = self._start()
@@ -50,7 +51,7 @@ class WorkerSide:
 
     def capture(self) -> "Capture":
         capture = self._ask("capture")
-        self._capture, self._loaded_since, self._lost, self._diverged = capture, {}, {}, False
+        self._capture, self._loaded_since, self._lost, self._diverged = capture, [], {}, False
         return capture
 
     def audit(self) -> tuple[Audit, ...]:
@@ -80,8 +81,9 @@ class WorkerSide:
         return tuple(np.array(result) for result in results)
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        self._ask("load_weights", dict(weights))
-        self._loaded_since.update(weights)
+        for batch in _batches(weights):
+            self._ask("load_weights", batch)
+        self._loaded_since.append(weights)
 
     def save_weights(self, path: Path) -> None:
         self._ask("save_weights", path.absolute())
@@ -133,7 +135,8 @@ class WorkerSide:
             weights = {name: old.tensors[name] for name in old.tensors if old.values[name].kind == "parameter"}
             self._process.ask("load_weights", weights)
             new = self._process.ask("capture")
-            self._process.ask("load_weights", self._loaded_since)
+            for loaded in self._loaded_since:
+                self._process.ask("load_weights", dict(loaded))
         except WorkerDied as death:
             raise self._fatal(death) from None
         if [call.place for call in new.calls] != [call.place for call in old.calls]:
@@ -147,3 +150,17 @@ class WorkerSide:
     def _fatal(self, death: WorkerDied) -> OnnxdiffError:
         advice = "Check that the model runs on this input by itself. --verbose shows all that the worker prints."
         return OnnxdiffError("\n".join([f"The worker {death}.", *self._process.last_words(), advice]))
+
+
+def _batches(weights: Mapping[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
+    """The mapping may make each array when asked, and a large model's should not all exist at once."""
+    batch: dict[str, np.ndarray] = {}
+    size = 0
+    for name, array in weights.items():
+        batch[name] = array
+        size += array.nbytes
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = {}, 0
+    if batch:
+        yield batch
