@@ -15,6 +15,8 @@ from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
 from onnxdiff.capture.converter import Listener, Operation
+from onnxdiff.capture.records import Arguments
+from onnxdiff.errors import NotEvaluable
 from onnxdiff_torch.names import calling_layer, layer_name, public_name, short_name
 from onnxdiff_torch.operations import describe, initialised
 from onnxdiff_torch.signatures import Binding, bind
@@ -35,6 +37,7 @@ _OFTEN_IDLE = frozenset(
     "contiguous to type type_as float double half bfloat16 long int bool cpu cuda as_tensor".split()  # noqa: SIM905
 )
 _COMPOSITES = frozenset({"multi_head_attention_forward"})
+_GRAD = "torch.autograd.grad"
 _FAST_PATH = (
     "Under torch.no_grad() in eval mode, torch can run {} through a fused fast path. The ordinary path was judged and "
     "the fast path was not. With a padding mask the two can differ at the padded positions."
@@ -65,7 +68,7 @@ def patched() -> Iterator[None]:
     global _holders
     with _lock:
         if _holders == 0:
-            torch.nn.Module._call_impl = _tell_layer  # type: ignore[method-assign]
+            torch.nn.Module._call_impl = _tell_layer  # type: ignore[assignment]
             Function.apply = classmethod(_tell_function)  # type: ignore[assignment]
         _holders += 1
     try:
@@ -153,8 +156,10 @@ def _operation(
     binding = bind(function, "__operator__" if public.endswith("pow__") else name, args, kwargs)
     if name == "data" and len(args) == 2:
         name = "data_"  # Assigning to `.data` writes in place.
-    exportable = public != "torch.autograd.grad" and name != "data_"
+    exportable = public != _GRAD and name != "data_"
     operation, operands = describe(function, name, public, binding, args, kwargs, exportable=exportable)
+    if public == _GRAD:
+        return replace(operation, run=_needs_graph), operands
     layer = calling_layer(caller)
     if layer is None or (named := layer_name(layer, public)) is None:
         return operation, operands
@@ -163,6 +168,11 @@ def _operation(
         weights = {f"params.{index}": each for index, each in enumerate(layer._flat_weights_names)}
         roles = tuple(weights.get(role, role) for role in roles)
     return replace(operation, name=named, roles=roles), operands
+
+
+def _needs_graph(operands: Sequence[torch.Tensor], overrides: Arguments) -> Any:
+    # On fresh operands it could give zeros, and no error.
+    raise NotEvaluable(f"{_GRAD} needs the calls that led to its operands")
 
 
 def _distinct(result: Any, operation: Operation, operands: Sequence[torch.Tensor]) -> Any:

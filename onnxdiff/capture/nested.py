@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 
-def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(tree: Any, path: str = "", _around: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Every leaf in order with its dotted path, such as `1.boxes`. A lone leaf's path is empty."""
     children = _children(tree)
     if children is None:
         yield path, tree
         return
     for key, child in children:
-        yield from leaves(child, f"{path}.{key}" if path else str(key))
+        if id(child) not in _around:
+            yield from leaves(child, f"{path}.{key}" if path else str(key), (*_around, id(tree)))
 
 
 def select(tree: Any, wanted: Callable[[Any], bool]) -> list[Any]:

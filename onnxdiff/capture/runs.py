@@ -1,5 +1,6 @@
 """Run one model several times from the same state, plainly or recorded."""
 
+import copy
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -60,7 +61,7 @@ class Runs:
             return outputs
 
     def plain(self) -> dict[str, np.ndarray]:
-        args, kwargs = self._fresh_arguments()
+        (args, kwargs), _ = self._fresh_arguments()
         try:
             with self._mode():
                 result = self._entry(*args, **kwargs)
@@ -88,9 +89,9 @@ class Runs:
             ledger.declare(tensor, "parameter", name)
         for name, tensor in self.before.constants.items():
             ledger.declare(tensor, "constant", name)
-        for position, tensor in enumerate(older):
+        (args, kwargs), inside_arguments = self._fresh_arguments()
+        for position, tensor in enumerate([*older, *inside_arguments]):
             ledger.add_value(tensor, "constant", f"constant:{position}")
-        args, kwargs = self._fresh_arguments()
         inputs = {
             path: ledger.value_of(tensor) or ledger.add_value(tensor, "input", f"input:{path}")
             for path, tensor in (self._tensors(args) | self._tensors(kwargs)).items()
@@ -130,17 +131,26 @@ class Runs:
 
         return map_leaves(self._model(*args, **kwargs), as_tensor)
 
-    def _fresh_arguments(self) -> Any:
+    def _fresh_arguments(self) -> tuple[Any, list[Tensor]]:
+        """Copies of the arguments, and the tensors inside those that are no containers, such as a key-value cache."""
         converter = self._converter
         copies: dict[int, Tensor] = {}
+        inner: dict[int, Any] = {}
 
         def fresh(leaf: Any) -> Any:
-            if converter.is_tensor(leaf) and id(leaf) not in copies:
-                traits = converter.traits(leaf)
-                copies[id(leaf)] = converter.to_tensor(converter.to_array(leaf), traits.device, traits)
-            return leaf.copy() if isinstance(leaf, np.ndarray) else copies.get(id(leaf), leaf)
+            if converter.is_tensor(leaf):
+                if id(leaf) not in copies:
+                    traits = converter.traits(leaf)
+                    copies[id(leaf)] = converter.to_tensor(converter.to_array(leaf), traits.device, traits)
+                return copies[id(leaf)]
+            try:
+                return leaf if callable(leaf) else copy.deepcopy(leaf, inner)
+            except Exception:
+                # What cannot be copied is shared. If the model changes it, the two runs differ and a remark says so.
+                return leaf
 
-        return map_leaves(self._arguments, fresh)
+        arguments = map_leaves(self._arguments, fresh)
+        return arguments, [each for each in inner.values() if converter.is_tensor(each)]
 
     def _tensors(self, tree: Any) -> dict[str, Tensor]:
         return {path: leaf for path, leaf in leaves(tree) if self._converter.is_tensor(leaf)}

@@ -4,6 +4,7 @@ import random
 import weakref
 from collections import namedtuple
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -72,6 +73,35 @@ def test_the_model_and_its_inputs_are_left_as_they_were(run, layer, x):
     assert capture.tensors[capture.state["seen"]] == 1
     np.testing.assert_allclose(capture.tensors[capture.state["norm.running_mean"]], 0.2 * x.mean(0), rtol=1e-5)
     assert "norm.weight" not in capture.state
+
+
+def test_an_argument_that_the_model_changes_is_copied_for_each_run(run, layer, x):
+    def body(_, x, cache):
+        cache.keys = torch.cat([cache.keys, x])
+        return cache.keys
+
+    cache = SimpleNamespace(keys=x + 1)
+    capture = run(layer(body), x, cache).capture
+    assert (len(capture.calls), capture.remarks, len(cache.keys)) == (1, (), 3)
+
+
+def test_an_attribute_may_contain_itself(run, layer, x):
+    tree = {"children": []}
+    tree["children"].append({"parent": tree, "scale": x + 1})
+    (call,) = run(layer(lambda self, x: x * self.tree["children"][0]["scale"], tree=tree), x).capture.calls
+    assert call.inputs[1] == "tree.children.0.scale"
+
+
+def test_a_gradient_taken_in_the_forward_is_recorded_and_never_replayed_as_zeros(run, layer, x):
+    def body(_, x):
+        return torch.autograd.grad(x.requires_grad_().square().sum(), x, materialize_grads=True)
+
+    recording = run(layer(body), x)
+    capture, call = recording.capture, recording.capture.calls[-1]
+    np.testing.assert_array_equal(capture.tensors[call.outputs[0]], 2 * x)
+    assert capture.values[capture.inputs["0"]].requires_grad
+    with pytest.raises(NotEvaluable, match="calls that led"):
+        recording.replay(call.index, [capture.tensors[name] for name in call.inputs])
 
 
 def test_lazy_layers_keep_the_parameters_that_they_build(run, x):
