@@ -12,6 +12,8 @@ FUNCTION = 16.0
 """Vectorised exp, log, tanh and erf are good to 3.5 ULPs, which is up to 7 units."""
 ARGUMENT = 4.0
 """A function may scale its argument first, as in 2^(x log2 e), and so sees an argument that is slightly off."""
+STRAIGHT = 0.1
+"""Over a longer interval, a periodic function is not bounded by its values at the two ends."""
 HALF_RESULT = 2.0
 """A 16-bit kernel computes in float32 and rounds its result once; twice that leaves a margin."""
 

@@ -97,6 +97,12 @@ class Arithmetic:
         incoming = np.where(room > 0, incoming, np.where(b.radius > 0, np.inf, 0.0))
         return self.result(value, self.units(allowances.ARITHMETIC) * np.abs(value), incoming)
 
+    def reach(self, x: Bounded) -> np.ndarray:
+        """How far the argument that a library function works with may be from x."""
+        if not self.native:
+            return x.radius
+        return x.radius + allowances.ARGUMENT * self.sum_unit * np.where(np.isfinite(x.value), np.abs(x.value), 0.0)
+
     def smooth(
         self,
         function: Function,
@@ -105,10 +111,7 @@ class Arithmetic:
         domain: tuple[float, float] = (-np.inf, np.inf),
     ) -> Bounded:
         """A library function. `inner` is the size of the terms that cancel in its usual formula."""
-        value = function(x.value)
-        reach = x.radius
-        if self.native:
-            reach = reach + allowances.ARGUMENT * self.sum_unit * np.where(np.isfinite(x.value), np.abs(x.value), 0.0)
+        value, reach = function(x.value), self.reach(x)
         own = self.units(allowances.FUNCTION) * np.abs(value)
         if not self.native and x.error is None:
             return self.result(value, own)

@@ -69,7 +69,9 @@ def deviation(a: Bounded, b: Bounded) -> Deviation:
             excused = np.isinf(bound) | _overflows_to(x, y, bound) | _overflows_to(y, x, bound)
             ratio = np.where(excused, 0.0, np.where(np.isnan(ratio), np.inf, ratio))
     outside = np.asarray(ratio > 1)
-    return Deviation(float(ratio.max(initial=0.0)), np.count_nonzero(outside) / max(x.size, 1), x, y, bound, outside)
+    return Deviation(
+        float(ratio.max(initial=0.0)), int(np.count_nonzero(outside)) / max(x.size, 1), x, y, bound, outside
+    )
 
 
 def _overflows_to(finite: np.ndarray, infinite: np.ndarray, bound: np.ndarray) -> np.ndarray:

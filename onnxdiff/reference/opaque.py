@@ -23,12 +23,15 @@ def bound_opaque(run: Run, inputs: Sequence[Bounded], dtypes: Sequence[str]) -> 
         arrays = [np.asarray(x.value).astype(dtype, copy=False) for x, dtype in zip(inputs, dtypes, strict=True)]
         results = [np.array(result) for result in run(arrays)]
         values = [_wide(result) for result in results]
+        narrow = any(_rounds(array) and array.dtype != _wide(array).dtype for array in arrays)
+        wide = [_wide(array) for array in arrays]
+        precise = _attempt(run, wide, values) if narrow else ()
+        # In float64 the response is the function's own. In float32, an unstable kernel would widen its own bound.
+        starts, centres = (wide, precise) if precise else (arrays, results)
         responses = [np.zeros(value.shape) for value in values]
-        for moved in _perturbations(inputs, arrays):
+        for moved in _perturbations(starts, [_reach(x, array) for x, array in zip(inputs, arrays, strict=True)]):
             for index, other in enumerate(_attempt(run, moved, values)):
-                responses[index] = np.maximum(responses[index], gap(_wide(other), values[index]))
-        narrow = any(_rounds(array) and array.dtype.itemsize < 8 for array in arrays)
-        precise = _attempt(run, [_wide(array) for array in arrays], values) if narrow else ()
+                responses[index] = np.maximum(responses[index], gap(_wide(other), _wide(centres[index])))
         unknown = any(x.error is not None and np.isinf(x.error).any() for x in inputs)
         return tuple(
             Bounded(value, np.full(value.shape, np.inf))
@@ -44,12 +47,14 @@ def _rounds(array: np.ndarray) -> bool:
 
 def _wide(array: np.ndarray) -> np.ndarray:
     array = np.asarray(array)
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64) if _rounds(array) else array
+    return (
+        array.astype(np.complex128 if array.dtype.kind == "c" else np.float64, copy=False) if _rounds(array) else array
+    )
 
 
 def _attempt(run: Run, arrays: Sequence[np.ndarray], like: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
     try:
-        results = run(arrays)
+        results = tuple(np.array(result) for result in run(arrays))
     except NotEvaluable:
         return ()
     return results if [np.shape(result) for result in results] == [value.shape for value in like] else ()
@@ -67,9 +72,8 @@ def _reach(x: Bounded, array: np.ndarray) -> np.ndarray | None:
     return reach if reach.any() else None
 
 
-def _perturbations(inputs: Sequence[Bounded], arrays: Sequence[np.ndarray]) -> Iterator[list[np.ndarray]]:
+def _perturbations(arrays: Sequence[np.ndarray], reaches: Sequence[np.ndarray | None]) -> Iterator[list[np.ndarray]]:
     """All elements up, all down, and then at random: a sum responds most to the first, a difference to the last."""
-    reaches = [_reach(x, array) for x, array in zip(inputs, arrays, strict=True)]
     if all(reach is None for reach in reaches):
         return
     random = np.random.default_rng(0)

@@ -71,7 +71,7 @@ def _where(call: Call) -> str:
 
 
 def _value_names(capture: Capture) -> dict[str, str]:
-    """Readable and distinct names. Complex values get none: ONNX Runtime has no such type, and no fragment reads one."""
+    """Readable and distinct names. Complex values get none: ONNX Runtime has no such type."""
     wishes = {name: name for name in capture.values}
     for call in capture.calls:
         wishes |= {name: f"{_label(call)}:{position}" for position, name in enumerate(call.outputs)}

@@ -39,8 +39,8 @@ def _shrink(step: Step) -> Bounded:
 def _wave(function: Function) -> Rule:
     def rule(step: Step) -> Bounded:
         # The two ends of an interval say nothing about a peak between them.
-        y = step.arithmetic.smooth(function, step.x)
-        return Bounded(y.value, np.where(step.x.radius > 0.1, np.maximum(y.radius, step.x.radius), y.radius))
+        y, reach = step.arithmetic.smooth(function, step.x), step.arithmetic.reach(step.x)
+        return Bounded(y.value, np.where(reach > allowances.STRAIGHT, np.maximum(y.radius, reach), y.radius))
 
     return rule
 

@@ -1,0 +1,48 @@
+"""Real kernels and real exporters."""
+
+import importlib
+
+import numpy as np
+import pytest
+
+from onnxdiff.audit.audit import audit_capture
+from onnxdiff.capture.recording import record
+
+RANDOM = np.random.default_rng(0)
+X = RANDOM.standard_normal((2, 8, 12, 12), "f")
+
+
+def network(framework):
+    nn, torch = framework.nn, framework.__name__ == "torch"
+
+    class Network(nn.Module if torch else nn.Layer):
+        def __init__(self):
+            super().__init__()
+            self.conv = (nn.Conv2d if torch else nn.Conv2D)(8, 8, 3, padding=1)
+            self.pool = (nn.AdaptiveAvgPool2d if torch else nn.AdaptiveAvgPool2D)(1)
+            self.norm, self.offset_norm, self.layer_norm = nn.GroupNorm(2, 8), nn.GroupNorm(2, 8), nn.LayerNorm(12)
+
+        def forward(self, x, flat):
+            results = [self.pool(flat), self.offset_norm(x * 0.5 + 300)]
+            for scaled in (x * 1e-7, x, x * 30, x * 1e9):
+                rectified = nn.functional.relu(self.conv(scaled))
+                results += [self.norm(rectified), self.layer_norm(rectified), nn.functional.softmax(scaled, 1)]
+                results += [nn.functional.gelu(scaled), nn.functional.elu(scaled), nn.functional.mish(scaled)]
+            return results
+
+    return Network()
+
+
+@pytest.mark.parametrize(("name", "faults"), [("torch", {}), ("paddle", {"offset_norm": "kernel"})])
+def test_only_the_real_fault_is_found(name, faults, tmp_path):
+    converter = importlib.import_module(f"onnxdiff_{name}").converter
+    with converter.prepare():
+        framework = importlib.import_module(name)
+        (framework.manual_seed if name == "torch" else framework.seed)(0)
+        model = network(framework)
+        with converter.running(model, train=False, device=None) as device:
+            args = [converter.to_tensor(x, device) for x in (X, np.full((1, 2, 224, 224), 0.7, "f"))]
+            recording = record(converter, model, args, {}, device=device, folder=tmp_path)
+            audits = audit_capture(recording.capture, recording.replay)
+    pairs = zip(recording.capture.calls, audits, strict=True)
+    assert {call.place.module: audit.result for call, audit in pairs if audit.result != "clean"} == faults
