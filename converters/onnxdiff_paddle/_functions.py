@@ -16,6 +16,14 @@ from onnxdiff_paddle._static import static_spelling, writes_in_place
 _FROM_DATA = frozenset({"to_tensor", "as_tensor", "asarray", "from_numpy", "tensor", "assign"})
 
 
+@heard_by(None)
+def _detach(operands: Sequence[Any], overrides: Arguments) -> Any:
+    return operands[0].detach() if paddle.in_dynamic_mode() else operands[0]
+
+
+STOP_GRADIENT = Operation("paddle.Tensor.stop_gradient", ("x",), {}, _detach, key="paddle.Tensor.stop_gradient")
+
+
 def describe_function(
     name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], *, exportable: bool
 ) -> tuple[Operation, list[paddle.Tensor]] | None:

@@ -193,3 +193,6 @@ def _wire_recurrent(layer: RNNBase, names: Sequence[str]) -> None:
     weights = [vars(layer)[name] for name in _kernel_order(names)]
     state = layer.create_variable(dtype="uint8") if paddle.in_dynamic_mode() else paddle.full([1], 0, "uint8")
     vars(layer).update(_all_weights=weights, _dropout_state=state)
+    # The kernel keeps what its gradient needs only in train mode, which computes the same if nothing is dropped.
+    if not layer.training and paddle.in_dynamic_mode() and not all(weight.stop_gradient for weight in weights):
+        vars(layer).update(training=True, dropout=0.0)

@@ -14,7 +14,7 @@ import paddle
 from onnxdiff.capture.converter import Listener
 from onnxdiff_paddle import _surface
 from onnxdiff_paddle._ear import current_listener, heard_by
-from onnxdiff_paddle._functions import describe_function
+from onnxdiff_paddle._functions import STOP_GRADIENT, describe_function
 from onnxdiff_paddle._layers import describe_layer
 from onnxdiff_paddle._patches import diverted, replaced
 
@@ -66,6 +66,8 @@ def _install() -> ExitStack:
             if (descriptor := vars(tensor).get(name)) is not None:
                 getter = _call_hook(f"paddle.Tensor.{name}", _getter(descriptor))
                 enter(replaced(tensor, name, property(getter, descriptor.__set__)))
+        flag = vars(tensor)["stop_gradient"]
+        enter(replaced(tensor, "stop_gradient", property(flag.__get__, _stop_gradient_hook(flag.__set__))))
         for names, make_hook in (
             (_surface.ARRAY_READS, partial(_read_hook, "array")),
             (_surface.NUMBER_READS, partial(_read_hook, "number")),
@@ -121,6 +123,19 @@ def _with_arrays_as_tensors(value: Any, neighbour: paddle.Tensor) -> Any:
     return paddle.to_tensor(value, place=neighbour.place) if isinstance(value, np.ndarray) and value.ndim else value
 
 
+def _stop_gradient_hook(set_flag: Function) -> Function:
+    """Setting the flag of a computed tensor cuts its gradient as `detach` does, so it is a call too."""
+
+    def hook(tensor: paddle.Tensor, stop: bool) -> None:
+        listener = current_listener()
+        if listener is None or not stop or tensor.stop_gradient or tensor.is_leaf:
+            set_flag(tensor, stop)
+        else:
+            listener.call(STOP_GRADIENT, [tensor], lambda: set_flag(tensor, stop) or tensor)
+
+    return hook
+
+
 def _leaf_hook(forward: Function) -> Function:
     def hook(layer: paddle.nn.Layer, /, *args: Any, **kwargs: Any) -> Any:
         listener = current_listener()
@@ -159,13 +174,13 @@ def _unheard_hook(method: Function) -> Function:
     return heard_by(None)(method)
 
 
-def _apply_py_layer(py_layer: type, /, *args: Any, **kwargs: Any) -> Any:
+def _apply_py_layer(py_layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     apply = super(paddle.autograd.PyLayer, py_layer).apply
 
     def run(*args: Any, **kwargs: Any) -> Any:
         return apply(*args, **kwargs)
 
     # `apply` takes the arguments of `forward`, less the context.
-    forward = inspect.signature(py_layer.forward)  # type: ignore[attr-defined]
+    forward = inspect.signature(py_layer.forward)
     run.__signature__ = forward.replace(parameters=list(forward.parameters.values())[1:])  # type: ignore[attr-defined]
     return _call_hook(f"{py_layer.__name__}.apply", run, exportable=False)(*args, **kwargs)

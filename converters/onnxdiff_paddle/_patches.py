@@ -1,5 +1,6 @@
 """Two reversible ways to put a hook in front of Paddle's code."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -59,4 +60,5 @@ def _trampoline(cell_count: int) -> CodeType:
     cells = [f"cell{index}" for index in range(cell_count)]
     scope: dict[str, Any] = {}
     exec(compile(_TRAMPOLINE.format(cells=", ".join(cells)), __file__, "exec"), scope)
-    return scope["enclose"](*cells).__code__
+    # Tracebacks then point here, and not at whatever this file has on the template's line numbers.
+    return scope["enclose"](*cells).__code__.replace(co_firstlineno=sys._getframe().f_lineno - 2)

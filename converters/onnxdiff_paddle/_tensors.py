@@ -71,11 +71,11 @@ def _copy(array: np.ndarray, device: str) -> paddle.Tensor:
 
 def _storage_for(array: np.ndarray, like: Traits) -> np.ndarray | None:
     """Flat memory that shows the array through `like`'s strides. None if a plain copy does, or if no memory can."""
-    if array.shape != like.shape or not array.size or not array.ndim or min(like.strides) < 0:
+    if array.shape != like.shape or not array.size or not array.ndim:
         return None
     if not like.offset and like.strides == tuple(int(np.prod(like.shape[axis + 1 :])) for axis in range(array.ndim)):
         return None
-    last = like.offset + sum((size - 1) * stride for size, stride in zip(like.shape, like.strides, strict=True))
+    last = like.offset + sum((size - 1) * max(stride, 0) for size, stride in zip(like.shape, like.strides, strict=True))
     storage = np.zeros(last + 1, array.dtype)
     byte_strides = [stride * array.itemsize for stride in like.strides]
     view = np.lib.stride_tricks.as_strided(storage[like.offset :], like.shape, byte_strides)
