@@ -116,7 +116,7 @@ class _Scope:
             dtype = protos.numpy_type(given["to"]).name
         elif op == "ConstantOfShape" and "value" in given:
             dtype = given["value"].dtype.name
-        operands = [self.values.get(name) for name in node.input]
+        operands = [self.values[name] if name else None for name in node.input]
         if op not in _TAKE_HUGE_OPERANDS:
             operands = [x.widened() if isinstance(x, Bounded) else x for x in operands]
         arithmetic = Arithmetic(dtype if is_float(dtype) else "float32", self.native)
