@@ -35,7 +35,7 @@ def print_report(report: Report, *, every_region: bool = False) -> None:
     if sys.stdout.isatty():
         console = Console(highlight=False)
         for line in _lines(report, every_region):
-            console.print(Padding.indent(line.text, line.indent))
+            console.print(Padding.indent(line.text, line.indent) if line.indent else line.text)
         return
     try:
         print(to_text(report, every_region=every_region), flush=True)

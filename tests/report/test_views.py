@@ -81,7 +81,7 @@ def test_users_text_stays_text(terminal, monkeypatch):
     monkeypatch.setattr(sys, "stdout", stream)
     finding = replace(FINDING, message="x[/bold] :smile: 卷积", a=replace(A, module="[red]\x1b[2J\n"))
     print_report(replace(REPORT, findings=(finding,)), every_region=True)
-    assert "x[/bold] :smile: 卷积" in stream.getvalue()
+    assert "x[/bold] :smile: 卷积" in stream.getvalue() and "\n\n" in stream.getvalue()
     assert r"[red]\x1b[2J\n" in stream.getvalue() and "\x1b[2J" not in stream.getvalue()
 
 
