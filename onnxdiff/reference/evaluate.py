@@ -106,6 +106,8 @@ class _Scope:
 
     def _by_rule(self, node: onnx.NodeProto, given: dict[str, Any]) -> None:
         op = node.op_type
+        if op == "CastLike":
+            op, given = "Cast", {"to": protos.element_type(self.dtypes[node.input[1]])}
         if node.domain or op not in RULES or self.fragment.opset < _FIRST_OPSET_WITH_RULES:
             raise NoRule
         declared = [self.dtypes[name] for name in node.input if name]

@@ -29,7 +29,8 @@ def save_whole_graph(capture: Capture, path: Path) -> None:
     opset = max([OPSET, *(call.fragment.opset for call in capture.calls if call.fragment)])
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid(_DOMAIN, 1)]
     model = onnx.ModelProto(ir_version=IR_VERSION, producer_name="onnxdiff", doc_string=_DOC, opset_import=opsets)
-    graph, arrays, functions = model.graph, {}, {}
+    graph, functions = model.graph, {}
+    arrays: dict[str, np.ndarray] = {}
     graph.name = capture.environment.get("framework", "model")
     for call in capture.calls:
         if (body := _body(capture, call, opset)) is not None:

@@ -68,7 +68,10 @@ def _binary(floats: Callable[[Arithmetic, Bounded, Bounded], Bounded], integers:
 
 
 def _power(arithmetic: Arithmetic, base: Bounded, exponent: Bounded) -> Bounded:
-    y = arithmetic.smooth(lambda x: np.asarray(x**exponent.value), base)
+    def raised(x: np.ndarray) -> np.ndarray:
+        return np.power(x, exponent.value)
+
+    y = arithmetic.smooth(raised, base)
     # A general power is exp(exponent·log(base)), whose product is rounded.
     slack = exponent.radius + arithmetic.native * arithmetic.sum_unit * np.abs(exponent.value)
     logarithm = np.abs(np.log(np.where(base.value == 0, 1.0, np.abs(base.value))))
