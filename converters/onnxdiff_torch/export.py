@@ -95,6 +95,10 @@ def _export_together(examples: Sequence[Example]) -> list[onnx.ModelProto | str]
     program = torch.export.export(_Program(examples, refusals).eval(), inputs, strict=False)
     if len(refusals) == len(examples):
         return list(refusals.values())
+    if refusals:
+        # A call that failed in the trace leaves its nodes behind, and they would fail again in the next stage.
+        program.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
+        program.graph_module.recompile()
     exported = torch.onnx.export(program, dynamo=True, optimize=False, opset_version=OPSET, verbose=False)
     assert exported is not None
     model = exported.model_proto

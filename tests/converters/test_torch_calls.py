@@ -1,6 +1,7 @@
 import inspect
 import json
 import threading
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -44,7 +45,7 @@ class Medley(nn.Module):
         y = self.pool(self.norm(self.conv(x)).relu_()).view(2, 2, 4)
         y = checkpoint(self.kept, self.encoder(self.lstm(y)[0]), use_reentrant=True)
         z = torch.empty(2, 2, 4)
-        z[0] = y[1].data
+        z[:] = y[1].data
         return [
             Squash.apply(y, 3),
             (1 - z.mT) ** 2,
@@ -62,7 +63,13 @@ class Medley(nn.Module):
 
 
 @pytest.fixture(scope="module")
-def recording(tmp_path_factory):
+def exporter_runs():
+    with mock.patch("torch.onnx.export", wraps=torch.onnx.export) as export:
+        yield export
+
+
+@pytest.fixture(scope="module")
+def recording(tmp_path_factory, exporter_runs):
     folder = tmp_path_factory.mktemp("torch")
     torch.manual_seed(0)
     model = Medley()
@@ -95,7 +102,8 @@ def test_every_fragment_gives_the_recorded_values(recording):
                 np.testing.assert_allclose(result, recorded, atol=1e-5, err_msg=str(call.place))
 
 
-def test_calls_that_do_not_export_leave_the_others_alone(recording):
+def test_calls_that_do_not_export_leave_the_others_alone(recording, exporter_runs):
+    assert exporter_runs.call_count == 1
     opaque = {call.place.op: call.opaque_reason for call in recording.capture.calls if call.fragment is None}
     assert opaque.keys() == {"Squash.apply", "torch.Tensor.median", "torch.fft.rfft", "torch.ops.tests.untraceable"}
     assert "no translation" in opaque["torch.Tensor.median"]
