@@ -68,10 +68,7 @@ def _binary(floats: Callable[[Arithmetic, Bounded, Bounded], Bounded], integers:
 
 
 def _power(arithmetic: Arithmetic, base: Bounded, exponent: Bounded) -> Bounded:
-    def raised(x: np.ndarray) -> np.ndarray:
-        return np.power(x, exponent.value)
-
-    y = arithmetic.smooth(raised, base)
+    y = arithmetic.smooth(lambda x: np.power(x, exponent.value), base)
     # A general power is exp(exponent·log(base)), whose product is rounded.
     slack = exponent.radius + arithmetic.native * arithmetic.sum_unit * np.abs(exponent.value)
     logarithm = np.abs(np.log(np.where(base.value == 0, 1.0, np.abs(base.value))))
@@ -85,7 +82,9 @@ def _leaky(arithmetic: Arithmetic, x: Bounded, slope: Bounded) -> Bounded:
 
 
 def _elu(arithmetic: Arithmetic, x: Bounded, alpha: Bounded) -> Bounded:
-    curved = arithmetic.smooth(lambda v: np.where(v > 0, v, np.expm1(v)), x, inner=1.0 * (x.value <= 0))
+    curved = arithmetic.smooth(
+        lambda v: np.maximum(v, 0.0) + np.expm1(np.minimum(v, 0.0)), x, inner=1.0 * (x.value <= 0)
+    )
     return _leaky(arithmetic, curved, alpha)
 
 
