@@ -58,6 +58,10 @@ class Outcome:
         return self.deviation is not None and self.deviation.agrees
 
     @property
+    def evidence(self) -> str | None:
+        return self.deviation.describe() if self.deviation else None
+
+    @property
     def relative(self) -> float:
         if self.deviation is None or (self.deviation.excess == np.inf and not self.deviation.relative):
             return np.inf

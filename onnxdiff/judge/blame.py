@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxdiff.capture.records import Call
+from onnxdiff.capture.records import Call, Place
 from onnxdiff.judge.bench import SIDES, Bench
 from onnxdiff.match.alignment import align
 from onnxdiff.match.graph import alike
@@ -62,10 +62,15 @@ class Lineup:
 
 
 def line_up(bench: Bench, region: Region, cleared: Container[tuple[SideName, int]] = ()) -> Lineup:
-    """Calls that only move elements count when there are no others. So do calls that an agreeing region clears."""
+    """Calls that only move elements count only when there are no others, as do calls that an agreeing region clears."""
     computing = {side: bench.computing(region, side) for side in SIDES}
     only_moves = not any(computing.values())
-    listed = {side: list(region.cone(side).calls) for side in SIDES} if only_moves else computing
+    # A call that moves nothing, as dropout does in eval mode, still has its twin where the other side's computes.
+    wanted = {label(call.place.op) for calls in computing.values() for call in calls}
+    listed = {
+        side: [call for call in region.cone(side).calls if only_moves or label(call.place.op) in wanted]
+        for side in SIDES
+    }
     doubtful = {side: [call for call in listed[side] if (side, call.index) not in cleared] for side in SIDES}
     calls_a, calls_b = (tuple((doubtful if any(doubtful.values()) else listed)[side]) for side in SIDES)
 
@@ -74,6 +79,10 @@ def line_up(bench: Bench, region: Region, cleared: Container[tuple[SideName, int
 
     pairs = align(len(calls_a), len(calls_b), scores)
     return Lineup(calls_a, calls_b, tuple(_twins(bench, calls_a[i], calls_b[j]) for i, j in pairs), only_moves)
+
+
+def place_of(call: Call | None) -> Place | None:
+    return call.place if call else None
 
 
 def permutes(call: Call) -> bool:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from onnxdiff.capture.records import Call, Place
 from onnxdiff.judge.bench import SIDES, Bench, Outcome, opposite
-from onnxdiff.judge.blame import Lineup, Twins, permutes
+from onnxdiff.judge.blame import Lineup, Twins, permutes, place_of
 from onnxdiff.judge.fixes import Fix, suggested_fixes
 from onnxdiff.match.outputs import output_name
 from onnxdiff.match.regions import Region
@@ -31,9 +31,9 @@ def definition_finding(bench: Bench, region: Region, lineup: Lineup, outcome: Ou
     kind = f"{message} {advice}"
     if outcome.deviation is None:
         message += f" The results differ in shape: {list(outcome.shapes[0])} against {list(outcome.shapes[1])}."
-    places = {side: call and call.place for side, call in calls.items()}
+    places = {side: place_of(call) for side, call in calls.items()}
     if not any(places.values()):
-        places = {side: _maker(bench, region, side) for side in SIDES}
+        places = _readers(bench, region)
     return Finding(
         "definition" if any(places.values()) else "unexplained",
         message + _branch_remark(bench, lineup),
@@ -41,10 +41,31 @@ def definition_finding(bench: Bench, region: Region, lineup: Lineup, outcome: Ou
         places["b"],
         fix=advice,
         verified=fix is not None,
-        evidence=outcome.deviation and outcome.deviation.describe(),
+        evidence=outcome.evidence,
         kind=kind,
         region=region.index,
     )
+
+
+def wiring_finding(bench: Bench, region: Region, outcome: Outcome) -> Finding:
+    """The calls are right, but one of them is handed another tensor than its twin."""
+    a, b = (_source_name(bench, region, side) for side in SIDES)
+    verb = "returns" if region.output is not None else "passes on"
+    places = _readers(bench, region)
+    return Finding(
+        "definition",
+        sentence(f"{bench.name('a')} {verb} {a}, where {bench.name('b')} {verb} {b}."),
+        places["a"],
+        places["b"],
+        fix="Check which tensor is used here.",
+        evidence=outcome.evidence,
+        region=region.index,
+    )
+
+
+def has_other_sources(bench: Bench, region: Region) -> bool:
+    a, b = ({bench.regions[index].b.output for index in region.cone(side).feeds.values()} for side in SIDES)
+    return a != b
 
 
 def layout_finding(bench: Bench, region: Region, origin: Region, outcome: Outcome) -> Finding:
@@ -59,7 +80,7 @@ def layout_finding(bench: Bench, region: Region, origin: Region, outcome: Outcom
         places["a"],
         places["b"],
         fix="Reorder the axes alike on both sides, or transpose back before the values are flattened or mixed.",
-        evidence=outcome.deviation and outcome.deviation.describe(),
+        evidence=outcome.evidence,
         region=region.index,
     )
 
@@ -104,7 +125,7 @@ def _differing_calls(bench: Bench, region: Region, lineup: Lineup) -> tuple[str,
     a, b = bench.name("a"), bench.name("b")
     only = {side: lineup.unmatched(side) for side in SIDES}
     if not (lineup.calls_a or lineup.calls_b):
-        return _differing_sources(bench, region)
+        return "The two sides use tensors that differ, and no call of theirs accounts for it.", "Check these tensors."
     if lineup.only_moves and all(map(lineup.calls, SIDES)):
         return (
             sentence(
@@ -130,7 +151,7 @@ def _differing_calls(bench: Bench, region: Region, lineup: Lineup) -> tuple[str,
     names = listed(only[side])
     return (
         f"Only {bench.name(side)} calls {names} here.",
-        f"Remove {names} from {a}, or add it to {b}." if side == "a" else f"Add {names} to {a}, or remove it from {b}.",
+        f"Remove {names} from {a}, or call it in {b} too." if side == "a" else f"Call {names} in {a} too.",
     )
 
 
@@ -156,8 +177,7 @@ def _differing_operands(bench: Bench, region: Region, lineup: Lineup) -> tuple[s
             return f"The layers' weights differ in shape: {shapes}.", "Give both layers the same sizes."
     if twins.a.fragment is None and twins.b.fragment is None:
         return f"The two sides' {name} give other results on the same input.", "Compare the two implementations."
-    sources = [[bench.regions[index].b.output for index in region.cone(side).feeds.values()] for side in SIDES]
-    if set(sources[0]) != set(sources[1]):
+    if has_other_sources(bench, region):
         return f"Both sides call {name}, but on different values.", "Check which tensors are passed to it."
     return (
         f"Both sides call {name} and get other results on the same input.",
@@ -165,17 +185,22 @@ def _differing_operands(bench: Bench, region: Region, lineup: Lineup) -> tuple[s
     )
 
 
-def _differing_sources(bench: Bench, region: Region) -> tuple[str, str]:
-    what = "return" if region.output is not None else "go on with"
-    if region.a.feeds and region.a.feeds.values() != region.b.feeds.values() and len(region.sources) > 1:
-        return f"The two sides {what} different values: the results of these calls.", "Check which tensor is passed on."
-    return f"The two sides {what} tensors that differ, and no call of theirs accounts for it.", "Check these tensors."
+def _source_name(bench: Bench, region: Region, side: SideName) -> str:
+    graph, cone = bench.graphs[side], region.cone(side)
+    value = next((value for _, value in cone.feeds), cone.output)
+    if call := graph.producer.get(value):
+        return f"the result of {short_name(call.place.op)} at {location(call.place)}"
+    return f"the {graph.capture.values[value].kind} {value.removeprefix('input:')}"
 
 
-def _maker(bench: Bench, region: Region, side: SideName) -> Place | None:
-    graph, value = bench.graphs[side], region.cone(side).output
-    call = graph.producer.get(value) or next(iter(graph.consumers[value]), None)
-    return call.place if call else None
+def _readers(bench: Bench, region: Region) -> dict[SideName, Place | None]:
+    """The calls that take the region's value. At the output there are none, and the calls that made it stand in."""
+    places: dict[SideName, Place | None] = {}
+    for side in SIDES:
+        value = region.cone(side).output
+        later = (call for index in bench.readers[region.index] for call in bench.regions[index].cone(side).calls)
+        places[side] = place_of(next((c for c in later if value in c.inputs), bench.graphs[side].producer.get(value)))
+    return places
 
 
 def _branch_remark(bench: Bench, lineup: Lineup) -> str:

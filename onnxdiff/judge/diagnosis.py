@@ -5,9 +5,10 @@ from dataclasses import replace
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.bench import SIDES, Bench, Outcome, Setup
 from onnxdiff.judge.blame import layout_origin, line_up
-from onnxdiff.judge.definitions import definition_finding, layout_finding
+from onnxdiff.judge.definitions import definition_finding, has_other_sources, layout_finding, wiring_finding
 from onnxdiff.judge.fixes import Fix, find_fix
 from onnxdiff.judge.kernels import always_wrong_kernel, kernel_finding, off_calls, shows_natively
+from onnxdiff.judge.masks import inverted_mask_finding
 from onnxdiff.judge.weight_changes import WeightChanges
 from onnxdiff.judge.weights import weights_finding
 from onnxdiff.match.regions import Region
@@ -34,9 +35,13 @@ class Diagnosis:
             if with_same_weights.agrees:
                 return weights_finding(self._changes, region, unequal, outcome)
             outcome = with_same_weights
+        lineup = line_up(bench, region, self._cleared)
+        if lineup.only_moves and has_other_sources(bench, region):
+            return wiring_finding(bench, region, outcome)
         if origin := layout_origin(bench, region):
             return layout_finding(bench, region, origin, outcome)
-        lineup = line_up(bench, region, self._cleared)
+        if mask := inverted_mask_finding(bench, region, lineup, outcome, setup):
+            return mask
         fix = find_fix(bench, region, lineup, outcome, setup)
         if fix and _is_readout_rounding(fix):
             return None
@@ -67,7 +72,7 @@ class Diagnosis:
         except NotEvaluable:
             return None
         fix = find_fix(self._bench, region, lineup, outcome, setup)
-        return fix and definition_finding(self._bench, region, lineup, outcome, fix)
+        return definition_finding(self._bench, region, lineup, outcome, fix) if fix else None
 
     def _confirmed(self, region: Region, setup: Setup) -> Outcome:
         if all(self._bench.sides[side].replay for side in SIDES):

@@ -6,7 +6,7 @@ import numpy as np
 
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.bench import SIDES, Bench, Setup
-from onnxdiff.judge.blame import line_up
+from onnxdiff.judge.blame import line_up, place_of
 from onnxdiff.match.likeness import real
 from onnxdiff.match.outputs import output_name
 from onnxdiff.match.regions import Region
@@ -104,8 +104,8 @@ def amplifier_note(bench: Bench, region: Region, drifts: Mapping[int, float | No
         "rounding",
         f"Rounding {grows} {short_name(op)}, to {drifts[region.index]:.2g} of the values' size: {how}. "
         "On equal input the two sides agree.",
-        a and a.place,
-        b and b.place,
+        place_of(a),
+        place_of(b),
         region=region.index,
     )
 

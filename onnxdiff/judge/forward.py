@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge import drift
 from onnxdiff.judge.bench import SIDES, Bench, Setup
-from onnxdiff.judge.blame import line_up
+from onnxdiff.judge.blame import line_up, place_of
 from onnxdiff.judge.consolidation import consolidate, distinct
 from onnxdiff.judge.diagnosis import Diagnosis
 from onnxdiff.judge.ignoring import is_ignored
@@ -15,12 +15,12 @@ from onnxdiff.judge.latent import idle_notes, latent_notes
 from onnxdiff.judge.merging import cancelling
 from onnxdiff.judge.nonfinite import nonfinite_notes, one_sided
 from onnxdiff.judge.randomness import distribution_finding, draws_freely, dropout_finding
+from onnxdiff.judge.screening import is_identical
 from onnxdiff.judge.weight_changes import WeightChanges
 from onnxdiff.judge.weights import independent_start, weights_finding
 from onnxdiff.match.regions import Region
+from onnxdiff.reference.allowances import MOSTLY
 from onnxdiff.report.model import Finding, RegionResult, SideName
-
-_MOST_VACUOUS = 0.5  # of a region's elements; beyond that its agreement says too little
 
 
 @dataclass
@@ -55,7 +55,7 @@ def judge_forward(bench: Bench, ignore: Sequence[str], progress: Callable[[str],
     setup = Setup(borrow=independent is not None)
     rulings = Rulings()
     for region in bench.regions:
-        progress(f"Judging region {region.index + 1} of {len(bench.regions)}")
+        progress(f"Judging the regions: {region.index / len(bench.regions):.0%}")
         _evaluate(bench, region, setup, ignore, rulings)
     progress("Looking for causes")
     _diagnose(bench, changes, setup, rulings)
@@ -97,10 +97,12 @@ def _evaluate(bench: Bench, region: Region, setup: Setup, ignore: Sequence[str],
     try:
         if draws_freely(region):
             finding = distribution_finding(bench, region)
+        elif is_identical(bench, region, setup):
+            finding, rulings.agreeing[region.index], rulings.excess[region.index] = None, True, 0.0
         else:
             finding = dropout_finding(bench, region)
             outcome = bench.compare(region, setup)
-            if outcome.agrees and outcome.deviation and outcome.deviation.vacuous > _MOST_VACUOUS:
+            if outcome.agrees and outcome.deviation and outcome.deviation.vacuous > MOSTLY:
                 raise NotEvaluable("rounding alone could change its result entirely")
             rulings.agreeing[region.index] = outcome.agrees
             if outcome.deviation:
@@ -167,7 +169,7 @@ def _silent_differences(
     for group in rulings.merged:
         a, b = line_up(bench, bench.regions[min(group)]).suspects()
         message = "The two sides differ here, but the calls after it cancel the difference, at least on this input."
-        yield Finding("definition", message, a and a.place, b and b.place, kind="cancelled", region=min(group))
+        yield Finding("definition", message, place_of(a), place_of(b), kind="cancelled", region=min(group))
 
 
 def _result(region: Region, rulings: Rulings, gap: float | None) -> RegionResult:

@@ -7,7 +7,7 @@ from onnxdiff.audit.result import Audit
 from onnxdiff.capture.records import Call
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.bench import SIDES, Bench, Setup, opposite
-from onnxdiff.judge.blame import Lineup, line_up
+from onnxdiff.judge.blame import Lineup, line_up, place_of
 from onnxdiff.judge.definitions import sentence
 from onnxdiff.match.regions import Region
 from onnxdiff.report.model import Finding, SideName
@@ -38,7 +38,7 @@ def kernel_finding(bench: Bench, region: Region, side: SideName, call: Call) -> 
     lineup = line_up(bench, region)
     twin = next((getattr(t, opposite(side)) for t in lineup.twins if getattr(t, side) is call), None)
     other = twin or next(iter(reversed(lineup.calls(opposite(side)))), None)
-    places = {side: call.place, opposite(side): other and other.place}
+    places = {side: call.place, opposite(side): place_of(other)}
     message, fix = audit_words(bench.name(side), call, audit)
     both = len({found for found, _ in off_calls(bench, region)}) > 1
     return Finding(

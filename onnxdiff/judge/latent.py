@@ -7,12 +7,12 @@ import numpy as np
 
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.bench import SIDES, Bench, Setup
-from onnxdiff.judge.blame import Lineup, line_up
+from onnxdiff.judge.blame import Lineup, line_up, place_of
 from onnxdiff.judge.definitions import differing_arguments, listed
 from onnxdiff.match.likeness import real
 from onnxdiff.match.regions import Region
 from onnxdiff.report.model import Finding
-from onnxdiff.vocabulary.operations import short_name
+from onnxdiff.vocabulary.operations import family, short_name
 
 _SCALES = (1.0, 30.0, 1e-3)
 _LEAST_TELLING_SIZE = 8  # fewer values than this may well be all zero, or all equal, in an ordinary input
@@ -31,7 +31,7 @@ def latent_notes(bench: Bench, agreeing: Sequence[Region], setup: Setup) -> Iter
         if scales[key]:
             a, b = lineup.suspects()
             message = f"{_contrast(bench, lineup)} This input does not show it, but values of about {scales[key]:g} do."
-            yield Finding("definition", message, a and a.place, b and b.place, kind=message, region=region.index)
+            yield Finding("definition", message, place_of(a), place_of(b), kind=message, region=region.index)
 
 
 def idle_notes(bench: Bench) -> Iterator[Finding]:
@@ -50,12 +50,11 @@ def idle_notes(bench: Bench) -> Iterator[Finding]:
     for region in bench.regions:
         calls = bench.computing(region, "b")
         sources = [bench.regions[index] for index in region.sources]
-        if calls and sources and _is_dead(bench, region) and not any(_is_dead(bench, source) for source in sources):
+        activates = calls and family(calls[-1].place.op) == "activation"
+        if activates and _is_dead(bench, region) and not any(_is_dead(bench, source) for source in sources):
             a, b = line_up(bench, region).suspects()
-            message = (
-                f"{short_name(calls[-1].place.op)} gives only zeros on this input: a fault near it would not show."
-            )
-            yield Finding("unexplained", message, a and a.place, b and b.place, fix=fix, kind="dead activations")
+            message = f"{short_name(calls[-1].place.op)} gives only zeros here, so a fault near it would not show."
+            yield Finding("unexplained", message, place_of(a), place_of(b), fix=fix, kind="dead activations")
 
 
 def _is_dead(bench: Bench, region: Region) -> bool:

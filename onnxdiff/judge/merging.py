@@ -7,8 +7,6 @@ from dataclasses import replace
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.bench import SIDES, Bench, Setup
 from onnxdiff.match.regions import Region
-from onnxdiff.reference.bounded import Bounded
-from onnxdiff.report.model import SideName
 
 _MOST_REGIONS = 12
 _EXACT = 1e-12  # what float64 leaves of a difference that cancels
@@ -22,7 +20,7 @@ def cancelling(bench: Bench, start: Region, agreeing: Mapping[int, bool], setup:
     difference must collapse within one region. Unless a second difference makes up for it, it must vanish outright,
     so that a faulty branch which is merely scaled down stays a fault.
     """
-    carried: dict[tuple[SideName, int], Bounded] = {}
+    carried = dict(setup.carried)
     gaps: dict[int, float] = {}
     merged: set[int] = set()
     waiting = [start.index]

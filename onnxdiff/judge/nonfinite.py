@@ -6,6 +6,7 @@ import numpy as np
 
 from onnxdiff.capture.records import Call, Capture
 from onnxdiff.judge.bench import SIDES, Bench
+from onnxdiff.judge.blame import place_of
 from onnxdiff.judge.definitions import sentence
 from onnxdiff.match.graph import Graph
 from onnxdiff.match.likeness import real
@@ -25,7 +26,7 @@ def nonfinite_notes(bench: Bench) -> Iterator[Finding]:
             else:
                 kind = bench.sides[side].capture.values[value].kind
                 message = f"{bench.name(side)}'s {kind} {value} holds the {what} that reaches the output."
-            places = {side: call and call.place}
+            places = {side: place_of(call)}
             yield Finding("unexplained", sentence(message), places.get("a"), places.get("b"), side=side)
 
 

@@ -25,7 +25,7 @@ def weights_finding(
         pairs[0].b.call.place,
         side=sides.pop() if len(sides) == 1 else None,
         fix=" ".join(dict.fromkeys(change.fix for change in found)),
-        evidence=outcome.deviation.describe() if outcome and outcome.deviation else None,
+        evidence=outcome.evidence if outcome else None,
         kind=" ".join(sorted({change.kind for change in found})),
         region=region.index,
     )

@@ -64,7 +64,8 @@ def _operands(graph: Graph, call: Call, uses: Mapping[int, list[Use]], trails: M
     if operation not in COMMUTATIVE:
         return list(call.inputs)
     # (a + b) + c and a + (c + b) are one sum of three terms. The partial sums follow their terms.
-    terms, partial = [], []
+    terms: list[str] = []
+    partial: list[str] = []
     waiting = list(reversed(call.inputs))
     while waiting and len(partial) < 16:
         value = waiting.pop()

@@ -19,6 +19,7 @@ from onnxdiff.match.graph import Graph, alike
 from onnxdiff.match.layout import Layout, natural_layouts, possible_layouts
 from onnxdiff.match.likeness import is_uniform, near, nearest
 from onnxdiff.match.links import Frontier
+from onnxdiff.match.shadow import Shadow
 from onnxdiff.match.state import Matching
 from onnxdiff.vocabulary.operations import COMMUTATIVE, family, label
 
@@ -131,7 +132,7 @@ class Repair:
     def _operand_layout(self, reader: Call, a: str, b: str) -> Layout | None:
         array, other = self._matching.shadow.read(reader.index, a), self._b.graph.capture.tensors[b]
         likeness = None if array is None else near(array, other, natural_layouts(array.shape, other.shape))
-        return likeness and likeness.layout
+        return likeness.layout if likeness else None
 
     def _join(self, a: Call, b: Call, *, reshaping: bool = True) -> bool:
         links = self._matching.links
@@ -227,10 +228,24 @@ class Repair:
             if value not in changed or value in matching.links.a.by_value or (a, b, value) in matching.confirmed:
                 continue
             array = supposed.read(None, value)
-            if array is not None and not is_uniform(array) and any(matching.lookup.equal(array, expected)):
+            if array is None or is_uniform(array):
+                continue
+            for equal, _ in matching.lookup.equal(array, expected):
                 matching.confirmed.add((a, b, value))
-                matching.force(a, b, layout, matching.links.a.cone(value).calls)
+                if not self._try_closer(supposed, value, equal):
+                    matching.force(a, b, layout, matching.links.a.cone(value).calls)
                 return True
+        return False
+
+    def _try_closer(self, supposed: Shadow, a: str, b: str) -> bool:
+        """Results can be equal by accident, as a normalisation's are for any scale. Their operands then are not."""
+        call_a, call_b = self._a.graph.producer[a], self._b.graph.producer[b]
+        if not alike(call_a, call_b) or label(call_a.place.op) in COMMUTATIVE:
+            return False
+        for x, y in zip(self._a.graph.data_inputs(call_a)[:1], self._b.graph.data_inputs(call_b), strict=False):
+            array, other = supposed.read(call_a.index, x), self._b.graph.capture.tensors[y]
+            if array is not None and not near(array, other, possible_layouts(array.shape, other.shape)):
+                return any(self._try(x, y, layout) for layout in self._layouts(x, y))
         return False
 
     def _join_anchors(self) -> bool:

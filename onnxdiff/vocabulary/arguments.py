@@ -79,28 +79,9 @@ EXPLANATIONS = {
 }
 
 # These change how a result is stored or labelled, or are judged in another phase.
-UNTELLING = frozenset(
-    [
-        "cudnn_enable",
-        "cudnn_enabled",
-        "data_format",
-        "data_layout",
-        "device",
-        "dtype",
-        "inplace",
-        "memory_format",
-        "momentum",
-        "name",
-        "need_weights",
-        "non_blocking",
-        "out",
-        "requires_grad",
-        "return_indices",
-        "return_mask",
-        "sparse",
-        "use_cudnn",
-    ]
-)
+_PLACEMENT = ("data_format", "data_layout", "device", "dtype", "inplace", "memory_format", "non_blocking", "out")
+_EXTRAS = ("cudnn_enable", "cudnn_enabled", "name", "need_weights", "return_indices", "return_mask", "use_cudnn")
+UNTELLING = frozenset({*_PLACEMENT, *_EXTRAS, "momentum", "requires_grad", "sparse"})
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,97 @@
+"""Random pairs of small networks, half of them with one planted fault.
+
+Run as a script, it measures the rates of false alarms, misses and wrong places: `python networks.py 300`.
+"""
+
+import sys
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from blocks import BLOCKS, SHAPE
+from kits import PADDLE, TORCH
+
+import onnxdiff
+
+
+@dataclass(frozen=True)
+class Pair:
+    seed: int
+    kinds: tuple
+    spellings: tuple
+    paddle_first: bool
+    sync: bool
+    faulty: int | None = None
+    fault: str | None = None
+    fault_in: int = 0
+
+    def model(self, side):
+        kit = PADDLE if self.paddle_first == (side == 0) else TORCH
+        owner = "other" if self.sync and side == 0 else "shared"
+        blocks = [
+            BLOCKS[kind].build(
+                kit,
+                _name(owner, self.seed, index),
+                self.spellings[side][index],
+                self.fault if (index, side) == (self.faulty, self.fault_in) else None,
+            )
+            for index, kind in enumerate(self.kinds)
+        ]
+        return kit.nn.Sequential(*blocks)
+
+
+def _name(owner, seed, index):
+    """Both owners' names have sums of one parity, since a block may pick its kind of layer by that."""
+    return f"{owner * 2}.{seed}.{index}"
+
+
+def draw(seed):
+    """Odd seeds carry a fault."""
+    random = np.random.default_rng(seed)
+    kinds = tuple(map(str, random.choice(sorted(BLOCKS), random.integers(3, 8))))
+    spellings = tuple(tuple(map(int, random.integers(6, size=len(kinds)))) for _ in range(2))
+    paddle_first, sync = random.random() < 0.7, random.random() < 0.4
+    faults = [
+        (index, fault)
+        for index, kind in enumerate(kinds)
+        for fault in BLOCKS[kind].definition_faults + (() if sync else BLOCKS[kind].weight_faults)
+    ]
+    if seed % 2 == 0 or not faults:
+        return Pair(seed, kinds, spellings, paddle_first, sync)
+    return Pair(
+        seed, kinds, spellings, paddle_first, sync, *faults[random.integers(len(faults))], int(random.integers(2))
+    )
+
+
+def run(pair):
+    x = np.random.default_rng(pair.seed).standard_normal(SHAPE).astype("float32")
+    return onnxdiff.compare(pair.model(0), pair.model(1), x, sync_weights=pair.sync)
+
+
+def mistake(pair, report):
+    if pair.fault is None:
+        return None if report.verdict == "match" and not report.coverage.not_judged else "false alarm"
+    if not report.findings:
+        return "miss"
+    cause = "weights" if pair.fault in BLOCKS[pair.kinds[pair.faulty]].weight_faults else "definition"
+    there = [
+        finding
+        for finding in report.findings
+        if finding.cause == cause
+        and any(place and place.module.split(".")[0] == str(pair.faulty) for place in (finding.a, finding.b))
+    ]
+    if not there:
+        return "wrong place"
+    return None if len(report.findings) == (2 if pair.fault == "swapped" else 1) else "false alarm"
+
+
+if __name__ == "__main__":
+    pairs = [draw(seed) for seed in range(int(sys.argv[1]))]
+    mistakes = Counter()
+    for pair in pairs:
+        report = run(pair)
+        if found := mistake(pair, report):
+            mistakes[found] += 1
+            print(found, pair, report, sep="\n", flush=True)
+    print(f"{len(pairs)} pairs, {sum(pair.fault is not None for pair in pairs)} with a fault")
+    print(*(f"{kind}: {mistakes[kind]}" for kind in ("false alarm", "miss", "wrong place")), sep="\n")
