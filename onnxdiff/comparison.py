@@ -1,13 +1,12 @@
 """The pipeline of `compare`: capture, audit, match, judge, report."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 from onnxdiff.audit.audited import Audited
 from onnxdiff.capture.records import Capture
+from onnxdiff.errors import OnnxdiffError
 from onnxdiff.judge.bench import SIDES, Bench
 from onnxdiff.judge.forward import judge_forward
 from onnxdiff.match.graph import Graph
@@ -19,9 +18,10 @@ from onnxdiff.match.weights import Pairing, pair_weights
 from onnxdiff.reference.whole_graph import save_whole_graph
 from onnxdiff.report.assembly import assemble
 from onnxdiff.report.model import Report, SideName
-from onnxdiff.sides.side import Side
-
-T = TypeVar("T")
+from onnxdiff.sides.mode import EVAL_ONLY, LOSS, Mode
+from onnxdiff.sides.side import Side, both
+from onnxdiff.training.phases import judge_training
+from onnxdiff.training.second_order import takes_gradient, without_repeated_uses
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Options:
     ignore: tuple[str, ...] = ()
     save_onnx: Path | None = None
     save_weights: Path | None = None
+    mode: Mode = EVAL_ONLY
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,9 @@ def compare_sides(
     a: Side, b: Side, *, names: tuple[str, str], options: Options, progress: Callable[[str], None]
 ) -> Report:
     progress("Running and exporting both models")
-    capture_a, capture_b = _both(a.capture, b.capture)
+    capture_a, capture_b = both(a.capture, b.capture)
+    if (LOSS in capture_a.outputs) != (LOSS in capture_b.outputs):
+        raise OnnxdiffError("Only one side has a loss. Give both a loss(output, label), or neither.")
     check_selection(capture_a, capture_b, options.pairs, options.ignore)
     paired = _pair(capture_a, capture_b, options)
 
@@ -56,36 +59,32 @@ def compare_sides(
         return Audited(a.capture(), a.audit(), a.replay)
 
     progress("Auditing every call against ONNX Runtime")
-    side_a, side_b = _both(sync_and_audit, lambda: Audited(capture_b, b.audit(), b.replay))
+    side_a, side_b = both(sync_and_audit, lambda: Audited(capture_b, b.audit(), b.replay))
     if options.sync_weights:
         paired = _pair(side_a.capture, capture_b, options)
     progress("Matching the graphs")
     regions = find_regions(paired.a, paired.b, side_a, paired.weights, paired.outputs, options.pairs)
     bench = Bench({"a": side_a, "b": side_b}, {"a": paired.a, "b": paired.b}, regions, paired.weights.pairs)
     judgement = judge_forward(bench, options.ignore, progress)
+    judgement, steps = judge_training(bench, judgement, {"a": a, "b": b}, paired.outputs, options.mode, progress)
     if options.save_weights:
         a.save_weights(options.save_weights)
     if options.save_onnx:
         progress("Writing the ONNX graphs")
         _save_graphs({"a": side_a.capture, "b": capture_b}, options.save_onnx)
-    return assemble(bench, judgement, paired.outputs, names, options.ignore, synced=options.sync_weights)
-
-
-def _both(first: Callable[[], T], second: Callable[[], T]) -> tuple[T, T]:
-    # The pool is not waited for: after an error or Ctrl-C, closing the sides is what ends the other request.
-    pool = ThreadPoolExecutor(1)
-    try:
-        other = pool.submit(second)
-        return first(), other.result()
-    finally:
-        pool.shutdown(wait=False)
+    report = assemble(bench, judgement, paired.outputs, names, options.ignore, synced=options.sync_weights)
+    return replace(report, steps=steps)
 
 
 def _pair(a: Capture, b: Capture, options: Options) -> _Paired:
     outputs = pair_outputs(a, b)
     shared = [(pair.a, pair.b) for pair in outputs if pair.a is not None and pair.b is not None]
     graph_a, graph_b = Graph(a, (value for value, _ in shared)), Graph(b, (value for _, value in shared))
-    return _Paired(outputs, graph_a, graph_b, pair_weights(graph_a, graph_b, options.pairs))
+    users_a, users_b = (
+        Graph(without_repeated_uses(graph.capture), graph.outputs) if any(map(takes_gradient, graph.calls)) else graph
+        for graph in (graph_a, graph_b)
+    )
+    return _Paired(outputs, graph_a, graph_b, pair_weights(users_a, users_b, options.pairs))
 
 
 def _save_graphs(captures: Mapping[SideName, Capture], folder: Path) -> None:

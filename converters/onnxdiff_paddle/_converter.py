@@ -7,7 +7,7 @@ from pathlib import Path
 import paddle
 
 from onnxdiff.capture.converter import Listener
-from onnxdiff_paddle import _export, _listening, _state, _tensors
+from onnxdiff_paddle import _export, _learning, _listening, _state, _tensors
 
 # Paddle's functions are the whole process's, so all converters share one set of hooks.
 _HOOKS = _listening.Hooks()
@@ -26,6 +26,12 @@ class PaddleConverter:
     set_random_state = staticmethod(_state.set_random_state)
     environment = staticmethod(_state.environment)
     export = staticmethod(_export.export)
+    copy = staticmethod(_learning.copy)
+    pick = staticmethod(_learning.pick)
+    backward = staticmethod(_learning.backward)
+    take_gradient = staticmethod(_learning.take_gradient)
+    set_gradient = staticmethod(_learning.set_gradient)
+    optimizer = staticmethod(_learning.optimizer)
 
     def prepare(self) -> AbstractContextManager[None]:
         return _HOOKS.held()

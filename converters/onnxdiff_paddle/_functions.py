@@ -8,9 +8,9 @@ import paddle
 
 from onnxdiff.capture.converter import Operation
 from onnxdiff.capture.records import Arguments
-from onnxdiff.errors import NotEvaluable
 from onnxdiff_paddle._arguments import Indescribable, take_apart
 from onnxdiff_paddle._ear import heard_by
+from onnxdiff_paddle._learning import statistics
 from onnxdiff_paddle._static import static_spelling, writes_in_place
 
 _FROM_DATA = frozenset({"to_tensor", "as_tensor", "asarray", "from_numpy", "tensor", "assign"})
@@ -39,8 +39,6 @@ def describe_function(
     recorded_mode = gradient_mode()
 
     def run(operands: Sequence[Any], overrides: Arguments) -> Any:
-        if name == "paddle.grad":
-            raise NotEvaluable("paddle.grad needs the calls that led to its operands")
         with heard_by(None), recorded_mode():
             if writes and paddle.in_dynamic_mode():
                 # Paddle refuses to write to a leaf that takes gradients, and on replay every operand is a leaf.
@@ -59,6 +57,8 @@ def describe_function(
         key=None if name == "paddle.grad" else key,
         writes=writes,
         imports=name.rpartition(".")[2] in _FROM_DATA and not operands,
+        statistics=statistics(name, template.roles, template.arguments()),
+        differentiates=name == "paddle.grad",
     )
     return operation, operands
 

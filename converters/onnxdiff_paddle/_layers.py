@@ -18,6 +18,7 @@ from onnxdiff.capture.records import Arguments
 from onnxdiff_paddle._arguments import Indescribable, fingerprint, take_apart, to_json
 from onnxdiff_paddle._ear import heard_by
 from onnxdiff_paddle._functions import gradient_mode
+from onnxdiff_paddle._learning import statistics
 from onnxdiff_paddle._state import random_state, set_random_state
 from onnxdiff_paddle._surface import is_builtin_leaf
 from onnxdiff_paddle._tensors import dtype_name
@@ -102,7 +103,10 @@ def describe_layer(
             return forward(blueprint.changed(changes).build(operands[input_count:]), *args, **kwargs)
 
     roles = ("input", *template.roles[1:])[:input_count] + blueprint.tensor_names
-    return Operation(name, roles, arguments, run, key), [*inputs, *tensors.values()]
+    operation = Operation(
+        name, roles, arguments, run, key, statistics=statistics(name, roles, {"training": layer.training, **arguments})
+    )
+    return operation, [*inputs, *tensors.values()]
 
 
 @contextmanager

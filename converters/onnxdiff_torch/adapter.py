@@ -13,7 +13,7 @@ import torch
 from onnxdiff.capture.converter import Example
 from onnxdiff.capture.registry import not_installed
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff_torch import tensors
+from onnxdiff_torch import learning, tensors
 from onnxdiff_torch.listening import listening, patched
 
 
@@ -24,6 +24,12 @@ class TorchConverter:
     traits = staticmethod(tensors.traits)
     assign = staticmethod(tensors.assign)
     listening = staticmethod(listening)
+    copy = staticmethod(torch.clone)
+    pick = staticmethod(learning.pick)
+    backward = staticmethod(learning.backward)
+    take_gradient = staticmethod(learning.take_gradient)
+    set_gradient = staticmethod(learning.set_gradient)
+    optimizer = staticmethod(learning.optimizer)
 
     def prepare(self) -> AbstractContextManager[None]:
         # From before the import, so that a model file's `squash = Squash.apply` is heard too.

@@ -15,8 +15,7 @@ from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
 from onnxdiff.capture.converter import Listener, Operation
-from onnxdiff.capture.records import Arguments
-from onnxdiff.errors import NotEvaluable
+from onnxdiff_torch.learning import statistics
 from onnxdiff_torch.names import calling_layer, layer_name, public_name, short_name
 from onnxdiff_torch.operations import describe, initialised
 from onnxdiff_torch.signatures import Binding, bind
@@ -159,7 +158,8 @@ def _operation(
     exportable = public != _GRAD and name != "data_"
     operation, operands = describe(function, name, public, binding, args, kwargs, exportable=exportable)
     if public == _GRAD:
-        return replace(operation, run=_needs_graph), operands
+        return replace(operation, differentiates=True), operands
+    operation = replace(operation, statistics=statistics(name, operation))
     layer = calling_layer(caller)
     if layer is None or (named := layer_name(layer, public)) is None:
         return operation, operands
@@ -168,11 +168,6 @@ def _operation(
         weights = {f"params.{index}": each for index, each in enumerate(layer._flat_weights_names)}
         roles = tuple(weights.get(role, role) for role in roles)
     return replace(operation, name=named, roles=roles), operands
-
-
-def _needs_graph(operands: Sequence[torch.Tensor], overrides: Arguments) -> Any:
-    # On fresh operands it could give zeros, and no error.
-    raise NotEvaluable(f"{_GRAD} needs the calls that led to its operands")
 
 
 def _distinct(result: Any, operation: Operation, operands: Sequence[torch.Tensor]) -> Any:

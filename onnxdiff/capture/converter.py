@@ -34,6 +34,24 @@ class Traits:
 
 
 @dataclass(frozen=True)
+class Statistics:
+    """How a call normalises its first operand by that operand's own mean and variance."""
+
+    scale: int | None
+    """This and the next three are positions among the operands."""
+    shift: int | None
+    mean: int | None
+    variance: int | None
+    epsilon: float
+    kept: float
+    """The old value's share in a running statistic."""
+    unbiased: bool
+    """Whether the running variance takes in a variance that was divided by n - 1."""
+    channels_last: bool = False
+    per_instance: bool = False
+
+
+@dataclass(frozen=True)
 class Operation:
     """A native call without its tensors, so that it can be run again and exported."""
 
@@ -52,6 +70,10 @@ class Operation:
     """It makes a tensor of an array or a list, which may have been computed from tensors that were read out."""
     random: bool = False
     """It draws from a generator of its own, which `Converter.random_state` does not cover."""
+    statistics: Statistics | None = None
+    """Exporters write such a call as inference, so its ONNX form is built from this instead."""
+    differentiates: bool = False
+    """It takes the gradient of its operands in the role `outputs` with respect to those in the role `inputs`."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +88,30 @@ class Example:
     """Runs the operation on these operands, and gives the tensors (by this test) that stand for `results`."""
     written: tuple[int, ...] = ()
     """The operands that it writes in place."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """A hyperparameter, under the framework's own name. One that no value describes has None."""
+
+    name: str
+    value: Any
+
+
+class Optimizer(Protocol):
+    """An optimizer together with its schedule."""
+
+    @property
+    def name(self) -> str: ...
+
+    def settings(self) -> Mapping[str, Setting]:
+        """Those for the next step, by what they mean: `learning_rate`, `epsilon`, `decay`, `beta1`, `clipping`..."""
+
+    def change(self, meaning: str, value: Any) -> None:
+        """Replace a setting before the first step, where that is possible."""
+
+    def step(self, loss: float) -> None:
+        """Update the parameters from their gradients, and then advance the schedule."""
 
 
 class Listener(Protocol):
@@ -135,6 +181,23 @@ class Converter(Protocol):
 
     def export(self, examples: Sequence[Example]) -> list[onnx.ModelProto | str]:
         """For each example, a model with its operands as inputs and its results as outputs, or why there is none."""
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """A copy that can be written to, and that passes its gradient back."""
+
+    def pick(self, tensors: Sequence[Tensor], positions: np.ndarray) -> Tensor:
+        """These elements of the tensors, flattened and joined. The gradient is passed back."""
+
+    def backward(self, outputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> None:
+        """Add to the gradients of the leaves behind these outputs."""
+
+    def take_gradient(self, tensor: Tensor) -> np.ndarray | None:
+        """Remove a leaf's gradient, and give it."""
+
+    def set_gradient(self, tensor: Tensor, gradient: Tensor | None) -> None: ...
+
+    def optimizer(self, made: Any, scheduler: Any) -> Optimizer | None:
+        """None if `made` is no optimizer of this framework."""
 
     def environment(self) -> Mapping[str, str]:
         """`version`, the exporter's version, and the settings that change results."""

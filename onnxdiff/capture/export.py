@@ -10,6 +10,7 @@ from pathlib import Path
 import onnx
 
 from onnxdiff.capture.aliases import AliasWrite
+from onnxdiff.capture.batch_statistics import statistics_model
 from onnxdiff.capture.cache import FragmentCache
 from onnxdiff.capture.converter import Converter, Example, Traits
 from onnxdiff.capture.ledger import Ledger
@@ -33,6 +34,11 @@ def exported_calls(converter: Converter, ledger: Ledger, environment: Mapping[st
             outcomes[call.index] = call.opaque_reason or ""
         elif call.random:
             outcomes[call.index] = "it draws random numbers"
+        elif step.operation.statistics:
+            model = statistics_model(step.operation.statistics, step.traits, step.unreturned)
+            outcomes[call.index] = _normalised(model, step.traits, step.results)
+        elif step.operation.differentiates:
+            outcomes[call.index] = "it takes a gradient"
         elif step.operation.key is None:
             outcomes[call.index] = "it is a custom operation, or has an argument that ONNX cannot hold"
         else:

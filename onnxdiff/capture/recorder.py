@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxdiff.capture.aliases import AliasWrite
 from onnxdiff.capture.converter import Converter, Model, Operation, Tensor, Traits
+from onnxdiff.capture.derivative import with_its_path
 from onnxdiff.capture.hidden import Guess, guess_inputs
 from onnxdiff.capture.ledger import Ledger
 from onnxdiff.capture.nested import map_leaves, select
@@ -149,6 +150,9 @@ class Recorder(Quiet):
         state = replace(RandomState.now(self._converter), framework=generators) if drew else None
         results = tuple(self._converter.traits(tensor) for tensor in tensors)
         has_float = bool(select(operation.arguments, lambda leaf: isinstance(leaf, float)))
+        if operation.differentiates:
+            operation, further = with_its_path(self._converter, self._ledger, operation, inputs)
+            inputs, traits = (*inputs, *further), (*traits, *further.values())
         self._ledger.add_call(
             NativeStep(self._converter, operation, traits, results, written, unreturned, state),
             place=place,

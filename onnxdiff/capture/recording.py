@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from onnxdiff.capture.autograd import Differentiate, Differentiator
 from onnxdiff.capture.converter import Converter, Model
 from onnxdiff.capture.export import exported_calls
 from onnxdiff.capture.hidden import settle
 from onnxdiff.capture.records import Capture, Remark
 from onnxdiff.capture.replay import Replayer
-from onnxdiff.capture.runs import Runs
+from onnxdiff.capture.runs import Loss, Runs
 from onnxdiff.capture.store import StoredTensors, same_bits
 from onnxdiff.sides.side import Replay
 
@@ -23,10 +24,18 @@ from onnxdiff.sides.side import Replay
 class Recording:
     capture: Capture
     replay: Replay
+    differentiate: Differentiate
 
 
 def record(
-    converter: Converter, model: Model, args: Sequence[Any], kwargs: Mapping[str, Any], *, device: str, folder: Path
+    converter: Converter,
+    model: Model,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    *,
+    device: str,
+    folder: Path,
+    loss: Loss | None = None,
 ) -> Recording:
     """Run the model plainly and then recorded, from the same state, and leave it and the inputs as they were.
 
@@ -34,7 +43,7 @@ def record(
     `folder`, which must outlive the capture. The model's own exceptions pass through.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    runs = Runs(converter, model, (tuple(args), dict(kwargs)), device, folder / f"{uuid.uuid4().hex}.tensors")
+    runs = Runs(converter, model, (tuple(args), dict(kwargs)), device, folder / f"{uuid.uuid4().hex}.tensors", loss)
     plain = runs.first()
     run = runs.recorded()
     if run.recorder.strangers:
@@ -56,7 +65,8 @@ def record(
         runs.before.restore()
     calls = exported_calls(converter, ledger, capture.environment)
     capture = _without_idle_constants(replace(capture, calls=calls, remarks=tuple(remarks)), ledger.arrays)
-    return Recording(capture, Replayer(tuple(ledger.steps)))
+    steps = tuple(ledger.steps)
+    return Recording(capture, Replayer(steps), Differentiator(converter, capture, steps))
 
 
 def _without_idle_constants(capture: Capture, stored: StoredTensors) -> Capture:

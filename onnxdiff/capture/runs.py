@@ -1,7 +1,7 @@
 """Run one model several times from the same state, plainly or recorded."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,15 @@ from onnxdiff.capture.replay import short_reason
 from onnxdiff.capture.snapshot import Snapshot
 from onnxdiff.capture.store import TensorWriter
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.sides.mode import LABEL, LOSS
+
+Loss = Callable[[Any, Any], Any]
+
+
+def run_with_loss(model: Model, loss: Loss | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The model's result. With a loss, its outputs by path, and the loss as one more."""
+    result = model(*args, **{name: value for name, value in kwargs.items() if name != LABEL})
+    return result if loss is None else {**dict(leaves(result)), LOSS: loss(result, kwargs.get(LABEL))}
 
 
 @dataclass(frozen=True)
@@ -31,10 +40,13 @@ class Run:
 class Runs:
     """Runs of one model on fresh copies of its inputs. Each leaves the model as it was."""
 
-    def __init__(self, converter: Converter, model: Model, arguments: Any, device: str, path: Path) -> None:
+    def __init__(
+        self, converter: Converter, model: Model, arguments: Any, device: str, path: Path, loss: Loss | None = None
+    ) -> None:
         self.remarks: list[Remark] = []
         self._converter = converter
         self._model = model
+        self._loss = loss
         self._arguments = arguments
         self._device = device
         self._path = path
@@ -75,6 +87,8 @@ class Runs:
         if built_lazily:
             self._take_snapshot(may_grow=False)
             return self.plain()
+        if self._loss and LOSS not in outputs:
+            raise OnnxdiffError("loss(output, label) returned no single tensor. Return the loss itself.")
         if not outputs:
             raise OnnxdiffError(
                 f"The model's result, of type {type(result).__name__}, has no tensor in it. "
@@ -129,7 +143,7 @@ class Runs:
             numeric = isinstance(leaf, np.ndarray | np.generic | int | float) and np.asarray(leaf).dtype.kind in "biufc"
             return self._converter.to_tensor(np.asarray(leaf), self._device) if numeric else leaf
 
-        return map_leaves(self._model(*args, **kwargs), as_tensor)
+        return map_leaves(run_with_loss(self._model, self._loss, args, kwargs), as_tensor)
 
     def _fresh_arguments(self) -> tuple[Any, list[Tensor]]:
         """Copies of the arguments, and the tensors inside those that are no containers, such as a key-value cache."""

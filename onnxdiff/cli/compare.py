@@ -18,6 +18,10 @@ def compare(
         Option("--input", metavar="[NAME=]FILE", help="A .npy, .npz or .safetensors file. Repeat it, in order."),
     ],
     sync_weights: Annotated[bool, Option("--sync-weights", help="Copy B's weights into A first.")] = False,
+    train: Annotated[bool, Option("--train", help="Run in train mode, and compare running statistics.")] = False,
+    backward: Annotated[bool, Option("--backward", help="Compare gradients too.")] = False,
+    steps: Annotated[int, Option(metavar="N", help="Compare N steps of optimizer(model). Implies --backward.")] = 0,
+    label: Annotated[str | None, Option(metavar="FILE", help="The second argument of loss(output, label).")] = None,
     save_weights: Annotated[
         Path | None, Option(metavar="FILE", help="Write A's synced checkpoint, in its framework's format.")
     ] = None,
@@ -50,13 +54,15 @@ def compare(
         from onnxdiff.api import Comparison, subject
         from onnxdiff.files import replacing
         from onnxdiff.sides.inputs import read_inputs, split_input_option
+        from onnxdiff.sides.mode import Mode
 
         if timeout is not None and not 0 < timeout < 1e9:
             raise OnnxdiffError(f"--timeout {timeout:g} is out of range. Give a positive number of seconds.")
         comparison = Comparison(
             subject(a, device_a or device),
             subject(b, device_b or device),
-            read_inputs(inputs),
+            read_inputs(inputs, label),
+            mode=Mode(train, backward, steps),
             sync_weights=sync_weights,
             pairs=tuple(map(_split_pair, pair or ())),
             ignore=tuple(ignore or ()),
@@ -65,9 +71,8 @@ def compare(
             timeout=timeout,
             verbose=verbose,
         )
-        comparison.check(
-            reports=[json_file] if json_file else [], input_files=[split_input_option(option)[1] for option in inputs]
-        )
+        files = [*(split_input_option(option)[1] for option in inputs), *([Path(label).expanduser()] if label else [])]
+        comparison.check(reports=[json_file] if json_file else [], input_files=files)
         with showing_progress(verbose=verbose) as progress:
             report = comparison.run(progress)
 

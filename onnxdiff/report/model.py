@@ -69,6 +69,20 @@ class SideSummary:
     environment: Mapping[str, str]
 
 
+@dataclass(frozen=True)
+class StepResult:
+    """One step of two runs that both train freely from the start."""
+
+    step: int
+    loss_a: float
+    """Before the step's update."""
+    loss_b: float
+    weight_drift: float
+    """After it: the norm of the difference of all paired weights, over the norm of B's."""
+    rounding: bool | None
+    """Whether rounding accounts for that drift. None where random draws or different starts part the runs."""
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     verdict: Verdict
@@ -77,6 +91,7 @@ class Report:
     coverage: Coverage
     regions: tuple[RegionResult, ...]
     sides: Mapping[SideName, SideSummary]
+    steps: tuple[StepResult, ...] = ()
 
     def to_json(self) -> str:
         """The text that `--json` writes."""

@@ -14,7 +14,7 @@ from onnxdiff.capture.records import Place
 from onnxdiff.files import shown_path
 from onnxdiff.report.escaping import printable
 from onnxdiff.report.grouping import grouped
-from onnxdiff.report.model import Finding, RegionResult, Report
+from onnxdiff.report.model import Finding, RegionResult, Report, StepResult
 
 _VERDICT_STYLE = {"match": "bold green", "mismatch": "bold red", "inconclusive": "bold yellow"}
 _MOST_LISTED = 6
@@ -49,6 +49,8 @@ def _lines(report: Report, every_region: bool) -> Iterator[_Line]:
         yield from _entry(f"{number}.", group, "bold red")
     for group in grouped(report.notes):
         yield from _entry("Note:", group, "bold cyan")
+    if report.steps:
+        yield from [_line(), *_steps(report.steps)]
     if closing := list(_closing(report)):
         yield from [_line(), *closing]
     if every_region:
@@ -102,6 +104,13 @@ def _closing(report: Report) -> Iterator[_Line]:
             yield _line((f"Parameters of {side} with no partner: ", "yellow"), _listed(parameters))
     if report.verdict == "inconclusive":
         yield _line("The models differ by more than rounding explains, after a part that could not be judged.")
+
+
+def _steps(steps: Sequence[StepResult]) -> Iterator[_Line]:
+    yield _line((f"{'step':<6}{'loss a':<16}{'loss b':<16}{'weight drift':<14}only rounding", "bold"))
+    for each in steps:
+        answer = {True: "yes", False: "no", None: "cannot tell"}[each.rounding]
+        yield _line(f"{each.step:<6}{each.loss_a:<16.8g}{each.loss_b:<16.8g}{each.weight_drift:<14.2g}{answer}")
 
 
 def _table(regions: Sequence[RegionResult]) -> Iterator[_Line]:

@@ -14,6 +14,8 @@ from pathlib import Path
 
 DUMP_SIGNAL = signal.SIGUSR1
 """Makes a worker note its line, even while native code holds the interpreter."""
+BACKWARD = -1
+"""In place of a call's index, for a backward pass or a step: a crash there loses that request and no call."""
 _SECONDS_BETWEEN_SAMPLES = 0.25
 
 

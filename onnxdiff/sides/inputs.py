@@ -12,6 +12,7 @@ import safetensors
 import safetensors.numpy
 
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.sides.mode import LABEL
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,11 @@ def split_input_option(option: str) -> tuple[str | None, Path]:
     return None, Path(option).expanduser()
 
 
-def read_inputs(options: Sequence[str]) -> Inputs:
+def read_inputs(options: Sequence[str], label: str | None = None) -> Inputs:
     """Read the files of the `--input` options. A keyword before a file of several arrays passes them as one dict."""
     args: list[np.ndarray] = []
     kwargs: dict[str, Any] = {}
-    for keyword, path in map(split_input_option, options):
+    for keyword, path in [*map(split_input_option, options), *([(LABEL, Path(label).expanduser())] if label else [])]:
         arrays = _read(path)
         if keyword:
             named = {keyword: next(iter(arrays.values())) if len(arrays) == 1 else arrays}

@@ -15,11 +15,16 @@ from onnxdiff.capture.registry import converter_names, load_converter, not_insta
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.sides.failures import user_error
 from onnxdiff.sides.import_hook import after_import
+from onnxdiff.sides.mode import Recipe
 from onnxdiff.sides.names import ModelSource
 
 
 def load_model(source: ModelSource, held: ExitStack) -> tuple[Converter, Model]:
     """The model and its converter, whose `prepare()` is entered on `held`."""
+    return load_with_recipe(source, held)[:2]
+
+
+def load_with_recipe(source: ModelSource, held: ExitStack) -> tuple[Converter, Model, Recipe]:
     converters: dict[str, Converter] = {}
 
     def prepare(framework: str) -> None:
@@ -38,11 +43,17 @@ def load_model(source: ModelSource, held: ExitStack) -> tuple[Converter, Model]:
         raise user_error("The model could not be loaded", error, _advice(error)) from error
     for converter in converters.values():
         if converter.is_model(model):
-            return converter, model
+            return converter, model, Recipe(_offered(module, "loss"), _offered(module, "optimizer"))
     raise OnnxdiffError(
         f"{source.member or 'build'}() returned {'None' if model is None else f'a {type(model).__name__}'}, "
         f"which is not a {' or '.join(converter_names())} model. Return the model itself."
     )
+
+
+def _offered(module: ModuleType, name: str) -> Any:
+    """`from paddle import optimizer` gives the name to a module, which is no offer."""
+    member = getattr(module, name, None)
+    return member if callable(member) else None
 
 
 def _import(source: ModelSource) -> ModuleType:

@@ -10,14 +10,18 @@ from typing import Any
 import numpy as np
 
 from onnxdiff.audit.result import Audit
+from onnxdiff.capture.autograd import Gradients, Program
 from onnxdiff.capture.converter import Converter, Model
 from onnxdiff.capture.recording import Recording, record
 from onnxdiff.capture.records import Arguments, Capture
+from onnxdiff.capture.runs import Loss, run_with_loss
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.files import replacing
 from onnxdiff.sides.failures import cause_of, user_error
 from onnxdiff.sides.fitting import advice_on, fitted
 from onnxdiff.sides.inputs import Inputs
+from onnxdiff.sides.mode import EVAL_ONLY, LABEL, NO_RECIPE, Mode, Recipe
+from onnxdiff.sides.trainer import Arrays, Course, Lesson, Trainer, leaving_no_trace
 
 # A converter's patches and the random generators belong to the whole process.
 _ONE_REQUEST = threading.RLock()
@@ -26,7 +30,19 @@ _ONE_REQUEST = threading.RLock()
 class LocalSide:
     """Between requests the model, the frameworks and the random generators are as they were found."""
 
-    def __init__(self, converter: Converter, model: Model, inputs: Inputs, *, device: str | None, folder: Path) -> None:
+    def __init__(
+        self,
+        converter: Converter,
+        model: Model,
+        inputs: Inputs,
+        *,
+        device: str | None,
+        folder: Path,
+        mode: Mode = EVAL_ONLY,
+        recipe: Recipe = NO_RECIPE,
+    ) -> None:
+        self._mode = mode
+        self._recipe = recipe.for_run(mode, has_label=LABEL in inputs.kwargs)
         self._converter = converter
         self._model = model
         self._inputs = inputs
@@ -60,6 +76,22 @@ class LocalSide:
         with self._request():
             return self.recording.replay(call, inputs, overrides, contiguous=contiguous)
 
+    def differentiate(self, program: Program, arrays: Sequence[np.ndarray]) -> Gradients:
+        with self._request():
+            return self.recording.differentiate(program, arrays)
+
+    def gradients(self, upstream: Arrays) -> Arrays:
+        with self._request() as device:
+            return self._trainer(device).gradients(upstream)
+
+    def train(self, steps: int, upstream: Arrays, start: Arrays) -> Course:
+        with self._request() as device:
+            return self._trainer(device).train(steps, upstream, start)
+
+    def follow(self, lessons: Sequence[Lesson], changes: Mapping[str, Any]) -> Course:
+        with self._request() as device:
+            return self._trainer(device).follow(lessons, changes)
+
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         with self._turn():
             parameters = self._converter.parameters(self._model)
@@ -78,11 +110,11 @@ class LocalSide:
 
     @contextmanager
     def running(self) -> Iterator[str]:
-        """Keep the model in eval mode on its device. Requests inside this expect the converter to be prepared."""
+        """Keep the model in its mode and on its device. Requests inside this expect the converter to be prepared."""
         with ExitStack() as stack:
             try:
                 device = stack.enter_context(
-                    self._converter.running(self._model, train=False, device=self._wanted_device)
+                    self._converter.running(self._model, train=self._mode.train, device=self._wanted_device)
                 )
             except OnnxdiffError:
                 raise
@@ -115,28 +147,45 @@ class LocalSide:
             with _random_state_kept(), self._converter.prepare(), self.running() as device:
                 yield device
 
+    def _trainer(self, device: str) -> Trainer:
+        return Trainer(
+            self._converter, self._model, self._recipe, lambda: self._native(self._inputs, device), self._folder
+        )
+
     def _record(self, forms: Sequence[Inputs], device: str) -> Recording:
         refusals = []
         for inputs in forms:
             native = self._native(inputs, device)
             try:
                 with _random_state_kept():
-                    return record(
-                        self._converter, self._model, native.args, native.kwargs, device=device, folder=self._folder
+                    recording = record(
+                        self._converter,
+                        self._model,
+                        native.args,
+                        native.kwargs,
+                        device=device,
+                        folder=self._folder,
+                        loss=self._recipe.loss,
                     )
+                self._inputs = inputs
+                return recording
             except (Exception, SystemExit):
                 # Only a model that fails without us is at fault, and its traceback then has no frame of ours.
-                refusal = self._failure_of_plain_run(inputs, device)
+                refusal = self._failure_of_plain_run(inputs, device, self._recipe.loss)
                 if refusal is None:
                     raise
                 refusals.append(refusal)
+        if self._recipe.loss and self._failure_of_plain_run(forms[0], device) is None:
+            advice = "Check the label's shape and dtype." if LABEL in forms[0].kwargs else "Give a label with --label."
+            raise user_error("loss(output, label) fails", refusals[0], advice) from refusals[0]
         advice = advice_on(forms[0], lambda other: self._failure_of_plain_run(other, device) is None)
         raise user_error(f"The model fails on its input ({forms[0]})", refusals[0], advice) from refusals[0]
 
-    def _failure_of_plain_run(self, inputs: Inputs, device: str) -> BaseException | None:
+    def _failure_of_plain_run(self, inputs: Inputs, device: str, loss: Loss | None = None) -> BaseException | None:
         native = self._native(inputs, device)
         try:
-            self._model(*native.args, **native.kwargs)
+            with leaving_no_trace(self._converter, self._model, self._folder):
+                run_with_loss(self._model, loss, native.args, native.kwargs)
         except (Exception, SystemExit) as error:
             return error
         return None

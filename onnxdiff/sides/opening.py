@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.sides.inputs import Inputs
+from onnxdiff.sides.mode import EVAL_ONLY, NO_RECIPE, Mode, Recipe
 from onnxdiff.sides.names import ModelSource
 from onnxdiff.sides.quiet import silenced
 from onnxdiff.sides.worker import WorkerSide
@@ -25,6 +26,8 @@ class Subject:
 
     model: Any
     device: str | None = None
+    recipe: Recipe = NO_RECIPE
+    """For a live model. A model file has its own."""
 
     @property
     def name(self) -> str:
@@ -33,7 +36,12 @@ class Subject:
 
 @contextmanager
 def open_sides(
-    subjects: Mapping[str, Subject], inputs: Inputs, *, timeout: float | None = None, verbose: bool = False
+    subjects: Mapping[str, Subject],
+    inputs: Inputs,
+    *,
+    timeout: float | None = None,
+    verbose: bool = False,
+    mode: Mode = EVAL_ONLY,
 ) -> Iterator[list["Side"]]:
     """The subjects' sides in order. Errors name their side, by its key in `subjects`."""
     run = _Run()
@@ -47,27 +55,35 @@ def open_sides(
             side: Side
             if isinstance(subject.model, ModelSource):
                 side = WorkerSide(
-                    subject.model, inputs, device=subject.device, folder=folder, timeout=timeout, verbose=verbose
+                    subject.model,
+                    inputs,
+                    device=subject.device,
+                    folder=folder,
+                    timeout=timeout,
+                    verbose=verbose,
+                    mode=mode,
                 )
                 run.workers.append(side)
                 stack.callback(side.close)
             else:
                 if not verbose:
                     stack.enter_context(silenced())
-                side = run.guarded(label, _local_side)(subject, inputs, folder, stack)
+                side = run.guarded(label, _local_side)(subject, inputs, mode, folder, stack)
             sides.append(cast("Side", _GuardedSide(side, label, run)))
         stack.enter_context(_on_interrupt(lambda: run.fail(KeyboardInterrupt())))
         yield sides
 
 
-def _local_side(subject: Subject, inputs: Inputs, folder: Path, stack: ExitStack) -> "Side":
+def _local_side(subject: Subject, inputs: Inputs, mode: Mode, folder: Path, stack: ExitStack) -> "Side":
     from onnxdiff.capture.registry import converter_for
     from onnxdiff.sides.local import LocalSide
 
     converter = converter_for(subject.model)
     # Preparing takes a tenth of a second unless it is held already, and a run makes hundreds of requests.
     stack.enter_context(converter.prepare())
-    side = LocalSide(converter, subject.model, inputs, device=subject.device, folder=folder)
+    side = LocalSide(
+        converter, subject.model, inputs, device=subject.device, folder=folder, mode=mode, recipe=subject.recipe
+    )
     stack.callback(side.close)
     return side
 

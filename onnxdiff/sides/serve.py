@@ -15,16 +15,19 @@ from typing import IO, Any
 import numpy as np
 
 from onnxdiff.audit.result import Audit
+from onnxdiff.capture.autograd import Gradients, Program
 from onnxdiff.capture.records import Arguments, Capture
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.files import shown_path
-from onnxdiff.sides.activity import ActivityLog
+from onnxdiff.sides.activity import BACKWARD, ActivityLog
 from onnxdiff.sides.channel import Packet, receive, send, unpack
 from onnxdiff.sides.failures import cause_of
 from onnxdiff.sides.inputs import Inputs
-from onnxdiff.sides.loading import load_model
+from onnxdiff.sides.loading import load_with_recipe
 from onnxdiff.sides.local import LocalSide
+from onnxdiff.sides.mode import EVAL_ONLY, Mode
 from onnxdiff.sides.names import ModelSource
+from onnxdiff.sides.trainer import Arrays, Course, Lesson
 
 
 class Server:
@@ -37,12 +40,21 @@ class Server:
         self._log = ActivityLog(folder)
         self._held = ExitStack()
 
-    def load(self, source: ModelSource, search_path: Sequence[str], inputs: Inputs, device: str | None) -> None:
+    def load(
+        self,
+        source: ModelSource,
+        search_path: Sequence[str],
+        inputs: Inputs,
+        device: str | None,
+        mode: Mode = EVAL_ONLY,
+    ) -> None:
         sys.path += [entry for entry in search_path if entry not in sys.path]
         with self._log.doing("loading the model"):
-            converter, model = load_model(source, self._held)
+            converter, model, recipe = load_with_recipe(source, self._held)
             self._log.catch_crashes()
-            self._side = LocalSide(converter, model, inputs, device=device, folder=self._folder)
+            self._side = LocalSide(
+                converter, model, inputs, device=device, folder=self._folder, mode=mode, recipe=recipe
+            )
             self._held.enter_context(self._side.running())
 
     def capture(self) -> Capture:
@@ -70,6 +82,22 @@ class Server:
         where = f" at {shown_path(place.file)}:{place.line}" if place.file else ""
         with self._log.doing(f"replaying {place.op}{where}", call):
             return self._side.replay(call, inputs, overrides, contiguous=contiguous)
+
+    def differentiate(self, program: Program, arrays: Sequence[np.ndarray]) -> Gradients:
+        with self._log.doing("running a backward pass", BACKWARD):
+            return self._side.differentiate(program, arrays)
+
+    def gradients(self, upstream: Arrays) -> Arrays:
+        with self._log.doing("running the model's backward pass", BACKWARD):
+            return self._side.gradients(upstream)
+
+    def train(self, steps: int, upstream: Arrays, start: Arrays) -> Course:
+        with self._log.doing("training the model", BACKWARD):
+            return self._side.train(steps, upstream, start)
+
+    def follow(self, lessons: Sequence[Lesson], changes: Mapping[str, Any]) -> Course:
+        with self._log.doing("running the optimizer", BACKWARD):
+            return self._side.follow(lessons, changes)
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         with self._log.doing("loading weights"):

@@ -1,13 +1,20 @@
 """The narrow set of requests that the engine makes of a live model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
 from onnxdiff.audit.result import Audit
 from onnxdiff.capture.records import Arguments, Capture
+
+if TYPE_CHECKING:
+    from onnxdiff.capture.autograd import Gradients, Program
+    from onnxdiff.sides.trainer import Arrays, Course, Lesson
+
+T = TypeVar("T")
 
 
 class Replay(Protocol):
@@ -35,7 +42,28 @@ class Side(Protocol):
     ) -> tuple[np.ndarray, ...]:
         """See `Replay`."""
 
+    def differentiate(self, program: "Program", arrays: Sequence[np.ndarray]) -> "Gradients":
+        """See `Differentiate`."""
+
+    def gradients(self, upstream: "Arrays") -> "Arrays":
+        """This and the next two are those of `Trainer`, and may raise `NotEvaluable`."""
+
+    def train(self, steps: int, upstream: "Arrays", start: "Arrays") -> "Course": ...
+
+    def follow(self, lessons: Sequence["Lesson"], changes: Mapping[str, Any]) -> "Course": ...
+
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         """Overwrite these parameters, by value name."""
 
     def save_weights(self, path: Path) -> None: ...
+
+
+def both(first: Callable[[], T], second: Callable[[], T]) -> tuple[T, T]:
+    """Make a request of each side at once."""
+    # The pool is not waited for: after an error or Ctrl-C, closing the sides is what ends the other request.
+    pool = ThreadPoolExecutor(1)
+    try:
+        other = pool.submit(second)
+        return first(), other.result()
+    finally:
+        pool.shutdown(wait=False)

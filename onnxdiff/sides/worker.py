@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +11,16 @@ import numpy as np
 
 from onnxdiff.audit.result import Audit
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
+from onnxdiff.sides.activity import BACKWARD
 from onnxdiff.sides.inputs import Inputs
+from onnxdiff.sides.mode import EVAL_ONLY, Mode
 from onnxdiff.sides.names import ModelSource
 from onnxdiff.sides.process import WorkerDied, WorkerProcess
 
 if TYPE_CHECKING:  # importing onnx can wait until the workers are on their way
+    from onnxdiff.capture.autograd import Gradients, Program
     from onnxdiff.capture.records import Arguments, Capture
+    from onnxdiff.sides.trainer import Arrays, Course, Lesson
 
 _BATCH_BYTES = 64 << 20
 _DIVERGED = "the worker died, and in a new one the model made other calls"
@@ -33,8 +38,9 @@ class WorkerSide:
         folder: Path,
         timeout: float | None = None,
         verbose: bool = False,
+        mode: Mode = EVAL_ONLY,
     ) -> None:
-        self._load = (source, list(sys.path), inputs, device)
+        self._load = (source, list(sys.path), inputs, device, mode)
         self._start = lambda: WorkerProcess(folder, timeout=timeout, verbose=verbose)
         self._lock = threading.RLock()
         self._stopped = False
@@ -44,6 +50,8 @@ class WorkerSide:
         self._loaded_since: list[Mapping[str, np.ndarray]] = []
         self._lost: dict[int, str] = {}
         """Why a call can no longer be replayed."""
+        self._fatal_backward: dict[frozenset[str], str] = {}
+        """Operations whose backward pass has brought a worker down. Each new attempt would cost another."""
         self._process = self._start()
         self._loading = threading.Thread(target=self._load_early)
         self._load_failure: Exception | None = None
@@ -79,6 +87,34 @@ class WorkerSide:
                     self._lost.pop(call, None)
         # Each mapped file holds a descriptor, and the engine may keep thousands of results.
         return tuple(np.array(result) for result in results)
+
+    def differentiate(self, program: "Program", arrays: Sequence[np.ndarray]) -> "Gradients":
+        assert self._capture is not None
+        operations = frozenset(self._capture.calls[each.call].place.op for each in program.instructions)
+        with self._lock:
+            for fatal, reason in self._fatal_backward.items():
+                if fatal <= operations:
+                    raise NotEvaluable(reason)
+            if self._dead:
+                self._restart()
+            if self._diverged:
+                raise NotEvaluable(_DIVERGED)
+            try:
+                found = self._ask("differentiate", program, list(arrays))
+            except NotEvaluable as error:
+                if self._dead:
+                    self._fatal_backward[operations] = str(error)
+                raise
+        return replace(found, arrays=tuple(None if each is None else np.array(each) for each in found.arrays))
+
+    def gradients(self, upstream: "Arrays") -> "Arrays":
+        return self._ask("gradients", upstream)
+
+    def train(self, steps: int, upstream: "Arrays", start: "Arrays") -> "Course":
+        return self._ask("train", steps, upstream, start)
+
+    def follow(self, lessons: Sequence["Lesson"], changes: Mapping[str, Any]) -> "Course":
+        return self._ask("follow", lessons, changes)
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         for batch in _batches(weights):
@@ -120,8 +156,9 @@ class WorkerSide:
                 if death.call is None or self._stopped:
                     raise self._fatal(death) from None
                 self._dead = True
-                self._lost[death.call] = f"the worker {death}"
-                raise NotEvaluable(self._lost[death.call]) from None
+                if death.call != BACKWARD:
+                    self._lost[death.call] = f"the worker {death}"
+                raise NotEvaluable(f"the worker {death}") from None
 
     def _restart(self) -> None:
         """Start a new worker, and bring it to where the last one was: the same weights and the same calls."""

@@ -1,0 +1,94 @@
+"""Gradients, batch statistics and optimizers in torch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from onnxdiff.capture.converter import Operation, Setting, Statistics
+from onnxdiff_torch.tensors import to_array
+
+_MEANINGS = {
+    "lr": "learning_rate",
+    "eps": "epsilon",
+    "alpha": "decay",
+    "rho": "decay",
+    **{name: name for name in ("weight_decay", "momentum", "dampening", "nesterov", "centered", "amsgrad", "maximize")},
+    "initial_accumulator_value": "initial_accumulator",
+}
+_BETAS = ("beta1", "beta2")
+_USES_ITS_INPUT = {"batch_norm": "training", "instance_norm": "use_input_stats"}
+
+
+def statistics(function: str, operation: Operation) -> Statistics | None:
+    arguments, roles = operation.arguments, operation.roles
+    if function not in _USES_ITS_INPUT or arguments.get(_USES_ITS_INPUT[function]) is not True:
+        return None
+    scale, shift, mean, variance = (
+        roles.index(role) if role in roles else None for role in ("weight", "bias", "running_mean", "running_var")
+    )
+    per_instance = function == "instance_norm"
+    if per_instance and mean is None:
+        return None
+    kept = 1 - arguments["momentum"]
+    return Statistics(scale, shift, mean, variance, arguments["eps"], kept, unbiased=True, per_instance=per_instance)
+
+
+def pick(tensors: Sequence[torch.Tensor], positions: np.ndarray) -> torch.Tensor:
+    joined = torch.cat([each.reshape(-1) for each in tensors])
+    return joined[torch.as_tensor(positions, device=joined.device)]
+
+
+def backward(outputs: Sequence[torch.Tensor], upstream: Sequence[torch.Tensor]) -> None:
+    torch.autograd.backward(list(outputs), list(upstream))
+
+
+def take_gradient(tensor: torch.Tensor) -> np.ndarray | None:
+    gradient, tensor.grad = tensor.grad, None
+    return None if gradient is None else to_array(gradient)
+
+
+def set_gradient(tensor: torch.Tensor, gradient: torch.Tensor | None) -> None:
+    tensor.grad = None if gradient is None else torch.empty_like(tensor).copy_(gradient)
+
+
+def optimizer(made: Any, scheduler: Any) -> "_Optimizer | None":
+    return _Optimizer(made, scheduler) if isinstance(made, torch.optim.Optimizer) else None
+
+
+@dataclass(frozen=True)
+class _Optimizer:
+    native: torch.optim.Optimizer
+    scheduler: Any
+
+    @property
+    def name(self) -> str:
+        return f"torch.optim.{type(self.native).__name__}"
+
+    def settings(self) -> Mapping[str, Setting]:
+        group = self.native.param_groups[0]
+        found = {meaning: Setting(name, _plain(group[name])) for name, meaning in _MEANINGS.items() if name in group}
+        for index, value in enumerate(group.get("betas", ())[: len(_BETAS)]):
+            found[_BETAS[index]] = Setting(f"betas[{index}]", _plain(value))
+        if self.native._optimizer_step_pre_hooks:
+            found["clipping"] = Setting("a step pre-hook", None)
+        return found
+
+    def change(self, meaning: str, value: Any) -> None:
+        for group in self.native.param_groups:
+            if meaning in _BETAS:
+                group["betas"] = tuple(value if b == meaning else group["betas"][i] for i, b in enumerate(_BETAS))
+            group.update({name: value for name in group if _MEANINGS.get(name) == meaning})
+
+    def step(self, loss: float) -> None:
+        self.native.step()
+        if isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            self.scheduler.step(loss)
+        elif self.scheduler is not None:
+            self.scheduler.step()
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,47 @@
+"""How a model is run, beyond one forward pass in eval mode."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from onnxdiff.errors import OnnxdiffError
+
+LABEL = "<label>"
+"""The keyword under which the label travels with the inputs. The loss gets it, and the model does not."""
+LOSS = "<loss>"
+"""The loss's path among a capture's outputs."""
+
+
+@dataclass(frozen=True)
+class Mode:
+    train: bool = False
+    backward: bool = False
+    steps: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.steps, int) or self.steps < 0:
+            raise OnnxdiffError(f"Cannot take {self.steps!r} steps. Give a whole number, 0 or more.")
+
+    @property
+    def differentiates(self) -> bool:
+        return self.backward or self.steps > 0
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a model file offers beside `build()`."""
+
+    loss: Callable[[Any, Any], Any] | None = None
+    optimizer: Callable[[Any], Any] | None = None
+
+    def for_run(self, mode: Mode, *, has_label: bool) -> "Recipe":
+        """The parts that this run uses. A loss is left out unless there is a label or gradients are asked for."""
+        if has_label and self.loss is None:
+            raise OnnxdiffError("A label needs a loss. Add loss(output, label) to the model file, or pass loss=.")
+        if mode.steps and self.optimizer is None:
+            raise OnnxdiffError("Steps need an optimizer. Add optimizer(model) to the model file, or pass optimizer=.")
+        return Recipe(self.loss if has_label or mode.differentiates else None, self.optimizer)
+
+
+EVAL_ONLY = Mode()
+NO_RECIPE = Recipe()

@@ -1,0 +1,1 @@
+"""The phases after the forward pass: running statistics, gradients and optimizer steps."""

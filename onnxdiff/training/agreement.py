@@ -1,0 +1,111 @@
+"""Whether two sides' gradients differ by more than rounding.
+
+1. Gradients within a few units of their own and their typical size agree.
+2. Otherwise both sides run again in float64. If those runs agree, the definitions do, and what parts the sides is
+   rounding, unless one side's error is far larger than the other's and outside its own bound.
+3. If they do not, or a side cannot run in float64, each side's bound is measured by replays on perturbed inputs.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.judge.bench import SIDES, opposite
+from onnxdiff.reference.allowances import MOSTLY
+from onnxdiff.reference.bounded import Bounded, gap, is_float
+from onnxdiff.reference.deviation import Deviation, deviation
+from onnxdiff.reference.sampling import typical_size
+from onnxdiff.report.model import SideName
+from onnxdiff.training import allowances
+from onnxdiff.training.groups import Group, Target
+from onnxdiff.training.trial import rms
+
+Arrays = Mapping[Hashable, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    target: Target
+    deviation: Deviation
+    imprecise: SideName | None = None
+    """The side that departs from its own float64 run, where the two float64 runs agree."""
+
+
+def disagreements(group: Group, targets: Sequence[Target] | None = None) -> list[Disagreement]:
+    """Raises `NotEvaluable` where the gradients cannot be taken, or rounding leaves nothing of them."""
+    weighing = _Weighing(group)
+    with np.errstate(all="ignore"):
+        return [found for target in (group.targets if targets is None else targets) if (found := weighing.of(target))]
+
+
+class _Weighing:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._bounds: dict[SideName, Mapping[Hashable, Bounded]] = {}
+        arrays = [array for trial in group.trials.values() for array in trial.arrays]
+        terms = max((array.size for array in arrays), default=1)
+        unit = allowances.unit_of(arrays)
+        self._fine = min(allowances.SCREEN + np.sqrt(terms), allowances.MOST_SCREEN) * allowances.unit_of([])
+        self._screen = max(self._fine, 2 * unit)
+
+    def of(self, target: Target) -> Disagreement | None:
+        group = self._group
+        narrow = {side: group.view(target, side, group.arrived[side]) for side in SIDES}
+        if _close(narrow["a"], narrow["b"], self._screen):
+            return None
+        if self._wide is None:
+            return self._measured(target, None)
+        wide = {side: group.view(target, side, self._wide[side]).astype(np.float64) for side in SIDES}
+        noise = {side: rms(narrow[side].astype(np.float64) - wide[side]) for side in SIDES}
+        floor = allowances.NOISE_LEFT * max(noise.values()) + allowances.SATURATED * self._slope()
+        if not _close(wide["a"], wide["b"], self._fine, floor):
+            return self._measured(target, None)
+        for side in SIDES:
+            other = noise[opposite(side)] + self._screen / allowances.SCREEN * rms(wide[side])
+            broken = (np.isfinite(wide[side]) & np.isfinite(narrow[opposite(side)]) & np.isnan(narrow[side])).any()
+            if broken or noise[side] > allowances.LOPSIDED * other:
+                return self._measured(target, side)
+        return None
+
+    @cached_property
+    def _wide(self) -> dict[SideName, Arrays] | None:
+        try:
+            trials = {side: trial.widened() for side, trial in self._group.trials.items()}
+            return {side: trial.dense(trial.run()) for side, trial in trials.items()}
+        except NotEvaluable:
+            return None
+
+    def _slope(self) -> float:
+        group = self._group
+        results = [typical_size(group.shop.bench.recorded(region, "b")) for region in group.exits]
+        operands = [
+            typical_size(x) for x in group.trials["b"].arrays[: len(group.trials["b"].keys)] if is_float(x.dtype)
+        ]
+        return max(results, default=0.0) / (max(operands, default=0.0) or 1.0)
+
+    def _measured(self, target: Target, imprecise: SideName | None) -> Disagreement | None:
+        found = deviation(self._bounded(target, "a"), self._bounded(target, "b"))
+        if found.agrees and found.vacuous > MOSTLY and imprecise is None:
+            raise NotEvaluable("rounding alone could change it entirely")
+        return None if found.agrees else Disagreement(target, found, imprecise)
+
+    def _bounded(self, target: Target, side: SideName) -> Bounded:
+        group = self._group
+        value = group.view(target, side, group.arrived[side]).astype(np.float64)
+        if group.arrived[side].keys().isdisjoint(target.keys[side]):
+            return Bounded(value)
+        if side not in self._bounds:
+            self._bounds[side] = group.trials[side].bounded()
+        return Bounded(value, group.view(target, side, {key: x.radius for key, x in self._bounds[side].items()}))
+
+
+def _close(a: np.ndarray, b: np.ndarray, relative: float, floor: float = 0.0) -> bool:
+    if a.dtype.itemsize < 4 or b.dtype.itemsize < 4:
+        a, b = a.astype(np.float32), b.astype(np.float32)
+    bound = relative * (np.abs(b) + typical_size(b)) + floor
+    if np.isfinite(bound).all():
+        return bool((np.abs(a - b) <= bound).all())
+    return bool((gap(a, b) <= np.where(np.isfinite(bound), bound, 0.0)).all())

@@ -1,0 +1,106 @@
+"""Put a difference between two optimizers into words. To teach it a new one, add a row."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from onnxdiff.capture.converter import Setting
+from onnxdiff.judge.bench import Bench
+from onnxdiff.judge.definitions import sentence
+from onnxdiff.report.model import Finding
+from onnxdiff.sides.trainer import Course
+from onnxdiff.training.updates import Miss, Updates
+from onnxdiff.vocabulary.operations import short_name
+
+_WORDS = {
+    "learning_rate": "learning rate",
+    "decay": "decay of the squared gradients' average",
+    "weight_decay": "weight decay",
+    "initial_accumulator": "accumulator's start",
+}
+_FORMULAS = {
+    frozenset({"paddle.optimizer.RMSProp", "torch.optim.RMSprop"}): (
+        "Paddle's RMSProp adds epsilon under the square root and torch's outside it, which shows on small gradients."
+    ),
+    frozenset(
+        {"paddle.optimizer.Adam", "torch.optim.AdamW"}
+    ): "Adam adds weight decay to the gradient; AdamW does not.",
+    frozenset(
+        {"paddle.optimizer.AdamW", "torch.optim.Adam"}
+    ): "Adam adds weight decay to the gradient; AdamW does not.",
+}
+_FAMILIES = {"momentum": "sgd"}
+_MOST_NAMES = 4
+
+
+def step_finding(bench: Bench, updates: Updates, b: Course, misses: Sequence[Miss]) -> Finding:
+    a, names = updates.plain, (bench.name("a"), bench.name("b"))
+    first = min(misses, key=lambda miss: (miss.step, -miss.relative))
+    differing = _differing(a, b)
+    parts = [_words(meaning, *entry, names) for meaning, entry in differing.items()]
+    kinds = [short_name(course.optimizer.op) for course in (a, b)]
+    if len({_FAMILIES.get(kind.lower(), kind.lower()) for kind in kinds}) > 1:
+        parts.insert(0, f"{names[0]} uses {kinds[0]} where {names[1]} uses {kinds[1]}.")
+    changes = {
+        meaning: (own.name, other.value if other else type(own.value)())
+        for meaning, (step, own, other) in differing.items()
+        if own
+        and not step
+        and isinstance(own.value, int | float)
+        and (other is None or isinstance(other.value, int | float))
+    }
+    verified = bool(changes) and not updates.misses(updates.follow({key: new for key, (_, new) in changes.items()}))
+    if not verified and (formula := _FORMULAS.get(frozenset({a.optimizer.op, b.optimizer.op}))):
+        parts.append(formula)
+    if not verified and not differing and len(misses) < len(updates.names):
+        listed = ", ".join(miss.name for miss in misses[:_MOST_NAMES]) + " and more" * (len(misses) > _MOST_NAMES)
+        idle = all(miss.idle for miss in misses)
+        parts.append(f"Only one of them updates {listed}." if idle else f"They treat {listed} differently.")
+    fix = "Give both optimizers the same parameters, groups, clipping and schedule."
+    if changes:
+        arguments = ", ".join(f"{name}={_shown(value)}" for name, value in changes.values())
+        fix = f"Pass {arguments} to {names[0]}'s {kinds[0]}." + " That alone does not remove the difference." * (
+            not verified
+        )
+    return Finding(
+        "definition",
+        " ".join(["The optimizers take other steps from the same weights and gradients.", *map(sentence, parts)]),
+        a.optimizer,
+        b.optimizer,
+        "step",
+        fix=fix,
+        verified=verified,
+        evidence=f"{len(misses)} of {len(updates.names)} parameters differ, first at step {first.step + 1}: an element "
+        f"of {first.name} moves by {first.example[0]:.6g} against {first.example[1]:.6g}.",
+    )
+
+
+def _differing(a: Course, b: Course) -> dict[str, tuple[int, Setting | None, Setting | None]]:
+    """Each setting that differs, at the first step where it does. One that a side lacks counts as off."""
+    found: dict[str, tuple[int, Setting | None, Setting | None]] = {}
+    for step, (x, y) in enumerate(zip(a.steps, b.steps, strict=True)):
+        for meaning in {**x.settings, **y.settings}:
+            own, other = x.settings.get(meaning), y.settings.get(meaning)
+            if not _same(own, other):
+                found.setdefault(meaning, (step, own, other))
+    return found
+
+
+def _same(a: Setting | None, b: Setting | None) -> bool:
+    if a is None or b is None:
+        return all(each is None or each.value == 0 for each in (a, b))
+    numbers = isinstance(a.value, int | float) and isinstance(b.value, int | float)
+    return math.isclose(a.value, b.value, rel_tol=1e-7) if numbers else a.value == b.value
+
+
+def _words(meaning: str, step: int, a: Setting | None, b: Setting | None, names: tuple[str, str]) -> str:
+    own, other = (
+        "none" if each is None else each.name if each.value is None else f"{each.name}={_shown(each.value)}"
+        for each in (a, b)
+    )
+    when = f" from step {step + 1} of the schedule" if step else ""
+    return f"The {_WORDS.get(meaning, meaning)} differs{when}: {names[0]} has {own} where {names[1]} has {other}."
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.8g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,20 @@
+"""What one of the later phases found."""
+
+from dataclasses import dataclass, field
+
+from onnxdiff.report.model import Finding
+
+
+@dataclass
+class PhaseResult:
+    findings: list[Finding] = field(default_factory=list)
+    notes: list[Finding] = field(default_factory=list)
+    unjudged: dict[int, str] = field(default_factory=dict)
+    """Reasons, by the region's index."""
+    in_doubt: bool = False
+
+    def add(self, other: "PhaseResult") -> None:
+        self.findings += other.findings
+        self.notes += other.notes
+        self.unjudged |= other.unjudged
+        self.in_doubt |= other.in_doubt

@@ -1,0 +1,128 @@
+"""Judge the two optimizers' updates, on equal weights and gradients at every step."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxdiff.judge.bench import Bench
+from onnxdiff.reference.allowances import RESPONSE
+from onnxdiff.sides.side import Side
+from onnxdiff.sides.trainer import Course, Lesson, Taken, stored
+from onnxdiff.training import allowances
+from onnxdiff.training.transfer import as_in_a
+from onnxdiff.training.trial import rms
+
+_DECAYS = ("beta1", "beta2", "decay")
+
+
+@dataclass(frozen=True)
+class Miss:
+    """A parameter of A whose update differs, at the first step where it does."""
+
+    name: str
+    step: int
+    """Counted from 0."""
+    relative: float
+    example: tuple[float, float]
+    """The two updates of the element that is furthest outside its bound."""
+    idle: bool
+    """One side did not move it at all."""
+
+
+class Updates:
+    """B trains freely. A's optimizer is given B's weights and gradients of each step."""
+
+    def __init__(self, bench: Bench, a: Side, course: Course, folder: Path) -> None:
+        self._a, self._course, self._folder = a, course, folder
+        own, other = bench.sides["a"].capture, bench.sides["b"].capture
+        states = [{name: other.tensors[name] for name in course.steps[0].weights}, *(s.weights for s in course.steps)]
+        sizes: dict[str, int] = {}
+        for pair in bench.weights:
+            name, partner = pair.a.piece.parameter, pair.b.piece.parameter
+            if pair.layout and partner in states[0] and own.values[name].requires_grad:
+                sizes[name] = sizes.get(name, 0) + pair.a.piece.size
+        self.names = [name for name in sizes if sizes[name] >= own.values[name].size]
+        """A's parameters that both sides train."""
+        self.weights = [stored(as_in_a(bench, state, own.tensors), folder) for state in states]
+        """B's, as A holds them: at the start, and after each step."""
+        self._lessons = [
+            Lesson(weights, stored(as_in_a(bench, step.gradients), folder), step.loss)
+            for weights, step in zip(self.weights, course.steps, strict=False)
+        ]
+
+    def follow(self, changes: Mapping[str, Any]) -> Course:
+        return self._a.follow(self._lessons, changes)
+
+    def misses(self, followed: Course) -> list[Miss]:
+        with np.errstate(all="ignore"):
+            found = list(self._misses(followed, self.names, ()))
+            if not found:
+                return []
+            # Weight decay can cancel a gradient, and Adam then magnifies what rounding leaves of it.
+            return list(self._misses(followed, [miss.name for miss in found], self._shaken))
+
+    @cached_property
+    def _slack(self) -> float:
+        """How far the gradients that the two optimizers work with may be apart. Clipping sums over all of them."""
+        unit, first = allowances.unit_of([]), self._lessons[0].gradients
+        if not self._clips:
+            return allowances.WEIGHT * unit
+        norms = [np.sqrt(sum(rms(g) ** 2 * g.size for g in each.gradients.values())) for each in self._lessons]
+        count = sum(gradient.size for gradient in first.values())
+        guard = allowances.CLIP_GUARD / max(min(norms), np.sqrt(allowances.CLIP_GUARD))
+        return float((allowances.WEIGHT + np.sqrt(count)) * unit + guard)
+
+    @cached_property
+    def _clips(self) -> bool:
+        return any("clipping" in course.steps[0].settings for course in (self._course, self.plain))
+
+    @cached_property
+    def plain(self) -> Course:
+        return self.follow({})
+
+    @cached_property
+    def _shaken(self) -> list[tuple[Lesson, Taken]]:
+        """A's steps from weights that are off by the slack. Unlike a scaled gradient, clipping does not undo that."""
+        lessons = []
+        for lesson in self._lessons:
+            weights = {name: np.asarray(x * (1 + self._slack), x.dtype) for name, x in lesson.weights.items()}
+            lessons.append(replace(lesson, weights=stored(weights, self._folder)))
+        return list(zip(lessons, self._a.follow(lessons, {}).steps, strict=True))
+
+    def _misses(self, followed: Course, names: Sequence[str], shaken: Sequence[tuple[Lesson, Taken]]) -> Iterator[Miss]:
+        settings = self._course.steps[0].settings
+        decay = max((s.value for key in _DECAYS if (s := settings.get(key)) and s.value < 1), default=0.0)
+        for name in names:
+            unit = allowances.unit_of([self.weights[0][name]])
+            relative = allowances.UPDATE * unit + allowances.BIAS_CORRECTION * allowances.unit_of([]) / (1 - decay)
+            relative += self._slack
+            largest, response = np.float32(0), np.float32(0)
+            for index, taken in enumerate(followed.steps):
+                old, theirs, ours = (
+                    _wide(x[name]) for x in (self.weights[index], self.weights[index + 1], taken.weights)
+                )
+                largest = np.fmax(largest, np.abs(theirs - old))
+                bound = relative * largest + allowances.WEIGHT * unit * np.abs(old)
+                if shaken:
+                    moved = _wide(shaken[index][1].weights[name]) - _wide(shaken[index][0].weights[name])
+                    response = np.fmax(response, np.abs(moved - (_wide(self.plain.steps[index].weights[name]) - old)))
+                    bound = bound + RESPONSE * response
+                outside = (np.abs(ours - theirs) > bound) | (np.isnan(ours) != np.isnan(theirs))
+                if outside.any():
+                    yield _miss(name, index, ours - old, theirs - old, outside)
+                    break
+
+
+def _wide(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float32) if array.dtype.itemsize < 4 else array
+
+
+def _miss(name: str, step: int, ours: np.ndarray, theirs: np.ndarray, outside: np.ndarray) -> Miss:
+    worst = np.argmax(np.where(outside, np.abs(ours - theirs), -1))
+    relative = rms(ours - theirs) / (max(rms(ours), rms(theirs)) or 1.0)
+    example = float(ours.flat[worst]), float(theirs.flat[worst])
+    return Miss(name, step, relative, example, ours.any() != theirs.any())

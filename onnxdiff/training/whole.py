@@ -1,0 +1,108 @@
+"""Each model's own backward pass from end to end: the gap that its user sees, and whether the regions explain it."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.judge.bench import SIDES, Bench
+from onnxdiff.judge.definitions import sentence
+from onnxdiff.match.outputs import OutputPair
+from onnxdiff.reference.bounded import gap, is_float
+from onnxdiff.report.model import Finding, SideName
+from onnxdiff.sides.mode import LOSS
+from onnxdiff.sides.side import Side, both
+from onnxdiff.sides.trainer import Arrays
+from onnxdiff.training import allowances
+from onnxdiff.training.outcome import PhaseResult
+from onnxdiff.training.transfer import as_in_a
+from onnxdiff.training.trial import TrialBuilder, rms, seeded
+
+
+def upstream_gradients(bench: Bench, outputs: Sequence[OutputPair]) -> dict[SideName, Arrays]:
+    """By the outputs' paths: one for a loss, or else seeded numbers that keep the objective at an output's size."""
+    captures = {side: bench.sides[side].capture for side in SIDES}
+    if LOSS in captures["b"].outputs:
+        return {side: {LOSS: np.ones(c.values[c.outputs[LOSS]].shape, np.float32)} for side, c in captures.items()}
+    found: dict[SideName, dict[str, np.ndarray]] = {side: {} for side in SIDES}
+    for seed, pair in enumerate(pair for pair in outputs if pair.a and pair.b):
+        for side, capture in captures.items():
+            value = capture.values[getattr(pair, side)]
+            if is_float(value.dtype) and value.size:
+                path = next(path for path, name in capture.outputs.items() if name == value.name)
+                found[side][path] = seeded(seed, value.shape) / np.float32(np.sqrt(value.size))
+    return dict(found)
+
+
+def judge_whole(
+    bench: Bench, sides: Mapping[SideName, Side], upstream: Mapping[SideName, Arrays], so_far: PhaseResult
+) -> PhaseResult:
+    """For models with no finding. A hook changes a gradient without being a call, and shows only here."""
+    try:
+        a, b = both(lambda: sides["a"].gradients(upstream["a"]), lambda: sides["b"].gradients(upstream["b"]))
+    except NotEvaluable as error:
+        message = f"The whole models' gradients were not compared: {error}."
+        return PhaseResult(notes=[Finding("unexplained", message, phase="backward")], in_doubt=bool(so_far.unjudged))
+    apart = _widest(a, as_in_a(bench, b))
+    if apart is None:
+        return PhaseResult()
+    real: dict[SideName, Arrays] = {"a": a, "b": b}
+    try:
+        strays = {side: _widest(real[side], _replayed(bench, sides[side], side, upstream[side])) for side in SIDES}
+    except NotEvaluable:
+        return PhaseResult(in_doubt=not _is_random(bench) or bool(so_far.unjudged))
+    if found := [(side, stray) for side, stray in strays.items() if stray]:
+        return PhaseResult(findings=[_stray_finding(bench, *max(found, key=lambda entry: entry[1][1]))])
+    if so_far.unjudged or _is_random(bench):
+        return PhaseResult(in_doubt=bool(so_far.unjudged))
+    name, _, largest, scale = apart
+    cause = "magnified rounding, or comes from the ties and kinks noted" if so_far.notes else "magnified rounding"
+    message = (
+        f"The whole models' gradients of {name} differ by up to {largest:.3g} at a scale of {scale:.3g}. Every "
+        f"region's gradients agree on equal input, so that is {cause}."
+    )
+    return PhaseResult(notes=[Finding("rounding", message, phase="backward")])
+
+
+def _is_random(bench: Bench) -> bool:
+    return any(call.random for side in SIDES for call in bench.graphs[side].calls)
+
+
+def _widest(first: Arrays, second: Arrays) -> tuple[str, float, float, float] | None:
+    """The parameter whose gradients are furthest apart, if visibly: the relative gap, the largest, and the scale."""
+    sizes = {}
+    for name in sorted(first.keys() & second.keys()):
+        x, y = first[name], second[name]
+        with np.errstate(all="ignore"):
+            sizes[name] = rms(x - y) if np.array_equal(np.isfinite(x), np.isfinite(y)) else np.inf, rms(y)
+    faint = allowances.FAINT * max((size for _, size in sizes.values()), default=0.0)
+    ratios = {name: apart / (max(size, faint) or apart) for name, (apart, size) in sizes.items() if apart}
+    name = max(ratios, key=ratios.__getitem__, default="")
+    if not name or ratios[name] <= max(allowances.VISIBLE, allowances.SCREEN * allowances.unit_of([first[name]])):
+        return None
+    x, y = (each[name].astype(np.float64) for each in (first, second))
+    return name, ratios[name], float(gap(x, y).max()), float(np.abs(y).max())
+
+
+def _replayed(bench: Bench, live: Side, side: SideName, upstream: Arrays) -> Arrays:
+    capture, builder = bench.sides[side].capture, TrialBuilder()
+    ends = [(capture.outputs[path], array) for path, array in upstream.items()]
+    for call in bench.graphs[side].calls:
+        builder.call(call, call.inputs, call.outputs, {})
+    for name in [*(name for call in bench.graphs[side].calls for name in call.inputs), *(name for name, _ in ends)]:
+        if name not in builder:
+            builder.leaf(name, capture.tensors[name], wanted=capture.values[name].requires_grad)
+    trial = builder.build(live.differentiate, ends)
+    return {str(name): array for name, array in trial.dense(trial.run()).items()}
+
+
+def _stray_finding(bench: Bench, side: SideName, stray: tuple[str, float, float, float]) -> Finding:
+    name, _, largest, scale = stray
+    call = next(iter(bench.graphs[side].consumers[name]), None)
+    places = {side: call.place if call else None}
+    message = (
+        f"{bench.name(side)}'s own backward pass gives {name} another gradient than its recorded calls do, by up to "
+        f"{largest:.3g} at a scale of {scale:.3g}, and the two models' gradients differ."
+    )
+    fix = "Look for a gradient hook, or a write to a view or to a tensor's data, on this weight or after it."
+    return Finding("unexplained", sentence(message), places.get("a"), places.get("b"), "backward", side, fix)
