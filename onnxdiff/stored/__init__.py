@@ -1,0 +1,1 @@
+"""Sides that are files: stored captures, series of them, and exported models."""

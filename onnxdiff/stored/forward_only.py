@@ -1,0 +1,14 @@
+"""The requests of a side that only a live framework can answer."""
+
+from typing import Any, NoReturn
+
+from onnxdiff.errors import NotEvaluable
+
+
+class ForwardOnly:
+    """A file takes no gradient and no step, so the judge counts those as not judged."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise NotEvaluable("only a live model can take a gradient, and this side is a file")
+
+    differentiate = gradients = train = follow = _refuse

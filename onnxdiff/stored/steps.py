@@ -1,0 +1,13 @@
+"""A series is a folder of captures named `step-000000`, `step-000001` and so on."""
+
+import re
+from pathlib import Path
+
+
+def step_folder(series: Path, step: int) -> Path:
+    return series / f"step-{step:06}"
+
+
+def steps_in(series: Path) -> list[int]:
+    """In order. Empty for a folder that is no series."""
+    return sorted(int(path.name[5:]) for path in series.glob("step-*") if re.fullmatch(r"step-[0-9]{6,}", path.name))
