@@ -14,7 +14,7 @@ from onnxdiff.match.graph import Graph
 from onnxdiff.match.regions import Region
 from onnxdiff.match.transfer import Borrowed, differing
 from onnxdiff.match.weights import WeightPair
-from onnxdiff.reference.bounded import Bounded, exact
+from onnxdiff.reference.bounded import Bounded, exact, is_float
 from onnxdiff.reference.deviation import Deviation, deviation
 from onnxdiff.reference.evaluate import evaluate
 from onnxdiff.reference.opaque import bound_opaque
@@ -147,6 +147,11 @@ class Bench:
         elif array.dtype.kind == "f" and np.isnan(array).any():
             # NaN equals NaN, which would let every fault behind it pass.
             array = np.where(np.isnan(array), np.random.default_rng(source).standard_normal(array.shape), array)
+        own_type = self.recorded(region, side).dtype
+        if not (is_float(own_type) and is_float(array.dtype)):
+            # One side's mask of booleans can be the other's mask of zeros and ones.
+            with np.errstate(invalid="ignore"):
+                array = array.astype(own_type, copy=False)
         return region.layout.to_a(array) if side == "a" else array
 
     def is_replayed(self, side: SideName, call: Call) -> bool:

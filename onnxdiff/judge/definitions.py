@@ -25,6 +25,8 @@ def definition_finding(bench: Bench, region: Region, lineup: Lineup, outcome: Ou
         message, advice = differing_arguments(bench, twins, fix), _unverified_advice(bench, lineup)
     else:
         message, advice = _differing_calls(bench, region, lineup)
+        if twins and not lineup.only_moves and twins.a.index == lineup.calls_a[-1].index:
+            message += f" In {short_name(twins.a.place.op)}, {differing_arguments(bench, twins)}"
     if fix:
         calls[fix.side] = fix.call
         advice = describe_fix(bench, fix)

@@ -71,7 +71,7 @@ def amplifiers(bench: Bench, drifts: Mapping[int, float | None], sound: Containe
     """Of the regions that agree and have no fault behind them, those where the gap grows most."""
     grown = [r for r in bench.regions if r.index in sound and (drifts[r.index] or 0) > _VISIBLE and not r.is_input]
     ranked = sorted(grown, key=lambda region: gain(region, drifts), reverse=True)[:_MOST_AMPLIFIERS]
-    chosen = [region for region in ranked if gain(region, drifts) >= _LEAST_GAIN] or ranked[:1]
+    chosen = [region for region in ranked if gain(region, drifts) >= _LEAST_GAIN] or grown[:1]
     return sorted(chosen, key=lambda region: region.index)
 
 
@@ -98,12 +98,12 @@ def amplifier_note(bench: Bench, region: Region, drifts: Mapping[int, float | No
     call = a or b
     op = call.place.op if call else "the output"
     how = _HOW.get(family(op) or "", _HOW.get(label(op), "its result is very sensitive to its input here"))
-    growth = gain(region, drifts)
-    grows = f"grows {growth:.3g}-fold in" if growth >= _LEAST_GAIN else "grows gradually, and most in"
+    growth, size = gain(region, drifts), f"{drifts[region.index]:.2g} of the values' size"
+    sudden = f"Rounding grows {growth:,.0f}-fold in {short_name(op)}, to {size}: {how}."
+    gradual = f"Rounding errors add up from layer to layer, to {size} here. No single call magnifies them."
     return Finding(
         "rounding",
-        f"Rounding {grows} {short_name(op)}, to {drifts[region.index]:.2g} of the values' size: {how}. "
-        "On equal input the two sides agree.",
+        f"{sudden if growth >= _LEAST_GAIN else gradual} On equal input the two sides agree.",
         place_of(a),
         place_of(b),
         region=region.index,

@@ -12,7 +12,7 @@ from onnxdiff.judge.diagnosis import Diagnosis
 from onnxdiff.judge.ignoring import is_ignored
 from onnxdiff.judge.kernels import export_notes, off_calls
 from onnxdiff.judge.latent import idle_notes, latent_notes
-from onnxdiff.judge.merging import cancelling
+from onnxdiff.judge.merging import MergeAttempts
 from onnxdiff.judge.nonfinite import nonfinite_notes, one_sided
 from onnxdiff.judge.randomness import distribution_finding, draws_freely, dropout_finding
 from onnxdiff.judge.screening import is_identical
@@ -124,9 +124,10 @@ def _diagnose(bench: Bench, changes: WeightChanges, setup: Setup, rulings: Rulin
     }
     diagnosis = Diagnosis(bench, changes, setup, cleared)
     settled: set[int] = set()
+    attempts = MergeAttempts(bench, rulings.agreeing, setup)
     for index, agrees in rulings.agreeing.items():
         region = bench.regions[index]
-        if not agrees and index not in settled and (group := cancelling(bench, region, rulings.agreeing, setup)):
+        if not agrees and index not in settled and (group := attempts.cancelling(region)):
             rulings.merged.append(group)
             settled |= group
         if index in rulings.faults:

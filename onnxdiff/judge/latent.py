@@ -70,7 +70,9 @@ def _differs(bench: Bench, region: Region, scale: float, setup: Setup) -> bool:
         is_mask = array.any() and (np.isin(array, (0, 1)).all() or not (np.abs(real(array)) < 1e3).all())
         if array.dtype.kind == "f" and not is_mask:
             if name not in drawn:
-                drawn[name] = (scale * random.standard_normal(array.shape)).astype(array.dtype)
+                values = (scale * random.standard_normal(array.shape)).astype(array.dtype)
+                # What a ReLU gave can never be negative, on any input.
+                drawn[name] = np.abs(values) if array.min() == 0 < array.max() else values
             stand_ins[source] = drawn[name]
     try:
         trial = replace(setup, stand_ins=stand_ins)
@@ -84,5 +86,7 @@ def _differs(bench: Bench, region: Region, scale: float, setup: Setup) -> bool:
 def _contrast(bench: Bench, lineup: Lineup) -> str:
     if lineup.same_spelling:
         return differing_arguments(bench, lineup.differing[0])
-    calls = {side: listed(lineup.unmatched(side) or lineup.calls(side)) or "nothing" for side in SIDES}
-    return f"The definitions differ: {bench.name('a')} calls {calls['a']} where {bench.name('b')} calls {calls['b']}."
+    a, b = (listed(lineup.unmatched(side)) for side in SIDES)
+    if a and b:
+        return f"The definitions differ: {bench.name('a')} calls {a} where {bench.name('b')} calls {b}."
+    return f"Only {bench.name('a' if a else 'b')} calls {a or b} here."

@@ -1,7 +1,8 @@
 """Two sides may differ at one value and agree again a little later: they only spell one thing differently."""
 
 import heapq
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 from onnxdiff.errors import NotEvaluable
@@ -9,8 +10,27 @@ from onnxdiff.judge.bench import SIDES, Bench, Setup
 from onnxdiff.match.regions import Region
 
 _MOST_REGIONS = 12
+_MOST_FAILURES = 3
 _EXACT = 1e-12  # what float64 leaves of a difference that cancels
 _COLLAPSE = 1e-2
+
+
+class MergeAttempts:
+    """An attempt costs a dozen regions in float64, so a difference that every block repeats is not tried in each."""
+
+    def __init__(self, bench: Bench, agreeing: Mapping[int, bool], setup: Setup) -> None:
+        self._bench, self._agreeing, self._setup = bench, agreeing, setup
+        self._failures: Counter[Hashable] = Counter()
+
+    def cancelling(self, region: Region) -> set[int]:
+        nearby = [region, *(self._bench.regions[index] for index in self._bench.readers[region.index])]
+        spelling = [(side, call.place.op) for near in nearby for side in SIDES for call in near.cone(side).calls]
+        key = tuple(spelling), bool(self._bench.unequal_weights(region))
+        if self._failures[key] >= _MOST_FAILURES:
+            return set()
+        merged = cancelling(self._bench, region, self._agreeing, self._setup)
+        self._failures[key] = 0 if merged else self._failures[key] + 1
+        return merged
 
 
 def cancelling(bench: Bench, start: Region, agreeing: Mapping[int, bool], setup: Setup) -> set[int]:

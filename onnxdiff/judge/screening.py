@@ -5,8 +5,7 @@ import numpy as np
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.bench import Bench, Setup
 from onnxdiff.match.regions import Region
-from onnxdiff.reference.evaluate import move
-from onnxdiff.reference.runtime import run_fragment
+from onnxdiff.match.running import run_cone
 from onnxdiff.report.model import SideName
 
 
@@ -27,17 +26,5 @@ def is_identical(bench: Bench, region: Region, setup: Setup) -> bool:
 
 
 def _in_runtime(bench: Bench, region: Region, side: SideName, setup: Setup) -> np.ndarray:
-    cone, audited = region.cone(side), bench.sides[side]
-    known = dict(bench.weights_for(region, side, setup))
-
-    def read(reader: int | None, value: str) -> np.ndarray:
-        if (source := cone.feeds.get((reader, value))) is not None:
-            return bench.feed(source, side, setup)
-        return known[value] if value in known else audited.capture.tensors[value]
-
-    for call in cone.calls:
-        assert call.fragment is not None
-        inputs = audited.in_own_types(call, [read(call.index, value) for value in call.inputs])
-        run = move if call.fragment.moves_only else run_fragment
-        known.update(zip(call.outputs, run(call.fragment, inputs), strict=True))
-    return read(None, cone.output)
+    weights = bench.weights_for(region, side, setup)
+    return run_cone(bench.sides[side], region.cone(side), lambda source: bench.feed(source, side, setup), weights)

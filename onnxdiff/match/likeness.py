@@ -4,7 +4,7 @@ This only proposes pairs, so it is loose and looks at a sample. The judge checks
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import numpy as np
@@ -14,13 +14,16 @@ from onnxdiff.match.layout import Layout
 _SAMPLE = 1024
 _NEAR = 3e-3  # above TF32's error, far below what two different operations give
 _NEAR_IN_16_BITS = 3e-2
-SAME = 1e-5  # float32 noise: nothing is gained by looking for a nearer pair
+_CLEARLY_NEARER = 4
+SAME = 1e-5  # float32 noise: a distance below this does not tell two candidates apart
 
 
 @dataclass(frozen=True)
 class Likeness:
     layout: Layout
     distance: float
+    rivals: tuple[Layout, ...] = ()
+    """Other layouts that fit about as well, as they do when all tokens have become nearly equal."""
 
 
 def real(array: np.ndarray) -> np.ndarray:
@@ -49,14 +52,14 @@ def nearest(a: np.ndarray, b: np.ndarray, layouts: Iterable[Layout]) -> Likeness
     positions = _positions(a.size)
     sample = real(a.reshape(-1)[positions])
     scale = _scale(sample)
-    best = None
-    for layout in layouts:
-        distance = _distance(sample, real(layout.pick(b, positions)), scale)
-        if best is None or distance < best.distance:
-            best = Likeness(layout, distance)
-        if distance <= SAME:
-            break
-    return best
+    ranked = sorted(
+        (Likeness(layout, _distance(sample, real(layout.pick(b, positions)), scale)) for layout in layouts),
+        key=lambda likeness: likeness.distance,
+    )
+    if not ranked:
+        return None
+    limit = max(_CLEARLY_NEARER * ranked[0].distance, SAME)
+    return replace(ranked[0], rivals=tuple(other.layout for other in ranked[1:] if other.distance <= limit))
 
 
 def near(a: np.ndarray, b: np.ndarray, layouts: Iterable[Layout]) -> Likeness | None:

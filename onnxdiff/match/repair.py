@@ -17,7 +17,7 @@ from onnxdiff.capture.records import Call
 from onnxdiff.match.alignment import align
 from onnxdiff.match.graph import Graph, alike
 from onnxdiff.match.layout import Layout, natural_layouts, possible_layouts
-from onnxdiff.match.likeness import is_uniform, near, nearest
+from onnxdiff.match.likeness import is_uniform, near, nearest, real
 from onnxdiff.match.links import Frontier
 from onnxdiff.match.shadow import Shadow
 from onnxdiff.match.state import Matching
@@ -91,7 +91,7 @@ class Repair:
             if self._are_anchors(a, b):
                 # Of several calls that stand for one, the last gives its result.
                 return 10 + same_size + (a.index + b.index) * 1e-6
-            if self._matching.partners_a[a.index] and self._matching.partners_b[b.index]:
+            if self._matching.partners_a[a.index] or self._matching.partners_b[b.index]:
                 return 0
             if alike(a, b):
                 return 2 + same_size
@@ -193,7 +193,20 @@ class Repair:
         sizes = {value: size_a(value) for value in self._a.operands()}
         others = [(a, b) for b in self._b.operands() for a, size in sizes.items() if size == self._b.graph.size(b)]
         for pair in sorted({*aligned, *islice(sorted(others, key=distance), _MOST_TRIALS)}, key=distance):
-            yield *pair, pair in aligned
+            if self._keeps_anchors_together(*pair):
+                yield *pair, pair in aligned
+
+    def _keeps_anchors_together(self, a: str, b: str) -> bool:
+        """Whether no anchor would fall before the two values while all of its partners still come after them."""
+        matching = self._matching
+        before_a = {call.index for call in matching.links.a.cone(a).calls}
+        before_b = {call.index for call in matching.links.b.cone(b).calls}
+        after_a = {call.index for call in self._a.calls} - before_a
+        after_b = {call.index for call in self._b.calls} - before_b
+        return not (
+            any(matching.partners_a[index] and matching.partners_a[index] <= after_b for index in before_a)
+            or any(matching.partners_b[index] and matching.partners_b[index] <= after_a for index in before_b)
+        )
 
     def _reshapings(self, a: str, b: str, aligned: bool) -> list[Layout]:
         """B's value in its own shape, for the operands of aligned calls whose shapes differ."""
@@ -244,7 +257,9 @@ class Repair:
             return False
         for x, y in zip(self._a.graph.data_inputs(call_a)[:1], self._b.graph.data_inputs(call_b), strict=False):
             array, other = supposed.read(call_a.index, x), self._b.graph.capture.tensors[y]
-            if array is not None and not near(array, other, possible_layouts(array.shape, other.shape)):
+            if array is None or array.size != other.size:
+                continue
+            if not near(_unmasked(array), _unmasked(other), possible_layouts(array.shape, other.shape)):
                 return any(self._try(x, y, layout) for layout in self._layouts(x, y))
         return False
 
@@ -256,6 +271,11 @@ class Repair:
             if not self._goals[0].intersection(a.outputs) and not self._goals[1].intersection(b.outputs)
         ]
         return any(self._join(a, b, reshaping=alike(a, b)) for a, b in anchors)
+
+
+def _unmasked(array: np.ndarray) -> np.ndarray:
+    """To a softmax, -1e4 is as good as -inf."""
+    return np.maximum(real(array), -1e3)
 
 
 def _activations(call: Call) -> set[str]:

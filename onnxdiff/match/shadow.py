@@ -10,8 +10,7 @@ from onnxdiff.capture.records import Call
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.match.links import Links
 from onnxdiff.match.regions import Edge
-from onnxdiff.reference.evaluate import move
-from onnxdiff.reference.runtime import run_fragment
+from onnxdiff.match.running import run_call
 
 
 class Shadow:
@@ -81,10 +80,6 @@ class Shadow:
         known = [self._known((call.index, name)) for name in call.inputs]
         inputs = [array for array in known if array is not None]
         if len(inputs) == len(known):
-            inputs = self._a.in_own_types(call, inputs)
-            if (fragment := self._a.fragment_for(call, inputs)) and self._a.audits[call.index].result != "runtime":
-                with suppress(NotEvaluable):
-                    return move(fragment, inputs) if fragment.moves_only else run_fragment(fragment, inputs)
             with suppress(NotEvaluable):
-                return self._a.run(call, inputs)
+                return run_call(self._a, call, inputs)
         return [None] * len(call.outputs)

@@ -1,19 +1,23 @@
 """What the walk and its repairs share, and the step that pairs one call's results by value."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from itertools import islice
 
 import numpy as np
 
 from onnxdiff.audit.audited import Audited
 from onnxdiff.capture.records import Call
+from onnxdiff.errors import NotEvaluable
 from onnxdiff.match.graph import Graph, alike
 from onnxdiff.match.layout import Layout
-from onnxdiff.match.likeness import SAME, Likeness, is_uniform
+from onnxdiff.match.likeness import SAME, Likeness, is_uniform, near
 from onnxdiff.match.links import Links
 from onnxdiff.match.lookup import Lookup
 from onnxdiff.match.regions import Cone
+from onnxdiff.match.running import run_cone
 from onnxdiff.match.shadow import Shadow
 from onnxdiff.match.weights import Pairing
 
@@ -25,14 +29,15 @@ class Matching:
         self,
         a: Graph,
         b: Graph,
-        side_a: Audited,
+        sides: tuple[Audited, Audited],
         pairing: Pairing,
         weights: Mapping[str, np.ndarray],
         pinned: Iterable[tuple[Call, Call]],
     ) -> None:
         self.a, self.b, self.pairing = a, b, pairing
         self.links = Links(a, b)
-        self.shadow = Shadow(self.links, side_a, weights)
+        self.shadow = Shadow(self.links, sides[0], weights)
+        self._sides, self._weights = sides, weights
         self.lookup = Lookup(b)
         self.confirmed: set[tuple[str, str, str]] = set()
         """Two values that a repair paired, and the later value that bore it out. Each counts once, so repairs end."""
@@ -54,8 +59,29 @@ class Matching:
                 continue
             array = self.shadow.read(None, value)
             if array is not None and (found := self._counterpart(call, self.links.a.cone(value), array)):
-                self.links.link(value, found[0], found[1].layout)
+                self.links.link(value, found[0], self._layout(value, *found))
                 self.shadow.forget(self.links.regions[-1].a.calls)
+
+    def _layout(self, a: str, b: str, likeness: Likeness) -> Layout:
+        """Where the recorded values fit several layouts, run both sides on random ones, which fit only the true one."""
+        if not likeness.rivals:
+            return likeness.layout
+
+        def random_feed(source: int) -> np.ndarray:
+            name = self.links.regions[source].b.output
+            array = self.b.capture.tensors[name]
+            if array.dtype.kind != "f":
+                return array
+            return np.random.default_rng(zlib.crc32(name.encode())).uniform(0.1, 1, array.shape).astype(array.dtype)
+
+        def arranged_feed(source: int) -> np.ndarray:
+            return self.links.regions[source].layout.to_a(random_feed(source))
+
+        with suppress(NotEvaluable):
+            result_a = run_cone(self._sides[0], self.links.a.cone(a), arranged_feed, self._weights)
+            result_b = run_cone(self._sides[1], self.links.b.cone(b), random_feed, {})
+            likeness = near(result_a, result_b, (likeness.layout, *likeness.rivals)) or likeness
+        return next((layout for layout in likeness.rivals if layout.keeps_order), likeness.layout)
 
     def _counterpart(self, call: Call, cone: Cone, array: np.ndarray) -> tuple[str, Likeness] | None:
         sources = {self.links.regions[index].b.output for index in cone.feeds.values()}
@@ -75,6 +101,6 @@ class Matching:
 
         if is_uniform(array):
             return next((candidate for candidate in found if not any(misfit(candidate))), None)
-        nearest = min((likeness.distance for _, likeness in found), default=0)
-        found = [candidate for candidate in found if candidate[1].distance <= max(4 * nearest, SAME)]
+        least = min((likeness.distance for _, likeness in found), default=0)
+        found = [candidate for candidate in found if candidate[1].distance <= max(4 * least, SAME)]
         return min(found, key=misfit, default=None) if len(found) != 1 else found[0]

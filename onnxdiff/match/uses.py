@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from onnxdiff.capture.records import Call
 from onnxdiff.match.graph import Graph
+from onnxdiff.match.layout import squeezed
 from onnxdiff.match.pieces import Piece, pieces_of
 from onnxdiff.vocabulary.operations import label
 
@@ -54,6 +55,8 @@ def _kind(call: Call, role: str, piece: Piece) -> str:
     for name in (role, piece.parameter.rpartition(".")[2]):
         if kind := _KIND_BY_NAME.get(name.strip("_")):
             return kind
+    if label(call.place.op) == "add" and len(squeezed(piece.shape)) > 1:
+        return "table"  # of positions, which the other side may look up in an embedding
     if kind := _KIND_BY_LABEL.get(label(call.place.op)):
         return kind
     if "norm" in label(call.place.op):

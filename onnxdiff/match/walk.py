@@ -22,7 +22,7 @@ from onnxdiff.match.weights import Pairing, is_inside
 def find_regions(
     a: Graph,
     b: Graph,
-    side_a: Audited,
+    sides: tuple[Audited, Audited],
     pairing: Pairing,
     outputs: Sequence[OutputPair],
     pinned_modules: Sequence[tuple[str, str]] = (),
@@ -30,7 +30,7 @@ def find_regions(
     """Regions in an order in which each comes after those that feed it."""
     weights = Borrowed(differing(pairing.pairs, a.capture, b.capture), a.capture, b.capture)
     pinned = [pair for x, y in pinned_modules for pair in zip(_last_calls(a, x), _last_calls(b, y), strict=False)]
-    matching = Matching(a, b, side_a, pairing, weights, pinned)
+    matching = Matching(a, b, sides, pairing, weights, pinned)
     for path, value in a.capture.inputs.items():
         if (other := b.capture.inputs.get(path)) is not None:
             matching.links.link(value, other, Layout.flat(b.shape(other)))

@@ -74,6 +74,8 @@ class Arithmetic:
         return Bounded(value, error)
 
     def add(self, a: Bounded, b: Bounded) -> Bounded:
+        if self._counts(np.add, a, b):
+            return Bounded(np.asarray(a.value + b.value))
         size = np.abs(a.value) + np.abs(b.value)
         return self.result(a.value + b.value, self.units(allowances.ARITHMETIC) * size, a.radius + b.radius)
 
@@ -82,6 +84,8 @@ class Arithmetic:
 
     def multiply(self, a: Bounded, b: Bounded) -> Bounded:
         value = a.value * b.value
+        if self._counts(np.multiply, a, b):
+            return Bounded(np.asarray(value))
         incoming = scaled(a.error, b.value) + scaled(b.error, a.value)
         if a.error is not None and b.error is not None:
             incoming = incoming + scaled(a.error, b.error)
@@ -89,6 +93,16 @@ class Arithmetic:
             signed = ~((a.radius > np.abs(a.value)) | (b.radius > np.abs(b.value)))
             incoming = np.where(~np.isfinite(value) & signed, 0.0, incoming)
         return self.result(value, self.units(allowances.ARITHMETIC) * np.abs(value), incoming)
+
+    def _counts(self, operation: Function, a: Bounded, b: Bounded) -> bool:
+        """Arithmetic on small whole numbers is exact. Any error granted to `1 - mask` would be multiplied by 1e9."""
+        if a.error is not None or b.error is not None or not (a.value.size and b.value.size):
+            return False
+        if any(x.value.flat[x.value.size // 2] % 1 for x in (a, b)):
+            return False
+        limit = 1 / formats.unit_roundoff(self.dtype)
+        arrays = a.value, b.value, operation(a.value, b.value)
+        return all(((x == np.rint(x)) & (np.abs(x) <= limit)).all() for x in arrays)
 
     def divide(self, a: Bounded, b: Bounded) -> Bounded:
         value = a.value / b.value
