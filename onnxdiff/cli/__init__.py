@@ -8,10 +8,15 @@ from typing import Annotated
 import typer
 
 import onnxdiff
+from onnxdiff.cli.accept import accept
+from onnxdiff.cli.capture import capture
+from onnxdiff.cli.check import check
 from onnxdiff.cli.compare import compare
+from onnxdiff.cli.explain import explain
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(compare)
+for command in (compare, check, capture, explain, accept):
+    app.command()(command)
 
 
 def _show_version(wanted: bool) -> None:

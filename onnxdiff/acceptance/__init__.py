@@ -1,0 +1,1 @@
+"""Differences that a team has decided to live with."""

@@ -1,0 +1,1 @@
+"""Hold one model against ONNX Runtime and float64."""

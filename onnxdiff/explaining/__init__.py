@@ -1,0 +1,1 @@
+"""Find which layers' reduced precision reproduces an output that was recorded elsewhere."""

@@ -1,0 +1,65 @@
+"""`onnxdiff.explain`"""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from onnxdiff.api import _as_array, _as_inputs, subject
+from onnxdiff.checking.api import run_alone, step_printer
+from onnxdiff.explaining.logs import flattened, read_recorded
+from onnxdiff.sides.inputs import Inputs
+from onnxdiff.sides.opening import Subject
+
+if TYPE_CHECKING:
+    from onnxdiff.report.model import Report
+    from onnxdiff.sides.side import Side
+
+
+def explain(
+    model: Any,
+    inputs: Any,
+    observed: Any,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    allow: str | Iterable[str] = (),
+    accept: str | os.PathLike[str] | None = None,
+    verbose: bool = False,
+) -> "Report":
+    """Find which layers' reduced precision reproduces an output that was recorded anywhere.
+
+    >>> report = onnxdiff.explain(model, x, np.load("output_on_a100.npy"))
+    >>> [finding.a.module for finding in report.findings]
+    ['conv2', 'linear1']
+
+    `observed` is an array or a tensor, several of them nested as the model returns them, or the name of an .npy, .npz,
+    .safetensors or reprod_log file. The other arguments are those of `check`.
+    """
+    from onnxdiff.acceptance.policy import read_policy
+
+    policy = read_policy(allow, accept)
+    if isinstance(observed, str | os.PathLike):
+        arrays = read_recorded(Path(observed))
+    else:
+        arrays = flattened(Inputs((observed,)).map(_as_array).args[0])
+    given = _as_inputs(inputs, kwargs or {})
+    return policy.apply(run_explain(subject(model, None), given, arrays, step_printer(verbose), verbose=verbose))
+
+
+def run_explain(
+    model: Subject,
+    inputs: Inputs,
+    observed: Mapping[str, np.ndarray],
+    progress: Callable[[str], None],
+    *,
+    timeout: float | None = None,
+    verbose: bool = False,
+) -> "Report":
+    def work(side: "Side") -> "Report":
+        from onnxdiff.explaining.pipeline import explain_side
+
+        return explain_side(side, observed, model.name, progress)
+
+    return run_alone(model, inputs, work, timeout=timeout, verbose=verbose)

@@ -1,0 +1,120 @@
+"""Put an explanation into words."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from onnxdiff.acceptance.waiving import DOUBT
+from onnxdiff.capture.records import Place
+from onnxdiff.explaining.chance import weights_only
+from onnxdiff.explaining.network import Plan
+from onnxdiff.explaining.search import Explanation
+from onnxdiff.explaining.switches import FORMAT_NAMES, switch
+from onnxdiff.explaining.trials import Trials, rms
+from onnxdiff.reference.bounded import gap
+from onnxdiff.report.model import Finding, RegionResult
+from onnxdiff.vocabulary.operations import short_name
+
+_MOST_NAMES = 6
+_TOO_FAINT = "its part in this output is too faint to tell its precision; a larger batch gives more to go on"
+
+
+def regions_of(trials: Trials, explanation: Explanation) -> tuple[RegionResult, ...]:
+    """One for each layer that could run in reduced precision, and a last one for the output."""
+    excess = rms(trials.residual({})) / max(rms(trials.noise({}, 0)), 1.0)
+    if explanation.result == "unconfirmed":
+        return (RegionResult((), (), "not judged", excess, reason="it has too few independent values to decide"),)
+    if explanation.result == "unexplained":
+        return (RegionResult((), (), "unexplained", excess),)
+    layers = [
+        RegionResult((layer,), (), "not judged", reason=_TOO_FAINT)
+        if layer in explanation.undecided
+        else RegionResult((layer,), (), "precision", excess)
+        if layer in explanation.plan
+        else RegionResult((layer,), (), "rounding")
+        for layer in trials.network.layers
+    ]
+    return (*layers, RegionResult((), (), explanation.result, excess))
+
+
+def findings_of(trials: Trials, explanation: Explanation, framework: str) -> Iterator[Finding]:
+    plan, layers = explanation.plan, trials.network.layers
+    if explanation.result == "unexplained":
+        closest = f" The closest emulation, of {_formats(plan)} in {_names(list(plan))}, leaves {_error(trials, plan)}."
+        yield Finding(
+            "unexplained",
+            "Neither rounding nor TF32, float16 or bfloat16 in any layers that were tried reproduces the observed "
+            "output.",
+            fix="Check that it was recorded with these weights and this input, in eval mode. "
+            "Then run `onnxdiff check` or `onnxdiff capture` on the machine that gave it.",
+            evidence=f"The error is {_error(trials, {})}, {_scale(trials)}." + (closest if plan else ""),
+            region=0,
+        )
+    if explanation.result != "precision":
+        return
+    evidence = _before_and_after(trials, plan)
+    named = [layer for layer in layers if layer in plan and layer not in explanation.undecided]
+    for layer in named:
+        mode = plan[layer]
+        name, fix = FORMAT_NAMES[mode.format], switch(framework, layer.op, mode.format)
+        what = "operands and result" if mode.stores else "operands"
+        message = f"The observed run computed {short_name(layer.op)} in {name}: its {what} were rounded to that format."
+        kind = f"{layer.op} {name}"
+        yield Finding(
+            "precision", message, layer, side="a", fix=fix, evidence=evidence, kind=kind, region=layers.index(layer)
+        )
+    if not named:
+        layer, mode = next(iter(plan.items()))
+        message = f"The observed run used {_formats(plan)}, but this output does not tell in which layers."
+        fix = switch(framework, layer.op, mode.format)
+        yield Finding("precision", message, side="a", fix=fix, evidence=evidence, region=len(layers))
+
+
+def notes_of(trials: Trials, explanation: Explanation) -> Iterator[Finding]:
+    plan, size = explanation.plan, f"{_error(trials, {})}, {_scale(trials)}"
+    if explanation.result == "rounding":
+        yield Finding("rounding", f"The observed output is off by {size}. Rounding accounts for that.")
+    if explanation.result == "unconfirmed":
+        cause = _formats(plan) if plan else "rounding at a jump, such as a floor,"
+        yield Finding(
+            "unexplained",
+            f"The observed output is off by {size}. That is a size that {cause} could give, "
+            "but no emulation comes closer than chance would.",
+            fix="Record the output for a larger batch, or run `onnxdiff check` on the machine that gave it.",
+            kind=DOUBT,
+        )
+    if likely := [layer for layer in explanation.undecided if layer in plan]:
+        yield Finding("precision", f"The best fit also has {_names(likely)} in {_formats(plan)}, which is not certain.")
+
+
+def _before_and_after(trials: Trials, plan: Plan) -> str:
+    how, rest, closest = f"Emulating {_formats(plan)}", "Rounding accounts for the rest.", plan
+    if rms(trials.residual(weights_only(plan))) < rms(trials.residual(plan)):
+        how, closest = f"Rounding the weights to {_formats(plan)}", weights_only(plan)
+        rest = "The rest has the size of the activations' rounding, which no emulation repeats at this depth."
+    return (
+        f"{how} in {len(plan)} of {len(trials.network.layers)} layers brings the error from {_error(trials, {})} "
+        f"to {_error(trials, closest)}, {_scale(trials)}. {rest}"
+    )
+
+
+def _error(trials: Trials, plan: Plan) -> str:
+    distance = gap(trials.observed, trials.output(plan))
+    if odd := np.count_nonzero(np.isinf(distance)):
+        return f"NaN or Inf in {odd} of {distance.size} elements"
+    return f"{distance.max():.2g} at most ({rms(distance):.2g} RMS)"
+
+
+def _scale(trials: Trials) -> str:
+    output = trials.output({})
+    return f"in values of up to {np.abs(output[np.isfinite(output)]).max(initial=0):.3g}"
+
+
+def _formats(plan: Plan) -> str:
+    return " and ".join(dict.fromkeys(FORMAT_NAMES[mode.format] for mode in plan.values()))
+
+
+def _names(layers: Sequence[Place]) -> str:
+    names = [layer.module or short_name(layer.op) for layer in layers]
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more

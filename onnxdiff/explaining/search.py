@@ -1,0 +1,178 @@
+"""Search for the plan that reproduces the observed output, in a number of runs that is linear in the layers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from math import log, sqrt
+from typing import Literal
+
+import numpy as np
+
+from onnxdiff.capture.records import Place
+from onnxdiff.explaining.chance import LEAST_GAIN, beats_chance, stays_possible
+from onnxdiff.explaining.modes import FAMILIES, Mode
+from onnxdiff.explaining.network import Plan
+from onnxdiff.explaining.responses import Responses, measure
+from onnxdiff.explaining.trials import Trials, log_size, rms
+
+_TRIED_A_STEP = 8  # layers whose switching is tried by a real run; the linear model picks them
+_EXPANSIONS = 8
+_ODDS_OF_LAYER = log(100)
+_UNEVEN = log(20)
+_OUT_OF_REACH = log(100)  # no choice of layers gives a gap this much larger than all of them do
+
+
+@dataclass(frozen=True)
+class Explanation:
+    result: Literal["rounding", "precision", "unconfirmed", "unexplained"]
+    """`unconfirmed`: the gap has a size that rounding or the plan could give, and nothing more can be said."""
+    plan: Plan
+    undecided: tuple[Place, ...] = ()
+    """Layers, in the plan or not, whose part is too faint to tell."""
+
+
+def find_explanation(trials: Trials, progress: Callable[[str], None]) -> Explanation:
+    if trials.fits({}, in_place=True):
+        return Explanation("rounding", {})
+    search = _Search(trials)
+    plan: Plan = {}
+    tried = []
+    # The second round finds a finer format beside a coarser one, whose error hid it in the first.
+    for family in FAMILIES * 2 if trials.network.layers else ():
+        if (family, plan) in tried:
+            continue
+        progress(f"Emulating {family[0].format} layer by layer")
+        found = search.improved(plan, family)
+        if search.explains(found):
+            found = search.pruned(found)
+            return Explanation("precision", found, search.undecided(found))
+        plan = found if beats_chance(trials, found) else plan
+        tried.append((family, plan))
+    if trials.fits({}):
+        return Explanation("unconfirmed", {})
+    for family in FAMILIES:
+        if stays_possible(trials, guess := dict.fromkeys(trials.network.layers, family[0])):
+            return Explanation("unconfirmed", guess)
+    return Explanation("unexplained", plan)
+
+
+class _Search:
+    def __init__(self, trials: Trials) -> None:
+        self._trials = trials
+        self._layers = trials.network.layers
+        self._responses: dict[Mode, Responses] = {}
+
+    @property
+    def _luck(self) -> float:
+        """How much a score can gain only because a change upstream has drawn the roundings after it anew."""
+        return 0.05 + 4 / sqrt(self._trials.freedom)
+
+    def improved(self, plan: Plan, family: Sequence[Mode]) -> Plan:
+        trials = self._trials
+        reach = trials.effect(dict.fromkeys(self._layers, family[0]))
+        if trials.score(plan) > log_size(reach) + _OUT_OF_REACH and reach.any() and not _is_uneven(reach):
+            return plan
+        responses = self._measured(family[0])
+        kept = {layer: mode for layer, mode in plan.items() if mode not in family}
+        chosen = responses.chosen(trials.residual(kept))
+        best, settled = plan, False
+        for mode in family:
+            starts = [best, {layer: mode if old in family else old for layer, old in best.items()}]
+            if settled and not self._is_closer(best, starts[1]):
+                continue
+            linear, everywhere = ({**dict.fromkeys(layers, mode), **kept} for layers in (chosen, self._layers))
+            found = self._descended(self._best([*starts, linear, everywhere]), mode, responses)
+            found = self._better(found, self._explored(found, mode, responses))
+            # Where no run can tell them apart, the linear model's choice is the one that luck has no part in.
+            if self.explains(linear):
+                found = self._better(linear, found)
+            best = self._better(best, found)
+            settled = self.explains(best)
+        return best
+
+    def explains(self, plan: Plan) -> bool:
+        return beats_chance(self._trials, plan) and self._trials.fits(plan)
+
+    def pruned(self, plan: Plan) -> Plan:
+        """Without the layers that change nothing, or next to nothing."""
+        trials = self._trials
+        trials.network.anchor(plan)
+        for layer in reversed([layer for layer in self._layers if layer in plan]):
+            rest = _switched(plan, layer, None)
+            if rms(trials.residual(rest) - trials.residual(plan)) < 0.1:
+                plan = rest
+        return plan
+
+    def undecided(self, plan: Plan) -> tuple[Place, ...]:
+        trials, modes = self._trials, list(plan.values())
+        usual = max(modes, key=modes.count)
+        family = next(family for family in FAMILIES if usual in family)
+        others = {layer: mode for layer, mode in plan.items() if mode not in family}
+        evidence = self._measured(family[0]).evidence(trials.residual(others), plan, trials.freedom)
+        trials.network.anchor(plan)
+
+        def is_open(layer: Place) -> bool:
+            if layer not in others and evidence[layer] > _ODDS_OF_LAYER:
+                return False
+            other = _switched(plan, layer, None if layer in plan else usual)
+            if (trials.output(other) == trials.output(plan)).all():
+                return False
+            if trials.gain(other, plan) > self._luck + LEAST_GAIN:
+                return False
+            return len(self._layers) > _TRIED_A_STEP or trials.fits(other)
+
+        return tuple(filter(is_open, self._layers))
+
+    def _measured(self, mode: Mode) -> Responses:
+        if mode not in self._responses:
+            self._responses[mode] = measure(self._trials, mode)
+        return self._responses[mode]
+
+    def _better(self, old: Plan, new: Plan) -> Plan:
+        if self.explains(old):
+            return new if self._is_closer(old, new) and self.explains(new) else old
+        return new if self._is_closer(old, new) or self.explains(new) else old
+
+    def _is_closer(self, old: Plan, new: Plan) -> bool:
+        return self._trials.gain(old, new) > self._luck and self._trials.score(new) < self._trials.score(old)
+
+    def _best(self, plans: Sequence[Plan]) -> Plan:
+        """The first that no other beats by more than luck."""
+        lowest = min(map(self._trials.score, plans))
+        return next(plan for plan in plans if self._trials.score(plan) <= lowest + self._luck)
+
+    def _descended(self, plan: Plan, mode: Mode, responses: Responses) -> Plan:
+        """Switch one layer at a time, while that clearly helps."""
+        while True:
+            self._trials.network.anchor(plan)
+            nearest = min(self._neighbours(plan, mode, responses), key=self._trials.score)
+            if self._trials.score(nearest) > self._trials.score(plan) - self._luck:
+                return plan
+            plan = nearest
+
+    def _explored(self, plan: Plan, mode: Mode, responses: Responses) -> Plan:
+        """Best first, and uphill too: before a floor, a right layer may gain nothing until the others are right."""
+        trials = self._trials
+        if len(self._layers) > _TRIED_A_STEP and not _is_uneven(trials.residual(plan)):
+            return plan
+        seen, done = [plan], []
+        while len(done) < _EXPANSIONS and (waiting := [each for each in seen if each not in done]):
+            done.append(min(waiting, key=trials.score))
+            if rms(trials.residual(done[-1])) < 1:
+                break
+            trials.network.anchor(done[-1])
+            seen += [each for each in self._neighbours(done[-1], mode, responses) if each not in seen]
+        return min(seen, key=trials.score)
+
+    def _neighbours(self, plan: Plan, mode: Mode, responses: Responses) -> Iterator[Plan]:
+        for layer in responses.ranked(self._trials.residual(plan), plan)[:_TRIED_A_STEP]:
+            yield from (_switched(plan, layer, new) for new in (None, mode) if plan.get(layer) != new)
+
+
+def _is_uneven(vector: np.ndarray) -> bool:
+    """Whether a few elements hold nearly all of it, as after a jump."""
+    return log(rms(vector) + 1) > log_size(vector) + _UNEVEN
+
+
+def _switched(plan: Plan, layer: Place, mode: Mode | None) -> Plan:
+    rest = {other: old for other, old in plan.items() if other != layer}
+    return {**rest, layer: mode} if mode else rest

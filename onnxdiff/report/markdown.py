@@ -1,0 +1,55 @@
+"""The report as a summary for a pull request."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from onnxdiff.report.escaping import printable
+from onnxdiff.report.grouping import grouped
+from onnxdiff.report.model import Finding, Report
+from onnxdiff.report.wording import cause_in_phase, headline, locations, main_place, paragraphs, place_name
+
+# A comment on GitHub holds 65,536 characters.
+_MOST_GROUPS = 20
+_MOST_NAMES = 6
+
+
+def to_markdown(report: Report) -> str:
+    blocks = [f"### onnxdiff: {report.verdict}", f"{headline(report).capitalize()}."]
+    for name, side in report.sides.items():
+        running_on = " ".join(side.environment.get(key, "") for key in ("framework", "version", "device"))
+        blocks.append(f"**{name}**: {_code(side.model)}, {_text(running_on.strip())}")
+    blocks += _entries(report.findings)
+    if skipped := [next(iter(r.a + r.b), None) for r in report.regions if r.result == "not judged"]:
+        blocks.append(f"**Not judged:** {_listed([place_name(place) for place in skipped])}")
+    if report.notes:
+        blocks += [f"<details><summary>Notes ({len(report.notes)})</summary>", *_entries(report.notes), "</details>"]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _entries(findings: Sequence[Finding]) -> Iterator[str]:
+    groups = grouped(findings)
+    for first, *others in groups[:_MOST_GROUPS]:
+        place = main_place(first)
+        head = f"**{cause_in_phase(first)}**" + (f" in {_code(place_name(place))}" if place else "")
+        lines = [", ".join([head, *map(_code, locations(first))]), *map(_text, paragraphs(first))]
+        if others:
+            lines.append(f"The same in {_listed([place_name(main_place(other)) for other in others])}")
+        yield "- " + "\\\n  ".join(filter(None, lines))
+    if len(groups) > _MOST_GROUPS:
+        yield f"The JSON report has {sum(map(len, groups[_MOST_GROUPS:]))} more."
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(map(_code, names[:_MOST_NAMES])) + more
+
+
+def _text(text: str) -> str:
+    """Text that makes no markup, whether inside a line or at its start."""
+    return re.sub(r"[\\`*_\[\]<>&|~$#@!]|^[-+=]|(?<=\d)[.)](?= )", r"\\\g<0>", printable(text).strip())
+
+
+def _code(text: str) -> str:
+    fence = "`" * (max(map(len, re.findall("`+", text)), default=0) + 1)
+    space = " " * (len(fence) > 1)
+    return f"{fence}{space}{printable(text)}{space}{fence}"
