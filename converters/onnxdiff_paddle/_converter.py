@@ -26,6 +26,7 @@ class PaddleConverter:
     set_random_state = staticmethod(_state.set_random_state)
     environment = staticmethod(_state.environment)
     export = staticmethod(_export.export)
+    with_backward = staticmethod(_learning.with_backward)
     copy = staticmethod(_learning.copy)
     pick = staticmethod(_learning.pick)
     backward = staticmethod(_learning.backward)

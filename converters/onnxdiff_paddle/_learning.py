@@ -1,11 +1,13 @@
 """Gradients, batch statistics and optimizers in Paddle."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import paddle
+from paddle.nn.layer.rnn import RNNBase
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 from paddle.regularizer import L2Decay
 
@@ -49,6 +51,16 @@ def statistics(name: str, roles: Sequence[str], arguments: Arguments) -> Statist
         unbiased=False,
         channels_last=layout[1] != "C",
     )
+
+
+@contextmanager
+def with_backward(model: paddle.nn.Layer) -> Iterator[None]:
+    with ExitStack() as undo:
+        for layer in model.sublayers(include_self=True):
+            if isinstance(layer, RNNBase) and not layer.training and layer.could_use_cudnn:
+                undo.callback(vars(layer).update, training=False, dropout=layer.dropout)
+                vars(layer).update(training=True, dropout=0.0)
+        yield
 
 
 def copy(tensor: paddle.Tensor) -> paddle.Tensor:

@@ -204,6 +204,14 @@ class Converter(Protocol):
 
 
 @runtime_checkable
+class BackwardSwitch(Protocol):
+    """Optional, for a framework in which some layers have no backward pass in eval mode."""
+
+    def with_backward(self, model: Model) -> AbstractContextManager[None]:
+        """Make those layers keep what their backward pass needs, and still compute the same."""
+
+
+@runtime_checkable
 class GradientSwitch(Protocol):
     """Optional, for a framework in which some models run only with gradients off."""
 

@@ -113,7 +113,7 @@ def _differing_dropout(bench: Bench, region: Region, a: list[_Dropout], b: list[
             "Check the rate and the mode on both sides. A functional dropout needs training=self.training.",
         )
     rates = [1 - float(np.prod([1 - dropout.rate for dropout in found])) for found in (a, b)]
-    if not np.isclose(*rates, rtol=1e-6):
+    if not np.isclose(rates[0], rates[1], rtol=1e-6):
         return f"{name_a} drops values at a rate of {rates[0]:g}, and {name_b} at {rates[1]:g}.", "Use the same rate."
     x, y = a[-1], b[-1]
     if x.scale is None or y.scale is None or len(a) != len(b):

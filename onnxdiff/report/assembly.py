@@ -60,7 +60,7 @@ def _lone_outputs(bench: Bench, lone: Sequence[OutputPair]) -> Iterator[Finding]
         if own := [pair for pair in lone if getattr(pair, opposite(side)) is None]:
             names = [output_name(pair.path) for pair in own]
             call = bench.graphs[side].producer.get(getattr(own[0], side))
-            places = {side: call and call.place}
+            places = {side: call.place if call else None}
             more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
             yield Finding(
                 "definition",

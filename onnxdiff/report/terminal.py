@@ -102,7 +102,9 @@ def _closing(report: Report) -> Iterator[_Line]:
     for side, parameters in report.coverage.unpaired_parameters.items():
         if parameters:
             yield _line((f"Parameters of {side} with no partner: ", "yellow"), _listed(parameters))
-    if report.verdict == "inconclusive":
+    if report.verdict == "inconclusive" and not report.coverage.not_judged:
+        yield _line("Nothing was found, but a note tells of a part that could not be judged.")
+    elif report.verdict == "inconclusive":
         yield _line("The models differ by more than rounding explains, after a part that could not be judged.")
 
 

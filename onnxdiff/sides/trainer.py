@@ -3,7 +3,7 @@
 import inspect
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnxdiff.capture.autograd import backward
-from onnxdiff.capture.converter import Converter, Model, Optimizer, Setting
+from onnxdiff.capture.converter import BackwardSwitch, Converter, Model, Optimizer, Setting
 from onnxdiff.capture.nested import leaves
 from onnxdiff.capture.records import Place
 from onnxdiff.capture.replay import short_reason
@@ -89,8 +89,10 @@ class Trainer:
 
     def _backward(self, upstream: Arrays) -> tuple[float, Arrays]:
         inputs, trained = self.inputs(), self._trained()
+        switch = self.converter if isinstance(self.converter, BackwardSwitch) else None
         try:
-            outputs = dict(leaves(run_with_loss(self.model, self.recipe.loss, inputs.args, inputs.kwargs)))
+            with switch.with_backward(self.model) if switch else nullcontext():
+                outputs = dict(leaves(run_with_loss(self.model, self.recipe.loss, inputs.args, inputs.kwargs)))
             ends = [(outputs[p], array) for p, array in upstream.items() if self.converter.is_tensor(outputs[p])]
             loss = sum(float(np.vdot(self.converter.to_array(end).astype(np.float64), up)) for end, up in ends)
             found = backward(self.converter, ends, list(trained.values()))

@@ -27,7 +27,9 @@ NUDGE = 2.0**-10
 
 VISIBLE = 1e-4
 """A relative gap between whole gradients from which people start to ask."""
-FAINT = 1e-3
+STRAY = 1e-3
+"""The same between a model's own backward pass and its recorded calls', which differ only in the order of sums."""
+FAINT = 1e-2
 """A parameter's gradient below this share of the largest may be nothing but rounding, and is measured against that."""
 
 UPDATE = 64.0

@@ -23,6 +23,7 @@ from onnxdiff.training import allowances
 from onnxdiff.training.trial import TrialBuilder, carries_gradient, rms, seeded
 
 _SIGMAS = 6
+_BENDING = ("padding_idx", "scale_grad_by_freq", "max_norm")
 
 
 @dataclass(frozen=True)
@@ -55,11 +56,19 @@ def is_custom(call: Call) -> bool:
     return call.place.op.endswith(".apply")
 
 
+def bending_arguments(call: Call) -> list[str]:
+    """The arguments by which a built-in call departs from the derivative on purpose, as `name=value`."""
+    given = {name: call.arguments.get(name) for name in _BENDING}
+    return [f"{name}={value}" for name, value in given.items() if value is not None and value is not False]
+
+
 def audit_gradient(
     side: Audited, differentiate: Differentiate | None, call: Call, wanted: Container[str]
 ) -> GradientAudit:
     if differentiate is None or side.replay is None:
         return GradientAudit("not judged", detail="gradients can only be taken by the framework of a live side")
+    if bending := bending_arguments(call):
+        return GradientAudit("not judged", detail=f"{', '.join(bending)} changes its gradient on purpose")
     try:
         with np.errstate(all="ignore"):
             return _audit(side, differentiate, call, wanted)

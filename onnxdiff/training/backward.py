@@ -5,7 +5,7 @@ parameter. So `no_grad` around a block on one side equals a `detach` after it on
 differ are tried as a whole too, since a straight-through estimator can be spelt in several calls or in one.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
 
 from onnxdiff.capture.records import Value
@@ -33,6 +33,7 @@ class _Passage:
     indices: frozenset[int]
     passes: dict[SideName, set[int]]
     """The earlier regions that a side passes a gradient back to."""
+    live: Container[int]
     differing: list[set[int]] = field(default_factory=list)
     """For each gradient that differs, its sources. A parameter's has none."""
     reason: str | None = None
@@ -73,7 +74,7 @@ def judge_backward(shop: Workshop, rulings: Rulings, progress: Callable[[str], N
         if not passage.lone and wider > passage.indices and _agrees(Group(shop, wider, either), rulings):
             cleared |= wider
             continue
-        group = Group(shop, passage.indices, either)
+        group = Group(shop, passage.indices, passage.live)
         try:
             causes.explain(group, [t for t in group.targets if flows(passage, t.sources)], result)
         except NotEvaluable as error:
@@ -107,7 +108,7 @@ def _units(shop: Workshop, rulings: Rulings) -> list[frozenset[int]]:
 
 def _passage(group: Group, rulings: Rulings, causes: Causes, live: dict[SideName, set[int]]) -> _Passage:
     bench = group.shop.bench
-    passage = _Passage(frozenset(group.indices), {side: set(group.sources) for side in SIDES})
+    passage = _Passage(frozenset(group.indices), {side: set(group.sources) for side in SIDES}, group.live)
     trains = {
         side: any(value.requires_grad and value.kind != "result" for value in _operands(group, side)) for side in SIDES
     }
@@ -124,6 +125,9 @@ def _passage(group: Group, rulings: Rulings, causes: Causes, live: dict[SideName
             if len(comparable) < len(group.targets):
                 passage.reason = "the two sides' weights differ here"
             passage.differing = [found.target.sources for found in disagreements(group, comparable)]
+            if not passage.differing and not passage.reason and (strict := _as_recorded(group)):
+                passage.differing = [found.target.sources for found in disagreements(strict)]
+                passage.live = strict.live if passage.differing else passage.live
             passage.lone = bool(causes.lone_parameters(group))
         except NotEvaluable as error:
             passage.reason = str(error)
@@ -131,6 +135,19 @@ def _passage(group: Group, rulings: Rulings, causes: Causes, live: dict[SideName
         if trains[side] or passage.passes[side] & live[side]:
             live[side] |= {r.index for r in group.regions if is_float(bench.recorded(r, side).dtype)}
     return passage
+
+
+def _as_recorded(group: Group) -> Group | None:
+    """For a first layer, which in training gives no gradient for its input. A kernel takes another path then."""
+    bench = group.shop.bench
+    live = {source for source in group.sources if source in group.live}
+    flagged = {
+        source
+        for source in live
+        for side in SIDES
+        if bench.sides[side].capture.values[bench.regions[source].cone(side).output].requires_grad
+    }
+    return Group(group.shop, group.indices, flagged) if flagged < live and any(t.pair for t in group.targets) else None
 
 
 def _operands(group: Group, side: SideName) -> list[Value]:

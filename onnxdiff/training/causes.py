@@ -17,7 +17,7 @@ from onnxdiff.reference.sampling import typical_size
 from onnxdiff.report.model import Finding, SideName
 from onnxdiff.training import allowances
 from onnxdiff.training.agreement import Disagreement, disagreements
-from onnxdiff.training.audit import GradientAudit, audit_gradient, gradient_carriers, is_custom
+from onnxdiff.training.audit import GradientAudit, audit_gradient, bending_arguments, gradient_carriers, is_custom
 from onnxdiff.training.groups import Group, Target, Workshop
 from onnxdiff.training.outcome import PhaseResult
 from onnxdiff.training.trial import seeded
@@ -215,7 +215,11 @@ class Causes:
     def _other(self, group: Group, found: Sequence[Disagreement]) -> Finding:
         a, b = (f"{self._bench.name(side)}'s {listed(group.calls(side)) or 'value'}" for side in SIDES)
         message = f"{a} and {b} give the same result and other gradients."
-        fix = "Check what each does where its input is zero, infinite or padding, and any argument on gradients."
+        fix = "Check what each does where its input is zero or infinite."
+        bending = [", ".join(text for call in group.calls(side) for text in bending_arguments(call)) for side in SIDES]
+        if bending[0] != bending[1]:
+            message += f" The first has {bending[0] or 'its defaults'}, and the second {bending[1] or 'its defaults'}."
+            fix = "Give both calls the same arguments."
         return _with_evidence(self._finding(group, "a", self._last(group, "a"), message, fix), found)
 
     def _last(self, group: Group, side: SideName) -> Call | None:

@@ -118,7 +118,7 @@ class _State:
             yield _Reason("start", message, "Load the running statistics along with the weights.")
         outcome = bench.outcome(region, *(self._new(region, side, old["b"], names) for side in SIDES))
         if not outcome.agrees:
-            evidence = outcome.deviation and f"In {names['a']}: {outcome.deviation.describe()}"
+            evidence = f"In {names['a']}: {outcome.deviation.describe()}" if outcome.deviation else None
             yield from (replace(each, evidence=evidence) for each in self._conventions(region, names, old["b"]))
 
     def _cone(self, side: SideName, name: str) -> Cone:
@@ -175,7 +175,7 @@ class _State:
                         f"{name[side]}'s running variance takes in the biased variance (divided by n), and "
                         f"{name[opposite(side)]}'s the unbiased one (divided by n - 1). Here n is {count}."
                     )
-                    fix = "No argument changes the variance's divisor. It shows only in eval mode, and fades with larger batches."
+                    fix = "No argument changes the divisor. It shows only in eval mode, and less with larger batches."
                     return [*found, _Reason(f"biased {side}", message, fix)]
         other = f"{names['a']} and {names['b']} get other values from the same input and the same old values."
         return found or [_Reason("other", other, "Compare how the two sides update them.")]

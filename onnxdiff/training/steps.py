@@ -61,7 +61,7 @@ def judge_steps(
             result.in_doubt = True
             return result, []
     rows = zip(a.steps, b.steps, drifts, rounding, strict=True)
-    return result, [StepResult(index, x.loss, y.loss, *rest) for index, (x, y, *rest) in enumerate(rows, 1)]
+    return result, [StepResult(index, x.loss, y.loss, drift, only) for index, (x, y, drift, only) in enumerate(rows, 1)]
 
 
 _DRIFT_NOTE = Finding(

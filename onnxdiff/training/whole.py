@@ -45,13 +45,13 @@ def judge_whole(
         return PhaseResult(notes=[Finding("unexplained", message, phase="backward")], in_doubt=bool(so_far.unjudged))
     apart = _widest(a, as_in_a(bench, b))
     if apart is None:
-        return PhaseResult()
+        return PhaseResult(in_doubt=bool(so_far.unjudged) and not (a and b))
     real: dict[SideName, Arrays] = {"a": a, "b": b}
     try:
         strays = {side: _widest(real[side], _replayed(bench, sides[side], side, upstream[side])) for side in SIDES}
     except NotEvaluable:
         return PhaseResult(in_doubt=not _is_random(bench) or bool(so_far.unjudged))
-    if found := [(side, stray) for side, stray in strays.items() if stray]:
+    if found := [(side, stray) for side, stray in strays.items() if stray and stray[1] > allowances.STRAY]:
         return PhaseResult(findings=[_stray_finding(bench, *max(found, key=lambda entry: entry[1][1]))])
     if so_far.unjudged or _is_random(bench):
         return PhaseResult(in_doubt=bool(so_far.unjudged))

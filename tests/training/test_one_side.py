@@ -1,0 +1,61 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import paddle
+from typer.testing import CliRunner
+
+from onnxdiff.audit.audited import Audited
+from onnxdiff.cli import app
+from onnxdiff.sides.inputs import Inputs
+from onnxdiff.sides.opening import Subject, open_sides
+from onnxdiff.training.audit import audit_gradients
+
+X = np.random.default_rng(0).standard_normal((6, 4, 4), dtype=np.float32)
+MODEL = """
+import os
+import paddle
+
+
+class Squash(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(context, x):
+        return paddle.tanh(x)
+
+    @staticmethod
+    def backward(context, upstream):
+        os.abort()
+
+
+class Net(paddle.nn.Layer):
+    def forward(self, x):
+        return Squash.apply(x)
+
+
+def loss(output, label):
+    return (output * label).sum()
+"""
+
+
+def test_one_side_is_audited_alone(pair):
+    model, _ = pair(lambda x: paddle.nn.functional.group_norm(x, 2))
+    with open_sides({"a": Subject(model)}, Inputs((X,))) as (side,):
+        audited = Audited(side.capture(), side.audit(), side.replay)
+        assert [each.result for each in audit_gradients(audited, side.differentiate).values()] == [
+            "clean",
+            "kernel",
+            "clean",
+        ]
+    assert {each.result for each in audit_gradients(replace(audited, replay=None), None).values()} == {"not judged"}
+
+
+def test_a_crash_in_a_backward_pass_is_counted_as_not_judged(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "net.py").write_text(MODEL)
+    np.save("x.npy", X)
+    result = CliRunner().invoke(app, "compare net net --input x.npy --label x.npy --backward --json report.json")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (result.exit_code, report["coverage"]["not_judged"], report["coverage"]["judged"]) == (3, 1, 2), (
+        result.output
+    )
+    assert "its gradient: the worker" in result.output
