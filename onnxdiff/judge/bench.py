@@ -16,6 +16,7 @@ from onnxdiff.match.transfer import Borrowed, differing
 from onnxdiff.match.weights import WeightPair
 from onnxdiff.reference.bounded import Bounded, exact, is_float
 from onnxdiff.reference.deviation import Deviation, deviation
+from onnxdiff.reference.emulation import emulate
 from onnxdiff.reference.evaluate import evaluate
 from onnxdiff.reference.opaque import bound_opaque
 from onnxdiff.report.model import SideName
@@ -45,6 +46,8 @@ class Setup:
     overrides: Mapping[tuple[SideName, int], Arguments] = field(default_factory=dict)
     trusted: frozenset[tuple[SideName, int]] = frozenset()
     """Calls to evaluate by their fragments, whatever the audit says."""
+    emulated: str | None = None
+    """A format to round the operands of products to."""
 
 
 @dataclass(frozen=True)
@@ -180,6 +183,8 @@ def _evaluate(
     fragment = None if overrides else side.fragment_for(call, values)
     if fragment is not None:
         try:
+            if setup.emulated:
+                return emulate(fragment, inputs, setup.emulated)
             if setup.values == "reference" or fragment.moves_only:
                 return evaluate(fragment, inputs, native=replays)
             expected = evaluate(fragment, inputs, native=True)

@@ -9,6 +9,7 @@ from onnxdiff.judge.definitions import definition_finding, has_other_sources, la
 from onnxdiff.judge.fixes import Fix, find_fix
 from onnxdiff.judge.kernels import always_wrong_kernel, kernel_finding, off_calls, shows_natively
 from onnxdiff.judge.masks import inverted_mask_finding
+from onnxdiff.judge.precision import emulated_finding
 from onnxdiff.judge.weight_changes import WeightChanges
 from onnxdiff.judge.weights import weights_finding
 from onnxdiff.match.regions import Region
@@ -45,6 +46,8 @@ class Diagnosis:
         fix = find_fix(bench, region, lineup, outcome, setup)
         if fix and _is_readout_rounding(fix):
             return None
+        if fix is None and (reduced := emulated_finding(bench, region, outcome, setup)):
+            return reduced
         if fix is None and (wrong := always_wrong_kernel(bench, region, lineup, setup)):
             return kernel_finding(bench, region, *wrong)
         finding = definition_finding(bench, region, lineup, outcome, fix)

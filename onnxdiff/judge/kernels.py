@@ -6,12 +6,17 @@ from dataclasses import replace
 from onnxdiff.audit.result import Audit
 from onnxdiff.capture.records import Call
 from onnxdiff.errors import NotEvaluable
+from onnxdiff.explaining.switches import FORMAT_NAMES, switch
 from onnxdiff.judge.bench import SIDES, Bench, Setup, opposite
 from onnxdiff.judge.blame import Lineup, line_up, place_of
 from onnxdiff.judge.definitions import sentence
+from onnxdiff.match.likeness import real
 from onnxdiff.match.regions import Region
+from onnxdiff.reference.bounded import gap
 from onnxdiff.report.model import Finding, SideName
 from onnxdiff.vocabulary.operations import short_name
+
+_SHARED = 100  # how much closer two results of one faulty kernel are to each other than to the truth
 
 
 def off_calls(bench: Bench, region: Region) -> list[tuple[SideName, Call]]:
@@ -30,7 +35,20 @@ def shows_natively(bench: Bench, region: Region, side: SideName, setup: Setup) -
     try:
         return not bench.compare(region, replace(setup, values="native", data=side)).agrees
     except NotEvaluable:
-        return True
+        return not _recorded_alike(bench, region, side, setup)
+
+
+def _recorded_alike(bench: Bench, region: Region, side: SideName, setup: Setup) -> bool:
+    """With no side to replay, the recorded results still show a fault that both sides share."""
+    try:
+        if bench.recorded(region, "a").shape != region.layout.shape:
+            return False
+        expected = bench.result(region, side, replace(setup, data=side)).value
+    except NotEvaluable:
+        return False
+    own, other = (real(bench.recorded(region, each)) for each in (side, opposite(side)))
+    other = region.layout.to_a(other) if side == "a" else region.layout.to_b(other, own.shape)
+    return bool(gap(own, other).max(initial=0) * _SHARED < gap(own, expected).max(initial=0))
 
 
 def kernel_finding(bench: Bench, region: Region, side: SideName, call: Call) -> Finding:
@@ -56,9 +74,9 @@ def kernel_finding(bench: Bench, region: Region, side: SideName, call: Call) -> 
 
 def audit_words(owner: str, call: Call, audit: Audit) -> tuple[str, str]:
     name = short_name(call.place.op)
-    if audit.result == "precision":
-        precision = (audit.precision or "").replace("tf32", "TF32")
-        return sentence(f"{owner} ran {name} in {precision}."), f"Turn {precision} off for this layer."
+    if audit.precision:
+        fix = switch(call.place.op.partition(".")[0], call.place.op, audit.precision)
+        return sentence(f"{owner} ran {name} in {FORMAT_NAMES[audit.precision]}."), fix
     return (
         sentence(f"{owner}'s {name} kernel gives a wrong result on this data, by more than rounding allows."),
         f"Write {name} out in simpler calls or run it in float64, and report the bug to the framework.",
@@ -93,7 +111,8 @@ def export_notes(bench: Bench, faulty: set[tuple[SideName, int]]) -> Iterator[Fi
             if audit.result == "runtime":
                 message = f"ONNX Runtime gets {name} wrong here. The call itself agrees with float64."
             elif audit.result == "exporter":
-                message = f"The ONNX export of {name} does not compute what the call does, so it was replayed natively."
+                how = "it was replayed natively" if bench.sides[side].replay else "only a live model can judge it"
+                message = f"The ONNX export of {name} does not compute what the call does, so {how}."
             else:
                 message = f"{name} is off its ONNX form on this data, but the other side computes the same."
             yield Finding(

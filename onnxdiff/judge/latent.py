@@ -28,8 +28,11 @@ def latent_notes(bench: Bench, agreeing: Sequence[Region], setup: Setup) -> Iter
         key = tuple((call.place.op, repr(call.arguments)) for side in SIDES for call in lineup.calls(side))
         if key not in scales:
             scales[key] = next((scale for scale in _SCALES if _differs(bench, region, scale, setup)), None)
-        if scales[key]:
-            a, b = lineup.suspects()
+        a, b = lineup.suspects()
+        if not scales[key] and _differs_at_other_sizes(bench, lineup):
+            message = f"{_contrast(bench, lineup)} This input does not show it, but one of another size does."
+            yield Finding("definition", message, place_of(a), place_of(b), kind=message, region=region.index)
+        elif scales[key]:
             message = f"{_contrast(bench, lineup)} This input does not show it, but values of about {scales[key]:g} do."
             yield Finding("definition", message, place_of(a), place_of(b), kind=message, region=region.index)
 
@@ -81,6 +84,24 @@ def _differs(bench: Bench, region: Region, scale: float, setup: Setup) -> bool:
         )
     except NotEvaluable:
         return False
+
+
+def _differs_at_other_sizes(bench: Bench, lineup: Lineup) -> bool:
+    """A pooling's `ceil_mode` only matters where the windows do not fit evenly."""
+    if not (lineup.same_spelling and len(lineup.twins) == 1):
+        return False
+    shapes = []
+    for side in SIDES:
+        audited, (call,) = bench.sides[side], lineup.calls(side)
+        operand = audited.capture.tensors[call.inputs[0]] if len(call.inputs) == 1 else None
+        if operand is None or operand.ndim < 3:
+            return False
+        try:
+            shapes.append(audited.run(call, [np.pad(operand, [(0, 0)] * 2 + [(0, 1)] * (operand.ndim - 2))])[0].shape)
+        except NotEvaluable:
+            return False
+    same_now = len({bench.graphs[side].shape(lineup.calls(side)[0].outputs[0]) for side in SIDES}) == 1
+    return same_now and shapes[0] != shapes[1]
 
 
 def _contrast(bench: Bench, lineup: Lineup) -> str:

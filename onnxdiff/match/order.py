@@ -4,6 +4,7 @@ Walk back from the outputs, taking each call's operands in turn, and list a call
 sum or a product have no order of their own, so they are sorted by what lies behind them.
 """
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -92,7 +93,7 @@ def _trails(graph: Graph, uses: Mapping[int, list[Use]]) -> dict[str, _Trail]:
             if use.mixes_features:
                 # A packed matrix and its separate parts differ in their number of rows, but not in a row's length.
                 width = use.piece.size // max(use.piece.shape[0], 1) if use.kind == "matrix" else use.piece.size
-                dilation = int(np.max(call.arguments.get("dilation") or 1))
+                dilation = max(map(int, re.findall(r"\d+", str(call.arguments.get("dilation")))), default=1)
                 trail = _Trail(trail.depth + 1, (width, *trail.sizes[:2]), 0, trail.source, dilation)
         trails.update(dict.fromkeys(call.outputs, trail))
     return trails

@@ -53,14 +53,16 @@ class Matching:
         self.links.link(a, b, layout, readers)
         self.shadow.forget()
 
-    def link_by_value(self, call: Call) -> None:
-        for value in self.a.used_outputs(call):
-            if value in self.a.parameter_views or self.links.a.is_settled(value):
-                continue
-            array = self.shadow.read(None, value)
-            if array is not None and (found := self._counterpart(call, self.links.a.cone(value), array)):
-                self.links.link(value, found[0], self._layout(value, *found))
-                self.shadow.forget(self.links.regions[-1].a.calls)
+    def counterpart(self, call: Call, value: str) -> tuple[str, Likeness] | None:
+        """The value of B that one of this call's results equals, unless a region holds that result already."""
+        if value in self.a.parameter_views or self.links.a.is_settled(value):
+            return None
+        array = self.shadow.read(None, value)
+        return None if array is None else self._counterpart(call, self.links.a.cone(value), array)
+
+    def link(self, a: str, b: str, likeness: Likeness) -> None:
+        self.links.link(a, b, self._layout(a, b, likeness))
+        self.shadow.forget(self.links.regions[-1].a.calls)
 
     def _layout(self, a: str, b: str, likeness: Likeness) -> Layout:
         """Where the recorded values fit several layouts, run both sides on random ones, which fit only the true one."""

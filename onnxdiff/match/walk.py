@@ -2,7 +2,7 @@
 
 Each call of A is run on B's values. Where its result equals a value of B, up to a layout, the two end a region. That
 pairs fused with written-out forms and any layout with any other, with no table of spellings. Behind a fault nothing is
-equal, and the walk notices at the next anchor, where `Repair` takes over.
+equal, and the walk notices at the next anchor. It then makes one region of values that differ, and goes on from B's.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,11 +11,14 @@ from onnxdiff.audit.audited import Audited
 from onnxdiff.capture.records import Call
 from onnxdiff.match.graph import Graph
 from onnxdiff.match.layout import Layout
+from onnxdiff.match.likeness import SAME
 from onnxdiff.match.outputs import OutputPair
 from onnxdiff.match.regions import Region
-from onnxdiff.match.repair import Repair
 from onnxdiff.match.state import Matching
+from onnxdiff.match.stretch import Stretch
 from onnxdiff.match.transfer import Borrowed, differing
+from onnxdiff.match.trials import try_values
+from onnxdiff.match.twins import join_anchors, join_twins
 from onnxdiff.match.weights import Pairing, is_inside
 
 
@@ -37,7 +40,7 @@ def find_regions(
     for call in a.calls:
         if matching.partners_a[call.index]:
             _catch_up(matching, call)
-        matching.link_by_value(call)
+        _link_by_value(matching, call)
     compared = [(pair.path, pair.a, pair.b) for pair in outputs if pair.a is not None and pair.b is not None]
     for path, value, other in compared:
         _repair(matching, [value], [other], lambda: True)
@@ -47,6 +50,18 @@ def find_regions(
         if not (region and region.b.output == other and region.layout == layout):
             matching.links.add(value, other, layout, path)
     return tuple(matching.links.regions)
+
+
+def _link_by_value(matching: Matching, call: Call) -> None:
+    for value in matching.a.used_outputs(call):
+        found = matching.counterpart(call, value)
+        # A concatenation of branches with a small fault each is nearly equal. Give each fault a region of its own.
+        while found and found[1].distance > SAME and join_twins(Stretch(matching, [value], [found[0]])):
+            for earlier in matching.links.a.cone(value).calls[:-1]:
+                _link_by_value(matching, earlier)
+            found = matching.counterpart(call, value)
+        if found:
+            matching.link(value, *found)
 
 
 def _catch_up(matching: Matching, anchor: Call) -> None:
@@ -69,9 +84,12 @@ def _links_next(matching: Matching, anchor: Call) -> bool:
 
 
 def _repair(matching: Matching, goal_a: Sequence[str], goal_b: Sequence[str], needed: Callable[[], bool]) -> None:
-    while needed() and Repair(matching, goal_a, goal_b).step():
+    while needed():
+        stretch = Stretch(matching, goal_a, goal_b)
+        if not (join_twins(stretch) or try_values(stretch) or join_anchors(stretch)):
+            return
         for call in matching.links.a.open_calls((None, value) for value in goal_a)[0]:
-            matching.link_by_value(call)
+            _link_by_value(matching, call)
 
 
 def _results(graph: Graph, anchor: Call, partners: Mapping[int, set[int]]) -> list[str]:

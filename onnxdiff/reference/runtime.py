@@ -1,7 +1,8 @@
 """Fragments in ONNX Runtime, with the arithmetic as written."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from contextlib import suppress
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,14 @@ import onnx
 from onnx import helper
 
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
-from onnxdiff.reference.fragment import Fragment
+from onnxdiff.reference.fragment import OPSET, Fragment
 from onnxdiff.reference.protos import tensor_type, to_tensor
 
 IR_VERSION = 10
 _FATAL_ONLY = 4
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+# TF32 is on by default. A session is run once or twice, so it should neither search for kernels nor hoard memory.
+_CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC", "arena_extend_strategy": "kSameAsRequested"}
 
 
 def run_fragment(fragment: Fragment, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
@@ -52,16 +56,38 @@ def _run(model: bytes, inputs: Mapping[str, np.ndarray]) -> tuple[np.ndarray, ..
     return tuple(results)
 
 
+@cache
+def provider() -> str:
+    """The provider that really runs. A CUDA build falls back to the CPU where it finds no driver or no GPU."""
+    signature = [[helper.make_value_info(name, tensor_type((1,), "float32"))] for name in "xy"]
+    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "probe", *signature)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
+    if _CUDA in _onnxruntime().get_available_providers():
+        with suppress(Exception):  # Its exception classes share no narrower base.
+            return str(_open(model.SerializeToString(), _CUDA).get_providers()[0])
+    return _CPU
+
+
 @lru_cache(maxsize=64)
 def _session(model: bytes) -> Any:
-    try:
-        import onnxruntime
-    except ImportError as error:
-        raise OnnxdiffError("ONNX Runtime is not installed. Install onnxruntime or onnxruntime-gpu.") from error
+    return _open(model, provider())
+
+
+def _open(model: bytes, first: str) -> Any:
+    onnxruntime = _onnxruntime()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = _FATAL_ONLY
     # Each cached session would otherwise keep a thread pool, and an arena the size of its largest run.
     options.intra_op_num_threads = 1
     options.enable_cpu_mem_arena = False
-    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"], enable_fallback=False)
+    providers = [(_CUDA, _CUDA_OPTIONS), _CPU] if first == _CUDA else [_CPU]
+    return onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)
+
+
+def _onnxruntime() -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise OnnxdiffError("ONNX Runtime is not installed. Install onnxruntime or onnxruntime-gpu.") from error
+    return onnxruntime

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from onnxdiff.capture.records import Place
 
@@ -92,6 +92,8 @@ class Report:
     regions: tuple[RegionResult, ...]
     sides: Mapping[SideName, SideSummary]
     steps: tuple[StepResult, ...] = ()
+    details: Mapping[str, Any] | None = None
+    """What only the HTML page shows. Its form is private, and may change from release to release."""
 
     def to_json(self) -> str:
         """The text that `--json` writes."""

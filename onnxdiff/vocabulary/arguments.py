@@ -17,8 +17,8 @@ def _opposite(value: Any) -> bool:
     return not value
 
 
-def _complement(value: float | None) -> float | None:
-    return None if value is None else round(1 - value, 12)
+def _complement(value: Any) -> Any:
+    return round(1 - value, 12) if isinstance(value, int | float) else value
 
 
 @dataclass(frozen=True)

@@ -151,7 +151,8 @@ def test_an_overflow_on_one_side_is_a_finding():
     def run(kit, x):
         return kit.ops.log(1 + kit.ops.exp(x * 50)) if kit.is_paddle else kit.F.softplus(x * 50)
 
-    assert "Inf" in note_texts(report := compare(function(run)))
+    report = compare(function(run))
+    assert "Inf" in note_texts(report)
     only_finding(report)
 
 
@@ -188,3 +189,24 @@ def test_what_cannot_be_judged_and_differs_is_inconclusive():
     seen = set()
     reports = [onnxdiff.compare(build(2), build(factor), IMAGE) for factor in (2, 3)]
     assert [(report.verdict, report.coverage.not_judged) for report in reports] == [("match", 1), ("inconclusive", 1)]
+
+
+def test_a_ceil_mode_that_this_size_hides_is_a_note():
+    report = compare(function(lambda kit, x: kit.F.max_pool2d(x, 2, ceil_mode=not kit.is_paddle)))
+    assert_match(report)
+    assert "ceil_mode" in note_texts(report)
+
+
+class Tf32Convolution(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        x, w = ((t.contiguous().view(torch.int32) + 0x1000 & -0x2000).view(torch.float32) for t in (x, w))
+        return torch.nn.functional.conv2d(x, w, padding=1)
+
+
+def test_tf32_inside_a_custom_operator_is_a_precision_finding():
+    def emulating(kit):
+        return kit.block(lambda s, x: torch.tanh(Tf32Convolution.apply(x, s.w)), w=KERNEL)
+
+    finding = only_finding(compare(with_kernel(KERNEL), other=emulating), "precision")
+    assert (finding.side, "TF32" in finding.message, "cudnn" in finding.fix) == ("b", True, True)
