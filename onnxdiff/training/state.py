@@ -182,7 +182,7 @@ class _State:
 
     def _momentum(self, region: Region, rates: dict[SideName, float]) -> _Reason:
         a, b = (self._bench.name(side) for side in SIDES)
-        message = f"{a}'s running statistics take in {rates['a']:.6g} of each batch's, and {b}'s {rates['b']:.6g}"
+        message = f"{a}'s running statistics take in {rates['a']:.5g} of each batch's, and {b}'s {rates['b']:.5g}"
         reverse = abs(rates["a"] + rates["b"] - 1) < _SAME_RATE
         message += ": their momentum counts the other way round." if reverse else ": their momentum differs."
         given = next((call.arguments["momentum"] for call in region.a.calls if "momentum" in call.arguments), None)

@@ -92,7 +92,7 @@ def test_an_attribute_may_contain_itself(run, layer, x):
     assert call.inputs[1] == "tree.children.0.scale"
 
 
-def test_a_gradient_taken_in_the_forward_is_recorded_and_never_replayed_as_zeros(run, layer, x):
+def test_a_gradient_taken_in_the_forward_is_replayed_with_the_calls_that_led_to_it(run, layer, x):
     def body(_, x):
         return torch.autograd.grad(x.requires_grad_().square().sum(), x, materialize_grads=True)
 
@@ -100,8 +100,8 @@ def test_a_gradient_taken_in_the_forward_is_recorded_and_never_replayed_as_zeros
     capture, call = recording.capture, recording.capture.calls[-1]
     np.testing.assert_array_equal(capture.tensors[call.outputs[0]], 2 * x)
     assert capture.values[capture.inputs["0"]].requires_grad
-    with pytest.raises(NotEvaluable, match="calls that led"):
-        recording.replay(call.index, [capture.tensors[name] for name in call.inputs])
+    (gradient,) = recording.replay(call.index, [2 * capture.tensors[name] for name in call.inputs])
+    np.testing.assert_array_equal(gradient, 4 * x)
 
 
 def test_lazy_layers_keep_the_parameters_that_they_build(run, x):
