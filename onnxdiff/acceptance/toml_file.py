@@ -52,7 +52,8 @@ def _largest(sizes: Iterable[float | None]) -> float:
 
 def _document(path: Path) -> Any:
     try:
-        return tomlkit.parse(path.read_text(encoding="utf-8-sig"))
+        # tomlkit would put a new key on the last line, if that had no end.
+        return tomlkit.parse(path.read_text(encoding="utf-8-sig").removesuffix("\n") + "\n")
     except FileNotFoundError as error:
         raise OnnxdiffError(
             f"{path} does not exist. Write it with: onnxdiff accept report.json --output {path}"

@@ -105,4 +105,4 @@ def _nonfinite_notes(capture: Capture) -> Iterator[Finding]:
             f"{short_name(call.place.op)} first makes" if call else f"the {capture.values[value].kind} {value} holds"
         )
         message = f"{source} the {what} that reaches the output."
-        yield Finding("unexplained", message if call else sentence(message), call and call.place, side="a")
+        yield Finding("unexplained", message if call else sentence(message), call.place if call else None, side="a")

@@ -83,7 +83,8 @@ class _Dtype:
     """NumPy's own classes trust a pickle's state, down to raw pointers, so these stand-ins only keep it."""
 
     def __init__(self, code: str, *_: object) -> None:
-        self.code, self.order = code, "="
+        self.code = code
+        self.order: Any = "="
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.order = state[1]

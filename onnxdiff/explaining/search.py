@@ -16,7 +16,8 @@ from onnxdiff.explaining.trials import Trials, log_size, rms
 
 _TRIED_A_STEP = 8  # layers whose switching is tried by a real run; the linear model picks them
 _EXPANSIONS = 8
-_ODDS_OF_LAYER = log(100)
+_ODDS_TO_NAME = log(100)
+_ODDS_TO_CLEAR = log(1000)  # a layer that is wrongly cleared is the worse mistake
 _UNEVEN = log(20)
 _OUT_OF_REACH = log(100)  # no choice of layers gives a gap this much larger than all of them do
 
@@ -111,7 +112,7 @@ class _Search:
         trials.network.anchor(plan)
 
         def is_open(layer: Place) -> bool:
-            if layer not in others and evidence[layer] > _ODDS_OF_LAYER:
+            if layer not in others and evidence[layer] > (_ODDS_TO_NAME if layer in plan else _ODDS_TO_CLEAR):
                 return False
             other = _switched(plan, layer, None if layer in plan else usual)
             if (trials.output(other) == trials.output(plan)).all():
@@ -154,7 +155,8 @@ class _Search:
         trials = self._trials
         if len(self._layers) > _TRIED_A_STEP and not _is_uneven(trials.residual(plan)):
             return plan
-        seen, done = [plan], []
+        seen = [plan]
+        done: list[Plan] = []
         while len(done) < _EXPANSIONS and (waiting := [each for each in seen if each not in done]):
             done.append(min(waiting, key=trials.score))
             if rms(trials.residual(done[-1])) < 1:

@@ -68,7 +68,7 @@ def test_a_later_run(file, faults, verdict, words):
 
 
 def test_extending_keeps_reasons_and_comments(file):
-    file.write_text(file.read_text("utf-8") + "# Ask before removing.\n", "utf-8")
+    file.write_text(file.read_text("utf-8") + "# Ask before removing.", "utf-8")
     later = report(
         ("kernel", NORM, 999.0), ("exporter", POOL, float("inf")), ("exporter", replace(POOL, line=31), None)
     )
