@@ -63,7 +63,7 @@ def compare_sides(
     if options.sync_weights:
         paired = _pair(side_a.capture, capture_b, options)
     progress("Matching the graphs")
-    regions = find_regions(paired.a, paired.b, side_a, paired.weights, paired.outputs, options.pairs)
+    regions = find_regions(paired.a, paired.b, (side_a, side_b), paired.weights, paired.outputs, options.pairs)
     bench = Bench({"a": side_a, "b": side_b}, {"a": paired.a, "b": paired.b}, regions, paired.weights.pairs)
     judgement = judge_forward(bench, options.ignore, progress)
     judgement, steps = judge_training(bench, judgement, {"a": a, "b": b}, paired.outputs, options.mode, progress)

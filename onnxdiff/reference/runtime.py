@@ -59,8 +59,8 @@ def _run(model: bytes, inputs: Mapping[str, np.ndarray]) -> tuple[np.ndarray, ..
 @cache
 def provider() -> str:
     """The provider that really runs. A CUDA build falls back to the CPU where it finds no driver or no GPU."""
-    signature = [[helper.make_value_info(name, tensor_type((1,), "float32"))] for name in "xy"]
-    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "probe", *signature)
+    x, y = (helper.make_value_info(name, tensor_type((1,), "float32")) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "probe", [x], [y])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
     if _CUDA in _onnxruntime().get_available_providers():
         with suppress(Exception):  # Its exception classes share no narrower base.

@@ -56,6 +56,6 @@ def _typed(kind: Any, item: Any, where: str) -> Any:
         return tuple(_typed(each, x, f"{where}[{n}]") for n, (each, x) in enumerate(zip(kinds, item, strict=True)))
     if kind is float and (type(item) is int or item in ("inf", "-inf", "nan")):
         return float(item)
-    if type(item) is kind or (origin is Literal and item in arguments):
+    if kind is Any or type(item) is kind or (origin is Literal and item in arguments):
         return item
     raise ValueError(f"{where} cannot be {item!r:.60}")

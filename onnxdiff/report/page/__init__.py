@@ -1,0 +1,56 @@
+"""The report as one HTML file that needs no network.
+
+The template writes the verdict and the findings, so they can be read where scripts are off. The scripts draw the rest.
+"""
+
+from base64 import b64encode
+from collections import Counter
+from hashlib import sha256
+from html import escape
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined
+from markupsafe import Markup
+
+from onnxdiff.report.model import Report
+from onnxdiff.report.page.cards import cards, location
+from onnxdiff.report.page.data import MARKS, script_data
+from onnxdiff.report.wording import headline, place_name
+
+__all__ = ["notebook_html", "render"]
+
+_SCRIPTS = ("elements.js", "plots.js", "profile.js", "inspector.js", "folding.js", "graphs.js", "main.js")
+
+
+def render(report: Report) -> str:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    script = "\n".join(['"use strict";', *map(_asset, _SCRIPTS)])
+    return environment.from_string(_asset("page.html.j2")).render(
+        report=report,
+        headline=headline(report),
+        findings=cards(report, report.findings),
+        notes=cards(report, report.notes),
+        unjudged=Counter(x.reason or "no reason is known" for x in report.regions if x.result == "not judged"),
+        marks=MARKS,
+        location=location,
+        place_name=place_name,
+        data=script_data(report),
+        style=Markup(_asset("page.css")),
+        script=Markup(script),
+        # The page's policy lets this one script run, and nothing be fetched.
+        script_hash=b64encode(sha256(script.encode()).digest()).decode(),
+    )
+
+
+def notebook_html(report: Report) -> str:
+    """The page in a frame that shares neither styles nor scripts with the notebook."""
+    return (
+        '<iframe title="onnxdiff report" sandbox="allow-scripts" '
+        'style="width:100%;height:720px;border:1px solid #8884;border-radius:6px;resize:vertical" '
+        f'srcdoc="{escape(render(report))}"></iframe>'
+    )
+
+
+def _asset(name: str) -> str:
+    return files(__name__).joinpath(name).read_text(encoding="utf-8")

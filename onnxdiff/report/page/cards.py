@@ -1,0 +1,68 @@
+"""The findings as the template shows them: grouped, with their source lines and arguments."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from onnxdiff.capture.records import Place
+from onnxdiff.files import shown_path
+from onnxdiff.report.grouping import grouped
+from onnxdiff.report.model import Finding, Report
+from onnxdiff.report.page.places import source_key
+from onnxdiff.report.wording import main_place, place_name
+
+
+@dataclass(frozen=True)
+class Argument:
+    texts: Mapping[str, str]
+    """By side, for the sides that have it."""
+    differs: bool
+
+
+@dataclass(frozen=True)
+class Card:
+    finding: Finding
+    title: str
+    places: Mapping[str, Place]
+    lines: Mapping[str, Sequence[tuple[int, str]]]
+    arguments: Sequence[Argument]
+    """Those that differ come first."""
+    repeats: Sequence[Finding]
+
+
+def cards(report: Report, findings: Sequence[Finding]) -> list[Card]:
+    return [_card(report, first, repeats) for first, *repeats in grouped(findings)]
+
+
+def location(place: Place) -> str:
+    return f"{shown_path(place.file)}:{place.line}" if place.file else ""
+
+
+def _card(report: Report, finding: Finding, repeats: Sequence[Finding]) -> Card:
+    places = {side: place for side, place in [("a", finding.a), ("b", finding.b)] if place}
+    sources = (report.details or {}).get("sources", {})
+    lines = {
+        side: list(enumerate(source["lines"], source["first"]))
+        for side, place in places.items()
+        if (source := sources.get(source_key(side, place)))
+    }
+    title = place_name(main_place(finding))
+    return Card(finding, title, places, lines, _arguments(report, finding, places), repeats)
+
+
+def _arguments(report: Report, finding: Finding, places: Mapping[str, Place]) -> list[Argument]:
+    details = report.details or {}
+    if finding.region is None or "regions" not in details:
+        return []
+    region, extra = report.regions[finding.region], details["regions"][finding.region]
+    # Calls of one operation on one line share their place.
+    candidates = {side: [n for n, own in enumerate(getattr(region, side)) if own == places.get(side)] for side in "ab"}
+    pairs = [twins for twins in extra["twins"] if all(twins[side] in candidates[side] for side in "ab")]
+    lone: dict[str, Any] = {"differing": [], **{side: found[-1] for side, found in candidates.items() if found}}
+    chosen = max(pairs, key=lambda twins: len(twins["differing"]), default=lone)
+    stated = {s: details["arguments"][extra[s]["calls"][chosen[s]]["arguments"]] for s in "ab" if s in chosen}
+    rows = [
+        Argument({side: own[meaning] for side, own in stated.items() if meaning in own}, meaning in chosen["differing"])
+        for meaning in dict.fromkeys(meaning for own in stated.values() for meaning in own)
+    ]
+    return sorted(rows, key=lambda row: (not row.differs, -len(row.texts)))

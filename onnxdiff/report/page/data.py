@@ -1,0 +1,52 @@
+"""What the page's scripts are given."""
+
+import math
+from typing import Any
+
+from onnxdiff.capture.records import Place
+from onnxdiff.report.grouping import grouped
+from onnxdiff.report.model import Report
+from onnxdiff.report.page.cards import location
+
+MARKS = {"agrees": "✓", "fault": "✕", "doubt": "?", "ignored": "\N{EN DASH}"}
+"""Each result has a sign as well as a colour."""
+
+_STATES = {"rounding": "agrees", "not judged": "doubt", "ignored": "ignored"}
+
+
+def script_data(report: Report) -> dict[str, Any]:
+    """Regions point into `places`, since a loop repeats its places on every pass."""
+    places: dict[Place, int] = {}
+    remarks: dict[int, list[dict[str, Any]]] = {}
+    for name, items in [("finding", report.findings), ("note", report.notes)]:
+        for number, group in enumerate(grouped(items), 1):
+            for item in group:
+                if item.region is not None:
+                    remarks.setdefault(item.region, []).append({"name": name, "number": number, "phase": item.phase})
+    regions = [
+        {
+            **{side: [places.setdefault(place, len(places)) for place in getattr(region, side)] for side in "ab"},
+            "result": region.result,
+            "state": _STATES.get(region.result, "fault"),
+            "excess": _number(region.excess),
+            "drift": _number(region.drift),
+            "reason": region.reason,
+            "remarks": remarks.get(index, []),
+        }
+        for index, region in enumerate(report.regions)
+    ]
+    details = report.details or {}
+    if len(details.get("regions", regions)) != len(regions):
+        raise ValueError("the details are not those of these regions")
+    return {
+        "sides": {name: side.environment.get("framework", "") for name, side in report.sides.items()},
+        "marks": MARKS,
+        "regions": regions,
+        "places": [{"module": place.module, "op": place.op, "location": location(place)} for place in places],
+        "steps": [{"drift": _number(step.weight_drift), "rounding": step.rounding} for step in report.steps],
+        "details": {key: details.get(key, []) for key in ("regions", "arguments", "gradients", "updates")},
+    }
+
+
+def _number(number: float | None) -> float | str | None:
+    return None if number is None else float(number) if math.isfinite(number) else str(float(number))

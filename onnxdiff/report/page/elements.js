@@ -1,0 +1,74 @@
+// The report, and how it is put into words and elements. Strings only ever become text nodes.
+
+const report = JSON.parse(document.getElementById("data").textContent);
+const SIDES = Object.keys(report.sides);
+const PAIRED = SIDES.length > 1;
+
+function filled(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value != null) node.setAttribute(name, value);
+  }
+  for (const child of children.flat(Infinity)) {
+    if (child) node.append(child);
+  }
+  return node;
+}
+
+const html = (tag, attributes = {}, ...children) => filled(document.createElement(tag), attributes, children);
+const svg = (tag, attributes = {}, ...children) =>
+  filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+const mark = (state) => html("span", { class: `mark ${state}`, "aria-hidden": true }, report.marks[state]);
+const muted = (text) => html("span", { class: "muted" }, text);
+
+/** JSON spells what is not finite as a string. NaN counts as the worst there is. */
+const magnitude = (number) => (typeof number === "string" ? Infinity : (number ?? null));
+
+function shortNumber(number) {
+  if (number === null) return "not measured";
+  if (number === Infinity) return "∞";
+  if (number !== 0 && (number < 0.01 || number >= 1e4)) return number.toExponential(1).replace("e+", "e");
+  return String(Number(number.toPrecision(3)));
+}
+
+const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const power = (exponent) => (exponent === 0 ? "1" : `1e${exponent}`);
+const operation = (place) => place.op.split(".").pop();
+const resultName = (region) => (region.state === "agrees" ? "agrees" : region.result);
+const isTroubled = (region) => region.state === "fault" || region.state === "doubt";
+
+const regions = report.regions.map((region, index) => ({
+  ...region,
+  index,
+  a: region.a.map((place) => report.places[place]),
+  b: region.b.map((place) => report.places[place]),
+  excess: magnitude(region.excess),
+  drift: magnitude(region.drift),
+  details: report.details.regions[index],
+}));
+
+/** The call that stands for one side of a region: the last that is no mere rearrangement, where that is known. */
+const mainCall = (region, side) => region[side][region.details?.twins.at(-1)?.[side]] ?? region[side].at(-1);
+
+function regionName(region) {
+  const place = mainCall(region, "a") ?? mainCall(region, "b");
+  if (!place) return "the output";
+  return place.module ? `${place.module} (${operation(place)})` : operation(place);
+}
+
+/** A fault of the gradient or the running statistics leaves the forward pass agreeing, and the other way round. */
+function stateIn(phase, region) {
+  const phases = region.remarks.filter(({ name }) => name === "finding").map((remark) => remark.phase);
+  return region.state === "fault" && phases.length && !phases.includes(phase) ? "agrees" : region.state;
+}
+
+/** The one selected region. The plots, the graphs and the inspector all follow it. */
+const selection = {
+  index: 0,
+  listeners: [],
+  set(index) {
+    this.index = index;
+    for (const listener of this.listeners) listener(index);
+  },
+};
+
+const isPlainKey = (event) => !(event.ctrlKey || event.metaKey || event.altKey);

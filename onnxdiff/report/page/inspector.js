@@ -1,0 +1,92 @@
+// All that is known of the selected region.
+
+const AUDITS = {
+  clean: ["agrees", "within its bound"],
+  runtime: ["agrees", "within its bound, but ONNX Runtime is off"],
+  opaque: ["doubt", "no reference, so it was replayed"],
+  exporter: ["doubt", "its export is wrong, so it was replayed"],
+  precision: ["fault", "reduced precision"],
+  kernel: ["fault", "outside its bound"],
+};
+const MOST_CALLS = 40;
+
+const hasReference = (call) => AUDITS[call.audit][0] !== "doubt";
+const largest = (numbers) => numbers.reduce((most, number) => (number === null ? most : Math.max(most, number)), null);
+const auditExcess = (calls) => largest(calls.filter(hasReference).map(({ excess }) => magnitude(excess)));
+const timesBound = (excess) => (excess ? ` ${shortNumber(excess)} × bound` : "");
+
+/** A kernel's fault shows in an audit alone, so a region's own error is the largest of its three opinions. */
+const ownError = (region) =>
+  region.excess === null ? null : largest([region.excess, ...SIDES.map((side) => auditExcess(region.details?.[side].calls ?? []))]);
+
+function opinion(name, state, words, excess, remark) {
+  const verdict = html("span", { class: `opinion ${state}` }, `${report.marks[state]} ${words}`);
+  const cell = html("td", {}, verdict, muted(timesBound(excess)), remark && html("p", { class: "muted" }, remark));
+  return html("tr", {}, html("th", {}, name), cell);
+}
+
+function auditOpinion(region, side) {
+  const name = `${side} against ONNX`;
+  const { calls } = region.details[side];
+  if (!calls.length) return opinion(name, "ignored", "no call");
+  const severity = (call) => Object.keys(AUDITS).indexOf(call.audit);
+  const worst = calls.reduce((most, call) => (severity(call) > severity(most) ? call : most));
+  return opinion(name, ...AUDITS[worst.audit], auditExcess(calls), worst.detail);
+}
+
+function boundOpinion(name, excess) {
+  return excess > 1 ? opinion(name, "fault", "differ", excess) : opinion(name, "agrees", "agree", excess);
+}
+
+function opinions(region) {
+  const name = PAIRED ? "a against b" : "against the reference";
+  const state = stateIn("forward", region);
+  const gradient = magnitude(report.details.gradients[region.index]?.[0]);
+  const own =
+    PAIRED && region.excess !== null
+      ? boundOpinion(name, region.excess)
+      : opinion(name, state, state === "agrees" ? "agrees" : region.result, region.excess);
+  return html(
+    "table",
+    { class: "opinions" },
+    region.details && SIDES.map((side) => auditOpinion(region, side)),
+    own,
+    gradient !== null && boundOpinion("their gradients", gradient),
+    region.drift !== null &&
+      html("tr", {}, html("th", {}, "recorded runs"), html("td", {}, `${shortNumber(region.drift)} apart, relative`)),
+  );
+}
+
+function callList(region, side) {
+  const details = region.details?.[side];
+  const items = region[side].slice(-MOST_CALLS).map((place, shown, all) => {
+    const position = region[side].length - all.length + shown;
+    const differing = region.details?.twins.find((twins) => twins[side] === position)?.differing ?? [];
+    const stated = Object.entries(report.details.arguments[details?.calls[position].arguments] ?? {});
+    const codes = stated.map(([meaning, text]) =>
+      differing.includes(meaning) ? html("code", { class: "differs" }, `≠ ${text}`) : html("code", {}, text),
+    );
+    const where = muted(` ${place.module} ${place.location}`);
+    return html("li", {}, html("b", {}, place.op), where, html("div", {}, codes));
+  });
+  const earlier = region[side].length - items.length;
+  return [
+    html("h4", {}, html("span", { class: "side" }, side), ` ${counted(region[side].length, "call")} `, muted(details?.value)),
+    html("ul", {}, earlier && html("li", { class: "muted" }, counted(earlier, "earlier call")), items),
+  ];
+}
+
+function inspect(host, region) {
+  const links = region.remarks.map(({ name, number }) =>
+    html("button", { class: "link", "data-card": `${name}-${number}` }, `Read ${name} ${number}`),
+  );
+  const content = [
+    html("h3", {}, mark(region.state), regionName(region)),
+    html("p", {}, muted(`Region ${region.index}: ${resultName(region)}${region.reason ? `: ${region.reason}` : ""}. `), links),
+    html("h4", {}, region.details ? "Three opinions " : "Result ", PAIRED && muted("on equal input")),
+    opinions(region),
+    region.details?.error && errorProfile(region.details.error),
+    SIDES.map((side) => callList(region, side)),
+  ];
+  host.replaceChildren(html("div", {}, content));
+}

@@ -1,0 +1,75 @@
+// Put the views on the page, and tie them to the selection.
+
+const byId = (id) => document.getElementById(id);
+
+function goTo(section, control = section) {
+  control.focus({ preventScroll: true });
+  section.scrollIntoView({ block: "start" });
+}
+
+const openExplorer = () => goTo(byId("explorer"), byId("tree"));
+
+function plotRegions(host, states, panels) {
+  const name = (index) => `Region ${index}, ${regionName(regions[index])}`;
+  const onPick = (index) => selection.set(index);
+  selection.listeners.push(plot(host, { panels, states, name, onPick, onOpen: openExplorer }));
+}
+
+function plotForward() {
+  plotRegions(byId("forward"), regions.map((region) => stateIn("forward", region)), [
+    { title: "Own error", hint: "on equal input, over its bound: where a gap is born", hasBound: true, values: regions.map(ownError) },
+    { title: "Accumulated difference", hint: "of the two runs, over the values' size: where it is magnified", values: regions.map(({ drift }) => drift) },
+  ]);
+}
+
+function plotGradients() {
+  const [excess, drift] = [0, 1].map((column) => report.details.gradients.map((row) => magnitude(row[column])));
+  // The gradient of a region whose forward pass differs is not looked at.
+  const states = regions.map((region) => (stateIn("backward", region) === region.state ? region.state : excess[region.index] === null ? "doubt" : "agrees"));
+  plotRegions(byId("gradients"), states, [
+    { title: "Own error", hint: "on equal input and upstream gradient, over its bound", hasBound: true, values: excess },
+    { title: "Accumulated difference", hint: "of the weights' gradients; it flows from right to left", values: drift },
+  ]);
+}
+
+function plotSteps() {
+  const updates = report.steps.map((_, index) => magnitude(report.details.updates[index]));
+  const state = ({ rounding }, index) => {
+    if (updates[index] !== null) return updates[index] > 1 ? "fault" : "agrees";
+    return rounding === null ? "doubt" : rounding ? "agrees" : "fault";
+  };
+  plot(byId("steps"), {
+    panels: [
+      { title: "Own error", hint: "of the update on equal weights and gradients, over its bound", hasBound: true, values: updates },
+      { title: "Weight drift", hint: "when both models train freely", values: report.steps.map(({ drift }) => magnitude(drift)) },
+    ],
+    states: report.steps.map(state),
+    name: (index) => `Step ${index + 1}`,
+    firstNumber: 1,
+  });
+}
+
+function explore() {
+  const graphs = new Graphs(byId("tree"));
+  selection.listeners.push((index) => graphs.reveal(index), (index) => inspect(byId("inspector"), regions[index]));
+  selection.set((regions.find(({ state }) => state === "fault") ?? regions.find(isTroubled) ?? regions[0]).index);
+  // Buttons stand in for links, which would leave the page inside a notebook's frame.
+  document.addEventListener("click", ({ target: { dataset } }) => {
+    if (dataset?.card) goTo(byId(dataset.card));
+    if (dataset?.region) {
+      selection.set(Number(dataset.region));
+      openExplorer();
+    }
+  });
+  document.addEventListener("keydown", (event) => {
+    if (event.key !== "/" || event.target === byId("search") || !isPlainKey(event)) return;
+    event.preventDefault();
+    goTo(byId("explorer"), byId("search"));
+  });
+}
+
+document.body.classList.add("running");
+if (byId("forward")) plotForward();
+if (byId("gradients")) plotGradients();
+if (byId("steps")) plotSteps();
+if (regions.length) explore();

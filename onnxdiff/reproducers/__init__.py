@@ -1,0 +1,1 @@
+"""Write, for each finding, a small script that shows it with NumPy and the frameworks alone."""

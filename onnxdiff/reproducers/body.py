@@ -1,0 +1,168 @@
+"""One side of an experiment as the body of a function of `data`."""
+
+import re
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+
+from onnxdiff.report.escaping import printable
+from onnxdiff.reproducers import custom, dialects
+from onnxdiff.reproducers.experiment import Backward, Leaf, Step, Track
+from onnxdiff.reproducers.literals import identifier, invocation, literal
+from onnxdiff.reproducers.spelling import bound, expression, keywords
+
+_TAKEN = frozenset({"data", "np", "paddle", "torch", "abs", "float", "y", "layer"})
+
+
+def storable(array: np.ndarray) -> np.ndarray:
+    """An .npz file knows no bfloat16 or float8, and float32 holds all their values."""
+    return np.asarray(array, np.float32 if array.dtype.isbuiltin == 2 else None, order="C")
+
+
+def body(track: Track, arrays: Mapping[str, np.ndarray]) -> str:
+    return "\n".join(_Body(track, arrays).lines())
+
+
+class _Body:
+    def __init__(self, track: Track, arrays: Mapping[str, np.ndarray]) -> None:
+        self._track, self._arrays, self._capture = track, arrays, track.side.capture
+        self._dialect = dialects.DIALECTS[track.framework]
+        self._names: dict[Hashable, str] = {}
+        self._taken = set(_TAKEN)
+        self._lines: list[str] = []
+        self._gradient_holders: dict[Hashable, str] = {}
+
+    def lines(self) -> list[str]:
+        track, dialect = self._track, self._dialect
+        device = self._capture.environment.get("device", "cpu")
+        if device != "cpu" or track.framework == "paddle":  # Paddle would take a GPU if it saw one.
+            self._lines.append(dialect.device.format(literal(device.replace("cuda", dialect.accelerator))))
+        sources = (custom.definition(track.framework, step.call) for step in track.steps if custom.is_custom(step.call))
+        self._lines += [f"{source}\n".replace("\n\n\n", "\n\n") for source in dict.fromkeys(sources)]
+        for step in track.steps:
+            self._step(step)
+        result = self._operand(track.output)
+        if track.backward:
+            return [*self._lines, *self._backward(track.backward, result)]
+        value = self._capture.values.get(str(track.output))
+        return [*self._lines, f"return {self._array(result, value.dtype if value else self._leaf(track.output).dtype)}"]
+
+    def _leaf(self, key: Hashable) -> Leaf:
+        return self._track.leaves[key]
+
+    def _fresh(self, stem: str) -> str:
+        name, count = stem, 1
+        while name in self._taken:
+            count += 1
+            name = f"{stem}{count}"
+        self._taken.add(name)
+        return name
+
+    def _numbered(self, stem: str) -> str:
+        return self._fresh(f"{stem}{sum(bool(re.fullmatch(stem + r'[0-9]+', name)) for name in self._taken) + 1}")
+
+    def _tensor(self, leaf: Leaf) -> str:
+        array, dialect = self._arrays[leaf.array], self._dialect
+        source = f'data["{leaf.array}"]'
+        if leaf.arrangement:
+            source += f"{leaf.arrangement.source(array.shape)}.copy()"
+        source = dialect.tensor.format(source)
+        if storable(array).dtype.name == leaf.dtype:
+            return source
+        return dialect.cast.format(source, dialect.dtype.format(identifier(leaf.dtype)))
+
+    def _array(self, tensor: str, dtype: str) -> str:
+        if np.dtype(dtype).isbuiltin == 2:
+            tensor = self._dialect.cast.format(tensor, self._dialect.dtype.format("float32"))
+        return self._dialect.array.format(tensor)
+
+    def _operand(self, key: Hashable) -> str:
+        if key not in self._names:
+            leaf = self._leaf(key)
+            name = self._names[key] = self._gradient_holders[key] = self._fresh(re.sub("^[ab]_", "", leaf.array))
+            self._lines.append(f"{name} = {self._tensor(leaf)}{_origin(leaf)}")
+            if leaf.takes_gradient:
+                self._lines.append(self._dialect.gradient_flag[True].format(name))
+                if any(step.operands[:1] == (key,) and _writes(step) for step in self._track.steps):
+                    self._names[key] = self._fresh(f"{name}_copy")
+                    self._lines.append(f"{self._names[key]} = {name}.clone()  # A leaf cannot be written in place.")
+        return self._names[key]
+
+    def _step(self, step: Step) -> None:
+        call = step.call
+        if self._track.framework == "paddle" and (layer := dialects.layer_of(call.place.op)):
+            source = self._paddle_layer(step, layer)
+        else:
+            source = expression(self._capture, call, step.overrides, [self._operand(key) for key in step.operands])
+        written = self._written(step)
+        self._names.update(written)
+        returned = [name for name in call.outputs if name not in written]
+        read = {self._track.output, *(key for each in self._track.steps for key in each.operands)}
+        targets = [self._numbered("y") if name in read else "_" for name in returned]
+        self._names.update(zip(returned, targets, strict=True))
+        pattern = dialects.NESTED_RESULTS.get(call.place.op, ", ".join(["{}"] * len(targets)))
+        self._lines.append(f"{pattern.format(*targets)} = {source}" if set(targets) - {"_"} else source)
+        if step.cuts_gradient and call.place.op.rpartition(".")[2] not in dialects.DETACHING:
+            cut = [name for name in targets if name != "_"]
+            self._lines += [f"{name} = {name}.detach()  # The model makes this call without gradients." for name in cut]
+
+    def _written(self, step: Step) -> dict[str, str]:
+        """The outputs that are no results but new states of operands."""
+        call, state = step.call, self._capture.state
+        if call.place.op.endswith("__setitem__"):
+            return {call.outputs[0]: self._names[step.operands[0]]}
+        return {
+            state[name]: self._names[key]
+            for name, key in zip(call.inputs, step.operands, strict=True)
+            if state.get(name) in call.outputs
+        }
+
+    def _paddle_layer(self, step: Step, kind: str) -> str:
+        call = step.call
+        operands = dict(zip(call.roles, step.operands, strict=True))
+        held = {role: key for role, key in operands.items() if dialects.PADDLE_LAYER_TENSORS.fullmatch(role)}
+        passed = {role: self._operand(key) for role, key in operands.items() if role not in held}
+        arguments = {**call.arguments, **step.overrides}
+        training = arguments.pop("training", True)
+        of_call = dialects.PADDLE_FORWARD_ARGUMENTS | ({"output_size"} if "Transpose" in kind else set())
+        forward = {name: value for name, value in arguments.items() if name in of_call and value is not None}
+        built = {name: value for name, value in arguments.items() if name not in of_call}
+        for name, (layers, roles) in dialects.PADDLE_OPTIONAL_TENSORS.items():
+            if layers.fullmatch(kind) and roles.isdisjoint(held):
+                built[name] = False
+        layer = self._numbered("layer")
+        self._lines.append(f"{layer} = {invocation(call.place.op, keywords(built))}")
+        self._lines += [] if training else [f"{layer}.eval()"]
+        for role, key in held.items():
+            self._hold(f"{layer}.{identifier(role)}", key, plain=kind.endswith("Loss"))
+        named = bound(forward, list(passed), list(passed.values()))
+        return invocation(layer, [literal(named.pop("input")), *keywords(named)])
+
+    def _hold(self, attribute: str, key: Hashable, *, plain: bool) -> None:
+        """A constructor makes float32 parameters. Any other tensor takes the parameter's place."""
+        if plain or key in self._names or self._leaf(key).dtype != "float32":
+            operand = self._operand(key)
+            self._lines += [*([] if plain else [f"del {attribute}"]), f"{attribute} = {operand}"]
+            return
+        leaf = self._leaf(key)
+        self._names[key] = self._gradient_holders[key] = attribute
+        self._lines.append(f"{attribute}.set_value({self._tensor(leaf)}){_origin(leaf)}")
+        if self._track.backward and not leaf.takes_gradient:
+            self._lines.append(self._dialect.gradient_flag[False].format(attribute))
+
+    def _backward(self, backward: Backward, result: str) -> list[str]:
+        holder, dtype = self._gradient_holders[backward.leaf], self._leaf(backward.leaf).dtype
+        return [
+            f"if {self._dialect.has_gradient.format(result)}:",
+            f"    ({result} * {self._tensor(backward.upstream)}).sum().backward()",
+            f"return np.zeros({holder}.shape) if {holder}.grad is None else {self._array(f'{holder}.grad', dtype)}",
+        ]
+
+
+def _origin(leaf: Leaf) -> str:
+    return f"  # {printable(leaf.origin)}" if leaf.origin else ""
+
+
+def _writes(step: Step) -> bool:
+    in_place = re.search(r"[^_]_$|\.__(setitem|i(add|sub|mul|truediv))__$", step.call.place.op)
+    return bool(in_place or step.call.arguments.get("inplace"))

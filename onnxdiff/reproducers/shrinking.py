@@ -1,0 +1,166 @@
+"""Make an experiment smaller while its difference stays: batch, spatial and sequence axes first, then features.
+
+Bounds cost many replays, so a crop is tried without them, and kept if a good part of the largest difference is left
+and the known repair still removes it. The smallest result that then also passes with bounds is the answer.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.reference.bounded import is_float
+from onnxdiff.reproducers.cropping import Crop, cropped
+from onnxdiff.reproducers.dialects import FEATURE_ARGUMENTS, GROUP_ARGUMENTS, RECURRENT_ROLE, WINDOW_ARGUMENTS
+from onnxdiff.reproducers.experiment import Experiment, Stored
+from onnxdiff.reproducers.measuring import Measurement, measure, within
+
+_KEPT = 1 / 4  # of the largest difference: less would be hard to see, and might be another one
+_MOST_RETREATS = 3
+_Found = tuple[Experiment, Measurement]
+
+
+def shrunk(experiment: Experiment, trials: int) -> _Found | None:
+    """With its bounded measurement. None if even the whole experiment shows no difference."""
+    whole = measure(experiment, bounded=False)
+    if not whole.differs:
+        return None
+    if not _is_mended(experiment, whole, _largest(whole) * _KEPT):
+        experiment = replace(experiment, mended=None)
+    history = _Search(experiment, whole, trials).run() if all(x.contiguous for x in experiment.tracks) else []
+    for smaller in history[::-1][:_MOST_RETREATS]:
+        try:
+            found = measure(smaller, bounded=True)
+        except NotEvaluable:
+            continue
+        if found.differs and _is_mended(smaller, found, found.tolerance):
+            return smaller, found
+    found = measure(experiment, bounded=True)
+    return (experiment, found) if found.differs else None
+
+
+def _largest(measurement: Measurement) -> np.ndarray:
+    return np.asarray(measurement.gaps.max(initial=0.0) if measurement.comparable else np.inf)
+
+
+def _is_mended(experiment: Experiment, broken: Measurement, tolerance: np.ndarray) -> bool:
+    if experiment.mended is None:
+        return True
+    try:
+        mended = measure(experiment.mended, bounded=False)
+    except NotEvaluable:
+        return False
+    return (mended.a.shape == broken.a.shape or not broken.comparable) and within(mended.a, mended.b, tolerance)
+
+
+class _Search:
+    def __init__(self, experiment: Experiment, whole: Measurement, trials: int) -> None:
+        self._now, self._seen, self._trials = experiment, whole, trials
+        self._wanted = _largest(whole) * _KEPT
+        self._history: list[Experiment] = []
+        steps = [step for track in experiment.tracks for step in track.steps]
+        self._arguments = [item for step in steps for item in step.call.arguments.items()]
+        self._grouped = max(self._numbers(GROUP_ARGUMENTS), default=1) > 1
+        self._recurrent = any(role.startswith(RECURRENT_ROLE) for step in steps for role in step.call.roles)
+        weights = [experiment.arrays[name].shape for name in experiment.weights]
+        self._features = {size for shape in weights for size in shape[:2]} | {*self._numbers(FEATURE_ARGUMENTS)}
+        # Some kernels end the process on a map that is smaller than their window, or on too few channels.
+        window = max([2, *self._numbers(WINDOW_ARGUMENTS), *(size for shape in weights for size in shape[2:])])
+        self._least = (window - 1) * max([1, *self._numbers({"dilation"})]) + 1
+        self._spatial = window > 2 or bool(self._numbers(WINDOW_ARGUMENTS))
+
+    def run(self) -> list[Experiment]:
+        """Each experiment is smaller than the one before it."""
+        arrays = self._now.arrays
+        data = sorted(arrays.keys() - self._now.weights, key=lambda name: (-arrays[name].size, name))
+        for name in data[:2]:
+            rank = arrays[name].ndim
+            for axis in sorted(range(rank), key=lambda each: (each != 0, each == 1)):
+                if not self._holds_features(arrays[name].shape, axis):
+                    any(self._shorten(crop, axis) for crop in self._crops_along(name, axis, data))
+        if not (self._grouped or self._recurrent) and all(is_float(arrays[name].dtype) for name in data):
+            for size in sorted(self._features, reverse=True):
+                self._shorten(Crop(size, None), None)
+        return self._history
+
+    def _numbers(self, names: frozenset[str] | set[str]) -> list[int]:
+        values = (value if isinstance(value, list) else [value] for name, value in self._arguments if name in names)
+        return [each for value in values for each in value if type(each) is int]
+
+    def _holds_features(self, shape: tuple[int, ...], axis: int) -> bool:
+        fitting = [each for each in (1, len(shape) - 1) if 0 <= each < len(shape) and shape[each] in self._features]
+        if self._grouped and not fitting:
+            return axis == 1
+        channels_last = any(name == "data_format" and str(value).endswith("C") for name, value in self._arguments)
+        return axis in (fitting[:1] if len(shape) > 3 and self._spatial and not channels_last else fitting)
+
+    def _crops_along(self, name: str, axis: int, data: list[str]) -> list[Crop]:
+        """Axes that must stay equal are cut together: those in the same position, or else all of that size."""
+        shapes = {each: self._now.arrays[each].shape for each in data}
+        size, back = shapes[name][axis], len(shapes[name]) - axis
+        equal = {(each, at) for each in data for at, length in enumerate(shapes[each]) if length == size}
+        equal = {(each, at) for each, at in equal if not self._holds_features(shapes[each], at)}
+        front = {(each, at) for each, at in equal if at == axis}
+        behind = {(each, at) for each, at in equal if len(shapes[each]) - at == back}
+        return [Crop(size, axes) for axes in dict.fromkeys(map(frozenset, (front, behind, equal))) if axes]
+
+    def _shorten(self, crop: Crop, axis: int | None) -> bool:
+        lengths = {1} if axis == 0 else set()
+        lengths |= {self._least * 2**power for power in (0, 1, 2, 4)}
+        for length in sorted(each for each in lengths if each < crop.size):
+            for start in dict.fromkeys(self._starts(crop.size, length, axis)):
+                if self._trials > 0 and self._accepts(replace(crop, start=start, length=length)):
+                    return True
+        return False
+
+    def _starts(self, size: int, length: int, axis: int | None) -> Iterator[int]:
+        """Around the worst element, and at either end."""
+        if self._seen.comparable and self._seen.a.size:
+            shape = self._seen.a.shape
+            worst = np.unravel_index(self._seen.gaps.argmax(), shape)
+            for at in sorted(range(len(shape)), key=lambda each: each != axis):
+                if shape[at] == size or at == axis:
+                    yield _around(int(worst[at]) * size // shape[at], length, size)
+                    break
+        yield 0
+        yield size - length
+
+    def _accepts(self, crop: Crop) -> bool:
+        self._trials -= 1
+        try:
+            smaller = cropped(self._now, crop)
+            seen = measure(smaller, bounded=False)
+            if len(smaller.tracks) == 1:
+                smaller = self._with_window(smaller, seen, crop)
+                seen = measure(smaller, bounded=False)
+        except NotEvaluable:
+            return False
+        if seen.comparable != self._seen.comparable or not (seen.a.size and seen.b.size):
+            return False
+        # A NaN or an infinity that only the crop brings is another difference.
+        largest = _largest(seen)
+        if largest < self._wanted or np.isinf(largest) != np.isinf(self._wanted):
+            return False
+        if not _is_mended(smaller, seen, largest * _KEPT):
+            return False
+        self._now, self._seen = smaller, seen
+        self._history.append(smaller)
+        return True
+
+    def _with_window(self, smaller: Experiment, seen: Measurement, crop: Crop) -> Experiment:
+        """A stored result can only follow a crop that leaves the live side's remaining elements as they were."""
+        live, name = ("a", "b") if isinstance(smaller.b, Stored) else ("b", "a")
+        stored, before, after = getattr(smaller, name), getattr(self._seen, live), getattr(seen, live)
+        if smaller.arrangement or not self._seen.comparable or before.ndim != after.ndim:
+            raise NotEvaluable("the stored result cannot be cropped alike")
+        axes = [axis for axis in range(before.ndim) if before.shape[axis] != after.shape[axis]]
+        result = stored.result.rearranged(lambda array: crop.cut(array, axes))
+        if prod(after.shape) != result.value.size or not within(after, crop.cut(before, axes), result.radius / 2):
+            raise NotEvaluable("the crop changes the remaining elements")
+        return replace(smaller, **{name: replace(stored, result=result)})
+
+
+def _around(position: int, length: int, size: int) -> int:
+    return max(0, min(position - length // 2, size - length))

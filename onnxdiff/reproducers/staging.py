@@ -1,0 +1,206 @@
+"""Set up the experiments that may show a forward finding, the likeliest first."""
+
+import keyword
+import re
+from collections.abc import Hashable, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from onnxdiff.audit.audited import Audited
+from onnxdiff.capture.records import Call
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.judge.bench import SIDES, Bench, Setup, without_dropout
+from onnxdiff.judge.blame import line_up
+from onnxdiff.judge.fixes import find_fix
+from onnxdiff.match.graph import moves
+from onnxdiff.match.layout import Layout
+from onnxdiff.match.regions import Cone, Region
+from onnxdiff.reference.bounded import exact
+from onnxdiff.reference.deviation import deviation
+from onnxdiff.reference.evaluate import evaluate
+from onnxdiff.report.model import Finding, SideName
+from onnxdiff.reproducers.arrangement import Arrangement
+from onnxdiff.reproducers.dialects import DIALECTS, FROM_DATA
+from onnxdiff.reproducers.experiment import Experiment, Leaf, NoReproducer, Step, Stored, Track
+from onnxdiff.reproducers.spelling import obstacle
+
+
+class Stage:
+    """Gathers the arrays of one experiment, under names that can be variables."""
+
+    def __init__(self) -> None:
+        self.arrays: dict[str, np.ndarray] = {}
+        self.weights: set[str] = set()
+
+    def store(self, wanted: str, array: np.ndarray, *, weight: bool = False) -> str:
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", wanted).strip("_")
+        stem = stem if stem.isidentifier() and not keyword.iskeyword(stem) else "tensor"
+        name, count = stem, 1
+        while name in self.arrays:
+            count += 1
+            name = f"{stem}{count}"
+        self.arrays[name] = array
+        self.weights |= {name} if weight else set()
+        return name
+
+    def track(
+        self, side: Audited, cone: Cone, given: Mapping[Hashable, Leaf], prefix: str, own: Mapping[str, np.ndarray]
+    ) -> Track:
+        """`given` has the leaves that exist already, by source or by value. `own` replaces recorded parameters."""
+        leaves: dict[Hashable, Leaf] = {}
+        steps: list[Step] = []
+        computed: set[str] = set()
+
+        def key_of(reader: int | None, name: str, role: str) -> Hashable:
+            key = cone.feeds.get((reader, name), name)
+            if key in given:
+                leaves[key] = given[key]
+            elif key not in computed and key not in leaves:
+                value = side.capture.values[name]
+                weight = value.kind == "parameter"
+                stem = "x" if role in ("input", "x", "") and not prefix else f"{prefix}_{role or 'x'}"
+                array = self.store(stem, own.get(name, side.capture.tensors[name]), weight=weight)
+                leaves[key] = Leaf(array, value.dtype, origin=name if weight else "")
+            return key
+
+        for call in cone.calls:
+            if call.inputs or call.place.op.rpartition(".")[2] not in FROM_DATA:
+                roles = [*call.roles, *[""] * len(call.inputs)]
+                operands = tuple(key_of(call.index, name, role) for name, role in zip(call.inputs, roles, strict=False))
+                steps.append(Step(call, operands, without_dropout(call)))
+                computed.update(call.outputs)
+        output = key_of(None, cone.output, "")
+        return Track(side, leaves, tuple(steps), output)
+
+
+def of_region(bench: Bench, region: Region, finding: Finding) -> Iterator[Experiment]:
+    if any(call.random and not without_dropout(call) for side in SIDES for call in region.cone(side).calls):
+        raise NoReproducer("its calls draw random numbers, so no single run shows it")
+    first: SideName = finding.side if finding.side and finding.cause != "weights" else "b"
+    for data in sorted(SIDES, key=lambda side: side != first):
+        setup = Setup(data=data, borrow=True)
+        experiment = staged(bench, region, setup)
+        if finding.cause == "weights":
+            yield replace(staged(bench, region, replace(setup, borrow=False)), mended=experiment)
+        else:
+            yield replace(experiment, mended=_fixed(bench, region, setup, experiment) if finding.verified else None)
+    if finding.cause == "kernel" and finding.side:
+        yield staged(bench, region, Setup(data=finding.side, borrow=True), strided=finding.side)
+
+
+def staged(
+    bench: Bench, region: Region, setup: Setup, strided: SideName | None = None, stage: Stage | None = None
+) -> Experiment:
+    """Both sides of a region on one input. The `strided` side makes its views again, from its own recorded values."""
+    stage = stage or Stage()
+    sides: dict[SideName, Track | Stored] = {}
+    inputs: dict[Hashable, str] = {}
+    reasons: list[str] = []
+    for side in reversed(SIDES):
+        audited, cone = bench.sides[side], region.cone(side)
+        if reason := _why_not(audited, cone):
+            reasons.append(reason)
+            result = bench.result(region, side, replace(setup, values="native") if _is_live(audited) else setup)
+            sides[side] = Stored(result, f"{bench.name(side)} (stored)")
+            continue
+        cone = _with_views(audited, cone) if side == strided else cone
+        given: dict[Hashable, Leaf] = {}
+        for (_, value), source in cone.feeds.items():
+            earlier = bench.regions[source]
+            identity = earlier.b.output if setup.data == "b" else source
+            if identity not in inputs:
+                inputs[identity] = stage.store("x", bench.feed(source, "b", setup))
+            arrangement = Arrangement.of(earlier.layout, stage.arrays[inputs[identity]].shape) if side == "a" else None
+            given[source] = Leaf(inputs[identity], audited.capture.values[value].dtype, arrangement)
+        own = bench.weights_for(region, side, setup)
+        if isinstance(other := sides.get("b"), Track):
+            given |= _shared_weights(bench, other, stage, own)
+        sides[side] = replace(stage.track(audited, cone, given, side, own), contiguous=side != strided)
+    arrangement = Arrangement.of(region.layout, bench.sides["b"].capture.values[region.b.output].shape)
+    experiment = Experiment(stage.arrays, frozenset(stage.weights), sides["a"], sides["b"], arrangement)
+    if reasons and not any(track.steps for track in experiment.tracks):
+        raise NoReproducer(reasons[0])
+    return experiment
+
+
+def of_call(side: Audited, call: Call) -> Iterator[Experiment]:
+    """One call against its fragment in float64."""
+    alone = Cone(call.outputs[0], (call,), {})
+    if call.fragment is None or (reason := _why_not(side, alone)):
+        raise NoReproducer(reason if call.fragment else "the call has no ONNX form to hold it against")
+    tensors = side.capture.tensors
+    reference = evaluate(call.fragment, [exact(tensors[name]) for name in call.inputs], native=True)
+    source = "ONNX export in float64" if side.audits[call.index].result == "exporter" else "float64 reference"
+    for name, expected in zip(call.outputs, reference, strict=False):
+        if expected.shape == tensors[name].shape and deviation(exact(tensors[name]), expected).agrees:
+            continue
+        for cone in (replace(alone, output=name), _with_views(side, replace(alone, output=name))):
+            stage = Stage()
+            track = replace(stage.track(side, cone, {}, "", {}), contiguous=len(cone.calls) == 1)
+            yield Experiment(stage.arrays, frozenset(stage.weights), track, Stored(expected, source))
+
+
+def _why_not(side: Audited, cone: Cone) -> str | None:
+    """A side that is not live came from a file, and what a file says is never turned into code."""
+    framework = side.capture.environment["framework"]
+    if framework not in DIALECTS or not _is_live(side):
+        return "only the calls of a live Paddle or torch model can be written out"
+    return next(filter(None, (obstacle(framework, call) for call in cone.calls)), None)
+
+
+def _is_live(side: Audited) -> bool:
+    """A stored side refuses every replay, also that of its smallest call."""
+    capture = side.capture
+    plain = [call for call in capture.calls if call.fragment] or capture.calls
+    if not plain:
+        return False
+    call = min(plain, key=lambda each: sum(capture.values[name].size for name in each.inputs))
+    try:
+        side.run(call, [capture.tensors[name] for name in call.inputs])
+    except NotEvaluable:
+        return False
+    return True
+
+
+def _with_views(side: Audited, cone: Cone) -> Cone:
+    """The cone with the calls before it that only move elements, since they set its operands' strides."""
+    framework, calls = side.capture.environment["framework"], {call.index: call for call in cone.calls}
+    needed = {name for call in cone.calls for name in call.inputs}
+    for call in reversed(side.capture.calls[: max(calls, default=0)]):
+        if moves(call) and not needed.isdisjoint(call.outputs) and not obstacle(framework, call):
+            calls[call.index] = call
+            needed.update(call.inputs)
+    return Cone(cone.output, tuple(calls[index] for index in sorted(calls)), {})
+
+
+def _shared_weights(bench: Bench, b: Track, stage: Stage, own: Mapping[str, np.ndarray]) -> dict[Hashable, Leaf]:
+    """A's parameters that are B's, or their transposes, and so need no array of their own."""
+    capture, shared = bench.sides["a"].capture, dict[Hashable, Leaf]()
+    for pair in bench.weights:
+        name, partner = pair.a.piece.parameter, b.leaves.get(pair.b.piece.parameter)
+        if partner is None:
+            continue
+        mine, theirs = own.get(name, capture.tensors[name]), stage.arrays[partner.array]
+        leaf = Leaf(partner.array, capture.values[name].dtype, origin=name)
+        if mine.ndim == 2 and np.array_equal(mine, theirs.T):
+            shared[name] = replace(
+                leaf, arrangement=Arrangement(Layout.transposing(theirs.shape, (1, 0)), theirs.shape)
+            )
+        elif np.array_equal(mine, theirs):
+            shared[name] = leaf
+    return shared
+
+
+def _fixed(bench: Bench, region: Region, setup: Setup, experiment: Experiment) -> Experiment | None:
+    if len(experiment.tracks) < len(SIDES):
+        return None
+    fix = find_fix(bench, region, line_up(bench, region), bench.compare(region, replace(setup, values="bare")), setup)
+    if fix is None or not isinstance(track := getattr(experiment, fix.side), Track):
+        return None
+    steps = tuple(
+        replace(step, overrides={**step.overrides, **fix.arguments}) if step.call is fix.call else step
+        for step in track.steps
+    )
+    track = replace(track, steps=steps)
+    return replace(experiment, a=track) if fix.side == "a" else replace(experiment, b=track)
