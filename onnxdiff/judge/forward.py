@@ -9,7 +9,7 @@ from onnxdiff.judge.bench import SIDES, Bench, Setup
 from onnxdiff.judge.blame import line_up, place_of
 from onnxdiff.judge.consolidation import consolidate, distinct
 from onnxdiff.judge.diagnosis import Diagnosis
-from onnxdiff.judge.ignoring import is_ignored
+from onnxdiff.judge.ignoring import Selection
 from onnxdiff.judge.kernels import export_notes, off_calls
 from onnxdiff.judge.latent import idle_notes, latent_notes
 from onnxdiff.judge.merging import MergeAttempts
@@ -20,7 +20,7 @@ from onnxdiff.judge.weight_changes import WeightChanges
 from onnxdiff.judge.weights import independent_start, weights_finding
 from onnxdiff.match.regions import Region
 from onnxdiff.reference.allowances import MOSTLY
-from onnxdiff.report.model import Finding, RegionResult, SideName
+from onnxdiff.report.model import Finding, RegionResult, SideName, TrainingErrors
 
 
 @dataclass
@@ -46,9 +46,10 @@ class Judgement:
     in_doubt: bool
     rulings: Rulings
     setup: Setup
+    training: TrainingErrors = field(default_factory=TrainingErrors)
 
 
-def judge_forward(bench: Bench, ignore: Sequence[str], progress: Callable[[str], None]) -> Judgement:
+def judge_forward(bench: Bench, selection: Selection, progress: Callable[[str], None]) -> Judgement:
     changes = WeightChanges(bench)
     drifts = {region.index: drift.drift(bench, region) for region in bench.regions}
     independent = independent_start(bench, changes) if _outputs_differ(bench, drifts) else None
@@ -56,7 +57,7 @@ def judge_forward(bench: Bench, ignore: Sequence[str], progress: Callable[[str],
     rulings = Rulings()
     for region in bench.regions:
         progress(f"Judging the regions: {region.index / len(bench.regions):.0%}")
-        _evaluate(bench, region, setup, ignore, rulings)
+        _evaluate(bench, region, setup, selection, rulings)
     progress("Looking for causes")
     _diagnose(bench, changes, setup, rulings)
     sound = set() if independent else _without_fault_behind(bench, rulings)
@@ -90,8 +91,8 @@ def _outputs_differ(bench: Bench, drifts: dict[int, float | None]) -> bool:
     return any(gap is None or gap > 1e-4 for gap in ends)
 
 
-def _evaluate(bench: Bench, region: Region, setup: Setup, ignore: Sequence[str], rulings: Rulings) -> None:
-    if is_ignored(bench, region, ignore):
+def _evaluate(bench: Bench, region: Region, setup: Setup, selection: Selection, rulings: Rulings) -> None:
+    if selection.leaves_out(bench, region):
         rulings.ignored.add(region.index)
         return
     try:

@@ -1,12 +1,12 @@
 """What the HTML page shows beyond the findings. It is strict JSON, and only the page reads it.
 
-Each function gives some keys of `Report.details`, and the page does without any that are missing.
+The page does without any key of `Report.details` that is missing.
 """
 
 import linecache
-import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import accumulate
 from textwrap import dedent
 from typing import Any
 
@@ -17,13 +17,13 @@ from onnxdiff.judge.blame import line_up
 from onnxdiff.judge.forward import Judgement
 from onnxdiff.judge.randomness import draws_freely
 from onnxdiff.match.regions import Region
+from onnxdiff.report.encoding import short_number, source_key
 from onnxdiff.report.grouping import grouped
-from onnxdiff.report.model import Finding, SideName
-from onnxdiff.report.page.places import source_key
+from onnxdiff.report.model import Finding, SideName, TrainingErrors
 from onnxdiff.report.profile import bounded_profile, sampled_profile
 from onnxdiff.vocabulary.arguments import meanings
 
-_MOST_EVALUATED = 64
+_MOST_KINDS, _MOST_REPEATS, _ELEMENTS_OF_REPEATS = 16, 48, 1 << 20
 _CONTEXT = 2
 _LONGEST_LINE = 240
 _LONGEST_ARGUMENT = 120
@@ -34,16 +34,15 @@ _Stated = tuple[tuple[str, str], ...]
 def region_details(bench: Bench, judgement: Judgement) -> dict[str, Any]:
     """`regions` runs parallel to the report's, and their calls point into `arguments`. The sides must still be open."""
     position = _positions(bench, judgement)
-    evaluated = _worth_evaluating(judgement)
+    evaluated = _worth_evaluating(bench, judgement)
     arguments: dict[_Stated, int] = {}
 
     def call_details(side: SideName, call: Call) -> dict[str, Any]:
         audit = bench.sides[side].audits[call.index]
         return {
             "arguments": arguments.setdefault(_stated(call), len(arguments)),
-            "audit": audit.result,
-            "excess": _number(audit.excess),
-            **({"detail": audit.detail} if audit.detail else {}),
+            "excess": short_number(audit.excess),
+            **({} if audit.result == "clean" else {"audit": audit.result, "detail": audit.detail}),
         }
 
     def side_details(side: SideName, region: Region) -> dict[str, Any]:
@@ -63,8 +62,13 @@ def region_details(bench: Bench, judgement: Judgement) -> dict[str, Any]:
         }
         for region in (bench.regions[index] for index in position)
     ]
-    places = [*_places([*judgement.findings, *judgement.notes]), *_lone_outputs(bench)]
-    return {"regions": regions, "arguments": [dict(stated) for stated in arguments], "sources": _sources(places)}
+    remarks = [(side, x.place) for side in SIDES for x in bench.sides[side].capture.remarks if x.place]
+    return {
+        "regions": regions,
+        "arguments": [dict(stated) for stated in arguments],
+        "sources": _sources([*_places([*judgement.findings, *judgement.notes]), *_lone_outputs(bench), *remarks]),
+        **_training_details(judgement.training, position),
+    }
 
 
 def source_details(findings: Iterable[Finding]) -> dict[str, Any]:
@@ -72,16 +76,13 @@ def source_details(findings: Iterable[Finding]) -> dict[str, Any]:
     return {"sources": _sources(_places(findings))}
 
 
-def training_details(
-    bench: Bench, judgement: Judgement, excess: Mapping[int, float], drift: Mapping[int, float], updates: Sequence[float]
-) -> dict[str, Any]:
-    """By the matcher's indexes: each region's gradient error on equal input, as a multiple of its bound, and the
-    relative gap between the whole models' gradients of its weights. `updates` has such a multiple for each step.
-    """
-    shown = _positions(bench, judgement) if excess or drift else {}
+def _training_details(errors: TrainingErrors, shown: Iterable[int]) -> dict[str, Any]:
+    excess, drift = errors.gradient_excess, errors.gradient_drift
     return {
-        "gradients": [[_number(excess.get(index)), _number(drift.get(index))] for index in shown],
-        "updates": [_number(each) for each in updates],
+        "gradients": [
+            [short_number(excess.get(index)), short_number(drift.get(index))] for index in shown if excess or drift
+        ],
+        "updates": [short_number(each) for each in errors.update_excess],
     }
 
 
@@ -91,11 +92,14 @@ def _positions(bench: Bench, judgement: Judgement) -> dict[int, int]:
     return {index: position for position, index in enumerate(shown)}
 
 
-def _worth_evaluating(judgement: Judgement) -> set[int]:
-    """One fault can repeat in every layer, so the first of each kind comes before any repeat."""
+def _worth_evaluating(bench: Bench, judgement: Judgement) -> set[int]:
+    """The first fault of each kind. One fault can repeat in every layer, so repeats count only while they are small."""
     faults = judgement.rulings.faults
-    firsts = [group[0].region for group in grouped(judgement.findings) if group[0].region in faults]
-    return {index for index in list(dict.fromkeys([*firsts, *faults]))[:_MOST_EVALUATED] if index is not None}
+    firsts = [index for group in grouped(judgement.findings) if (index := group[0].region) in faults][:_MOST_KINDS]
+    repeats = [index for index in faults if index not in firsts][:_MOST_REPEATS]
+    sizes = accumulate(bench.recorded(bench.regions[index], "b").size for index in repeats)
+    small = [index for index, size in zip(repeats, sizes, strict=True) if size <= _ELEMENTS_OF_REPEATS]
+    return {index for index in (*firsts, *small) if index is not None}
 
 
 def _error(bench: Bench, judgement: Judgement, region: Region, *, on_equal_input: bool) -> dict[str, Any] | None:
@@ -158,7 +162,3 @@ def _sources(places: Iterable[tuple[SideName, Place]]) -> dict[str, dict[str, An
 
 def _cut(text: str, longest: int) -> str:
     return text if len(text) <= longest else f"{text[: longest - 1]}…"
-
-
-def _number(number: float | None) -> float | str | None:
-    return None if number is None else float(f"{number:.4g}") if math.isfinite(number) else str(float(number))

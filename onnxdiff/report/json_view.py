@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,11 @@ FORMAT = 1
 
 def to_json(report: Report) -> str:
     """Strict JSON: a number that is not finite is written as the string "inf", "-inf" or "nan"."""
-    return json.dumps({"format": FORMAT, **_plain(report)}, indent=1, ensure_ascii=False, allow_nan=False) + "\n"
+    dump = partial(json.dumps, ensure_ascii=False, allow_nan=False)
+    text = dump({"format": FORMAT, **_plain(replace(report, details=None))}, indent=1)
+    # The details are the last field. Nobody reads them, and indenting would triple their size.
+    details = dump(report.details and dict(report.details), separators=(",", ":"))
+    return text.removesuffix("null\n}") + details + "\n}\n"
 
 
 def _plain(item: Any) -> Any:

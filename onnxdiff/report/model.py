@@ -1,6 +1,6 @@
 """The result of a run. Every view is made from a `Report` and adds no judgement of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -83,6 +83,18 @@ class StepResult:
     """Whether rounding accounts for that drift. None where random draws or different starts part the runs."""
 
 
+@dataclass(frozen=True)
+class TrainingErrors:
+    """The sizes that the later phases measured, for the plots. Regions go by the matcher's indexes."""
+
+    gradient_excess: Mapping[int, float] = field(default_factory=dict)
+    """A region's largest gradient error on equal input, as a multiple of its bound."""
+    gradient_drift: Mapping[int, float] = field(default_factory=dict)
+    """How far the two whole models' gradients of a region's weights are apart, relative to their size."""
+    update_excess: Sequence[float] = ()
+    """Each step's largest update error on equal weights and gradients, as a multiple of its bound."""
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
     verdict: Verdict
@@ -108,6 +120,11 @@ class Report:
 
     def __repr__(self) -> str:
         return str(self)
+
+    def _repr_html_(self) -> str:
+        from onnxdiff.report.page import notebook_html
+
+        return notebook_html(self)
 
     def __bool__(self) -> bool:
         raise TypeError('A report has three possible verdicts and no truth value. Test report.verdict == "match".')

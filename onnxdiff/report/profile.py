@@ -48,7 +48,9 @@ def _grid(shape: Sequence[int]) -> list[int]:
     return counts
 
 
-def _profile(a: np.ndarray, b: np.ndarray, bound: np.ndarray | None, shape: Sequence[int], cells: int) -> dict[str, Any]:
+def _profile(
+    a: np.ndarray, b: np.ndarray, bound: np.ndarray | None, shape: Sequence[int], cells: int
+) -> dict[str, Any]:
     distance = gap(a, b)
     finite = np.isfinite(distance)
     differs = finite & (distance > 0)

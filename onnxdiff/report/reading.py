@@ -2,7 +2,8 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import MISSING, Field, fields, is_dataclass
+from functools import cache
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
@@ -11,12 +12,18 @@ from onnxdiff.errors import OnnxdiffError
 from onnxdiff.report.json_view import FORMAT
 from onnxdiff.report.model import Report
 
+_hints = cache(get_type_hints)
+
 
 def read_report(path: Path) -> Report:
     try:
         return from_json(path.read_bytes())
     except FileNotFoundError as error:
         raise OnnxdiffError(f"The report {path} does not exist. Write one with --json {path}.") from error
+    except OSError as error:
+        raise OnnxdiffError(
+            f"Cannot read the report {path}: {error.strerror}. Give a file that --json wrote."
+        ) from error
     except (ValueError, TypeError, RecursionError) as error:
         raise OnnxdiffError(f"Cannot read the report {path}: {error}. Give a file that --json wrote.") from error
 
@@ -47,7 +54,9 @@ def _typed(kind: Any, item: Any, where: str) -> Any:
                 continue
         return _typed(last, item, where)
     if isinstance(kind, type) and is_dataclass(kind) and isinstance(item, dict):
-        hints, names = get_type_hints(kind), [field.name for field in fields(kind) if field.name in item]
+        if missing := [x.name for x in fields(kind) if x.name not in item and _is_required(x)]:
+            raise ValueError(f"{where} has no {missing[0]}")
+        hints, names = _hints(kind), [field.name for field in fields(kind) if field.name in item]
         return kind(**{name: _typed(hints[name], item[name], f"{where}.{name}") for name in names})
     if origin is Mapping and isinstance(item, dict):
         return {_typed(arguments[0], k, where): _typed(arguments[1], v, f"{where}.{k}") for k, v in item.items()}
@@ -59,3 +68,7 @@ def _typed(kind: Any, item: Any, where: str) -> Any:
     if kind is Any or type(item) is kind or (origin is Literal and item in arguments):
         return item
     raise ValueError(f"{where} cannot be {item!r:.60}")
+
+
+def _is_required(field: Field[Any]) -> bool:
+    return field.default is MISSING and field.default_factory is MISSING

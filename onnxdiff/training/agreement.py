@@ -36,9 +36,15 @@ class Disagreement:
 
 def disagreements(group: Group, targets: Sequence[Target] | None = None) -> list[Disagreement]:
     """Raises `NotEvaluable` where the gradients cannot be taken, or rounding leaves nothing of them."""
+    return weigh(group, group.targets if targets is None else targets)[0]
+
+
+def weigh(group: Group, targets: Sequence[Target]) -> tuple[list[Disagreement], float | None]:
+    """The disagreements, and the largest error as a multiple of the bound that decided on it."""
     weighing = _Weighing(group)
     with np.errstate(all="ignore"):
-        return [found for target in (group.targets if targets is None else targets) if (found := weighing.of(target))]
+        results = [weighing.of(target) for target in targets]
+    return [found for found, _ in results if found], max((excess for _, excess in results), default=None)
 
 
 class _Weighing:
@@ -51,24 +57,24 @@ class _Weighing:
         self._fine = min(allowances.SCREEN + np.sqrt(terms), allowances.MOST_SCREEN) * allowances.unit_of([])
         self._screen = max(self._fine, 2 * unit)
 
-    def of(self, target: Target) -> Disagreement | None:
+    def of(self, target: Target) -> tuple[Disagreement | None, float]:
         group = self._group
         narrow = {side: group.view(target, side, group.arrived[side]) for side in SIDES}
-        if _close(narrow["a"], narrow["b"], self._screen):
-            return None
+        if (excess := _excess(narrow["a"], narrow["b"], self._screen)) <= 1:
+            return None, excess
         if self._wide is None:
             return self._measured(target, None)
         wide = {side: group.view(target, side, self._wide[side]).astype(np.float64) for side in SIDES}
         noise = {side: rms(narrow[side].astype(np.float64) - wide[side]) for side in SIDES}
         floor = allowances.NOISE_LEFT * max(noise.values()) + allowances.SATURATED * self._slope()
-        if not _close(wide["a"], wide["b"], self._fine, floor):
+        if (excess := _excess(wide["a"], wide["b"], self._fine, floor)) > 1:
             return self._measured(target, None)
         for side in SIDES:
             other = noise[opposite(side)] + self._screen / allowances.SCREEN * rms(wide[side])
             broken = (np.isfinite(wide[side]) & np.isfinite(narrow[opposite(side)]) & np.isnan(narrow[side])).any()
             if broken or noise[side] > allowances.LOPSIDED * other:
                 return self._measured(target, side)
-        return None
+        return None, excess
 
     @cached_property
     def _wide(self) -> dict[SideName, Arrays] | None:
@@ -86,11 +92,11 @@ class _Weighing:
         ]
         return max(results, default=0.0) / (max(operands, default=0.0) or 1.0)
 
-    def _measured(self, target: Target, imprecise: SideName | None) -> Disagreement | None:
+    def _measured(self, target: Target, imprecise: SideName | None) -> tuple[Disagreement | None, float]:
         found = deviation(self._bounded(target, "a"), self._bounded(target, "b"))
         if found.agrees and found.vacuous > MOSTLY and imprecise is None:
             raise NotEvaluable("rounding alone could change it entirely")
-        return None if found.agrees else Disagreement(target, found, imprecise)
+        return None if found.agrees else Disagreement(target, found, imprecise), found.excess
 
     def _bounded(self, target: Target, side: SideName) -> Bounded:
         group = self._group
@@ -102,10 +108,13 @@ class _Weighing:
         return Bounded(value, group.view(target, side, {key: x.radius for key, x in self._bounds[side].items()}))
 
 
-def _close(a: np.ndarray, b: np.ndarray, relative: float, floor: float = 0.0) -> bool:
+def _excess(a: np.ndarray, b: np.ndarray, relative: float, floor: float = 0.0) -> float:
     if a.dtype.itemsize < 4 or b.dtype.itemsize < 4:
         a, b = a.astype(np.float32), b.astype(np.float32)
     bound = relative * (np.abs(b) + typical_size(b)) + floor
     if np.isfinite(bound).all():
-        return bool((np.abs(a - b) <= bound).all())
-    return bool((gap(a, b) <= np.where(np.isfinite(bound), bound, 0.0)).all())
+        distance = np.asarray(np.abs(a - b))
+    else:
+        distance, bound = np.asarray(gap(a, b)), np.where(np.isfinite(bound), bound, 0.0)
+    largest = float(np.divide(distance, bound, out=distance, where=distance != 0).max(initial=0))
+    return np.inf if np.isnan(largest) else largest

@@ -16,7 +16,7 @@ from onnxdiff.judge.randomness import draws_freely
 from onnxdiff.reference.bounded import is_float
 from onnxdiff.report.model import SideName
 from onnxdiff.sides.mode import LABEL, LOSS
-from onnxdiff.training.agreement import disagreements
+from onnxdiff.training.agreement import disagreements, weigh
 from onnxdiff.training.causes import Causes
 from onnxdiff.training.groups import Group, Workshop
 from onnxdiff.training.outcome import PhaseResult
@@ -38,6 +38,7 @@ class _Passage:
     """For each gradient that differs, its sources. A parameter's has none."""
     reason: str | None = None
     """Why it was not judged."""
+    excess: float | None = None
     lone: bool = False
     """It trains a parameter that has no partner."""
 
@@ -80,6 +81,8 @@ def judge_backward(shop: Workshop, rulings: Rulings, progress: Callable[[str], N
         except NotEvaluable as error:
             passage.reason = str(error)
     for passage in passages:
+        if passage.excess is not None and flows(passage, set()):
+            result.excess |= dict.fromkeys(passage.indices, passage.excess)
         if passage.reason and flows(passage, set()):
             result.unjudged |= dict.fromkeys(passage.indices, f"its gradient: {passage.reason}")
     result.findings += causes.ties(rulings.faults.keys() | rulings.ignored)
@@ -124,10 +127,12 @@ def _passage(group: Group, rulings: Rulings, causes: Causes, live: dict[SideName
             comparable = [t for t in group.targets if group.shop.setup.borrow or t.pair not in group.shop.unequal]
             if len(comparable) < len(group.targets):
                 passage.reason = "the two sides' weights differ here"
-            passage.differing = [found.target.sources for found in disagreements(group, comparable)]
-            if not passage.differing and not passage.reason and (strict := _as_recorded(group)):
-                passage.differing = [found.target.sources for found in disagreements(strict)]
-                passage.live = strict.live if passage.differing else passage.live
+            found, passage.excess = weigh(group, comparable)
+            if not found and not passage.reason and (strict := _as_recorded(group)):
+                found, excess = weigh(strict, strict.targets)
+                if found:
+                    passage.live, passage.excess = strict.live, excess
+            passage.differing = [each.target.sources for each in found]
             passage.lone = bool(causes.lone_parameters(group))
         except NotEvaluable as error:
             passage.reason = str(error)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from onnxdiff.judge.bench import SIDES, Bench
 from onnxdiff.judge.forward import Judgement
 from onnxdiff.match.outputs import OutputPair
-from onnxdiff.report.model import Finding, RegionResult, SideName, StepResult
+from onnxdiff.report.model import Finding, RegionResult, SideName, StepResult, TrainingErrors
 from onnxdiff.sides.mode import Mode
 from onnxdiff.sides.side import Side
 from onnxdiff.training.backward import judge_backward
@@ -16,7 +16,7 @@ from onnxdiff.training.outcome import PhaseResult
 from onnxdiff.training.second_order import without_echoes
 from onnxdiff.training.state import judge_state
 from onnxdiff.training.steps import judge_steps
-from onnxdiff.training.whole import judge_whole, upstream_gradients
+from onnxdiff.training.whole import drift_by_region, judge_whole, run_whole, upstream_gradients
 
 _NOT_LIVE = "only its framework can take it, and a side is not live"
 
@@ -31,6 +31,7 @@ def judge_training(
 ) -> tuple[Judgement, tuple[StepResult, ...]]:
     rulings, later = forward.rulings, PhaseResult()
     steps: list[StepResult] = []
+    errors = TrainingErrors()
     live = all(bench.sides[side].replay for side in SIDES)
     if mode.differentiates and not live:
         unjudged = [r.index for r in bench.regions if r.index in rulings.agreeing and not r.is_input]
@@ -39,13 +40,17 @@ def judge_training(
         upstream = upstream_gradients(bench, outputs)
         shop = Workshop(bench, forward.setup, {side: sides[side].differentiate for side in SIDES})
         later = judge_backward(shop, rulings, progress)
+        progress("Running both models' backward pass")
+        whole = run_whole(bench, sides, upstream)
+        errors = TrainingErrors(later.excess, drift_by_region(bench, whole))
         if not (forward.findings or later.findings or rulings.ignored):
-            progress("Running both models' backward pass")
-            later.add(judge_whole(bench, sides, upstream, replace(later, unjudged=rulings.unjudged | later.unjudged)))
+            so_far = replace(later, unjudged=rulings.unjudged | later.unjudged)
+            later.add(judge_whole(bench, sides, upstream, whole, so_far))
         if mode.steps:
             faulty = bool(forward.findings or later.findings or rulings.ignored)
             stepping, steps = judge_steps(bench, sides, mode.steps, upstream, progress, faulty=faulty)
             later.add(stepping)
+            errors = replace(errors, update_excess=tuple(stepping.excess.values()))
     if mode.train:
         progress("Judging the running statistics")
         settled = {*rulings.faults, *rulings.ignored, *(f.region for f in later.findings if f.region is not None)}
@@ -67,6 +72,7 @@ def judge_training(
         notes=(*_not_superseded(forward.notes, later.findings), *later.notes),
         regions=tuple(regions),
         in_doubt=forward.in_doubt or later.in_doubt,
+        training=errors,
     )
     return judgement, tuple(steps)
 

@@ -40,7 +40,9 @@ def judge_steps(
             updates = Updates(bench, sides["a"], b, folder)
             if not updates.names:
                 raise NotEvaluable("the two sides have no trained parameter in common")
-            if misses := updates.misses(updates.plain):
+            misses, excess = updates.weigh(updates.plain)
+            result.excess = dict(enumerate(excess))
+            if misses:
                 result.findings.append(step_finding(bench, updates, b, misses))
             drifts = [
                 _drift(step.weights, weights, updates.names)

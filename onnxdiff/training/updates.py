@@ -1,6 +1,6 @@
 """Judge the two optimizers' updates, on equal weights and gradients at every step."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -58,12 +58,16 @@ class Updates:
         return self._a.follow(self._lessons, changes)
 
     def misses(self, followed: Course) -> list[Miss]:
+        return self.weigh(followed)[0]
+
+    def weigh(self, followed: Course) -> tuple[list[Miss], list[float]]:
+        """The misses, and for each step the largest error as a multiple of its bound."""
         with np.errstate(all="ignore"):
-            found = list(self._misses(followed, self.names, ()))
-            if not found:
-                return []
+            found = {name: self._weigh(followed, name, ()) for name in self.names}
             # Weight decay can cancel a gradient, and Adam then magnifies what rounding leaves of it.
-            return list(self._misses(followed, [miss.name for miss in found], self._shaken))
+            found |= {name: self._weigh(followed, name, self._shaken) for name, (miss, _) in found.items() if miss}
+        by_step = zip(*(excess for _, excess in found.values()), strict=True)
+        return [miss for miss, _ in found.values() if miss], [max(excess) for excess in by_step]
 
     @cached_property
     def _slack(self) -> float:
@@ -93,28 +97,29 @@ class Updates:
             lessons.append(replace(lesson, weights=stored(weights, self._folder)))
         return list(zip(lessons, self._a.follow(lessons, {}).steps, strict=True))
 
-    def _misses(self, followed: Course, names: Sequence[str], shaken: Sequence[tuple[Lesson, Taken]]) -> Iterator[Miss]:
+    def _weigh(
+        self, followed: Course, name: str, shaken: Sequence[tuple[Lesson, Taken]]
+    ) -> tuple[Miss | None, list[float]]:
         settings = self._course.steps[0].settings
         decay = max((s.value for key in _DECAYS if (s := settings.get(key)) and s.value < 1), default=0.0)
-        for name in names:
-            unit = allowances.unit_of([self.weights[0][name]])
-            relative = allowances.UPDATE * unit + allowances.BIAS_CORRECTION * allowances.unit_of([]) / (1 - decay)
-            relative += self._slack
-            largest, response = np.float32(0), np.float32(0)
-            for index, taken in enumerate(followed.steps):
-                old, theirs, ours = (
-                    _wide(x[name]) for x in (self.weights[index], self.weights[index + 1], taken.weights)
-                )
-                largest = np.fmax(largest, np.abs(theirs - old))
-                bound = relative * largest + allowances.WEIGHT * unit * np.abs(old)
-                if shaken:
-                    moved = _wide(shaken[index][1].weights[name]) - _wide(shaken[index][0].weights[name])
-                    response = np.fmax(response, np.abs(moved - (_wide(self.plain.steps[index].weights[name]) - old)))
-                    bound = bound + RESPONSE * response
-                outside = (np.abs(ours - theirs) > bound) | (np.isnan(ours) != np.isnan(theirs))
-                if outside.any():
-                    yield _miss(name, index, ours - old, theirs - old, outside)
-                    break
+        unit = allowances.unit_of([self.weights[0][name]])
+        relative = allowances.UPDATE * unit + allowances.BIAS_CORRECTION * allowances.unit_of([]) / (1 - decay)
+        relative += self._slack
+        largest, response = np.float32(0), np.float32(0)
+        miss, excess = None, []
+        for index, taken in enumerate(followed.steps):
+            old, theirs, ours = (_wide(x[name]) for x in (self.weights[index], self.weights[index + 1], taken.weights))
+            largest = np.fmax(largest, np.abs(theirs - old))
+            bound = relative * largest + allowances.WEIGHT * unit * np.abs(old)
+            if shaken:
+                moved = _wide(shaken[index][1].weights[name]) - _wide(shaken[index][0].weights[name])
+                response = np.fmax(response, np.abs(moved - (_wide(self.plain.steps[index].weights[name]) - old)))
+                bound = bound + RESPONSE * response
+            distance, broken = np.abs(ours - theirs), np.isnan(ours) != np.isnan(theirs)
+            excess.append(np.inf if broken.any() else float(np.fmax.reduce(distance / bound, axis=None, initial=0)))
+            if miss is None and (outside := (distance > bound) | broken).any():
+                miss = _miss(name, index, ours - old, theirs - old, outside)
+        return miss, excess
 
 
 def _wide(array: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Each model's own backward pass from end to end: the gap that its user sees, and whether the regions explain it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -19,6 +20,16 @@ from onnxdiff.training.transfer import as_in_a
 from onnxdiff.training.trial import TrialBuilder, rms, seeded
 
 
+@dataclass(frozen=True)
+class Whole:
+    """The parameters' gradients from both models' own backward pass."""
+
+    gradients: Mapping[SideName, Arrays] = field(default_factory=dict)
+    gaps: Mapping[str, float] = field(default_factory=dict)
+    """Relative to their size, by A's names."""
+    failure: str | None = None
+
+
 def upstream_gradients(bench: Bench, outputs: Sequence[OutputPair]) -> dict[SideName, Arrays]:
     """By the outputs' paths: one for a loss, or else seeded numbers that keep the objective at an output's size."""
     captures = {side: bench.sides[side].capture for side in SIDES}
@@ -34,21 +45,36 @@ def upstream_gradients(bench: Bench, outputs: Sequence[OutputPair]) -> dict[Side
     return dict(found)
 
 
-def judge_whole(
-    bench: Bench, sides: Mapping[SideName, Side], upstream: Mapping[SideName, Arrays], so_far: PhaseResult
-) -> PhaseResult:
-    """For models with no finding. A hook changes a gradient without being a call, and shows only here."""
+def run_whole(bench: Bench, sides: Mapping[SideName, Side], upstream: Mapping[SideName, Arrays]) -> Whole:
     try:
         a, b = both(lambda: sides["a"].gradients(upstream["a"]), lambda: sides["b"].gradients(upstream["b"]))
     except NotEvaluable as error:
-        message = f"The whole models' gradients were not compared: {error}."
+        return Whole(failure=str(error))
+    return Whole({"a": a, "b": b}, _gaps(a, as_in_a(bench, b)))
+
+
+def drift_by_region(bench: Bench, whole: Whole) -> dict[int, float]:
+    """For each region with weights, the widest gap between their gradients."""
+    found = {
+        region.index: [whole.gaps[name] for call in region.a.calls for name in call.inputs if name in whole.gaps]
+        for region in bench.regions
+    }
+    return {index: max(gaps) for index, gaps in found.items() if gaps}
+
+
+def judge_whole(
+    bench: Bench, sides: Mapping[SideName, Side], upstream: Mapping[SideName, Arrays], whole: Whole, so_far: PhaseResult
+) -> PhaseResult:
+    """For models with no finding. A hook changes a gradient without being a call, and shows only here."""
+    if whole.failure is not None:
+        message = f"The whole models' gradients were not compared: {whole.failure}."
         return PhaseResult(notes=[Finding("unexplained", message, phase="backward")], in_doubt=bool(so_far.unjudged))
-    apart = _widest(a, as_in_a(bench, b))
+    a, b = whole.gradients["a"], whole.gradients["b"]
+    apart = _widest(a, as_in_a(bench, b), whole.gaps)
     if apart is None:
         return PhaseResult(in_doubt=bool(so_far.unjudged) and not (a and b))
-    real: dict[SideName, Arrays] = {"a": a, "b": b}
     try:
-        strays = {side: _widest(real[side], _replayed(bench, sides[side], side, upstream[side])) for side in SIDES}
+        strays = {s: _widest(whole.gradients[s], _replayed(bench, sides[s], s, upstream[s])) for s in SIDES}
     except NotEvaluable:
         return PhaseResult(in_doubt=not _is_random(bench) or bool(so_far.unjudged))
     if found := [(side, stray) for side, stray in strays.items() if stray and stray[1] > allowances.STRAY]:
@@ -68,15 +94,21 @@ def _is_random(bench: Bench) -> bool:
     return any(call.random for side in SIDES for call in bench.graphs[side].calls)
 
 
-def _widest(first: Arrays, second: Arrays) -> tuple[str, float, float, float] | None:
-    """The parameter whose gradients are furthest apart, if visibly: the relative gap, the largest, and the scale."""
+def _gaps(first: Arrays, second: Arrays) -> dict[str, float]:
     sizes = {}
     for name in sorted(first.keys() & second.keys()):
         x, y = first[name], second[name]
         with np.errstate(all="ignore"):
             sizes[name] = rms(x - y) if np.array_equal(np.isfinite(x), np.isfinite(y)) else np.inf, rms(y)
     faint = allowances.FAINT * max((size for _, size in sizes.values()), default=0.0)
-    ratios = {name: apart / (max(size, faint) or apart) for name, (apart, size) in sizes.items() if apart}
+    return {name: apart and apart / (max(size, faint) or apart) for name, (apart, size) in sizes.items()}
+
+
+def _widest(
+    first: Arrays, second: Arrays, gaps: Mapping[str, float] | None = None
+) -> tuple[str, float, float, float] | None:
+    """The parameter whose gradients are furthest apart, if visibly: the relative gap, the largest, and the scale."""
+    ratios = _gaps(first, second) if gaps is None else gaps
     name = max(ratios, key=ratios.__getitem__, default="")
     if not name or ratios[name] <= max(allowances.VISIBLE, allowances.SCREEN * allowances.unit_of([first[name]])):
         return None

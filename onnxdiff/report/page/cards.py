@@ -6,9 +6,9 @@ from typing import Any
 
 from onnxdiff.capture.records import Place
 from onnxdiff.files import shown_path
+from onnxdiff.report.encoding import source_key
 from onnxdiff.report.grouping import grouped
 from onnxdiff.report.model import Finding, Report
-from onnxdiff.report.page.places import source_key
 from onnxdiff.report.wording import main_place, place_name
 
 
@@ -52,7 +52,7 @@ def _card(report: Report, finding: Finding, repeats: Sequence[Finding]) -> Card:
 
 def _arguments(report: Report, finding: Finding, places: Mapping[str, Place]) -> list[Argument]:
     details = report.details or {}
-    if finding.region is None or "regions" not in details:
+    if finding.region is None or finding.region >= len(details.get("regions", ())):
         return []
     region, extra = report.regions[finding.region], details["regions"][finding.region]
     # Calls of one operation on one line share their place.

@@ -1,9 +1,9 @@
 """What the page's scripts are given."""
 
-import math
 from typing import Any
 
 from onnxdiff.capture.records import Place
+from onnxdiff.report.encoding import short_number
 from onnxdiff.report.grouping import grouped
 from onnxdiff.report.model import Report
 from onnxdiff.report.page.cards import location
@@ -28,25 +28,22 @@ def script_data(report: Report) -> dict[str, Any]:
             **{side: [places.setdefault(place, len(places)) for place in getattr(region, side)] for side in "ab"},
             "result": region.result,
             "state": _STATES.get(region.result, "fault"),
-            "excess": _number(region.excess),
-            "drift": _number(region.drift),
+            "excess": short_number(region.excess),
+            "drift": short_number(region.drift),
             "reason": region.reason,
             "remarks": remarks.get(index, []),
         }
         for index, region in enumerate(report.regions)
     ]
     details = report.details or {}
-    if len(details.get("regions", regions)) != len(regions):
+    # A series joins the regions of all its steps, and has the details of the first at most.
+    if len(details.get("regions", ())) > len(regions):
         raise ValueError("the details are not those of these regions")
     return {
         "sides": {name: side.environment.get("framework", "") for name, side in report.sides.items()},
         "marks": MARKS,
         "regions": regions,
         "places": [{"module": place.module, "op": place.op, "location": location(place)} for place in places],
-        "steps": [{"drift": _number(step.weight_drift), "rounding": step.rounding} for step in report.steps],
+        "steps": [{"drift": short_number(step.weight_drift), "rounding": step.rounding} for step in report.steps],
         "details": {key: details.get(key, []) for key in ("regions", "arguments", "gradients", "updates")},
     }
-
-
-def _number(number: float | None) -> float | str | None:
-    return None if number is None else float(number) if math.isfinite(number) else str(float(number))

@@ -10,7 +10,8 @@ const AUDITS = {
 };
 const MOST_CALLS = 40;
 
-const hasReference = (call) => AUDITS[call.audit][0] !== "doubt";
+const auditOf = (call) => call.audit ?? "clean";
+const hasReference = (call) => AUDITS[auditOf(call)][0] !== "doubt";
 const largest = (numbers) => numbers.reduce((most, number) => (number === null ? most : Math.max(most, number)), null);
 const auditExcess = (calls) => largest(calls.filter(hasReference).map(({ excess }) => magnitude(excess)));
 const timesBound = (excess) => (excess ? ` ${shortNumber(excess)} × bound` : "");
@@ -29,9 +30,9 @@ function auditOpinion(region, side) {
   const name = `${side} against ONNX`;
   const { calls } = region.details[side];
   if (!calls.length) return opinion(name, "ignored", "no call");
-  const severity = (call) => Object.keys(AUDITS).indexOf(call.audit);
+  const severity = (call) => Object.keys(AUDITS).indexOf(auditOf(call));
   const worst = calls.reduce((most, call) => (severity(call) > severity(most) ? call : most));
-  return opinion(name, ...AUDITS[worst.audit], auditExcess(calls), worst.detail);
+  return opinion(name, ...AUDITS[auditOf(worst)], auditExcess(calls), worst.detail);
 }
 
 function boundOpinion(name, excess) {
