@@ -1,22 +1,21 @@
-"""The Python interface. The command goes through it too."""
+"""`onnxdiff.compare`"""
 
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.files import check_outputs
-from onnxdiff.sides.inputs import Inputs, plain
-from onnxdiff.sides.mode import EVAL_ONLY, LABEL, NO_RECIPE, Mode, Recipe
-from onnxdiff.sides.names import ModelSource, find_model
-from onnxdiff.sides.opening import Subject, open_sides
+from onnxdiff.plan import Comparison, Options
+from onnxdiff.sides.inputs import Inputs
+from onnxdiff.sides.mode import LABEL, Mode, Recipe
+from onnxdiff.sides.subject import subject
 
 if TYPE_CHECKING:
     from onnxdiff.report.model import Report
+
+Name = str | os.PathLike[str]
 
 
 def compare(
@@ -34,11 +33,19 @@ def compare(
     optimizer: Sequence[Callable[[Any], Any] | None] = (None, None),
     pairs: Mapping[str, str] | Iterable[tuple[str, str]] = (),
     ignore: str | Iterable[str] = (),
+    only: str | Iterable[str] = (),
+    allow: str | Iterable[str] = (),
+    accept: Name | None = None,
+    repeat: int = 0,
     device: str | None = None,
     device_a: str | None = None,
     device_b: str | None = None,
-    save_onnx: str | os.PathLike[str] | None = None,
-    save_weights: str | os.PathLike[str] | None = None,
+    python_a: Name | None = None,
+    python_b: Name | None = None,
+    save_onnx: Name | None = None,
+    save_weights: Name | None = None,
+    reproducers: Name | None = None,
+    timeout: float | None = None,
     verbose: bool = False,
 ) -> "Report":
     """Run two models on the same inputs, and name the cause of each difference.
@@ -58,84 +65,44 @@ def compare(
     optimizer steps too. For live models, `loss` is a pair of functions `loss(output, label)`, one for each side, and
     `optimizer` a pair of functions `optimizer(model)`. A model file has its own.
 
+    The other arguments are the command's options of the same names. `python_a`, `python_b` and `timeout` apply to
+    models that are given by name, since only those run in a process of their own.
+
     Raises `OnnxdiffError` where the models cannot be run.
     """
+    from onnxdiff.acceptance.policy import read_policy
+
     recipe_a, recipe_b = map(Recipe, _one_each("loss", loss), _one_each("optimizer", optimizer))
     comparison = Comparison(
-        subject(a, device_a or device, recipe_a),
-        subject(b, device_b or device, recipe_b),
+        subject(a, device_a or device, recipe_a, python_a),
+        subject(b, device_b or device, recipe_b, python_b),
         _as_inputs(inputs, {**(kwargs or {}), **({} if label is None else {LABEL: label})}),
-        mode=Mode(train, backward, steps),
-        sync_weights=sync_weights,
-        pairs=tuple(pairs.items() if isinstance(pairs, Mapping) else pairs),
-        ignore=(ignore,) if isinstance(ignore, str) else tuple(ignore),
-        save_onnx=None if save_onnx is None else Path(save_onnx),
-        save_weights=None if save_weights is None else Path(save_weights),
+        Options(
+            sync_weights=sync_weights,
+            pairs=tuple(pairs.items() if isinstance(pairs, Mapping) else pairs),
+            ignore=_patterns(ignore),
+            only=_patterns(only),
+            mode=Mode(train, backward, steps),
+            repeat=repeat,
+            save_onnx=_path(save_onnx),
+            save_weights=_path(save_weights),
+            reproducers=_path(reproducers),
+            details=True,
+            policy=read_policy(allow, accept),
+        ),
+        timeout=timeout,
         verbose=verbose,
     )
     comparison.check()
     return comparison.run(lambda step: print(step, file=sys.stderr) if verbose else None)
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """One run of `compare`, as the function or the command asked for it."""
-
-    a: Subject
-    b: Subject
-    inputs: Inputs
-    sync_weights: bool = False
-    pairs: tuple[tuple[str, str], ...] = ()
-    ignore: tuple[str, ...] = ()
-    save_onnx: Path | None = None
-    save_weights: Path | None = None
-    timeout: float | None = None
-    verbose: bool = False
-    mode: Mode = EVAL_ONLY
-
-    def check(self, *, reports: Sequence[Path] = (), input_files: Sequence[Path] = ()) -> None:
-        """Refuse now what would otherwise fail after the long work."""
-        if self.save_weights and not self.sync_weights:
-            raise OnnxdiffError("Saving weights writes A's checkpoint after the sync. Add --sync-weights.")
-        sources = [side.model for side in (self.a, self.b) if isinstance(side.model, ModelSource)]
-        check_outputs(
-            [*reports, *filter(None, [self.save_weights])],
-            [self.save_onnx] if self.save_onnx else [],
-            read=[*input_files, *(source.file for source in sources if source.file)],
-        )
-
-    def run(self, progress: Callable[[str], None]) -> "Report":
-        subjects = {"a": self.a, "b": self.b}
-        with open_sides(subjects, plain(self.inputs), timeout=self.timeout, verbose=self.verbose, mode=self.mode) as (
-            a,
-            b,
-        ):
-            progress("Loading the models")
-            # The engine is imported only now, while the workers import their frameworks.
-            from onnxdiff.comparison import Options, compare_sides
-
-            options = Options(
-                sync_weights=self.sync_weights,
-                pairs=self.pairs,
-                ignore=self.ignore,
-                save_onnx=self.save_onnx,
-                save_weights=self.save_weights,
-                mode=self.mode,
-            )
-            from onnxdiff.training.modes import handed_over_notes
-
-            report = compare_sides(a, b, names=(self.a.name, self.b.name), options=options, progress=progress)
-        return replace(report, notes=(*report.notes, *handed_over_notes(self.a.model, self.b.model, self.mode)))
+def _patterns(given: str | Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
 
 
-def subject(model: Any, device: object, recipe: Recipe = NO_RECIPE) -> Subject:
-    """A live model or a model's name, with the device that it is to run on."""
-    if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
-        raise OnnxdiffError(f"Unknown device {device}. Choose cpu, cuda or cuda:N, for either framework.")
-    found = find_model(os.fspath(model)) if isinstance(model, str | os.PathLike) else model
-    if isinstance(found, ModelSource) and recipe != NO_RECIPE:
-        raise OnnxdiffError(f"{found.name} runs in a process of its own. Put its loss and optimizer in its file.")
-    return Subject(found, None if device is None else str(device), recipe)
+def _path(given: Name | None) -> Path | None:
+    return None if given is None else Path(given)
 
 
 def _one_each(name: str, pair: Any) -> Sequence[Any]:

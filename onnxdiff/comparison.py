@@ -9,29 +9,20 @@ from onnxdiff.capture.records import Capture
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.judge.bench import SIDES, Bench
 from onnxdiff.judge.forward import judge_forward
+from onnxdiff.judge.ignoring import Selection
 from onnxdiff.match.graph import Graph
 from onnxdiff.match.outputs import OutputPair, pair_outputs
 from onnxdiff.match.selection import check_selection
 from onnxdiff.match.transfer import Borrowed, differing
 from onnxdiff.match.walk import find_regions
 from onnxdiff.match.weights import Pairing, pair_weights
+from onnxdiff.plan import Options
 from onnxdiff.reference.whole_graph import save_whole_graph
 from onnxdiff.report.assembly import assemble
 from onnxdiff.report.model import Report, SideName
-from onnxdiff.sides.mode import EVAL_ONLY, LOSS, Mode
+from onnxdiff.sides.mode import LOSS
 from onnxdiff.sides.side import Side, both
 from onnxdiff.training.phases import judge_training
-from onnxdiff.training.second_order import takes_gradient, without_repeated_uses
-
-
-@dataclass(frozen=True)
-class Options:
-    sync_weights: bool = False
-    pairs: tuple[tuple[str, str], ...] = ()
-    ignore: tuple[str, ...] = ()
-    save_onnx: Path | None = None
-    save_weights: Path | None = None
-    mode: Mode = EVAL_ONLY
 
 
 @dataclass(frozen=True)
@@ -45,11 +36,12 @@ class _Paired:
 def compare_sides(
     a: Side, b: Side, *, names: tuple[str, str], options: Options, progress: Callable[[str], None]
 ) -> Report:
+    selection = Selection(options.ignore, options.only)
     progress("Running and exporting both models")
     capture_a, capture_b = both(a.capture, b.capture)
     if (LOSS in capture_a.outputs) != (LOSS in capture_b.outputs):
         raise OnnxdiffError("Only one side has a loss. Give both a loss(output, label), or neither.")
-    check_selection(capture_a, capture_b, options.pairs, options.ignore)
+    check_selection(capture_a, capture_b, options.pairs, selection)
     paired = _pair(capture_a, capture_b, options)
 
     def sync_and_audit() -> Audited:
@@ -65,26 +57,34 @@ def compare_sides(
     progress("Matching the graphs")
     regions = find_regions(paired.a, paired.b, (side_a, side_b), paired.weights, paired.outputs, options.pairs)
     bench = Bench({"a": side_a, "b": side_b}, {"a": paired.a, "b": paired.b}, regions, paired.weights.pairs)
-    judgement = judge_forward(bench, options.ignore, progress)
+    judgement = judge_forward(bench, selection, progress)
     judgement, steps = judge_training(bench, judgement, {"a": a, "b": b}, paired.outputs, options.mode, progress)
     if options.save_weights:
         a.save_weights(options.save_weights)
     if options.save_onnx:
         progress("Writing the ONNX graphs")
         _save_graphs({"a": side_a.capture, "b": capture_b}, options.save_onnx)
-    report = assemble(bench, judgement, paired.outputs, names, options.ignore, synced=options.sync_weights)
-    return replace(report, steps=steps)
+    report = assemble(bench, judgement, paired.outputs, names, selection, synced=options.sync_weights)
+    report = replace(report, steps=steps)
+    if options.policy:
+        report = options.policy.apply(report)
+    if options.details:
+        from onnxdiff.report.details import region_details
+
+        report = replace(report, details=region_details(bench, judgement))
+    if options.reproducers:
+        from onnxdiff.reproducers.writing import write_reproducers
+
+        differentiate = {"a": a.differentiate, "b": b.differentiate}
+        report = write_reproducers(bench, judgement, report, options.reproducers, progress, differentiate)
+    return report
 
 
 def _pair(a: Capture, b: Capture, options: Options) -> _Paired:
     outputs = pair_outputs(a, b)
     shared = [(pair.a, pair.b) for pair in outputs if pair.a is not None and pair.b is not None]
     graph_a, graph_b = Graph(a, (value for value, _ in shared)), Graph(b, (value for _, value in shared))
-    users_a, users_b = (
-        Graph(without_repeated_uses(graph.capture), graph.outputs) if any(map(takes_gradient, graph.calls)) else graph
-        for graph in (graph_a, graph_b)
-    )
-    return _Paired(outputs, graph_a, graph_b, pair_weights(users_a, users_b, options.pairs))
+    return _Paired(outputs, graph_a, graph_b, pair_weights(graph_a, graph_b, options.pairs))
 
 
 def _save_graphs(captures: Mapping[SideName, Capture], folder: Path) -> None:

@@ -40,7 +40,16 @@ def operations(report):
 
 
 def test_the_public_names():
-    assert onnxdiff.__all__ == ["Finding", "OnnxdiffError", "Report", "capture", "check", "compare", "explain", "record"]
+    assert onnxdiff.__all__ == [
+        "Finding",
+        "OnnxdiffError",
+        "Report",
+        "capture",
+        "check",
+        "compare",
+        "explain",
+        "record",
+    ]
     assert all(getattr(onnxdiff, name).__name__ == name for name in onnxdiff.__all__)
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from onnxdiff.api import Comparison
 from onnxdiff.cli import app
 from onnxdiff.files import replacing
+from onnxdiff.plan import Comparison
 from onnxdiff.report.model import Coverage, Report
 
 ROOT = Path(__file__).parents[1]

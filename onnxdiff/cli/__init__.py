@@ -13,9 +13,10 @@ from onnxdiff.cli.capture import capture
 from onnxdiff.cli.check import check
 from onnxdiff.cli.compare import compare
 from onnxdiff.cli.explain import explain
+from onnxdiff.cli.show import show
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (compare, check, capture, explain, accept):
+for command in (compare, check, capture, explain, show, accept):
     app.command()(command)
 
 

@@ -5,86 +5,89 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
+from onnxdiff.cli import options
 from onnxdiff.cli.progress import showing_progress
-from onnxdiff.cli.status import EXIT_STATUS, reporting_errors
+from onnxdiff.cli.status import reporting_errors
 from onnxdiff.errors import OnnxdiffError
 
 
 def compare(
-    a: Annotated[str, Argument(metavar="A", help="A model: a .py file, folder or module; file.py:Name picks one.")],
-    b: Annotated[str, Argument(metavar="B", help="The other model.")],
-    inputs: Annotated[
-        list[str],
-        Option("--input", metavar="[NAME=]FILE", help="A .npy, .npz or .safetensors file. Repeat it, in order."),
-    ],
+    a: Annotated[str, Argument(metavar="A", help=options.MODEL_HELP)],
+    b: Annotated[str, Argument(metavar="B", help="The other model. Two series or two reprod_log files work too.")],
+    inputs: options.InputFiles = None,
+    each_input: options.EachInput = None,
+    random_inputs: options.RandomInputs = None,
+    seed: options.Seed = 0,
     sync_weights: Annotated[bool, Option("--sync-weights", help="Copy B's weights into A first.")] = False,
     train: Annotated[bool, Option("--train", help="Run in train mode, and compare running statistics.")] = False,
     backward: Annotated[bool, Option("--backward", help="Compare gradients too.")] = False,
     steps: Annotated[int, Option(metavar="N", help="Compare N steps of optimizer(model). Implies --backward.")] = 0,
-    label: Annotated[str | None, Option(metavar="FILE", help="The second argument of loss(output, label).")] = None,
-    save_weights: Annotated[
-        Path | None, Option(metavar="FILE", help="Write A's synced checkpoint, in its framework's format.")
-    ] = None,
-    save_onnx: Annotated[Path | None, Option(metavar="DIR", help="Write both models' ONNX graphs.")] = None,
+    label: options.Label = None,
     pair: Annotated[
         list[str] | None, Option(metavar="a.MODULE=b.MODULE", help="Pair two modules by hand. Repeatable.")
     ] = None,
     ignore: Annotated[
         list[str] | None, Option(metavar="PATTERN", help="Leave out the modules that match. Repeatable.")
     ] = None,
+    only: options.Only = None,
+    allow: options.Allow = None,
+    accept: options.Accept = None,
+    repeat: options.Repeat = 0,
     device: Annotated[
         str | None, Option(metavar="cpu|cuda[:N]", help="Where both models run. Default: where build() put them.")
     ] = None,
     device_a: Annotated[str | None, Option(metavar="DEVICE", help="Where A runs.")] = None,
     device_b: Annotated[str | None, Option(metavar="DEVICE", help="Where B runs.")] = None,
-    every_region: Annotated[bool, Option("--all", help="Add a table of every region.")] = False,
-    json_file: Annotated[Path | None, Option("--json", metavar="FILE", help="Write the report as JSON.")] = None,
-    timeout: Annotated[
-        float | None, Option(metavar="SECONDS", help="End a worker that takes longer over one step.")
+    python_a: Annotated[str | None, Option(metavar="PYTHON", help="Another environment's interpreter for A.")] = None,
+    python_b: Annotated[str | None, Option(metavar="PYTHON", help="Another environment's interpreter for B.")] = None,
+    every_region: options.EveryRegion = False,
+    json_file: options.JsonFile = None,
+    html_file: options.HtmlFile = None,
+    junit_file: options.JunitFile = None,
+    markdown_file: options.MarkdownFile = None,
+    reproducers: options.Reproducers = None,
+    save_weights: Annotated[
+        Path | None, Option(metavar="FILE", help="Write A's synced checkpoint, in its framework's format.")
     ] = None,
-    verbose: Annotated[
-        bool, Option("--verbose", help="Show what the models and frameworks print, and tracebacks.")
-    ] = False,
+    save_onnx: Annotated[Path | None, Option(metavar="DIR", help="Write both models' ONNX graphs.")] = None,
+    timeout: options.Timeout = None,
+    verbose: options.Verbose = False,
 ) -> None:
     """Compare two models, and name the cause of each difference.
 
     Exit status: 0 match, 1 mismatch, 2 an error, 3 inconclusive.
     """
     with reporting_errors(verbose=verbose):
-        from onnxdiff.api import Comparison, subject
-        from onnxdiff.files import replacing
-        from onnxdiff.sides.inputs import read_inputs, split_input_option
+        from onnxdiff.plan import Comparison, Options
+        from onnxdiff.sides.inputs import Inputs
         from onnxdiff.sides.mode import Mode
+        from onnxdiff.sides.subject import subject
 
-        if timeout is not None and not 0 < timeout < 1e9:
-            raise OnnxdiffError(f"--timeout {timeout:g} is out of range. Give a positive number of seconds.")
-        comparison = Comparison(
-            subject(a, device_a or device),
-            subject(b, device_b or device),
-            read_inputs(inputs, label),
-            mode=Mode(train, backward, steps),
+        options.check_timeout(timeout)
+        models = subject(a, device_a or device, python=python_a), subject(b, device_b or device, python=python_b)
+        samples = options.gather_samples(each_input, inputs, random_inputs, seed, label)
+        given = Inputs() if samples else options.gather_inputs(inputs, random_inputs, seed, label, models=models)
+        delivery = options.Delivery(allow, accept, json_file, junit_file, markdown_file, every_region, html_file)
+        read = [*options.files_read(models, [*(inputs or ()), label]), *map(Path, samples), *filter(None, [accept])]
+        chosen = Options(
             sync_weights=sync_weights,
             pairs=tuple(map(_split_pair, pair or ())),
             ignore=tuple(ignore or ()),
+            only=tuple(only or ()),
+            mode=Mode(train, backward, steps),
+            repeat=repeat,
             save_onnx=save_onnx,
             save_weights=save_weights,
-            timeout=timeout,
-            verbose=verbose,
+            reproducers=reproducers,
+            details=bool(json_file or html_file),
+            policy=delivery.prepare(read) if allow or accept else None,
         )
-        files = [*(split_input_option(option)[1] for option in inputs), *([Path(label).expanduser()] if label else [])]
-        comparison.check(reports=[json_file] if json_file else [], input_files=files)
+        comparison = Comparison(*models, given, chosen, samples, timeout, verbose)
+        comparison.check(reports=delivery.files, read=read)
         with showing_progress(verbose=verbose) as progress:
             report = comparison.run(progress)
-
-        from onnxdiff.report.terminal import print_report
-
-        try:
-            if json_file:
-                with replacing(json_file) as draft:
-                    draft.write_text(report.to_json(), encoding="utf-8", errors="backslashreplace")
-        finally:
-            print_report(report, every_region=every_region)
-    raise Exit(EXIT_STATUS[report.verdict])
+        status = delivery.deliver(report)
+    raise Exit(status)
 
 
 def _split_pair(option: str) -> tuple[str, str]:

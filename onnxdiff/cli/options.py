@@ -1,8 +1,9 @@
 """The options that several commands share, and what is done with them before and after a run."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -14,10 +15,12 @@ from onnxdiff.files import check_outputs, replacing
 if TYPE_CHECKING:
     from onnxdiff.acceptance.policy import Policy
     from onnxdiff.report.model import Report
+    from onnxdiff.samples import Samples
     from onnxdiff.sides.inputs import Inputs
-    from onnxdiff.sides.opening import Subject
+    from onnxdiff.sides.subject import Subject
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A .py file, folder or module; file.py:Name picks one.")]
+MODEL_HELP = "A .py file, folder or module (file.py:Name picks one), a capture, or an .onnx, .pt2 or Paddle .json file."
+Model = Annotated[str, Argument(metavar="MODEL", help=MODEL_HELP)]
 InputFiles = Annotated[
     list[str] | None,
     Option("--input", metavar="[NAME=]FILE", help="A .npy, .npz or .safetensors file. Repeat it, in order."),
@@ -30,6 +33,26 @@ RandomInputs = Annotated[
         help="A seeded input, as in 8x3x224x224 or 2x16:int64:0..999. These follow the --input files.",
     ),
 ]
+EachInput = Annotated[
+    list[str] | None,
+    Option(
+        "--each-input",
+        metavar="FILE|DIR|'PATTERN'",
+        help="Run once on each of these files, and give one report. Any --input follows as further arguments.",
+    ),
+]
+Label = Annotated[str | None, Option("--label", metavar="FILE", help="The second argument of loss(output, label).")]
+Python = Annotated[
+    str | None, Option("--python", metavar="PYTHON", help="Run the model under another environment's interpreter.")
+]
+Only = Annotated[
+    list[str] | None, Option("--only", metavar="PATTERN", help="Judge only the modules that match. Repeatable.")
+]
+Repeat = Annotated[int, Option("--repeat", metavar="N", help="Run each call N times, and find those that vary.")]
+Reproducers = Annotated[
+    Path | None, Option("--reproducers", metavar="DIR", help="Write a small script for each finding.")
+]
+HtmlFile = Annotated[Path | None, Option("--html", metavar="FILE", help="Write the report as one HTML page.")]
 Seed = Annotated[int, Option("--seed", metavar="N", min=0, help="The seed of --random-input.")]
 Device = Annotated[
     str | None, Option("--device", metavar="cpu|cuda[:N]", help="Where the model runs. Default: where build() put it.")
@@ -50,22 +73,45 @@ Timeout = Annotated[
 Verbose = Annotated[bool, Option("--verbose", help="Show what the models and frameworks print, and tracebacks.")]
 
 
-def gather_inputs(files: Sequence[str] | None, random: Sequence[str] | None, seed: int) -> "Inputs":
+def gather_inputs(
+    files: Sequence[str] | None,
+    random: Sequence[str] | None,
+    seed: int,
+    label: str | None = None,
+    *,
+    models: Sequence["Subject"] = (),
+) -> "Inputs":
+    """None are needed where one of the `models` brings its own."""
     from onnxdiff.cli.random_input import with_random_inputs
     from onnxdiff.sides.inputs import read_inputs
 
-    if not files and not random:
+    if not files and not random and not any(each.kind in ("capture", "series", "log") for each in models):
         raise OnnxdiffError("The model needs an input. Give --input x.npy or --random-input 8x3x224x224.")
-    return with_random_inputs(read_inputs(files or ()), random or (), seed)
+    return with_random_inputs(read_inputs(files or (), label), random or (), seed)
 
 
-def files_read(models: Sequence["Subject"], inputs: Sequence[str] | None) -> list[Path]:
+def gather_samples(
+    each: Sequence[str] | None,
+    files: Sequence[str] | None,
+    random: Sequence[str] | None,
+    seed: int,
+    label: str | None = None,
+) -> "Samples":
+    from onnxdiff.samples import read_samples, sample_files
+
+    # An absolute path cannot be taken for NAME=FILE.
+    return read_samples(
+        sample_files(each or ()),
+        lambda file: gather_inputs([str(file.absolute()), *(files or ())], random, seed, label),
+    )
+
+
+def files_read(models: Sequence["Subject"], inputs: Iterable[str | None] | None) -> list[Path]:
     """The files that no output may overwrite."""
     from onnxdiff.sides.inputs import split_input_option
-    from onnxdiff.sides.names import ModelSource
 
-    sources = [each.model.file for each in models if isinstance(each.model, ModelSource) and each.model.file]
-    return [*sources, *(split_input_option(option)[1] for option in inputs or ())]
+    sources = [file for each in models for file in each.files]
+    return [*sources, *(split_input_option(option)[1] for option in inputs or () if option)]
 
 
 def check_timeout(timeout: float | None) -> None:
@@ -83,10 +129,11 @@ class Delivery:
     junit: Path | None = None
     markdown: Path | None = None
     every_region: bool = False
+    html: Path | None = None
 
     @property
     def files(self) -> list[Path]:
-        return [path for path in (self.json, self.junit, self.markdown) if path]
+        return [path for path in (self.json, self.junit, self.markdown, self.html) if path]
 
     def prepare(self, read: Sequence[Path]) -> "Policy":
         from onnxdiff.acceptance.policy import read_policy
@@ -96,16 +143,20 @@ class Delivery:
 
     def deliver(self, report: "Report") -> int:
         """Write and print the report, and give the exit status."""
-        from onnxdiff.report.json_view import to_json
-        from onnxdiff.report.junit import to_junit
-        from onnxdiff.report.markdown import to_markdown
         from onnxdiff.report.terminal import print_report
 
+        views = {
+            "json_view:to_json": self.json,
+            "junit:to_junit": self.junit,
+            "markdown:to_markdown": self.markdown,
+            "page:render": self.html,
+        }
         try:
-            for path, view in [(self.json, to_json), (self.junit, to_junit), (self.markdown, to_markdown)]:
+            for view, path in views.items():
                 if path:
+                    text = resolve_name(f"onnxdiff.report.{view}")(report)
                     with replacing(path) as draft:
-                        draft.write_text(view(report), encoding="utf-8", errors="backslashreplace")
+                        draft.write_text(text, encoding="utf-8", errors="backslashreplace")
         finally:
             print_report(report, every_region=self.every_region)
         return EXIT_STATUS[report.verdict]

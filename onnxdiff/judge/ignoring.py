@@ -1,6 +1,7 @@
-"""What `--ignore` leaves out."""
+"""What `--ignore` and `--only` leave out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from onnxdiff.capture.records import Place
@@ -21,11 +22,25 @@ def covers_path(pattern: str, path: str) -> bool:
     return bool(path) and (fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*"))
 
 
-def is_ignored(bench: Bench, region: Region, patterns: Sequence[str]) -> bool:
-    computing = [call for side in SIDES for call in bench.computing(region, side)]
-    calls = computing or [*region.a.calls, *region.b.calls]
-    return any(
-        any(covers(pattern, call.place) for call in calls)
-        or (region.output is not None and covers_path(pattern, output_name(region.output)))
-        for pattern in patterns
-    )
+@dataclass(frozen=True)
+class Selection:
+    ignore: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
+
+    def leaves_out(self, bench: Bench, region: Region) -> bool:
+        if not (self.ignore or self.only):
+            return False
+        computing = [call for side in SIDES for call in bench.computing(region, side)]
+        calls = computing or [*region.a.calls, *region.b.calls]
+        return self._refuses(
+            lambda pattern: (
+                any(covers(pattern, call.place) for call in calls)
+                or (region.output is not None and covers_path(pattern, output_name(region.output)))
+            )
+        )
+
+    def leaves_out_output(self, path: str) -> bool:
+        return self._refuses(lambda pattern: covers_path(pattern, output_name(path)))
+
+    def _refuses(self, names: Callable[[str], bool]) -> bool:
+        return any(map(names, self.ignore)) or (bool(self.only) and not any(map(names, self.only)))

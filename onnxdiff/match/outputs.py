@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from onnxdiff.capture.records import Capture
+from onnxdiff.sides.mode import LOSS
 
 
 @dataclass(frozen=True)
@@ -26,4 +27,4 @@ def pair_outputs(a: Capture, b: Capture) -> list[OutputPair]:
 
 
 def output_name(path: str) -> str:
-    return f"output.{path}" if path else "output"
+    return "loss" if path == LOSS else f"output.{path}" if path else "output"

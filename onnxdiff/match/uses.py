@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from onnxdiff.capture.derivative import PATH
 from onnxdiff.capture.records import Call
 from onnxdiff.match.graph import Graph
 from onnxdiff.match.layout import squeezed
@@ -43,6 +44,8 @@ def uses_by_call(graph: Graph) -> dict[int, list[Use]]:
             (_recurrent_rank(role), KINDS.index(use.kind), use)
             for position, role in enumerate(call.roles)
             if call.inputs[position] in graph.parameter_views and role != "num_batches_tracked"
+            # A gradient call reads the parameters of the calls that it goes back through, again.
+            if not role.startswith(PATH)
             for piece in pieces_of(graph, call, position)
             if (use := Use(call, piece, _kind(call, role, piece)))
         ]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from onnxdiff.judge.bench import SIDES, Bench, opposite
 from onnxdiff.judge.forward import Judgement
-from onnxdiff.judge.ignoring import covers_path
+from onnxdiff.judge.ignoring import Selection
 from onnxdiff.match.outputs import OutputPair, output_name
 from onnxdiff.report.model import Coverage, Finding, Report, SideName, SideSummary
 
@@ -17,7 +17,7 @@ def assemble(
     judgement: Judgement,
     outputs: Sequence[OutputPair],
     names: tuple[str, str],
-    ignore: Sequence[str],
+    selection: Selection,
     *,
     synced: bool,
 ) -> Report:
@@ -28,7 +28,7 @@ def assemble(
     position = {index: place for place, index in enumerate(shown)}
     regions = tuple(judgement.regions[index] for index in shown)
     lone = [pair for pair in outputs if pair.a is None or pair.b is None]
-    unwanted = [pair for pair in lone if any(covers_path(pattern, output_name(pair.path)) for pattern in ignore)]
+    unwanted = [pair for pair in lone if selection.leaves_out_output(pair.path)]
     findings = [*judgement.findings, *_lone_outputs(bench, [pair for pair in lone if pair not in unwanted])]
     results = [region.result for region in regions]
     coverage = Coverage(

@@ -14,8 +14,9 @@ from pathlib import Path
 
 DUMP_SIGNAL = signal.SIGUSR1
 """Makes a worker note its line, even while native code holds the interpreter."""
-BACKWARD = -1
-"""In place of a call's index, for a backward pass or a step: a crash there loses that request and no call."""
+NO_CALL = -1
+"""In place of a call's index, as for a backward pass or a step: a crash there loses that request and no call."""
+STARTING = "starting"
 _SECONDS_BETWEEN_SAMPLES = 0.25
 
 
@@ -31,7 +32,7 @@ def last_activity(folder: Path) -> Activity:
     try:
         return Activity(*json.loads((folder / "activity").read_bytes().partition(b"\n")[0]))
     except (FileNotFoundError, ValueError):
-        return Activity("starting")
+        return Activity(STARTING)
 
 
 def last_stack(folder: Path) -> list[tuple[str, int]]:
@@ -50,7 +51,7 @@ class ActivityLog:
     def __init__(self, folder: Path) -> None:
         self._file = os.open(folder / "activity", os.O_WRONLY)
         self._stack = os.open(folder / "stack", os.O_WRONLY | os.O_APPEND)
-        self._current = Activity("starting")
+        self._current = Activity(STARTING)
         self.catch_crashes()
         faulthandler.register(DUMP_SIGNAL, self._stack)
         threading.Thread(target=self._sample, daemon=True).start()

@@ -13,10 +13,21 @@ from onnxdiff.capture.store import StoredTensors, read_arrays, write_arrays
 Packet = tuple[bytes, StoredTensors | None]
 
 
+class _PortablePickler(pickle.Pickler):
+    """The other end may be another Python, where a path's class lives in another module."""
+
+    def reducer_override(self, item: Any) -> Any:
+        return (_path, (str(item),)) if isinstance(item, Path) else NotImplemented
+
+
+def _path(text: str) -> Path:
+    return Path(text)
+
+
 def send(pipe: IO[bytes], message: Any, folder: Path) -> None:
     arrays: list[np.ndarray] = []
 
-    class Pickler(pickle.Pickler):
+    class Pickler(_PortablePickler):
         def persistent_id(self, item: Any) -> int | None:
             if not isinstance(item, np.ndarray):
                 return None
@@ -26,7 +37,7 @@ def send(pipe: IO[bytes], message: Any, folder: Path) -> None:
     body = io.BytesIO()
     Pickler(body).dump(message)
     stored = write_arrays(folder / f"message-{uuid.uuid4().hex}", arrays) if arrays else None
-    pickle.dump((body.getvalue(), stored), pipe)
+    _PortablePickler(pipe).dump((body.getvalue(), stored))
     pipe.flush()
 
 

@@ -4,6 +4,7 @@ import importlib
 import inspect
 import sys
 from contextlib import ExitStack
+from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from itertools import takewhile
 from pathlib import Path
@@ -16,15 +17,11 @@ from onnxdiff.errors import OnnxdiffError
 from onnxdiff.sides.failures import user_error
 from onnxdiff.sides.import_hook import after_import
 from onnxdiff.sides.mode import Recipe
-from onnxdiff.sides.names import ModelSource
-
-
-def load_model(source: ModelSource, held: ExitStack) -> tuple[Converter, Model]:
-    """The model and its converter, whose `prepare()` is entered on `held`."""
-    return load_with_recipe(source, held)[:2]
+from onnxdiff.sides.names import ARCHIVES, ModelSource
 
 
 def load_with_recipe(source: ModelSource, held: ExitStack) -> tuple[Converter, Model, Recipe]:
+    """The model, what its file offers, and its converter, whose `prepare()` is entered on `held`."""
     converters: dict[str, Converter] = {}
 
     def prepare(framework: str) -> None:
@@ -35,8 +32,12 @@ def load_with_recipe(source: ModelSource, held: ExitStack) -> tuple[Converter, M
     sys.argv = [str(source.file or source.module)]
     try:
         with after_import(converter_names(), prepare):
-            module = _import(source)
-            model = _build(module, source, list(converters.values()))
+            if source.file is not None and source.file.suffix != ".py":
+                module = ModuleType(source.file.stem)
+                model = entry_points(group=ARCHIVES)[source.file.suffix[1:].lower()].load()(source.file)
+            else:
+                module = _import(source)
+                model = _build(module, source, list(converters.values()))
     except OnnxdiffError:
         raise
     except (Exception, SystemExit) as error:

@@ -2,10 +2,10 @@
 
 import random
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from onnxdiff.sides.fitting import advice_on, fitted
 from onnxdiff.sides.inputs import Inputs
 from onnxdiff.sides.mode import EVAL_ONLY, LABEL, NO_RECIPE, Mode, Recipe
 from onnxdiff.sides.trainer import Arrays, Course, Lesson, Trainer, leaving_no_trace
+
+T = TypeVar("T")
 
 # A converter's patches and the random generators belong to the whole process.
 _ONE_REQUEST = threading.RLock()
@@ -43,8 +45,8 @@ class LocalSide:
     ) -> None:
         self._mode = mode
         self._recipe = recipe.for_run(mode, has_label=LABEL in inputs.kwargs)
-        self._converter = converter
-        self._model = model
+        self.converter = converter
+        self.model = model
         self._inputs = inputs
         self._wanted_device = device
         self._folder = folder
@@ -57,10 +59,22 @@ class LocalSide:
         assert self._recording is not None, "capture() comes first"
         return self._recording
 
+    @property
+    def device(self) -> str:
+        assert self._device is not None, "only inside a request"
+        return self._device
+
+    def native_inputs(self) -> Inputs:
+        """New tensors on the model's device. A label is among the keywords, as `LABEL`."""
+        return self._native(self._inputs, self.device)
+
+    def trainer(self) -> Trainer:
+        return Trainer(self.converter, self.model, self._recipe, self.native_inputs, self._folder)
+
     def capture(self) -> Capture:
         with self._request() as device:
-            parameters = self._converter.parameters(self._model)
-            forms = fitted(self._inputs, map(self._converter.traits, parameters.values()))
+            parameters = self.converter.parameters(self.model)
+            forms = fitted(self._inputs, map(self.converter.traits, parameters.values()))
             self._recording = self._record(forms, device)
             return self._recording.capture
 
@@ -81,26 +95,33 @@ class LocalSide:
             return self.recording.differentiate(program, arrays)
 
     def gradients(self, upstream: Arrays) -> Arrays:
-        with self._request() as device:
-            return self._trainer(device).gradients(upstream)
+        with self._request():
+            return self.trainer().gradients(upstream)
 
     def train(self, steps: int, upstream: Arrays, start: Arrays) -> Course:
-        with self._request() as device:
-            return self._trainer(device).train(steps, upstream, start)
+        with self._request():
+            return self.trainer().train(steps, upstream, start)
 
     def follow(self, lessons: Sequence[Lesson], changes: Mapping[str, Any]) -> Course:
-        with self._request() as device:
-            return self._trainer(device).follow(lessons, changes)
+        with self._request():
+            return self.trainer().follow(lessons, changes)
+
+    def perform(self, job: Callable[["LocalSide"], T], doing: str) -> T:
+        with self._request():
+            return job(self)
+
+    def use_inputs(self, inputs: Inputs) -> None:
+        self._inputs = inputs
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         with self._turn():
-            parameters = self._converter.parameters(self._model)
+            parameters = self.converter.parameters(self.model)
             for name in weights:
-                self._converter.assign(parameters[name], weights[name])
+                self.converter.assign(parameters[name], weights[name])
 
     def save_weights(self, path: Path) -> None:
         with self._turn(), replacing(path) as draft:
-            self._converter.save_weights(self._model, draft)
+            self.converter.save_weights(self.model, draft)
 
     def close(self) -> None:
         """Wait until another thread's request has put the model back, and refuse any later one."""
@@ -114,7 +135,7 @@ class LocalSide:
         with ExitStack() as stack:
             try:
                 device = stack.enter_context(
-                    self._converter.running(self._model, train=self._mode.train, device=self._wanted_device)
+                    self.converter.running(self.model, train=self._mode.train, device=self._wanted_device)
                 )
             except OnnxdiffError:
                 raise
@@ -122,7 +143,7 @@ class LocalSide:
                 if self._wanted_device is None:
                     raise
                 raise OnnxdiffError(
-                    f"{self._converter.name} cannot use the device {self._wanted_device}: {cause_of(error)}\n"
+                    f"{self.converter.name} cannot use the device {self._wanted_device}: {cause_of(error)}\n"
                     "Check that its GPU build is installed and sees the device, or choose cpu."
                 ) from error
             self._device = device
@@ -144,13 +165,8 @@ class LocalSide:
             if self._device is not None:
                 yield self._device
                 return
-            with _random_state_kept(), self._converter.prepare(), self.running() as device:
+            with _random_state_kept(), self.converter.prepare(), self.running() as device:
                 yield device
-
-    def _trainer(self, device: str) -> Trainer:
-        return Trainer(
-            self._converter, self._model, self._recipe, lambda: self._native(self._inputs, device), self._folder
-        )
 
     def _record(self, forms: Sequence[Inputs], device: str) -> Recording:
         refusals = []
@@ -159,8 +175,8 @@ class LocalSide:
             try:
                 with _random_state_kept():
                     recording = record(
-                        self._converter,
-                        self._model,
+                        self.converter,
+                        self.model,
                         native.args,
                         native.kwargs,
                         device=device,
@@ -184,8 +200,8 @@ class LocalSide:
     def _failure_of_plain_run(self, inputs: Inputs, device: str, loss: Loss | None = None) -> BaseException | None:
         native = self._native(inputs, device)
         try:
-            with leaving_no_trace(self._converter, self._model, self._folder):
-                run_with_loss(self._model, loss, native.args, native.kwargs)
+            with leaving_no_trace(self.converter, self.model, self._folder):
+                run_with_loss(self.model, loss, native.args, native.kwargs)
         except (Exception, SystemExit) as error:
             return error
         return None
@@ -193,9 +209,9 @@ class LocalSide:
     def _native(self, inputs: Inputs, device: str) -> Inputs:
         def convert(array: np.ndarray) -> Any:
             try:
-                return self._converter.to_tensor(array, device)
+                return self.converter.to_tensor(array, device)
             except (TypeError, ValueError) as error:
-                message = f"{self._converter.name} takes no {array.dtype.name} input. Give it in a usual dtype."
+                message = f"{self.converter.name} takes no {array.dtype.name} input. Give it in a usual dtype."
                 raise OnnxdiffError(message) from error
 
         return inputs.map_arrays(convert)

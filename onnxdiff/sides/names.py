@@ -5,8 +5,13 @@ from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal
 
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.stored.steps import steps_in
+
+ARCHIVES = "onnxdiff.archives"
+"""The entry points that load a framework's exported file as a live model, each named as the file's suffix."""
 
 
 @dataclass(frozen=True)
@@ -18,6 +23,46 @@ class ModelSource:
     """An importable module's dotted name, where the name is not a path."""
     member: str | None
     """The class or function picked with `:Name`."""
+
+
+@dataclass(frozen=True)
+class StoredSource:
+    """A file or folder that stands for a model, and holds no code."""
+
+    name: str
+    path: Path
+    kind: Literal["capture", "series", "onnx", "paddle program", "log"]
+
+
+def find_source(name: str) -> ModelSource | StoredSource:
+    path = Path(name).expanduser()
+    if any((path / own).exists() for own in ("capture.json", "tensors.safetensors")):
+        return StoredSource(name, path, "capture")
+    if path.is_dir() and steps_in(path):
+        return StoredSource(name, path, "series")
+    if path.is_file() and path.suffix != ".py":
+        return _file_source(name, path)
+    # `paddle.jit.save` is given a name with no suffix.
+    if Path(f"{path}.pdiparams").is_file() and not Path(f"{path}.py").exists():
+        return _file_source(name, Path(f"{path}.pdiparams"))
+    return find_model(name)
+
+
+def _file_source(name: str, path: Path) -> ModelSource | StoredSource:
+    from importlib.metadata import entry_points
+
+    suffix = path.suffix.lower()
+    if suffix == ".onnx":
+        return StoredSource(name, path, "onnx")
+    if suffix in (".json", ".pdiparams", ".pdmodel"):
+        if not path.with_suffix(".json").is_file():
+            raise OnnxdiffError(f"{name} has no .json program beside it. Save it with paddle.jit.save of Paddle 3.")
+        return StoredSource(name, path, "paddle program")
+    if suffix in (".npy", ".npz"):
+        return StoredSource(name, path, "log")
+    if suffix[1:] in entry_points(group=ARCHIVES).names:
+        return ModelSource(name, path.absolute(), None, None)
+    return find_model(name)
 
 
 def find_model(name: str) -> ModelSource:
@@ -32,7 +77,10 @@ def find_model(name: str) -> ModelSource:
     if path.is_dir():
         return ModelSource(name, _file_in(path).absolute(), None, member or None)
     if path.exists():
-        raise OnnxdiffError(f"{target} is not a Python file. Name a .py file whose build() returns the model.")
+        raise OnnxdiffError(
+            f"{target} is not a Python file. Name a .py file whose build() returns the model, a capture, "
+            "an .onnx file, a .pt2 archive or a Paddle inference model. A checkpoint alone holds no model."
+        )
     if path.suffix != ".py" and _is_importable(target):
         return ModelSource(name, None, target, member or None)
     tried = "no such file" if path.suffix == ".py" else f"no {target}.py, no such folder and no such module"

@@ -5,33 +5,20 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.sides.inputs import Inputs
-from onnxdiff.sides.mode import EVAL_ONLY, NO_RECIPE, Mode, Recipe
+from onnxdiff.sides.mode import EVAL_ONLY, Mode
 from onnxdiff.sides.names import ModelSource
 from onnxdiff.sides.quiet import silenced
+from onnxdiff.sides.subject import Subject
 from onnxdiff.sides.worker import WorkerSide
+from onnxdiff.stored.facing import file_side, inputs_for, mode_for, read_captures
 
 if TYPE_CHECKING:
     from onnxdiff.sides.side import Side
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A model to run: a `ModelSource` goes to a worker, and anything else is a live model."""
-
-    model: Any
-    device: str | None = None
-    recipe: Recipe = NO_RECIPE
-    """For a live model. A model file has its own."""
-
-    @property
-    def name(self) -> str:
-        return self.model.name if isinstance(self.model, ModelSource) else type(self.model).__name__
 
 
 @contextmanager
@@ -43,9 +30,14 @@ def open_sides(
     verbose: bool = False,
     mode: Mode = EVAL_ONLY,
 ) -> Iterator[list["Side"]]:
-    """The subjects' sides in order. Errors name their side, by its key in `subjects`."""
+    """The subjects' sides in order. Errors name their side, by its key in `subjects`.
+
+    A model that faces a capture takes that capture's mode, and its inputs where none are given.
+    """
     run = _Run()
     sides = []
+    captures = read_captures(subjects)
+    inputs, mode = inputs_for(subjects, captures, inputs), mode_for(subjects.values(), mode)
     with ExitStack() as stack:
         for key, subject in subjects.items():
             folder = Path(
@@ -62,9 +54,12 @@ def open_sides(
                     timeout=timeout,
                     verbose=verbose,
                     mode=mode,
+                    python=subject.python,
                 )
                 run.workers.append(side)
                 stack.callback(side.close)
+            elif subject.kind:
+                side = run.guarded(label, file_side)(subject.model, captures.get(key), inputs, folder, timeout)
             else:
                 if not verbose:
                     stack.enter_context(silenced())

@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
-from onnxdiff.sides.activity import DUMP_SIGNAL, clear_activity, last_activity, last_stack
+from onnxdiff.sides.activity import DUMP_SIGNAL, Activity, clear_activity, last_activity, last_stack
 from onnxdiff.sides.channel import receive, send, unpack
 from onnxdiff.sides.failures import user_line
+from onnxdiff.sides.interpreter import lent_packages
 
 _LOG_LINES = 8
 
@@ -21,13 +22,13 @@ _LOG_LINES = 8
 class WorkerDied(Exception):
     """The message completes "The worker ...", and says what it was doing."""
 
-    def __init__(self, message: str, call: int | None) -> None:
-        super().__init__(message)
-        self.call = call
+    def __init__(self, fate: str, activity: Activity) -> None:
+        super().__init__(f"{fate} while {activity.doing}")
+        self.doing, self.call = activity.doing, activity.call
 
 
 class WorkerProcess:
-    def __init__(self, folder: Path, *, timeout: float | None, verbose: bool) -> None:
+    def __init__(self, folder: Path, *, timeout: float | None, verbose: bool, python: Path | None = None) -> None:
         self._folder = folder
         self._timeout = timeout
         self._timed_out = False
@@ -35,11 +36,11 @@ class WorkerProcess:
         with (folder / "log").open("wb") as log:
             # A session of its own keeps Ctrl-C from it, and lets one signal end the exporters that it starts too.
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-m", "onnxdiff.sides.serve", str(folder)],
+                [python or sys.executable, "-u", "-m", "onnxdiff.sides.serve", str(folder)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=None if verbose else log,
-                env=_environment(folder),
+                env=_environment(folder) | (lent_packages(folder) if python else {}),
                 start_new_session=True,
             )
 
@@ -57,8 +58,7 @@ class WorkerProcess:
             alarm.cancel()
         if packet is None:
             self.close()
-            activity = last_activity(self._folder)
-            raise WorkerDied(f"{self._fate()} while {activity.doing}", activity.call)
+            raise WorkerDied(self._fate(), last_activity(self._folder))
         outcome, content = unpack(packet)
         if outcome == "not evaluable":
             raise NotEvaluable(content)

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -19,7 +19,7 @@ from onnxdiff.capture.autograd import Gradients, Program
 from onnxdiff.capture.records import Arguments, Capture
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.files import shown_path
-from onnxdiff.sides.activity import BACKWARD, ActivityLog
+from onnxdiff.sides.activity import NO_CALL, ActivityLog
 from onnxdiff.sides.channel import Packet, receive, send, unpack
 from onnxdiff.sides.failures import cause_of
 from onnxdiff.sides.inputs import Inputs
@@ -84,20 +84,27 @@ class Server:
             return self._side.replay(call, inputs, overrides, contiguous=contiguous)
 
     def differentiate(self, program: Program, arrays: Sequence[np.ndarray]) -> Gradients:
-        with self._log.doing("running a backward pass", BACKWARD):
+        with self._log.doing("running a backward pass", NO_CALL):
             return self._side.differentiate(program, arrays)
 
     def gradients(self, upstream: Arrays) -> Arrays:
-        with self._log.doing("running the model's backward pass", BACKWARD):
+        with self._log.doing("running the model's backward pass", NO_CALL):
             return self._side.gradients(upstream)
 
     def train(self, steps: int, upstream: Arrays, start: Arrays) -> Course:
-        with self._log.doing("training the model", BACKWARD):
+        with self._log.doing("training the model", NO_CALL):
             return self._side.train(steps, upstream, start)
 
     def follow(self, lessons: Sequence[Lesson], changes: Mapping[str, Any]) -> Course:
-        with self._log.doing("running the optimizer", BACKWARD):
+        with self._log.doing("running the optimizer", NO_CALL):
             return self._side.follow(lessons, changes)
+
+    def perform(self, job: Callable[[LocalSide], Any], doing: str) -> Any:
+        with self._log.doing(doing, NO_CALL):
+            return self._side.perform(job, doing)
+
+    def use_inputs(self, inputs: Inputs) -> None:
+        self._side.use_inputs(inputs)
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         with self._log.doing("loading weights"):

@@ -12,6 +12,8 @@ from onnxdiff.capture.records import Arguments, Capture
 
 if TYPE_CHECKING:
     from onnxdiff.capture.autograd import Gradients, Program
+    from onnxdiff.sides.inputs import Inputs
+    from onnxdiff.sides.local import LocalSide
     from onnxdiff.sides.trainer import Arrays, Course, Lesson
 
 T = TypeVar("T")
@@ -51,6 +53,12 @@ class Side(Protocol):
     def train(self, steps: int, upstream: "Arrays", start: "Arrays") -> "Course": ...
 
     def follow(self, lessons: Sequence["Lesson"], changes: Mapping[str, Any]) -> "Course": ...
+
+    def perform(self, job: "Callable[[LocalSide], T]", doing: str) -> T:
+        """Run `job` where the model lives, or raise `NotEvaluable`. `doing` completes "The worker crashed while"."""
+
+    def use_inputs(self, inputs: "Inputs") -> None:
+        """Take these for the next capture."""
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         """Overwrite these parameters, by value name."""

@@ -76,6 +76,15 @@ class Trainer:
             taken = [self._step(optimizer, *self._backward(upstream), keep=True) for _ in range(steps)]
             return Course(tuple(taken), self._place(optimizer))
 
+    def walk(self, steps: int, upstream: Arrays, visit: Callable[[int], None]) -> None:
+        """Run freely, and call `visit` with the number of steps taken: at the start and after each."""
+        with leaving_no_trace(self.converter, self.model, self.folder):
+            optimizer = self._optimizer()
+            for step in range(steps):
+                visit(step)
+                self._step(optimizer, *self._backward(upstream), keep=False)
+            visit(steps)
+
     def follow(self, lessons: Sequence[Lesson], changes: Mapping[str, Any]) -> Course:
         """Take one step from each lesson, with some settings changed. The optimizer keeps its own state."""
         with leaving_no_trace(self.converter, self.model, self.folder):

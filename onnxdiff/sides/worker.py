@@ -2,16 +2,16 @@
 
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from onnxdiff.audit.result import Audit
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
-from onnxdiff.sides.activity import BACKWARD
+from onnxdiff.sides.activity import NO_CALL, STARTING
 from onnxdiff.sides.inputs import Inputs
 from onnxdiff.sides.mode import EVAL_ONLY, Mode
 from onnxdiff.sides.names import ModelSource
@@ -20,7 +20,10 @@ from onnxdiff.sides.process import WorkerDied, WorkerProcess
 if TYPE_CHECKING:  # importing onnx can wait until the workers are on their way
     from onnxdiff.capture.autograd import Gradients, Program
     from onnxdiff.capture.records import Arguments, Capture
+    from onnxdiff.sides.local import LocalSide
     from onnxdiff.sides.trainer import Arrays, Course, Lesson
+
+T = TypeVar("T")
 
 _BATCH_BYTES = 64 << 20
 _DIVERGED = "the worker died, and in a new one the model made other calls"
@@ -39,9 +42,12 @@ class WorkerSide:
         timeout: float | None = None,
         verbose: bool = False,
         mode: Mode = EVAL_ONLY,
+        python: Path | None = None,
     ) -> None:
-        self._load = (source, list(sys.path), inputs, device, mode)
-        self._start = lambda: WorkerProcess(folder, timeout=timeout, verbose=verbose)
+        self._python = python
+        # Our own search path would bring this environment's frameworks into another one.
+        self._load = (source, [] if python else list(sys.path), inputs, device, mode)
+        self._start = lambda: WorkerProcess(folder, timeout=timeout, verbose=verbose, python=python)
         self._lock = threading.RLock()
         self._stopped = False
         self._dead = False
@@ -116,6 +122,13 @@ class WorkerSide:
     def follow(self, lessons: Sequence["Lesson"], changes: Mapping[str, Any]) -> "Course":
         return self._ask("follow", lessons, changes)
 
+    def perform(self, job: "Callable[[LocalSide], T]", doing: str) -> T:
+        return self._ask("perform", job, doing)
+
+    def use_inputs(self, inputs: Inputs) -> None:
+        self._ask("use_inputs", inputs)
+        self._load = (*self._load[:2], inputs, *self._load[3:])
+
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         for batch in _batches(weights):
             self._ask("load_weights", batch)
@@ -156,7 +169,7 @@ class WorkerSide:
                 if death.call is None or self._stopped:
                     raise self._fatal(death) from None
                 self._dead = True
-                if death.call != BACKWARD:
+                if death.call != NO_CALL:
                     self._lost[death.call] = f"the worker {death}"
                 raise NotEvaluable(f"the worker {death}") from None
 
@@ -186,6 +199,10 @@ class WorkerSide:
 
     def _fatal(self, death: WorkerDied) -> OnnxdiffError:
         advice = "Check that the model runs on this input by itself. --verbose shows all that the worker prints."
+        if self._python and death.doing == STARTING:
+            advice = (
+                f"{self._python} must be Python 3.10 or later, with onnxdiff's dependencies and one framework's extra."
+            )
         return OnnxdiffError("\n".join([f"The worker {death}.", *self._process.last_words(), advice]))
 
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from onnxdiff.api import _as_inputs, subject
+from onnxdiff.api import _as_inputs
 from onnxdiff.sides.inputs import Inputs, plain
 from onnxdiff.sides.mode import LABEL, Mode, Recipe
-from onnxdiff.sides.opening import Subject, open_sides
+from onnxdiff.sides.opening import open_sides
+from onnxdiff.sides.subject import Subject, subject
 
 
 def capture(
@@ -20,9 +21,12 @@ def capture(
     kwargs: Mapping[str, Any] | None = None,
     train: bool = False,
     backward: bool = False,
+    steps: int = 0,
     label: Any = None,
     loss: Callable[[Any, Any], Any] | None = None,
+    optimizer: Callable[[Any], Any] | None = None,
     device: str | None = None,
+    python: str | os.PathLike[str] | None = None,
     verbose: bool = False,
 ) -> Path:
     """Run a model, audit it, and store both in the folder `output`, which can then stand for the model.
@@ -30,16 +34,16 @@ def capture(
     >>> onnxdiff.capture(torch_model, x, "golden")
     >>> report = onnxdiff.compare(paddle_model, "golden")
 
-    The arguments are as in `compare`, with one `loss` for a live model. An earlier capture in `output` is replaced, and
-    any other folder with files in it is refused.
+    The arguments are as in `compare`, with one `loss` and `optimizer` for a live model. An earlier capture in `output` is
+    replaced, and any other folder with files in it is refused. `steps` makes it a series, as `record` writes one.
 
     Raises `OnnxdiffError` where the model cannot be run or the folder not written.
     """
     store_run(
-        subject(model, device, Recipe(loss)),
+        subject(model, device, Recipe(loss, optimizer), python),
         _as_inputs(inputs, {**(kwargs or {}), **({} if label is None else {LABEL: label})}),
         Path(output),
-        mode=Mode(train, backward),
+        mode=Mode(train, backward, steps),
         verbose=verbose,
         progress=lambda step: print(step, file=sys.stderr) if verbose else None,
     )
@@ -58,11 +62,18 @@ def store_run(
 ) -> str:
     """Write the capture, and say what it holds."""
     from onnxdiff.stored.schema import RunOptions
+    from onnxdiff.stored.stepping import check_series_destination, write_series
     from onnxdiff.stored.writing import check_destination, write_capture
 
-    check_destination(folder)
+    if model.kind in ("capture", "series", "log"):
+        raise OnnxdiffError(f"{model.name} is a recorded run already. Name a model.")
+    (check_series_destination if mode.steps else check_destination)(folder)
     inputs, options = plain(inputs), RunOptions(train=bool(mode.train), backward=bool(mode.backward))
     with open_sides({"a": model}, inputs, timeout=timeout, verbose=verbose, mode=mode) as (side,):
+        if mode.steps:
+            progress("Training, and capturing each step")
+            write_series(side, folder, inputs, model=model.name, mode=mode)
+            return f"Wrote {folder}: a series of {mode.steps + 1} captures, from the start and after each step."
         progress("Running and exporting the model")
         recorded = side.capture()
         progress("Auditing every call against ONNX Runtime")

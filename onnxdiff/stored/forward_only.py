@@ -12,3 +12,6 @@ class ForwardOnly:
         raise NotEvaluable("only a live model can take a gradient, and this side is a file")
 
     differentiate = gradients = train = follow = _refuse
+
+    def perform(self, job: Any, doing: str) -> NoReturn:
+        raise NotEvaluable(f"{doing} takes a live model, and this side is a file")

@@ -67,6 +67,9 @@ class OnnxSide(ForwardOnly):
             raise NotEvaluable(f"{self._path.name} cannot repeat this node")
         return step.run(inputs, overrides)
 
+    def use_inputs(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         self._file = replace(self._file, stored={**self._file.stored, **weights})
 

@@ -22,10 +22,6 @@ _FAITHFUL = 2e-5
 _LAST_LINES = 3
 
 
-def is_paddle_program(path: Path) -> bool:
-    return path.suffix in (".json", ".pdiparams") and path.with_suffix(".json").is_file()
-
-
 class PaddleProgramSide(OnnxSide):
     """`path` is the `.json` or the `.pdiparams` file that `paddle.jit.save` wrote."""
 

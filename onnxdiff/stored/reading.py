@@ -4,7 +4,8 @@ import hashlib
 import math
 import re
 import stat
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -34,15 +35,21 @@ class StoredCapture:
     audits: tuple[Audit, ...]
 
 
-def is_capture(folder: Path) -> bool:
-    """Whether the folder is meant as one, however damaged."""
-    return any((folder / name).exists() for name in (schema.HEADER, schema.TENSORS))
-
-
 def read_capture(folder: Path) -> StoredCapture:
     """The capture, with its tensors memory-mapped. Raises `OnnxdiffError` with the reason where it is refused."""
-    try:
+    with _refusing(folder):
         return _read(folder)
+
+
+def read_options(folder: Path) -> schema.RunOptions:
+    with _refusing(folder):
+        return _run(folder, read_header(folder).files).options
+
+
+@contextmanager
+def _refusing(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except _Newer as error:
         raise OnnxdiffError(f"Cannot read the capture {folder}: {error}. Upgrade onnxdiff.") from None
     except (Refused, OSError) as error:
@@ -62,9 +69,13 @@ def read_header(folder: Path) -> schema.Header:
     return schema.parse(schema.Header, text, schema.HEADER)
 
 
+def _run(folder: Path, files: Mapping[str, schema.FileEntry]) -> schema.Run:
+    return schema.parse(schema.Run, _verified(folder, files, schema.RUN, limits.JSON_BYTES).read_bytes(), schema.RUN)
+
+
 def _read(folder: Path) -> StoredCapture:
     files = read_header(folder).files
-    run = schema.parse(schema.Run, _verified(folder, files, schema.RUN, limits.JSON_BYTES).read_bytes(), schema.RUN)
+    run = _run(folder, files)
     check_references(run)
     names = list(dict.fromkeys(call.fragment for call in run.calls if call.fragment is not None))
     limits.within(

@@ -17,7 +17,8 @@ from onnxdiff.errors import OnnxdiffError
 from onnxdiff.match.graph import Graph
 from onnxdiff.match.transfer import Borrowed, differing
 from onnxdiff.match.weights import WeightPair, pair_weights
-from onnxdiff.report.model import Coverage, Finding, Report
+from onnxdiff.report.joining import joined, named
+from onnxdiff.report.model import Finding, Report
 from onnxdiff.stored.reading import StoredCapture, read_capture
 from onnxdiff.stored.side import StoredSide, check_comparable, mode_of
 from onnxdiff.stored.steps import step_folder, steps_in
@@ -25,19 +26,17 @@ from onnxdiff.stored.weight_drift import Gap, update_gap, weight_gap
 
 _UPDATES_ALIKE = 0.01
 """Of an update's size. Rounding gives far less over a few steps, and another rate or optimizer far more."""
-_MOST_STEPS_NAMED = 8
 
 
 def compare_series(
     a: str | os.PathLike[str],
     b: str | os.PathLike[str],
     *,
-    pairs: Iterable[tuple[str, str]] = (),
-    ignore: Iterable[str] = (),
+    options: Options = Options(),  # noqa: B008  (frozen)
     progress: Callable[[str], None] = lambda step: None,
 ) -> Report:
     """Compare two folders that `record` wrote. Each finding is said once, with the steps that it occurs in."""
-    folders, options = (Path(a), Path(b)), Options(pairs=tuple(pairs), ignore=tuple(ignore))
+    folders = Path(a), Path(b)
     steps, lone = _shared_steps(*folders)
     reports: dict[int, Report] = {}
     apart: dict[int, Gap] = {}
@@ -73,7 +72,7 @@ def _shared_steps(a: Path, b: Path) -> tuple[list[int], list[Finding]]:
     if not shared:
         raise OnnxdiffError(f"{a} and {b} have no step in common. Record both with the same `every`.")
     notes = [
-        Finding("unexplained", f"Only {folder} has {_named(lone)}, which could not be compared.")
+        Finding("unexplained", f"Only {folder} has {named('step', lone)}, which could not be compared.")
         for folder, steps in zip((a, b), found, strict=True)
         if (lone := sorted(set(steps) - shared))
     ]
@@ -112,51 +111,14 @@ def _drift_notes(apart: Mapping[int, Gap], updates: Mapping[int, Gap]) -> Iterab
 
 
 def _joined(reports: Mapping[int, Report], notes: Sequence[Finding], *, in_doubt: bool) -> Report:
-    first = next(iter(reports.values()))
-    verdicts = {report.verdict for report in reports.values()}
-    coverages = [report.coverage for report in reports.values()]
-    counts = {name: sum(getattr(c, name) for c in coverages) for name in ("regions", "judged", "not_judged", "ignored")}
-    by_side = {
-        name: {side: sum(getattr(each, name).get(side, 0) for each in coverages) for side in first.sides}
-        for name in ("calls", "opaque_calls", "unused_calls")
-    }
-    coverage: Coverage = replace(first.coverage, **counts, **by_side)  # type: ignore[arg-type]
-    return replace(
-        first,
-        verdict="mismatch"
-        if "mismatch" in verdicts
-        else "inconclusive"
-        if in_doubt or verdicts != {"match"}
-        else "match",
-        findings=_said_once(reports, lambda report: report.findings),
-        notes=(*notes, *_said_once(reports, _notes_that_hold(first))),
-        coverage=coverage,
-        regions=tuple(region for report in reports.values() for region in report.regions),
+    first = min(reports)
+    # In later steps the recorded values are apart because the weights are, which those steps would call rounding.
+    whole = joined(
+        {
+            str(step): replace(each, notes=tuple(x for x in each.notes if step == first or x.cause != "rounding"))
+            for step, each in reports.items()
+        },
+        "step",
     )
-
-
-def _notes_that_hold(first: Report) -> Callable[[Report], Iterable[Finding]]:
-    """In later steps the recorded values are apart because the weights are, which those steps would call rounding."""
-    return lambda report: (note for note in report.notes if report is first or note.cause != "rounding")
-
-
-def _said_once(reports: Mapping[int, Report], pick: Callable[[Report], Iterable[Finding]]) -> tuple[Finding, ...]:
-    seen: dict[object, tuple[Finding, dict[int, None]]] = {}
-    regions_before = 0
-    for step, report in reports.items():
-        for item in pick(report):
-            key = (item.cause, item.phase, item.side, item.a, item.b, item.a or item.b or item.message)
-            region = None if item.region is None else regions_before + item.region
-            seen.setdefault(key, (replace(item, region=region), {}))[1][step] = None
-        regions_before += len(report.regions)
-
-    def placed(item: Finding, steps: list[int]) -> Finding:
-        when = "every step" if len(steps) == len(reports) > 1 else _named(steps)
-        return replace(item, message=f"{item.message} Seen in {when}.", kind=item.kind and f"{item.kind} {when}")
-
-    return tuple(placed(item, list(steps)) for item, steps in seen.values())
-
-
-def _named(steps: Sequence[int]) -> str:
-    more = f" and {len(steps) - _MOST_STEPS_NAMED} more" if len(steps) > _MOST_STEPS_NAMED else ""
-    return f"step{'s' * (len(steps) > 1)} {', '.join(map(str, steps[:_MOST_STEPS_NAMED]))}{more}"
+    verdict = "inconclusive" if in_doubt and whole.verdict == "match" else whole.verdict
+    return replace(whole, verdict=verdict, notes=(*notes, *whole.notes))

@@ -38,6 +38,9 @@ class StoredSide(ForwardOnly):
         op = self.stored.capture.calls[call].place.op
         raise NotEvaluable(f"{op} can only be run by its framework, and this side is a stored capture")
 
+    def use_inputs(self, inputs: Inputs) -> None:
+        check_inputs(self.stored, inputs)
+
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         raise OnnxdiffError(_NOT_LIVE.format(self.stored.folder))
 

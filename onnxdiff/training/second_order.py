@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from onnxdiff.capture.derivative import PATH
-from onnxdiff.capture.records import Call, Capture
+from onnxdiff.capture.records import Call
 from onnxdiff.judge.bench import SIDES, Bench
 from onnxdiff.match.regions import Region
 from onnxdiff.report.model import Finding
@@ -13,17 +12,6 @@ from onnxdiff.vocabulary.operations import label
 
 def takes_gradient(call: Call) -> bool:
     return label(call.place.op) == "grad"
-
-
-def without_repeated_uses(capture: Capture) -> Capture:
-    """For pairing weights. A gradient call reads the parameters of the calls that it goes back through, again."""
-    calls = (
-        replace(call, roles=tuple(role for role in call.roles if not role.startswith(PATH)))
-        if takes_gradient(call)
-        else call
-        for call in capture.calls
-    )
-    return replace(capture, calls=tuple(calls))
 
 
 def without_echoes(bench: Bench, findings: Sequence[Finding]) -> tuple[list[Finding], dict[int, str]]:

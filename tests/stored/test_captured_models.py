@@ -12,7 +12,8 @@ from typer.testing import CliRunner
 import onnxdiff
 from onnxdiff.cli.capture import capture as capture_command
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.sides.opening import Subject, open_sides
+from onnxdiff.sides.opening import open_sides
+from onnxdiff.sides.subject import Subject
 from onnxdiff.stored.capturing import capture
 from onnxdiff.stored.loop import record
 from onnxdiff.stored.reading import read_capture

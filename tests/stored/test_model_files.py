@@ -8,7 +8,8 @@ from onnx import numpy_helper, parser
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.reference.whole_graph import save_whole_graph
 from onnxdiff.sides.inputs import Inputs
-from onnxdiff.sides.opening import Subject, open_sides
+from onnxdiff.sides.opening import open_sides
+from onnxdiff.sides.subject import Subject
 from onnxdiff.stored.onnx_side import OnnxSide
 from onnxdiff.stored.paddle_program import PaddleProgramSide
 from onnxdiff_torch.archive import load_archive

@@ -1,0 +1,63 @@
+"""What is to be run or read as one side."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from onnxdiff.errors import OnnxdiffError
+from onnxdiff.sides.interpreter import find_interpreter
+from onnxdiff.sides.mode import NO_RECIPE, Recipe
+from onnxdiff.sides.names import ModelSource, StoredSource, find_source
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A `ModelSource` goes to a worker, a `StoredSource` is read, and anything else is a live model."""
+
+    model: Any
+    device: str | None = None
+    recipe: Recipe = NO_RECIPE
+    """For a live model. A model file has its own."""
+    python: Path | None = None
+
+    @property
+    def name(self) -> str:
+        return self.model.name if isinstance(self.model, ModelSource | StoredSource) else type(self.model).__name__
+
+    @property
+    def kind(self) -> str | None:
+        """That of a `StoredSource`."""
+        return self.model.kind if isinstance(self.model, StoredSource) else None
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that no output may overwrite."""
+        if isinstance(self.model, ModelSource):
+            return [self.model.file] if self.model.file else []
+        if not isinstance(self.model, StoredSource):
+            return []
+        path = self.model.path
+        return list(path.rglob("*")) if path.is_dir() else [path, *(path.with_suffix(s) for s in _BESIDE[self.kind])]
+
+
+_BESIDE: dict[str | None, tuple[str, ...]] = {
+    "onnx": (".onnx.data",),
+    "paddle program": (".json", ".pdiparams"),
+    "log": (),
+}
+
+
+def subject(
+    model: Any, device: object, recipe: Recipe = NO_RECIPE, python: str | os.PathLike[str] | None = None
+) -> Subject:
+    """A live model or a model's name, with where it is to run."""
+    if device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", str(device)):
+        raise OnnxdiffError(f"Unknown device {device}. Choose cpu, cuda or cuda:N, for either framework.")
+    found = find_source(os.fspath(model)) if isinstance(model, str | os.PathLike) else model
+    if isinstance(found, ModelSource) and recipe != NO_RECIPE:
+        raise OnnxdiffError(f"{found.name} runs in a process of its own. Put its loss and optimizer in its file.")
+    if python is not None and not isinstance(found, ModelSource):
+        raise OnnxdiffError("Only a model file can run under another interpreter. Leave the interpreter out.")
+    return Subject(found, None if device is None else str(device), recipe, find_interpreter(python) if python else None)
