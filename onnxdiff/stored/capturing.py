@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxdiff.api import _as_inputs
+from onnxdiff.errors import OnnxdiffError
 from onnxdiff.sides.inputs import Inputs, plain
 from onnxdiff.sides.mode import LABEL, Mode, Recipe
 from onnxdiff.sides.opening import open_sides
@@ -34,8 +35,8 @@ def capture(
     >>> onnxdiff.capture(torch_model, x, "golden")
     >>> report = onnxdiff.compare(paddle_model, "golden")
 
-    The arguments are as in `compare`, with one `loss` and `optimizer` for a live model. An earlier capture in `output` is
-    replaced, and any other folder with files in it is refused. `steps` makes it a series, as `record` writes one.
+    The arguments are as in `compare`, with one `loss` and `optimizer` for a live model. An earlier capture in `output`
+    is replaced, and any other folder with files in it is refused. `steps` makes it a series, as `record` writes one.
 
     Raises `OnnxdiffError` where the model cannot be run or the folder not written.
     """
