@@ -216,3 +216,37 @@ class GradientSwitch(Protocol):
     """Optional, for a framework in which some models run only with gradients off."""
 
     def without_gradients(self) -> AbstractContextManager[None]: ...
+
+
+@runtime_checkable
+class ThreadSettings(Protocol):
+    """Optional, for a framework with settings of one thread, such as autocast. Models may run in another thread."""
+
+    def as_in_this_thread(self) -> Converter:
+        """A converter whose `running` brings this thread's present settings along."""
+
+
+@runtime_checkable
+class KernelProfiler(Protocol):
+    """Optional, for a framework with a profiler."""
+
+    def kernels(self, run: Callable[[], object]) -> Sequence[str]:
+        """The names of the GPU kernels that `run` launches."""
+
+
+@dataclass(frozen=True)
+class Compiler:
+    name: str
+    """For messages: `torch.compile (inductor)`."""
+    run: Callable[[Model, Sequence[Any], Mapping[str, Any]], Any]
+    """Compiles a layer afresh and calls it. Raises where nothing was compiled. It may change the layer's attributes."""
+    caveat: str | None = None
+    """What this compiler leaves untested."""
+
+
+@runtime_checkable
+class Compiling(Protocol):
+    """Optional, for a framework with a compiler."""
+
+    def compiler(self, backend: str | None) -> Compiler:
+        """None is the framework's default backend. Raises `OnnxdiffError` for one that it does not know."""

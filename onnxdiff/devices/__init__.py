@@ -1,0 +1,1 @@
+"""What depends on where and how a model runs: settings, results that change between runs, and GPU kernels."""
