@@ -34,8 +34,9 @@ def place_of(finding: Finding) -> Place:
 
 
 def size_of(report: Report, finding: Finding) -> float | None:
-    excess = None if finding.region is None else report.regions[finding.region].excess
-    return float(excess) if excess is not None and excess > 0 else None
+    """A region's excess is that of its forward pass. Within its bound it is noise, and no finding's size."""
+    excess = None if finding.region is None or finding.phase != "forward" else report.regions[finding.region].excess
+    return float(excess) if excess is not None and excess > 1 else None
 
 
 def claims(entries: Sequence[Entry], report: Report) -> list[list[int]]:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 import tomlkit
-from tomlkit.exceptions import TOMLKitError
 
 from onnxdiff.acceptance.entries import Entry, claims, place_of, size_of
+from onnxdiff.acceptance.toml_text import read_toml, unknown_key
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.report.model import Cause, Finding, Phase, Report
 
@@ -17,12 +17,14 @@ _CHOICES = {"cause": get_args(Cause), "phase": get_args(Phase)}
 
 
 def read_entries(path: Path) -> tuple[Entry, ...]:
-    return _entries(_document(path), path)
+    if not path.exists():
+        raise OnnxdiffError(f"{path} does not exist. Write it with: onnxdiff accept report.json --output {path}")
+    return _entries(read_toml(path), path)
 
 
 def extended(path: Path, report: Report, reason: str | None) -> str:
     """The file's text with all of the report's findings accepted. Its reasons, comments and other entries stay."""
-    document = _document(path) if path.exists() else tomlkit.parse(_HEAD)
+    document = read_toml(path) if path.exists() else tomlkit.parse(_HEAD)
     entries = _entries(document, path)
     new = [finding for finding in report.findings if not any(entry.covers(finding) for entry in entries)]
     tables = {tuple(_key(finding).values()): finding for finding in reversed(new)}
@@ -50,18 +52,6 @@ def _largest(sizes: Iterable[float | None]) -> float:
     return float(f"{max(filter(None, sizes), default=0):.3g}")
 
 
-def _document(path: Path) -> Any:
-    try:
-        # tomlkit would put a new key on the last line, if that had no end.
-        return tomlkit.parse(path.read_text(encoding="utf-8-sig").removesuffix("\n") + "\n")
-    except FileNotFoundError as error:
-        raise OnnxdiffError(
-            f"{path} does not exist. Write it with: onnxdiff accept report.json --output {path}"
-        ) from error
-    except (TOMLKitError, UnicodeDecodeError) as error:
-        raise OnnxdiffError(f"Cannot read {path}: {error}. It must be TOML, saved as UTF-8.") from error
-
-
 def _entries(document: Any, path: Path) -> tuple[Entry, ...]:
     content = document.unwrap()
     tables = content.pop("accepted", [])
@@ -77,7 +67,7 @@ def _problem(table: dict[str, Any]) -> str | None:
     known = [field.name for field in fields(Entry)]
     for key, value in table.items():
         if key not in known:
-            return f"the key {key} is unknown. The keys are {', '.join(known)}"
+            return unknown_key(key, known)
         if key == "size":
             if type(value) not in (int, float) or not value > 0:
                 return f"size is {value!r}, and must be a positive number"

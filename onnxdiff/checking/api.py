@@ -1,17 +1,16 @@
 """`onnxdiff.check`"""
 
-import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from onnxdiff.api import _as_inputs, subject
-from onnxdiff.sides.inputs import Inputs, plain
-from onnxdiff.sides.opening import Subject, open_sides
+from onnxdiff.api import Name, _as_inputs, _path, _patterns
+from onnxdiff.checking.plan import Check
+from onnxdiff.sides.mode import LABEL, Mode, Recipe
+from onnxdiff.sides.subject import subject
 
 if TYPE_CHECKING:
     from onnxdiff.report.model import Report
-    from onnxdiff.sides.side import Side
 
 
 def check(
@@ -19,48 +18,55 @@ def check(
     inputs: Any = (),
     *,
     kwargs: Mapping[str, Any] | None = None,
-    device: str | None = None,
+    train: bool = False,
+    backward: bool = False,
+    label: Any = None,
+    loss: Callable[[Any, Any], Any] | None = None,
+    reference: Name | None = None,
+    update_reference: bool = False,
+    compiled: bool = False,
+    backend: str | None = None,
+    repeat: int = 0,
+    only: str | Iterable[str] = (),
     allow: str | Iterable[str] = (),
-    accept: str | os.PathLike[str] | None = None,
+    accept: Name | None = None,
+    device: str | None = None,
+    python: Name | None = None,
+    reproducers: Name | None = None,
+    timeout: float | None = None,
     verbose: bool = False,
 ) -> "Report":
     """Hold every call of one model against ONNX Runtime and float64, and say who is wrong where they differ.
 
-    >>> report = onnxdiff.check(model, x, allow="exporter")
+    >>> report = onnxdiff.check(model, x, backward=True, reference="golden")
     >>> assert report.verdict == "match", report
 
-    `model`, `inputs`, `kwargs` and `device` are as in `compare`. Findings whose cause is in `allow`, or that the TOML
-    file `accept` lists, become notes.
+    `backward` also holds each call's gradient against the derivative of its result. `reference` is a capture or an
+    `.onnx` file to compare with, and `update_reference` writes it instead. `compiled` also holds the compiled model
+    against the eager one, under torch's `backend`. Findings whose cause is in `allow`, or that the TOML file `accept`
+    lists, become notes. The other arguments are as in `compare`, with one `loss`.
+
+    Raises `OnnxdiffError` where the model cannot be run, or the reference not read or written.
     """
     from onnxdiff.acceptance.policy import read_policy
 
-    policy = read_policy(allow, accept)
-    given = _as_inputs(inputs, kwargs or {})
-    return policy.apply(run_check(subject(model, device), given, step_printer(verbose), verbose=verbose))
-
-
-def run_check(
-    model: Subject,
-    inputs: Inputs,
-    progress: Callable[[str], None],
-    *,
-    timeout: float | None = None,
-    verbose: bool = False,
-) -> "Report":
-    def work(side: "Side") -> "Report":
-        from onnxdiff.checking.pipeline import check_side
-
-        return check_side(side, model.name, progress)
-
-    return run_alone(model, inputs, work, timeout=timeout, verbose=verbose)
-
-
-def run_alone(
-    model: Subject, inputs: Inputs, work: Callable[["Side"], "Report"], *, timeout: float | None, verbose: bool
-) -> "Report":
-    """Open one model as side a. `work` imports the engine, which then loads while the worker does."""
-    with open_sides({"a": model}, plain(inputs), timeout=timeout, verbose=verbose) as (side,):
-        return work(side)
+    plan = Check(
+        subject(model, device, Recipe(loss), python),
+        _as_inputs(inputs, {**(kwargs or {}), **({} if label is None else {LABEL: label})}),
+        read_policy(allow, accept),
+        mode=Mode(train, backward),
+        reference=_path(reference),
+        update_reference=update_reference,
+        compiled=compiled,
+        backend=backend,
+        repeat=repeat,
+        only=_patterns(only),
+        reproducers=_path(reproducers),
+        timeout=timeout,
+        verbose=verbose,
+    )
+    plan.refuse_mistakes()
+    return plan.run(step_printer(verbose))
 
 
 def step_printer(verbose: bool) -> Callable[[str], None]:

@@ -11,6 +11,7 @@ from onnxdiff.capture.records import Call, Capture, Place
 from onnxdiff.checking.part import Part
 from onnxdiff.explaining.switches import switch
 from onnxdiff.judge.definitions import sentence
+from onnxdiff.judge.ignoring import covers
 from onnxdiff.judge.kernels import audit_words
 from onnxdiff.judge.nonfinite import _origin
 from onnxdiff.match.graph import Graph, moves
@@ -21,11 +22,20 @@ from onnxdiff.vocabulary.operations import short_name
 _ONLY_NAN = "its input is all NaN, which tests nothing"
 
 
-def check_forward(side: Audited) -> Part:
+def check_forward(side: Audited, only: Sequence[str] = ()) -> Part:
     capture = side.capture
-    regions = tuple(_region(capture, call, side.audits[call.index]) for call in capture.calls)
+
+    def is_chosen(place: Place | None) -> bool:
+        return not only or (place is not None and any(covers(pattern, place) for pattern in only))
+
+    regions = tuple(
+        _region(capture, call, side.audits[call.index])
+        if is_chosen(call.place)
+        else RegionResult((call.place,), (), "ignored")
+        for call in capture.calls
+    )
     notes = (*_nonfinite_notes(capture), *_doubts(capture, regions), *recording_notes(capture))
-    return Part(regions, tuple(audit_findings(side)), notes)
+    return Part(regions, tuple(x for x in audit_findings(side) if is_chosen(x.a)), notes)
 
 
 def audit_findings(side: Audited) -> Iterator[Finding]:
@@ -90,10 +100,11 @@ def _all_nan(capture: Capture, name: str) -> bool:
 
 
 def _doubts(capture: Capture, regions: Sequence[RegionResult]) -> Iterator[Finding]:
-    judged = [call for call, region in zip(capture.calls, regions, strict=True) if region.result != "not judged"]
+    chosen = [call for call in capture.calls if regions[call.index].result != "ignored"]
+    judged = [call for call in chosen if regions[call.index].result != "not judged"]
     if any(region.reason == _ONLY_NAN for region in regions):
         yield Finding("unexplained", "NaN hides what the later calls compute.", kind=DOUBT)
-    elif not judged or (len(judged) < len(regions) and all(map(moves, judged))):
+    elif not judged or (len(judged) < len(chosen) and all(map(moves, judged))):
         yield Finding("unexplained", "No call that computes anything could be held against the reference.", kind=DOUBT)
 
 

@@ -12,6 +12,14 @@ class Part:
     notes: tuple[Finding, ...] = ()
     """Findings and notes index this part's own regions."""
 
+    def overlaid(self, other: "Part") -> "Part":
+        """With the findings and notes of a phase that has no regions of its own, and indexes this part's."""
+        regions = list(self.regions)
+        for finding in other.findings:
+            if finding.region is not None and regions[finding.region].result in ("rounding", "not judged"):
+                regions[finding.region] = replace(regions[finding.region], result=finding.cause, reason=None)
+        return Part(tuple(regions), self.findings + other.findings, self.notes + other.notes)
+
     def __add__(self, later: "Part") -> "Part":
         def shifted(items: tuple[Finding, ...]) -> tuple[Finding, ...]:
             return tuple(x if x.region is None else replace(x, region=x.region + len(self.regions)) for x in items)

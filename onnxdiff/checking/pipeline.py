@@ -1,21 +1,66 @@
 """The pipeline of `check`: capture, audit, report. Each phase gives a `Part`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
 
 from onnxdiff.acceptance.waiving import DOUBT
 from onnxdiff.audit.audited import Audited
+from onnxdiff.checking.backward import with_gradients
 from onnxdiff.checking.forward import check_forward
+from onnxdiff.checking.golden import compare_with_golden, with_drift
+from onnxdiff.checking.golden_file import write_golden
+from onnxdiff.checking.own_backward import check_own_backward
 from onnxdiff.checking.part import Part
-from onnxdiff.report.model import Coverage, RegionResult, Report, SideSummary
+from onnxdiff.checking.plan import Check
+from onnxdiff.devices.kernels import with_kernel_names
+from onnxdiff.devices.repeats import repeat_notes
+from onnxdiff.judge.ignoring import Selection
+from onnxdiff.match.selection import check_selection
+from onnxdiff.report.details import source_details
+from onnxdiff.report.model import Coverage, Finding, RegionResult, Report, SideSummary
+from onnxdiff.sides.mode import Mode
 from onnxdiff.sides.side import Side
 
 
-def check_side(side: Side, name: str, progress: Callable[[str], None]) -> Report:
+def check_sides(sides: Sequence[Side], plan: Check, mode: Mode, progress: Callable[[str], None]) -> Report:
+    """`sides` are the model and any reference. They run in `mode`, which a capture adds to what the plan asks for."""
+    side, name = sides[0], plan.model.name
     progress("Running and exporting the model")
     capture = side.capture()
+    check_selection(capture, capture, (), Selection(only=plan.only))
     progress("Auditing every call against ONNX Runtime")
     audited = Audited(capture, side.audit(), side.replay)
-    return report_of([check_forward(audited)], audited, name)
+    own = check_forward(audited, plan.only)
+    if plan.mode.backward:
+        own = with_gradients(own, audited, side.differentiate, progress)
+        if not plan.only and not plan.model.kind:
+            progress("Running the model's backward pass")
+            own = own.overlaid(check_own_backward(side, capture))
+    if plan.repeat:
+        progress("Repeating the calls")
+        own = own.overlaid(_unsteady(repeat_notes(side, audited, "a", plan.repeat), own))
+    if plan.compiled:
+        from onnxdiff.checking.compiled import check_compiled
+
+        own += check_compiled(side, audited, plan.backend, progress)
+    if plan.reference and plan.update_reference:
+        progress(f"Writing {plan.reference}")
+        own += Part(notes=(write_golden(plan.reference, audited, plan.inputs, model=name, mode=mode),))
+    if plan.reference and not plan.update_reference:
+        names = name, str(plan.reference)
+        added, compared = compare_with_golden(
+            audited, sides[1], own, names=names, train=mode.train, only=plan.only, progress=progress
+        )
+        report = _two_sided(report_of([with_drift(own, added.regions), added], audited, name), compared)
+    else:
+        report = report_of([own], audited, name)
+    report = plan.policy.apply(report)
+    if plan.reproducers:
+        report = _with_reproducers(report, audited, plan.reproducers, progress)
+    report = with_kernel_names(report, {"a": side}, {"a": audited})
+    # The reference's lines are those of an older file.
+    return replace(report, details=source_details(replace(x, b=None) for x in (*report.findings, *report.notes)))
 
 
 def report_of(parts: Sequence[Part], side: Audited, name: str) -> Report:
@@ -31,11 +76,40 @@ def report_of(parts: Sequence[Part], side: Audited, name: str) -> Report:
 
 
 def coverage_of(regions: Sequence[RegionResult], side: Audited) -> Coverage:
-    not_judged = sum(region.result == "not judged" for region in regions)
+    results = [region.result for region in regions]
     return Coverage(
         regions=len(regions),
-        judged=len(regions) - not_judged,
-        not_judged=not_judged,
+        judged=len(regions) - results.count("not judged") - results.count("ignored"),
+        not_judged=results.count("not judged"),
+        ignored=results.count("ignored"),
         calls={"a": len(side.capture.calls)},
         opaque_calls={"a": sum(audit.result in ("opaque", "exporter") for audit in side.audits)},
     )
+
+
+def _unsteady(remarks: Sequence[Finding], own: Part) -> Part:
+    """A call that varies by more than rounding is a finding, unless its audit has made it one already."""
+    regions = {region.a[0]: index for index, region in enumerate(own.regions) if region.result != "ignored"}
+    known = {finding.a for finding in own.findings if finding.phase == "forward"}
+    chosen = [remark for remark in remarks if remark.a is None or remark.a in regions]
+    findings = tuple(
+        replace(x, region=regions[x.a]) for x in chosen if x.cause == "kernel" and x.a and x.a not in known
+    )
+    return Part((), findings, tuple(x for x in chosen if x.cause != "kernel" or x.a in known))
+
+
+def _two_sided(report: Report, compared: Report) -> Report:
+    counts = {name: getattr(report.coverage, name) for name in ("regions", "judged", "not_judged", "ignored")}
+    return replace(report, sides=compared.sides, coverage=replace(compared.coverage, **counts))
+
+
+def _with_reproducers(report: Report, side: Audited, folder: Path, progress: Callable[[str], None]) -> Report:
+    """The findings at single calls come first, so they keep their numbers."""
+    from onnxdiff.reproducers.writing import write_check_reproducers
+
+    at_calls = tuple(x for x in report.findings if x.region is not None and x.region < len(side.capture.calls))
+    notes = write_check_reproducers(side, replace(report, findings=at_calls), folder, progress).notes
+    if len(at_calls) < len(report.findings):
+        message = "Only the audit's findings have reproducers: a reference or a compiled model is no call to repeat."
+        notes = (*notes, Finding("unexplained", message))
+    return replace(report, notes=notes)

@@ -18,10 +18,12 @@ def explain(
     inputs: options.InputFiles = None,
     random_inputs: options.RandomInputs = None,
     seed: options.Seed = 0,
+    python: options.Python = None,
     allow: options.Allow = None,
     accept: options.Accept = None,
     every_region: options.EveryRegion = False,
     json_file: options.JsonFile = None,
+    html_file: options.HtmlFile = None,
     junit_file: options.JunitFile = None,
     markdown_file: options.MarkdownFile = None,
     timeout: options.Timeout = None,
@@ -32,14 +34,15 @@ def explain(
     Exit status: 0 rounding accounts for it, 1 reduced precision or nothing does, 2 an error, 3 inconclusive.
     """
     with reporting_errors(verbose=verbose):
-        from onnxdiff.api import subject
         from onnxdiff.explaining.api import run_explain
         from onnxdiff.explaining.logs import read_recorded
+        from onnxdiff.sides.subject import subject
 
         options.check_timeout(timeout)
-        found, given = subject(model, None), options.gather_inputs(inputs, random_inputs, seed)
+        found = subject(model, None, python=python)
+        given = options.gather_inputs(inputs, random_inputs, seed, models=[found])
         arrays = read_recorded(observed)
-        delivery = options.Delivery(allow, accept, json_file, junit_file, markdown_file, every_region)
+        delivery = options.Delivery(allow, accept, json_file, junit_file, markdown_file, every_region, html_file)
         policy = delivery.prepare([observed, *options.files_read([found], inputs)])
         with showing_progress(verbose=verbose) as progress:
             report = run_explain(found, given, arrays, progress, timeout=timeout, verbose=verbose)

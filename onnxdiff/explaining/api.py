@@ -2,20 +2,21 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from onnxdiff.api import _as_array, _as_inputs, subject
-from onnxdiff.checking.api import run_alone, step_printer
+from onnxdiff.api import _as_array, _as_inputs
+from onnxdiff.checking.api import step_printer
 from onnxdiff.explaining.logs import flattened, read_recorded
-from onnxdiff.sides.inputs import Inputs
-from onnxdiff.sides.opening import Subject
+from onnxdiff.sides.inputs import Inputs, plain
+from onnxdiff.sides.opening import open_sides
+from onnxdiff.sides.subject import Subject, subject
 
 if TYPE_CHECKING:
     from onnxdiff.report.model import Report
-    from onnxdiff.sides.side import Side
 
 
 def explain(
@@ -57,9 +58,10 @@ def run_explain(
     timeout: float | None = None,
     verbose: bool = False,
 ) -> "Report":
-    def work(side: "Side") -> "Report":
+    with open_sides({"a": model}, plain(inputs), timeout=timeout, verbose=verbose) as (side,):
+        # The engine is imported only now, while the worker imports its framework.
         from onnxdiff.explaining.pipeline import explain_side
+        from onnxdiff.report.details import source_details
 
-        return explain_side(side, observed, model.name, progress)
-
-    return run_alone(model, inputs, work, timeout=timeout, verbose=verbose)
+        report = explain_side(side, observed, model.name, progress)
+    return replace(report, details=source_details([*report.findings, *report.notes]))

@@ -1,0 +1,28 @@
+"""What the TOML files that people write by hand have in common: reading them, and naming a mistyped key."""
+
+from collections.abc import Collection
+from difflib import get_close_matches
+from pathlib import Path
+
+import tomlkit
+from tomlkit.exceptions import TOMLKitError
+
+from onnxdiff.errors import OnnxdiffError
+
+
+def read_toml(path: Path) -> tomlkit.TOMLDocument:
+    try:
+        # tomlkit would put a new key on the last line, if that had no end.
+        document = tomlkit.parse(path.read_text(encoding="utf-8-sig").removesuffix("\n") + "\n")
+        # A table that is defined twice, in two places, shows only here.
+        document.unwrap()
+    except OSError as error:
+        raise OnnxdiffError(f"Cannot read {path}: {error.strerror}.") from error
+    except (TOMLKitError, ValueError, RecursionError) as error:
+        raise OnnxdiffError(f"Cannot read {path}: {error}. It must be TOML, saved as UTF-8.") from error
+    return document
+
+
+def unknown_key(key: str, known: Collection[str]) -> str:
+    close = get_close_matches(key.lower(), known, n=1)
+    return f"the key {key} is unknown. " + (f"Write {close[0]}" if close else f"The keys are {', '.join(known)}")
