@@ -3,11 +3,9 @@
 The page does without any key of `Report.details` that is missing.
 """
 
-import linecache
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import accumulate
-from textwrap import dedent
 from typing import Any
 
 from onnxdiff.capture.records import Call, Place
@@ -17,15 +15,14 @@ from onnxdiff.judge.blame import line_up
 from onnxdiff.judge.forward import Judgement
 from onnxdiff.judge.randomness import draws_freely
 from onnxdiff.match.regions import Region
-from onnxdiff.report.encoding import short_number, source_key
+from onnxdiff.report.encoding import cut, short_number
 from onnxdiff.report.grouping import grouped
 from onnxdiff.report.model import Finding, SideName, TrainingErrors
 from onnxdiff.report.profile import bounded_profile, sampled_profile
+from onnxdiff.report.sources import quoted_sources
 from onnxdiff.vocabulary.arguments import meanings
 
 _MOST_KINDS, _MOST_REPEATS, _ELEMENTS_OF_REPEATS = 16, 48, 1 << 20
-_CONTEXT = 2
-_LONGEST_LINE = 240
 _LONGEST_ARGUMENT = 120
 
 _Stated = tuple[tuple[str, str], ...]
@@ -63,17 +60,19 @@ def region_details(bench: Bench, judgement: Judgement) -> dict[str, Any]:
         for region in (bench.regions[index] for index in position)
     ]
     remarks = [(side, x.place) for side in SIDES for x in bench.sides[side].capture.remarks if x.place]
+    places = [*_places([*judgement.findings, *judgement.notes]), *_lone_outputs(bench), *remarks]
     return {
         "regions": regions,
         "arguments": [dict(stated) for stated in arguments],
-        "sources": _sources([*_places([*judgement.findings, *judgement.notes]), *_lone_outputs(bench), *remarks]),
+        # A capture names files of another time or machine. What lies under those names here is not its code.
+        "sources": quoted_sources((side, place) for side, place in places if bench.sides[side].replay),
         **_training_details(judgement.training, position),
     }
 
 
 def source_details(findings: Iterable[Finding]) -> dict[str, Any]:
-    """The source lines alone, for a report of one model."""
-    return {"sources": _sources(_places(findings))}
+    """The source lines alone, for a report of one live model."""
+    return {"sources": quoted_sources(_places(findings))}
 
 
 def _training_details(errors: TrainingErrors, shown: Iterable[int]) -> dict[str, Any]:
@@ -132,7 +131,7 @@ def _twins(bench: Bench, region: Region) -> list[dict[str, Any]]:
 
 def _stated(call: Call) -> _Stated:
     """Each argument in its framework's words, under the meaning that both frameworks share."""
-    return tuple((meaning, _cut(str(stated), _LONGEST_ARGUMENT)) for meaning, stated in meanings(call).items())
+    return tuple((meaning, cut(str(stated), _LONGEST_ARGUMENT)) for meaning, stated in meanings(call).items())
 
 
 def _places(findings: Iterable[Finding]) -> Iterator[tuple[SideName, Place]]:
@@ -145,20 +144,3 @@ def _lone_outputs(bench: Bench) -> Iterator[tuple[SideName, Place]]:
         for value in graph.capture.outputs.values():
             if value not in graph.outputs and value in graph.producer:
                 yield side, graph.producer[value].place
-
-
-def _sources(places: Iterable[tuple[SideName, Place]]) -> dict[str, dict[str, Any]]:
-    sources = {}
-    for side, place in places:
-        if place.file and place.line:
-            linecache.checkcache(place.file)
-            lines = linecache.getlines(place.file)
-            if place.line <= len(lines):
-                first = max(place.line - _CONTEXT, 1)
-                text = dedent("".join(lines[first - 1 : place.line + _CONTEXT])).rstrip().split("\n")
-                sources[source_key(side, place)] = {"first": first, "lines": [_cut(x, _LONGEST_LINE) for x in text]}
-    return sources
-
-
-def _cut(text: str, longest: int) -> str:
-    return text if len(text) <= longest else f"{text[: longest - 1]}…"

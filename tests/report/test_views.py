@@ -87,7 +87,7 @@ def test_users_text_stays_text(terminal, monkeypatch):
 
 def test_json_is_strict_and_has_the_documented_shape():
     document = json.loads(REPORT.to_json(), parse_constant=pytest.fail)
-    assert list(document) == ["format", "verdict", "findings", "notes", "coverage", "regions", "sides"]
+    assert " ".join(document) == "format verdict findings notes coverage regions sides steps details"
     assert document["format"] == 1
     assert document["findings"] == [
         {

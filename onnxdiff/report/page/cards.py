@@ -35,24 +35,21 @@ def cards(report: Report, findings: Sequence[Finding]) -> list[Card]:
 
 
 def location(place: Place) -> str:
-    return f"{shown_path(place.file)}:{place.line}" if place.file else ""
+    """A library's file goes by its package, wherever that is installed."""
+    return f"{shown_path(place.file).rpartition('site-packages/')[2]}:{place.line}" if place.file else ""
 
 
 def _card(report: Report, finding: Finding, repeats: Sequence[Finding]) -> Card:
     places = {side: place for side, place in [("a", finding.a), ("b", finding.b)] if place}
     sources = (report.details or {}).get("sources", {})
-    lines = {
-        side: list(enumerate(source["lines"], source["first"]))
-        for side, place in places.items()
-        if (source := sources.get(source_key(side, place)))
-    }
+    lines = {side: sources.get(source_key(side, place), ()) for side, place in places.items()}
     title = place_name(main_place(finding))
     return Card(finding, title, places, lines, _arguments(report, finding, places), repeats)
 
 
 def _arguments(report: Report, finding: Finding, places: Mapping[str, Place]) -> list[Argument]:
     details = report.details or {}
-    if finding.region is None or finding.region >= len(details.get("regions", ())):
+    if finding.region is None or "regions" not in details:
         return []
     region, extra = report.regions[finding.region], details["regions"][finding.region]
     # Calls of one operation on one line share their place.

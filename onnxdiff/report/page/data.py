@@ -18,11 +18,14 @@ def script_data(report: Report) -> dict[str, Any]:
     """Regions point into `places`, since a loop repeats its places on every pass."""
     places: dict[Place, int] = {}
     remarks: dict[int, list[dict[str, Any]]] = {}
+    phases: dict[int, str] = {}
     for name, items in [("finding", report.findings), ("note", report.notes)]:
         for number, group in enumerate(grouped(items), 1):
             for item in group:
                 if item.region is not None:
-                    remarks.setdefault(item.region, []).append({"name": name, "number": number, "phase": item.phase})
+                    remarks.setdefault(item.region, []).append({"name": name, "number": number})
+                    if item.cause == report.regions[item.region].result:
+                        phases.setdefault(item.region, item.phase)
     regions = [
         {
             **{side: [places.setdefault(place, len(places)) for place in getattr(region, side)] for side in "ab"},
@@ -31,13 +34,13 @@ def script_data(report: Report) -> dict[str, Any]:
             "excess": short_number(region.excess),
             "drift": short_number(region.drift),
             "reason": region.reason,
+            "phase": phases.get(index, "forward"),
             "remarks": remarks.get(index, []),
         }
         for index, region in enumerate(report.regions)
     ]
     details = report.details or {}
-    # A series joins the regions of all its steps, and has the details of the first at most.
-    if len(details.get("regions", ())) > len(regions):
+    if len(details.get("regions", regions)) != len(regions):
         raise ValueError("the details are not those of these regions")
     return {
         "sides": {name: side.environment.get("framework", "") for name, side in report.sides.items()},

@@ -34,7 +34,15 @@ const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count =
 const power = (exponent) => (exponent === 0 ? "1" : `1e${exponent}`);
 const operation = (place) => place.op.split(".").pop();
 const resultName = (region) => (region.state === "agrees" ? "agrees" : region.result);
-const isTroubled = (region) => region.state === "fault" || region.state === "doubt";
+const total = (numbers) => numbers.reduce((sum, number) => sum + number, 0);
+const isTroubled = (state) => state === "fault" || state === "doubt";
+
+/** Where the keys `n` and `p` lead from a position. They stay there when nothing is left. */
+function troubledNeighbours(states, current) {
+  const next = states.findIndex((state, index) => index > current && isTroubled(state));
+  const previous = states.findLastIndex((state, index) => index < current && isTroubled(state));
+  return { n: next < 0 ? current : next, p: previous < 0 ? current : previous };
+}
 
 const regions = report.regions.map((region, index) => ({
   ...region,
@@ -56,10 +64,7 @@ function regionName(region) {
 }
 
 /** A fault of the gradient or the running statistics leaves the forward pass agreeing, and the other way round. */
-function stateIn(phase, region) {
-  const phases = region.remarks.filter(({ name }) => name === "finding").map((remark) => remark.phase);
-  return region.state === "fault" && phases.length && !phases.includes(phase) ? "agrees" : region.state;
-}
+const stateIn = (phase, region) => (region.state === "fault" && region.phase !== phase ? "agrees" : region.state);
 
 /** The one selected region. The plots, the graphs and the inspector all follow it. */
 const selection = {
@@ -71,4 +76,6 @@ const selection = {
   },
 };
 
+/** Drawing changes sizes, so it waits for the next frame: the browser reports an error otherwise. */
+const onResize = (element, draw) => new ResizeObserver(() => requestAnimationFrame(draw)).observe(element);
 const isPlainKey = (event) => !(event.ctrlKey || event.metaKey || event.altKey);

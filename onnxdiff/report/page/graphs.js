@@ -1,7 +1,8 @@
 // The two graphs side by side, one pair to a row. Only the rows in view exist, so a large model costs no more.
 
-const ROW = 34;
+const ROW = 36;
 const GUTTER = 40;
+const PAIRING = 136;
 
 function nodeBox(node, side) {
   if (node.children) {
@@ -43,7 +44,8 @@ function rowElement(node, row, isActive) {
 function edgePath([from, to], side, rows, width) {
   const [top, bottom] = [from, to].map((row) => (row + 0.5) * ROW);
   const outer = (x) => (side === "a" ? x : width - x);
-  if (to === from + 1) return `M${outer(GUTTER + (side === "a" ? 76 : 24))},${top}V${bottom}`;
+  const middle = outer(GUTTER + (width - 2 * GUTTER - PAIRING) / (2 * SIDES.length));
+  if (to === from + 1) return `M${middle},${top}V${bottom - 12}m-3,-4l3,4l3,-4`;
   const lane = outer(GUTTER - Math.min(GUTTER - 6, 4 + 6 * Math.log2(to - from)));
   const end = (row) => outer(GUTTER + (side === "a" ? 10 * Math.min(rows[row].depth, 6) : 0));
   const inwards = side === "a" ? 1 : -1;
@@ -74,7 +76,7 @@ class Graphs {
     document.getElementById("fold").addEventListener("click", () => this.setOpen(this.tree.modules, false));
     document.getElementById("unfold").addEventListener("click", () => this.setOpen(this.tree.modules, true));
     host.addEventListener("scroll", () => this.draw());
-    window.addEventListener("resize", () => this.draw());
+    onResize(host, () => (this.wasHidden ? this.scrollTo(this.active) : this.draw()));
     host.addEventListener("keydown", (event) => isPlainKey(event) && this.onKey(event));
     host.addEventListener("click", (event) => {
       const node = this.rows[event.target.closest(".row")?.dataset.row];
@@ -97,6 +99,7 @@ class Graphs {
     for (const node of modules) node.open = open;
     this.rows = visibleRows(this.tree.roots, this.wanted);
     this.edges = Object.fromEntries(SIDES.map((side) => [side, edgesByRow(this.rows, side)]));
+    this.host.classList.toggle("nothing", !this.rows.length);
     this.canvas.style.height = `${this.rows.length * ROW}px`;
     while (this.active?.parent && !this.rows.includes(this.active)) this.active = this.active.parent;
     this.draw();
@@ -125,6 +128,7 @@ class Graphs {
     this.active = node;
     const top = this.rows.indexOf(node) * ROW;
     const { scrollTop, clientHeight } = this.host;
+    this.wasHidden = !clientHeight;
     const [above, below] = [scrollTop - top, top + ROW - scrollTop - clientHeight];
     if (Math.max(above, below) > ROW) this.host.scrollTop = top - clientHeight / 2;
     else this.host.scrollTop += Math.max(below, 0) - Math.max(above, 0);
@@ -136,7 +140,7 @@ class Graphs {
     const node = this.rows[row];
     const page = Math.floor(this.host.clientHeight / ROW);
     const go = (target) => this.activate(this.rows[Math.min(this.rows.length - 1, Math.max(0, target))]);
-    const jump = (region) => region && selection.set(region.index);
+    const jump = () => selection.set(troubledNeighbours(regions.map(({ state }) => state), selection.index)[event.key]);
     const toggle = () => node && this.activate(node, { toggle: true });
     const action = {
       ArrowDown: () => go(row + 1),
@@ -149,8 +153,8 @@ class Graphs {
       ArrowLeft: () => (node?.children && node.open ? toggle() : node?.parent && this.activate(node.parent)),
       Enter: toggle,
       " ": toggle,
-      n: () => jump(regions.find((region) => region.index > selection.index && isTroubled(region))),
-      p: () => jump(regions.findLast((region) => region.index < selection.index && isTroubled(region))),
+      n: jump,
+      p: jump,
     }[event.key];
     if (!action || !this.rows.length) return;
     event.preventDefault();

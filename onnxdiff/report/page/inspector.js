@@ -1,12 +1,12 @@
 // All that is known of the selected region.
 
 const AUDITS = {
-  clean: ["agrees", "within its bound"],
-  runtime: ["agrees", "within its bound, but ONNX Runtime is off"],
+  clean: ["agrees", "agrees"],
+  runtime: ["agrees", "agrees, but ONNX Runtime is off"],
   opaque: ["doubt", "no reference, so it was replayed"],
   exporter: ["doubt", "its export is wrong, so it was replayed"],
   precision: ["fault", "reduced precision"],
-  kernel: ["fault", "outside its bound"],
+  kernel: ["fault", "differs"],
 };
 const MOST_CALLS = 40;
 
@@ -14,7 +14,7 @@ const auditOf = (call) => call.audit ?? "clean";
 const hasReference = (call) => AUDITS[auditOf(call)][0] !== "doubt";
 const largest = (numbers) => numbers.reduce((most, number) => (number === null ? most : Math.max(most, number)), null);
 const auditExcess = (calls) => largest(calls.filter(hasReference).map(({ excess }) => magnitude(excess)));
-const timesBound = (excess) => (excess ? ` ${shortNumber(excess)} × bound` : "");
+const timesBound = (excess) => (excess ? ` ${shortNumber(excess)}\u00a0×\u00a0bound` : "");
 
 /** A kernel's fault shows in an audit alone, so a region's own error is the largest of its three opinions. */
 const ownError = (region) =>
@@ -35,8 +35,12 @@ function auditOpinion(region, side) {
   return opinion(name, ...AUDITS[auditOf(worst)], auditExcess(calls), worst.detail);
 }
 
-function boundOpinion(name, excess) {
-  return excess > 1 ? opinion(name, "fault", "differ", excess) : opinion(name, "agrees", "agree", excess);
+/** A region can be outside its bound and no finding, as when the next one undoes the difference. */
+function boundOpinion(name, excess, state) {
+  if (excess <= 1) return opinion(name, "agrees", "agree", excess);
+  if (state === "doubt") return opinion(name, state, "not judged", excess);
+  if (state === "fault") return opinion(name, state, "differ", excess);
+  return opinion(name, "doubt", "differ", excess, "It is no finding: the difference does not carry on, or a note tells why.");
 }
 
 function opinions(region) {
@@ -45,14 +49,14 @@ function opinions(region) {
   const gradient = magnitude(report.details.gradients[region.index]?.[0]);
   const own =
     PAIRED && region.excess !== null
-      ? boundOpinion(name, region.excess)
+      ? boundOpinion(name, region.excess, state)
       : opinion(name, state, state === "agrees" ? "agrees" : region.result, region.excess);
   return html(
     "table",
     { class: "opinions" },
     region.details && SIDES.map((side) => auditOpinion(region, side)),
     own,
-    gradient !== null && boundOpinion("their gradients", gradient),
+    gradient !== null && boundOpinion("their gradients", gradient, stateIn("backward", region)),
     region.drift !== null &&
       html("tr", {}, html("th", {}, "recorded runs"), html("td", {}, `${shortNumber(region.drift)} apart, relative`)),
   );
@@ -81,13 +85,15 @@ function inspect(host, region) {
   const links = region.remarks.map(({ name, number }) =>
     html("button", { class: "link", "data-card": `${name}-${number}` }, `Read ${name} ${number}`),
   );
+  const remark = region.reason ?? (region.phase === "forward" ? null : region.phase);
   const content = [
     html("h3", {}, mark(region.state), regionName(region)),
-    html("p", {}, muted(`Region ${region.index}: ${resultName(region)}${region.reason ? `: ${region.reason}` : ""}. `), links),
-    html("h4", {}, region.details ? "Three opinions " : "Result ", PAIRED && muted("on equal input")),
+    html("p", {}, muted(`Region ${region.index}: ${resultName(region)}${remark ? ` (${remark})` : ""}. `), links),
+    html("h4", {}, region.details ? "Three opinions " : "Result ", region.details && muted("on equal input")),
     opinions(region),
     region.details?.error && errorProfile(region.details.error),
-    SIDES.map((side) => callList(region, side)),
+    SIDES.filter((side) => PAIRED || region[side].length).map((side) => callList(region, side)),
   ];
   host.replaceChildren(html("div", {}, content));
+  host.scrollTop = 0;
 }

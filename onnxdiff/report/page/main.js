@@ -25,7 +25,8 @@ function plotForward() {
 function plotGradients() {
   const [excess, drift] = [0, 1].map((column) => report.details.gradients.map((row) => magnitude(row[column])));
   // The gradient of a region whose forward pass differs is not looked at.
-  const states = regions.map((region) => (stateIn("backward", region) === region.state ? region.state : excess[region.index] === null ? "doubt" : "agrees"));
+  const skipped = (region) => region.state === "fault" && region.phase === "forward" && excess[region.index] === null;
+  const states = regions.map((region) => (skipped(region) ? "doubt" : stateIn("backward", region)));
   plotRegions(byId("gradients"), states, [
     { title: "Own error", hint: "on equal input and upstream gradient, over its bound", hasBound: true, values: excess },
     { title: "Accumulated difference", hint: "of the weights' gradients; it flows from right to left", values: drift },
@@ -49,18 +50,18 @@ function plotSteps() {
   });
 }
 
+function listSections() {
+  const buttons = [...document.querySelectorAll("section[id]")].map((section) => {
+    section.tabIndex = -1;
+    return html("button", { class: "link", "data-section": section.id }, section.querySelector("h2").textContent);
+  });
+  document.querySelector("nav").append(...buttons);
+}
+
 function explore() {
   const graphs = new Graphs(byId("tree"));
   selection.listeners.push((index) => graphs.reveal(index), (index) => inspect(byId("inspector"), regions[index]));
-  selection.set((regions.find(({ state }) => state === "fault") ?? regions.find(isTroubled) ?? regions[0]).index);
-  // Buttons stand in for links, which would leave the page inside a notebook's frame.
-  document.addEventListener("click", ({ target: { dataset } }) => {
-    if (dataset?.card) goTo(byId(dataset.card));
-    if (dataset?.region) {
-      selection.set(Number(dataset.region));
-      openExplorer();
-    }
-  });
+  selection.set((regions.find(({ state }) => state === "fault") ?? regions.find(({ state }) => isTroubled(state)) ?? regions[0]).index);
   document.addEventListener("keydown", (event) => {
     if (event.key !== "/" || event.target === byId("search") || !isPlainKey(event)) return;
     event.preventDefault();
@@ -68,7 +69,22 @@ function explore() {
   });
 }
 
+// Buttons stand in for links, which would leave the page inside a notebook's frame.
+document.addEventListener("click", ({ target: { dataset } }) => {
+  if (dataset?.section) goTo(byId(dataset.section));
+  if (dataset?.card) {
+    const card = byId(dataset.card);
+    card.open = true;
+    goTo(card, card.querySelector("summary"));
+  }
+  if (dataset?.region) {
+    selection.set(Number(dataset.region));
+    openExplorer();
+  }
+});
+
 document.body.classList.add("running");
+listSections();
 if (byId("forward")) plotForward();
 if (byId("gradients")) plotGradients();
 if (byId("steps")) plotSteps();

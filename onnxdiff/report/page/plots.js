@@ -1,6 +1,6 @@
 // Panels with a logarithmic scale, stacked over one axis of regions or steps.
 
-const PLOT = { left: 52, right: 12, title: 26, height: 112, shelf: 16, gap: 12, axis: 16 };
+const PLOT = { left: 52, right: 12, title: 26, height: 112, shelf: 16, gap: 18, axis: 16 };
 
 const SYMBOLS = {
   agrees: (x, y, r) => `M${x - r},${y}a${r},${r} 0 1 0 ${2 * r},0a${r},${r} 0 1 0 ${-2 * r},0`,
@@ -86,8 +86,8 @@ function plot(host, { panels: offered, states, name, firstNumber = 0, onPick, on
     return () => {};
   }
   const last = states.length - 1;
-  const label = panels.map(({ title }) => title).join(", ");
-  const area = html("div", { class: "plot", tabindex: 0, role: "slider", "aria-label": label, "aria-valuemax": last });
+  const label = `${host.closest("section").querySelector("h2").textContent}: ${panels.map(({ title }) => title).join(", ")}`;
+  const area = html("div", { class: "plot", tabindex: 0, role: "slider", "aria-label": label, "aria-valuemin": 0, "aria-valuemax": last });
   const readout = html("output", { "aria-live": "off" });
   const cursor = svg("line", { class: "cursor", y1: PLOT.title - 4 });
   host.append(area, html("div", { class: "caption" }, readout, legend(states)));
@@ -99,7 +99,7 @@ function plot(host, { panels: offered, states, name, firstNumber = 0, onPick, on
     [name(index), ...panels.map(({ title, values }) => `${title.toLowerCase()}: ${shortNumber(values[index])}`)].join(" · ");
 
   function point(index) {
-    filled(cursor, { x1: x(index), x2: x(index) }, []);
+    if (width) filled(cursor, { x1: x(index), x2: x(index) }, []);
     readout.textContent = describe(index);
   }
 
@@ -109,7 +109,8 @@ function plot(host, { panels: offered, states, name, firstNumber = 0, onPick, on
   }
 
   function draw() {
-    if (width === area.clientWidth) return;
+    // A notebook draws its frames while they are hidden, with no width.
+    if (width === area.clientWidth || area.clientWidth < 2 * PLOT.left) return;
     width = area.clientWidth;
     let top = 0;
     const parts = panels.map((panel) => {
@@ -117,6 +118,7 @@ function plot(host, { panels: offered, states, name, firstNumber = 0, onPick, on
       top = drawn.bottom;
       return drawn.parts;
     });
+    top -= 4;
     const least = Math.max(1, 64 / slot());
     const unit = 10 ** Math.floor(Math.log10(least));
     const stride = [1, 2, 5, 10].map((factor) => factor * unit).find((step) => step >= least);
@@ -145,13 +147,19 @@ function plot(host, { panels: offered, states, name, firstNumber = 0, onPick, on
     onOpen?.();
   });
   area.addEventListener("keydown", (event) => {
-    const target = { ArrowLeft: current - 1, ArrowRight: current + 1, Home: 0, End: last }[event.key];
+    const target = {
+      ArrowLeft: current - 1,
+      ArrowRight: current + 1,
+      Home: 0,
+      End: last,
+      ...troubledNeighbours(states, current),
+    }[event.key];
     if (event.key === "Enter") onOpen?.();
     if (target === undefined || !isPlainKey(event)) return;
     event.preventDefault();
     pick(Math.min(last, Math.max(0, target)));
   });
   draw();
-  window.addEventListener("resize", draw);
+  onResize(area, draw);
   return moveTo;
 }

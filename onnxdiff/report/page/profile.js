@@ -3,7 +3,6 @@
 const LEVELS = "abcdefghijklmnopqrstuvwxyz";
 const isOutside = (code) => code === "!" || code !== code.toLowerCase();
 const levelOf = (code) => (code === "!" ? LEVELS.length - 1 : LEVELS.indexOf(code.toLowerCase()));
-const total = (numbers) => numbers.reduce((sum, number) => sum + number, 0);
 
 /** Hatching sets apart what is outside its bound, without the help of colour. */
 function hatched(box, opacity = 1) {
@@ -55,7 +54,7 @@ function histogram({ counts, top }) {
 
 function errorMap({ axes, rows: text }, shape) {
   const rows = text.split(" ");
-  const [width, height] = [rows[0].length, rows.length].map((cells) => Math.min(24, 164 / cells));
+  const [width, height] = [rows[0].length, rows.length].map((cells) => Math.min(24, 144 / cells));
   const cells = rows.map((row, y) =>
     [...row].map((code, x) => {
       if (code === ".") return null;
@@ -77,20 +76,22 @@ function errorProfile(error) {
   const [seen, size] = [total(Object.values(counts)), shape.reduce((product, length) => product * length, 1)];
   const [equal, nonfinite] = [counts["."] ?? 0, counts["!"] ?? 0];
   const outside = total(Object.keys(counts).filter(isOutside).map((code) => counts[code]));
+  const share = (count) => (count === seen ? "all" : count ? count.toLocaleString("en") : "none");
   const facts = [
-    `${equal === seen ? "all" : equal.toLocaleString("en")} equal`,
-    bounded && `${outside.toLocaleString("en")} outside their bound (hatched)`,
+    `${share(equal)} equal`,
+    bounded && `${share(outside)} outside the bound${outside ? " (hatched)" : ""}`,
     nonfinite && `${nonfinite.toLocaleString("en")} NaN or Inf against a number`,
   ];
   const scope = `${seen < size ? "A sample of " : ""}${counted(seen, "element")}`;
+  const inherited = !bounded && equal < seen ? " This includes what came in from earlier regions." : "";
   return [
-    html("h4", {}, bounded ? "Error on equal input " : "Difference of the recorded runs ", muted("over the values' size")),
-    html("p", { class: "muted" }, `${scope}: ${facts.filter(Boolean).join(", ")}.`),
-    !bounded && equal < seen && html("p", { class: "muted" }, "It includes what came in from earlier regions."),
+    html("h4", {}, bounded ? "Error on equal input " : "Gap between the runs' values ", muted("relative")),
+    html("p", { class: "muted" }, `${scope}: ${facts.filter(Boolean).join(", ")}.${inherited}`),
     equal + nonfinite < seen ? histogram(error) : null,
     error.maps.length && [
-      html("h4", {}, "Where it lies ", muted("each cell shows its worst element")),
+      html("h4", {}, "Where it lies ", muted("by each cell's worst element")),
       html("div", { class: "maps" }, error.maps.map((map) => errorMap(map, shape))),
+      html("p", { class: "muted" }, "A stronger shade is a larger error."),
     ],
   ];
 }
