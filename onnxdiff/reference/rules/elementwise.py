@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import reduce
 
 import numpy as np
-from scipy import special
+import scipy
 
 from onnxdiff.reference import allowances, formats
 from onnxdiff.reference.arithmetic import Arithmetic, Function, monotone, scaled
@@ -115,8 +115,8 @@ def _gated(step: Step, gate: Function) -> Bounded:
 
 def _gelu(step: Step) -> Bounded:
     if step.attributes.get("approximate") == "tanh":
-        return _gated(step, lambda v: special.expit(np.sqrt(8 / np.pi) * (v + 0.044715 * v * v * v)))
-    return _gated(step, special.ndtr)
+        return _gated(step, lambda v: scipy.special.expit(np.sqrt(8 / np.pi) * (v + 0.044715 * v * v * v)))
+    return _gated(step, scipy.special.ndtr)
 
 
 def _clip(step: Step) -> Bounded:
@@ -157,7 +157,8 @@ RULES: dict[str, Rule] = {
     "Sqrt": _library(np.sqrt, domain=(0, np.inf)),
     "Exp": _exponential,
     "Log": _library(np.log, domain=(0, np.inf)),
-    "Erf": _library(special.erf, inner=1),
+    # SciPy loads a subpackage at its first use, which takes half a second.
+    "Erf": _library(lambda x: scipy.special.erf(x), inner=1),
     "Sin": _wave(np.sin),
     "Cos": _wave(np.cos),
     "Tan": _wave(np.tan),
@@ -170,7 +171,7 @@ RULES: dict[str, Rule] = {
     "Asinh": _library(np.arcsinh),
     "Acosh": _library(np.arccosh, domain=(1, np.inf)),
     "Atanh": _library(np.arctanh, domain=(-1, 1)),
-    "Sigmoid": _library(special.expit, inner=1),
+    "Sigmoid": _library(lambda x: scipy.special.expit(x), inner=1),
     "Softplus": _library(_softplus, inner=1),
     "Softsign": _library(lambda v: v / (1 + np.abs(v))),
     "LeakyRelu": lambda step: _leaky(step.arithmetic, step.x, step.number("alpha", 0.01)),

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+import scipy
 
 from onnxdiff.reference import allowances
 from onnxdiff.reference.arithmetic import Arithmetic
@@ -18,7 +18,7 @@ from onnxdiff.reference.rules.step import NoRule, Rule, Step
 
 _DEFAULT_ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "Sigmoid": special.expit,
+    "Sigmoid": lambda x: scipy.special.expit(x),
     "Tanh": np.tanh,
     "Relu": lambda x: np.maximum(x, 0.0),
 }
