@@ -1,4 +1,4 @@
-"""One side of an experiment as the body of a function of `data`."""
+"""One side of an experiment as the body of a function that reads `data`."""
 
 import re
 from collections.abc import Hashable, Mapping
@@ -9,43 +9,44 @@ from onnxdiff.report.escaping import printable
 from onnxdiff.reproducers import custom, dialects
 from onnxdiff.reproducers.experiment import Backward, Leaf, Step, Track
 from onnxdiff.reproducers.literals import identifier, invocation, literal
+from onnxdiff.reproducers.script import storable
 from onnxdiff.reproducers.spelling import bound, expression, keywords
 
-_TAKEN = frozenset({"data", "np", "paddle", "torch", "abs", "float", "y", "layer"})
+_TAKEN = frozenset({"data", "np", "paddle", "torch", "abs", "float", "self"})
 
 
-def storable(array: np.ndarray) -> np.ndarray:
-    """An .npz file knows no bfloat16 or float8, and float32 holds all their values."""
-    return np.asarray(array, np.float32 if array.dtype.isbuiltin == 2 else None, order="C")
-
-
-def body(track: Track, arrays: Mapping[str, np.ndarray]) -> str:
-    return "\n".join(_Body(track, arrays).lines())
-
-
-class _Body:
+class Body:
     def __init__(self, track: Track, arrays: Mapping[str, np.ndarray]) -> None:
         self._track, self._arrays, self._capture = track, arrays, track.side.capture
         self._dialect = dialects.DIALECTS[track.framework]
         self._names: dict[Hashable, str] = {}
         self._taken = set(_TAKEN)
-        self._lines: list[str] = []
         self._gradient_holders: dict[Hashable, str] = {}
-
-    def lines(self) -> list[str]:
-        track, dialect = self._track, self._dialect
-        device = self._capture.environment.get("device", "cpu")
-        if device != "cpu" or track.framework == "paddle":  # Paddle would take a GPU if it saw one.
-            self._lines.append(dialect.device.format(literal(device.replace("cuda", dialect.accelerator))))
-        sources = (custom.definition(track.framework, step.call) for step in track.steps if custom.is_custom(step.call))
-        self._lines += [f"{source}\n".replace("\n\n\n", "\n\n") for source in dict.fromkeys(sources)]
+        self.opening = self._opening()
+        self.loads: dict[str, str] = {}
+        """The statements that make each tensor of its array, by its variable."""
+        self.calls: list[str] = []
         for step in track.steps:
             self._step(step)
-        result = self._operand(track.output)
+        self.result = self._operand(track.output)
+
+    def text(self) -> str:
+        track = self._track
         if track.backward:
-            return [*self._lines, *self._backward(track.backward, result)]
-        value = self._capture.values.get(str(track.output))
-        return [*self._lines, f"return {self._array(result, value.dtype if value else self._leaf(track.output).dtype)}"]
+            ending = self._backward(track.backward, self.result)
+        else:
+            value = self._capture.values.get(str(track.output))
+            ending = [f"return {self._array(self.result, value.dtype if value else self._leaf(track.output).dtype)}"]
+        return "\n".join([*self.opening, *self.loads.values(), *self.calls, *ending])
+
+    def _opening(self) -> list[str]:
+        track, dialect = self._track, self._dialect
+        sources = (custom.definition(track.framework, step.call) for step in track.steps if custom.is_custom(step.call))
+        lines = [f"{source}\n".replace("\n\n\n", "\n\n") for source in dict.fromkeys(sources)]
+        device = self._capture.environment.get("device", "cpu")
+        if device != "cpu" or track.framework == "paddle":  # Paddle would take a GPU if it saw one.
+            lines.append(dialect.device.format(literal(device.replace("cuda", dialect.accelerator))))
+        return lines
 
     def _leaf(self, key: Hashable) -> Leaf:
         return self._track.leaves[key]
@@ -58,15 +59,12 @@ class _Body:
         self._taken.add(name)
         return name
 
-    def _numbered(self, stem: str) -> str:
-        return self._fresh(f"{stem}{sum(bool(re.fullmatch(stem + r'[0-9]+', name)) for name in self._taken) + 1}")
-
     def _tensor(self, leaf: Leaf) -> str:
         array, dialect = self._arrays[leaf.array], self._dialect
         source = f'data["{leaf.array}"]'
         if leaf.arrangement:
             source += f"{leaf.arrangement.source(array.shape)}.copy()"
-        source = dialect.tensor.format(source)
+        source = dialect.tensor.format(f"~{source}" if leaf.inverted else source)
         if storable(array).dtype.name == leaf.dtype:
             return source
         return dialect.cast.format(source, dialect.dtype.format(identifier(leaf.dtype)))
@@ -79,13 +77,15 @@ class _Body:
     def _operand(self, key: Hashable) -> str:
         if key not in self._names:
             leaf = self._leaf(key)
-            name = self._names[key] = self._gradient_holders[key] = self._fresh(re.sub("^[ab]_", "", leaf.array))
-            self._lines.append(f"{name} = {self._tensor(leaf)}{_origin(leaf)}")
+            name = self._names[key] = self._gradient_holders[key] = self._fresh(
+                re.sub("^(a|b|mended)_", "", leaf.array)
+            )
+            self.loads[name] = f"{name} = {self._tensor(leaf)}{_origin(leaf)}"
             if leaf.takes_gradient:
-                self._lines.append(self._dialect.gradient_flag[True].format(name))
+                self.loads[name] += f"\n{self._dialect.gradient_flag[True].format(name)}"
                 if any(step.operands[:1] == (key,) and _writes(step) for step in self._track.steps):
                     self._names[key] = self._fresh(f"{name}_copy")
-                    self._lines.append(f"{self._names[key]} = {name}.clone()  # A leaf cannot be written in place.")
+                    self.calls.append(f"{self._names[key]} = {name}.clone()  # A leaf cannot be written in place.")
         return self._names[key]
 
     def _step(self, step: Step) -> None:
@@ -98,13 +98,13 @@ class _Body:
         self._names.update(written)
         returned = [name for name in call.outputs if name not in written]
         read = {self._track.output, *(key for each in self._track.steps for key in each.operands)}
-        targets = [self._numbered("y") if name in read else "_" for name in returned]
+        targets = [self._fresh("y") if name in read else "_" for name in returned]
         self._names.update(zip(returned, targets, strict=True))
         pattern = dialects.NESTED_RESULTS.get(call.place.op, ", ".join(["{}"] * len(targets)))
-        self._lines.append(f"{pattern.format(*targets)} = {source}" if set(targets) - {"_"} else source)
+        self.calls.append(f"{pattern.format(*targets)} = {source}" if set(targets) - {"_"} else source)
         if step.cuts_gradient and call.place.op.rpartition(".")[2] not in dialects.DETACHING:
             cut = [name for name in targets if name != "_"]
-            self._lines += [f"{name} = {name}.detach()  # The model makes this call without gradients." for name in cut]
+            self.calls += [f"{name} = {name}.detach()  # The model makes this call without gradients." for name in cut]
 
     def _written(self, step: Step) -> dict[str, str]:
         """The outputs that are no results but new states of operands."""
@@ -130,9 +130,9 @@ class _Body:
         for name, (layers, roles) in dialects.PADDLE_OPTIONAL_TENSORS.items():
             if layers.fullmatch(kind) and roles.isdisjoint(held):
                 built[name] = False
-        layer = self._numbered("layer")
-        self._lines.append(f"{layer} = {invocation(call.place.op, keywords(built))}")
-        self._lines += [] if training else [f"{layer}.eval()"]
+        layer = self._fresh("layer")
+        self.calls.append(f"{layer} = {invocation(call.place.op, keywords(built))}")
+        self.calls += [] if training else [f"{layer}.eval()"]
         for role, key in held.items():
             self._hold(f"{layer}.{identifier(role)}", key, plain=kind.endswith("Loss"))
         named = bound(forward, list(passed), list(passed.values()))
@@ -142,13 +142,13 @@ class _Body:
         """A constructor makes float32 parameters. Any other tensor takes the parameter's place."""
         if plain or key in self._names or self._leaf(key).dtype != "float32":
             operand = self._operand(key)
-            self._lines += [*([] if plain else [f"del {attribute}"]), f"{attribute} = {operand}"]
+            self.calls += [*([] if plain else [f"del {attribute}"]), f"{attribute} = {operand}"]
             return
         leaf = self._leaf(key)
         self._names[key] = self._gradient_holders[key] = attribute
-        self._lines.append(f"{attribute}.set_value({self._tensor(leaf)}){_origin(leaf)}")
+        self.calls.append(f"{attribute}.set_value({self._tensor(leaf)}){_origin(leaf)}")
         if self._track.backward and not leaf.takes_gradient:
-            self._lines.append(self._dialect.gradient_flag[False].format(attribute))
+            self.calls.append(self._dialect.gradient_flag[False].format(attribute))
 
     def _backward(self, backward: Backward, result: str) -> list[str]:
         holder, dtype = self._gradient_holders[backward.leaf], self._leaf(backward.leaf).dtype

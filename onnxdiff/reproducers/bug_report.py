@@ -5,16 +5,18 @@ import re
 from collections.abc import Mapping
 
 import numpy as np
+import onnx
 
 from onnxdiff.report.escaping import printable
 from onnxdiff.report.model import Finding
-from onnxdiff.reproducers.body import body
+from onnxdiff.reproducers.body import Body
 from onnxdiff.reproducers.dialects import DIALECTS
 from onnxdiff.reproducers.experiment import Experiment, Track
 from onnxdiff.reproducers.measuring import Measurement
-from onnxdiff.reproducers.script import DATA, SCRIPT, side_name
+from onnxdiff.reproducers.script import DATA, SCRIPT, function
 
 BUG_REPORT = "bug_report.md"
+_MOST_ROWS = 8
 
 
 def bug_report(finding: Finding, experiment: Experiment, measurement: Measurement) -> str | None:
@@ -23,44 +25,53 @@ def bug_report(finding: Finding, experiment: Experiment, measurement: Measuremen
     track, place = getattr(experiment, own), getattr(finding, own)
     if finding.cause not in ("kernel", "exporter") or not isinstance(track, Track) or place is None:
         return None
-    dialect = DIALECTS[track.framework]
     if finding.cause == "exporter":
-        title, (actual, expected) = (
-            f"The {dialect.exporter} export of `{place.op}` computes something else",
-            (other, own),
-        )
+        title = f"The {DIALECTS[track.framework].exporter} export of `{place.op}` computes something else"
+        actual, expected = other, own
     else:
-        what = "gradient" if track.backward else "result"
-        title, (actual, expected) = f"`{place.op}` gives a wrong {what}", (own, other)
+        title = f"`{place.op}` gives a wrong {'gradient' if track.backward else 'result'}"
+        actual, expected = own, other
+    sources = [printable(getattr(experiment, side).name) for side in (expected, actual)]
     parts = [
         f"# {printable(title)}",
-        "## What happens",
-        _fenced(printable(finding.message)),
-        _extent(measurement, actual, expected),
         "## How to reproduce it",
         f"Put the attached `{SCRIPT}` and `{DATA}` into one folder and run `python {SCRIPT}`. The calls in question:",
-        _fenced(body(track, experiment.arrays), "python"),
+        _fenced(function("run()", Body(track, experiment.arrays).text()), "python"),
+        _fenced("\n".join(_described(leaf.array, experiment.arrays[leaf.array]) for leaf in track.leaves.values())),
+        "## Expected and actual values",
+        "Expected: {}. Actual: {}.".format(*sources),
+        _values(measurement, getattr(measurement, expected), getattr(measurement, actual)),
     ]
-    for heading, side in (("Expected", expected), ("Actual", actual)):
-        values = np.array2string(getattr(measurement, side), threshold=200)
-        parts += [f"## {heading}", _fenced(f"{printable(side_name(getattr(experiment, side)))}:\n{values}")]
+    if finding.cause == "exporter" and (fragment := track.steps[-1].call.fragment):
+        parts += ["## The exported nodes", _fenced("\n".join(map(_node, fragment.model.graph.node)))]
     environments = [each.side.capture.environment for each in experiment.tracks]
     machine = {"Python": platform.python_version(), "NumPy": np.__version__, "platform": platform.platform()}
+    machine |= {"onnx": onnx.__version__} if finding.cause == "exporter" else {}
     parts += ["## Versions", _fenced("\n\n".join(map(_settings, [*environments, machine])))]
     return "\n\n".join(parts) + "\n"
 
 
-def _extent(measurement: Measurement, actual: str, expected: str) -> str:
-    got, wanted = getattr(measurement, actual), getattr(measurement, expected)
+def _described(name: str, array: np.ndarray) -> str:
+    extent = f", from {array.min()!s} to {array.max()!s}" if array.size else ""
+    return f"{name}: {array.dtype} of shape {list(array.shape)}{extent}"
+
+
+def _node(node: onnx.NodeProto) -> str:
+    plain = [each for each in node.attribute if each.type not in (each.TENSOR, each.GRAPH)]
+    return printable(f"{node.op_type}({', '.join(f'{x.name}={onnx.helper.get_attribute_value(x)}' for x in plain)})")
+
+
+def _values(measurement: Measurement, expected: np.ndarray, actual: np.ndarray) -> str:
     if not measurement.comparable:
-        return f"The result has the shape {list(got.shape)}, where {list(wanted.shape)} is expected."
+        return f"The result has the shape {list(actual.shape)}, where {list(expected.shape)} is expected."
     gaps = measurement.gaps
-    wrong = gaps > measurement.tolerance
-    worst = np.unravel_index(np.where(wrong, gaps, -1).argmax(), gaps.shape)
-    return (
-        f"{wrong.sum()} of {gaps.size} elements are wrong. Element {list(map(int, worst))} is {got[worst].item():.9g}, "
-        f"where {wanted[worst].item():.9g} is expected. Rounding explains at most {measurement.tolerance[worst]:.2g}."
-    )
+    wrong = np.argwhere(gaps > measurement.tolerance).tolist()
+    lines = [f"{len(wrong)} of {gaps.size} elements are wrong. The worst:", ""]
+    lines += ["| Element | Expected | Actual | Rounding explains at most |", "|---|---|---|---|"]
+    for at in sorted(map(tuple, wrong), key=lambda at: -gaps[at])[:_MOST_ROWS]:
+        numbers = f"{expected[at].item():.9g} | {actual[at].item():.9g} | {measurement.tolerance[at]:.2g}"
+        lines.append(f"| {list(at)} | {numbers} |")
+    return "\n".join(lines)
 
 
 def _settings(environment: Mapping[str, str]) -> str:

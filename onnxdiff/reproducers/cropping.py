@@ -25,6 +25,13 @@ class Crop:
         window = slice(self.start, self.start + self.length)
         return array[tuple(window if axis in axes else slice(None) for axis in range(array.ndim))] if axes else array
 
+    def window(self, result: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        """The part of an earlier result that lies where the crop does, also behind a stride."""
+        starts = [
+            0 if old == new else self.start * old // self.size for old, new in zip(result.shape, shape, strict=True)
+        ]
+        return result[tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))]
+
 
 def cropped(experiment: Experiment, crop: Crop) -> Experiment:
     """Raises `NotEvaluable` where a reshape cannot follow. A stored result is left as it is."""
@@ -32,20 +39,33 @@ def cropped(experiment: Experiment, crop: Crop) -> Experiment:
     for name, array in experiment.arrays.items():
         fitting = [axis for axis, size in enumerate(array.shape) if size == crop.size]
         arrays[name] = crop.cut(array, [axis for axis in fitting if crop.axes is None or (name, axis) in crop.axes])
-    a, b = (side if isinstance(side, Stored) else _adapted(side, arrays, crop) for side in (experiment.a, experiment.b))
+    a, b = (
+        x if isinstance(x, Stored) else _adapted(x, experiment.arrays, arrays, crop)
+        for x in (experiment.a, experiment.b)
+    )
     return replace(experiment, arrays=arrays, a=a, b=b, mended=experiment.mended and cropped(experiment.mended, crop))
 
 
-def _adapted(track: Track, arrays: Arrays, crop: Crop) -> Track:
+def _adapted(track: Track, old: Arrays, new: Arrays, crop: Crop) -> Track:
+    """Runs the track on the old and the new arrays as far as its last reshape, to see what reaches each."""
     steps = [_with_features(step, crop) if crop.axes is None else step for step in track.steps]
     last = max((index for index, step in enumerate(steps) if _shape_argument(step)), default=-1)
-    values: dict[Hashable, np.ndarray] = {key: leaf_value(leaf, arrays) for key, leaf in track.leaves.items()}
-    for index, step in enumerate(steps[: last + 1]):
-        operands = [values[key] for key in step.operands]
-        steps[index] = step = _with_shape(track, step, operands)
+    if last < 0:
+        return replace(track, steps=tuple(steps))
+    before, after = ({key: leaf_value(leaf, arrays) for key, leaf in track.leaves.items()} for arrays in (old, new))
+    for index, was in enumerate(track.steps[: last + 1]):
+        _run(track, was, before)
+        if name := _shape_argument(was):
+            key = was.operands[0]
+            shape = rescaled(before[key].shape, after[key].shape, before[was.call.outputs[0]].shape)
+            steps[index] = _with_shape(steps[index], name, shape)
         if index < last:
-            values.update(zip(step.call.outputs, replayed(track, step, operands), strict=True))
+            _run(track, steps[index], after)
     return replace(track, steps=tuple(steps))
+
+
+def _run(track: Track, step: Step, values: dict[Hashable, np.ndarray]) -> None:
+    values.update(zip(step.call.outputs, replayed(track, step, [values[key] for key in step.operands]), strict=True))
 
 
 def _with_features(step: Step, crop: Crop) -> Step:
@@ -65,11 +85,8 @@ def _shape_argument(step: Step) -> str | None:
     return next((name for name in SHAPE_ARGUMENTS if isinstance(step.call.arguments.get(name), list)), None)
 
 
-def _with_shape(track: Track, step: Step, operands: list[np.ndarray]) -> Step:
-    if (name := _shape_argument(step)) is None:
-        return step
-    values, written = track.side.capture.values, step.call.arguments[name]
-    shape = rescaled(values[step.call.inputs[0]].shape, operands[0].shape, values[step.call.outputs[0]].shape)
+def _with_shape(step: Step, name: str, shape: tuple[int, ...]) -> Step:
+    written = {**step.call.arguments, **step.overrides}[name]
     if len(written) != len(shape) or not all(isinstance(size, int) for size in written):
         raise NotEvaluable("the shape of a reshape is itself computed")
     sizes = [new if old > 0 else old for old, new in zip(written, shape, strict=True)]

@@ -20,6 +20,11 @@ class Dialect:
     accelerator: str
     """What the framework calls `cuda` in a device's name."""
     exporter: str
+    seed: str
+    parameter: str
+    """Statements that make `weight` of an array."""
+    parameters: str
+    set_rate: str
 
 
 DIALECTS = {
@@ -34,6 +39,10 @@ DIALECTS = {
         device="paddle.set_device({})",
         accelerator="gpu",
         exporter="paddle2onnx",
+        seed="paddle.seed(0)",
+        parameter="weight = paddle.create_parameter({0}.shape, {dtype})\nweight.set_value({0})",
+        parameters="parameters=[weight]",
+        set_rate="optimizer.set_lr(rate)",
     ),
     "torch": Dialect(
         title="torch",
@@ -46,6 +55,10 @@ DIALECTS = {
         device="torch.set_default_device({})",
         accelerator="cuda",
         exporter="torch.onnx",
+        seed="torch.manual_seed(0)",
+        parameter="weight = torch.nn.Parameter(torch.tensor({0}))",
+        parameters="[weight]",
+        set_rate='optimizer.param_groups[0]["lr"] = rate',
     ),
 }
 
@@ -62,6 +75,15 @@ BINARY_OPERATORS = {
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
 UNARY_OPERATORS = {"neg": "-{}", "pos": "+{}", "invert": "~{}", "abs": "abs({})"}
+TORCH_OPERATOR_METHODS = {
+    "add": {"alpha": 1},
+    "sub": {"alpha": 1},
+    "mul": {},
+    "div": {"rounding_mode": None},
+    "matmul": {},
+}
+"""torch records `x + y` as a method. These are the arguments with which the method is just the operator."""
+LEADING_ARGUMENTS = frozenset({"kernel_size", "normalized_shape", "num_groups", "output_size", "start_dim"})
 BY_POSITION = {
     "einsum": ("equation", "*operands"),
     "meshgrid": ("*tensors", "*args"),
@@ -104,6 +126,7 @@ _TORCH_LAYERS = {
     "BCELoss": "nn.functional.binary_cross_entropy",
     "BCEWithLogitsLoss": "nn.functional.binary_cross_entropy_with_logits",
     "KLDivLoss": "nn.functional.kl_div",
+    "MultiheadAttention": "nn.functional.multi_head_attention_forward",
     "Flatten": "Tensor.flatten",
     "Unflatten": "Tensor.unflatten",
     "Sigmoid": "sigmoid",

@@ -10,6 +10,7 @@ from onnxdiff.capture.autograd import Differentiate
 from onnxdiff.capture.records import Arguments, Call
 from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reproducers.arrangement import Arrangement
+from onnxdiff.reproducers.dialects import DIALECTS
 
 
 class NoReproducer(Exception):
@@ -24,6 +25,7 @@ class Leaf:
     dtype: str
     arrangement: Arrangement | None = None
     takes_gradient: bool = False
+    inverted: bool = False
     origin: str = ""
     """A parameter's name in the model."""
 
@@ -62,6 +64,10 @@ class Track:
     def framework(self) -> str:
         return self.side.capture.environment["framework"]
 
+    @property
+    def name(self) -> str:
+        return DIALECTS[self.framework].title
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -80,7 +86,7 @@ class Experiment:
     b: Track | Stored
     arrangement: Arrangement | None = None
     mended: "Experiment | None" = None
-    """The same with the fault repaired, where a repair is known. Shrinking must keep it in agreement."""
+    """The same arrays with the fault repaired, where a repair is known. Shrinking must keep it in agreement."""
 
     @property
     def tracks(self) -> list[Track]:

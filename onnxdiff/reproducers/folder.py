@@ -13,7 +13,7 @@ _OWN_FILES = frozenset({SCRIPT, DATA, BUG_REPORT})
 
 
 @contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
+def scratch_in(folder: Path) -> Iterator[Path]:
     """A scratch folder on the same file system, so that a finished reproducer appears by one rename."""
     try:
         folder.mkdir(parents=True, exist_ok=True)

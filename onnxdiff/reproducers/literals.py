@@ -53,6 +53,13 @@ def comment(text: str) -> list[str]:
 
 
 def invocation(function: str, arguments: Sequence[str]) -> str:
-    """On one line if it fits, and else with a line for each argument."""
+    """On one line if it fits, and else with the arguments filling indented lines."""
     flat = f"{function}({', '.join(arguments)})"
-    return flat if len(flat) <= WIDTH - 8 else "\n".join([f"{function}(", *(f"    {x}," for x in arguments), ")"])
+    if len(flat) <= WIDTH - 16:
+        return flat
+    lines = ["   "]
+    for argument in arguments:
+        if lines[-1].strip() and len(lines[-1]) + len(argument) > WIDTH - 16:
+            lines.append("   ")
+        lines[-1] += f" {argument},"
+    return "\n".join([f"{function}(", *lines, ")"])

@@ -59,8 +59,9 @@ def measure(experiment: Experiment, *, bounded: bool) -> Measurement:
 
 
 def leaf_value(leaf: Leaf, arrays: Arrays) -> np.ndarray:
+    array = np.asarray(arrays[leaf.array])
     with np.errstate(all="ignore"):
-        return arranged(np.asarray(arrays[leaf.array]), leaf.arrangement).astype(leaf.dtype, copy=False)
+        return arranged(~array if leaf.inverted else array, leaf.arrangement).astype(leaf.dtype, copy=False)
 
 
 def replayed(track: Track, step: Step, operands: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:

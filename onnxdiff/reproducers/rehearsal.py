@@ -18,7 +18,7 @@ _MOST_STARTS = 4
 _LONGEST_ERROR = 200
 
 
-def failures(drafts: Mapping[Path, Measurement]) -> dict[Path, str]:
+def failures(drafts: Mapping[Path, Measurement | None]) -> dict[Path, str]:
     """The reason for each draft that cannot be offered. Their parent folder is used as scratch space."""
     failed: dict[Path, str] = {}
     waiting = list(drafts)
@@ -45,13 +45,11 @@ def run_scripts(scripts: list[Path]) -> None:
         )
 
 
-def _fault(folder: Path, expected: Measurement) -> str | None:
+def _fault(folder: Path, expected: Measurement | None) -> str | None:
     with np.load(folder.with_suffix(".npz")) as outcome:
         if "error" in outcome:
-            return f"its script fails with {str(outcome['error'])[:_LONGEST_ERROR].rstrip('.')}"
-        if outcome["status"] != 1:
-            return "its script does not show it" if outcome["status"] == 0 else "its script fails"
+            return str(outcome["error"])[:_LONGEST_ERROR]
         # A call that is spelt wrongly would exit with 1 too, and for ever.
-        if not all(within(outcome[side], getattr(expected, side), expected.tolerance) for side in "ab"):
-            return "its script does not compute what the model's calls do, which may depend on a setting around them"
+        if expected and not all(within(outcome[side], getattr(expected, side), expected.tolerance) for side in "ab"):
+            return "its script does not compute what the model does, which may depend on a setting around the calls"
     return None

@@ -1,21 +1,21 @@
 """A program that runs reproducers one after another, and leaves what each gave beside its folder."""
 
-import runpy
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 
 def rehearse(script: Path) -> None:
-    outcome = {}
+    variables: dict[str, Any] = {"__name__": "__main__", "__file__": str(script)}
+    outcome: dict[str, Any] = {"error": "its script does not show it"}
     try:
-        outcome["a"], outcome["b"], _ = runpy.run_path(str(script))["results"]()
-        runpy.run_path(str(script), run_name="__main__")
-    except SystemExit as ending:
-        outcome["status"] = ending.code
+        exec(compile(script.read_bytes(), script, "exec"), variables)
+    except SystemExit:
+        outcome = {"a": variables["a"], "b": variables["b"]}
     except Exception as error:
-        outcome["error"] = f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+        outcome["error"] = f"its script fails with {type(error).__name__}: {str(error).strip()}".splitlines()[0]
     draft = script.parent.with_suffix(".draft.npz")
     np.savez(draft, **outcome)
     draft.replace(script.parent.with_suffix(".npz"))

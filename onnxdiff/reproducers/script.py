@@ -1,20 +1,21 @@
-"""The text of `reproduce.py`, and the arrays that it reads."""
+"""The text of `reproduce.py`."""
 
+import re
 import textwrap
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
 from string import Template
 
 import numpy as np
 
 from onnxdiff.judge.definitions import location
 from onnxdiff.report.model import Finding
-from onnxdiff.reproducers.body import body, storable
-from onnxdiff.reproducers.dialects import DIALECTS
-from onnxdiff.reproducers.experiment import Experiment, Stored, Track
 from onnxdiff.reproducers.literals import comment, literal
 from onnxdiff.reproducers.measuring import Measurement
 
 SCRIPT, DATA = "reproduce.py", "data.npz"
 SIGNATURE = "# A reproducer written by onnxdiff."
+STORED_TOLERANCE = 'tolerance = data["tolerance"]  # The most that rounding can explain, for each element.'
 
 _TEMPLATE = Template("""\
 $signature
@@ -23,96 +24,78 @@ $signature
 $summary
 
 import sys
-import traceback
 from pathlib import Path
 
-try:
-    import numpy as np
+sys.excepthook = lambda *error: sys.__excepthook__(*error) or sys.exit(2)
+
+import numpy as np
 $imports
-except Exception:
-    traceback.print_exc()
-    sys.exit(2)
+
+data = dict(np.load(Path(__file__).with_name("$data")))
 
 
-def run_a(data):
-$a
+$functions
 
 
-def run_b(data):
-$b
+$evaluation
 
-
-def results():
-    with np.load(Path(__file__).with_name("$data")) as file:
-        data = dict(file)
-    # The tolerance is the most that rounding can explain, for each element.
-    return run_a(data), run_b(data)$arrangement, data["tolerance"]
-
-
-def main():
-    a, b, tolerance = results()
-    for name, result in (($name_a, a), ($name_b, b)):
-        print(f"{name}, shape {list(result.shape)}:", np.array2string(result, threshold=200), sep="\\n")
-    if a.shape != b.shape:
-        print("The shapes differ.")
-        return 1
-    with np.errstate(all="ignore"):
-        gap = np.nan_to_num(np.abs(a * 1.0 - b * 1.0), nan=np.inf, posinf=np.inf)
-        wrong = (a != b) & ((a == a) | (b == b)) & (gap > tolerance)
-    if not wrong.any():
-        print("The results agree to rounding.")
-        return 0
-    worst = np.unravel_index(np.where(wrong, gap, -1).argmax(), a.shape)
-    print(f"{wrong.sum()} of {a.size} elements differ. At {list(map(int, worst))}: {a[worst]!s} against {b[worst]!s}.")
-    return 1
-
-
-if __name__ == "__main__":
-    try:
-        status = main()
-    except Exception:
-        traceback.print_exc()
-        status = 2
-    sys.exit(status)
+np.set_printoptions(threshold=100, edgeitems=2)
+print($name_a, a.shape, f"\\n{a}")
+print($name_b, b.shape, f"\\n{b}")
+if a.shape != b.shape:
+    sys.exit("The shapes differ.")
+wrong = ~np.isclose(a, b, rtol=0, atol=tolerance, equal_nan=True)
+if wrong.any():
+    at = tuple(np.argwhere(wrong)[0].tolist())
+    sys.exit(f"{wrong.sum()} of {a.size} elements differ. The first, at {at}, is {a[at]!s} against {b[at]!s}.")
+print("The results agree.")
 """)
 
 
-def script(finding: Finding, experiment: Experiment, measurement: Measurement) -> str:
-    sides = {"a": experiment.a, "b": experiment.b}
-    arrangement = experiment.arrangement
-    return _TEMPLATE.substitute(
-        {side: textwrap.indent(_body(side, each, experiment), "    ") for side, each in sides.items()},
-        signature=SIGNATURE,
-        summary="\n".join(_summary(finding, experiment)),
-        imports="\n".join(sorted({f"    import {track.framework}" for track in experiment.tracks})),
-        data=DATA,
-        arrangement=arrangement.source(measurement.own_shape_b) if arrangement else "",
-        name_a=literal(f"a: {side_name(experiment.a)}"),
-        name_b=literal(f"b: {side_name(experiment.b)}"),
-    )
+@dataclass(frozen=True)
+class Draft:
+    """A reproducer that has not been run yet."""
+
+    names: tuple[str, str]
+    frameworks: Collection[str]
+    functions: tuple[str, ...]
+    arrays: Mapping[str, np.ndarray]
+    expected: Measurement | None
+    """What the live sides gave, which the script must give too. None for random draws."""
+    evaluation: str = f"a, b = run_a(), run_b()\n{STORED_TOLERANCE}"
+    """Statements that set `a`, `b` and `tolerance`."""
+    remark: str = ""
+    bug_report: str | None = None
+
+    def script(self, finding: Finding) -> str:
+        places = {"a": finding.a, "b": finding.b}
+        lines = [f"{finding.cause}: {finding.message}"]
+        lines += [f"{side}: {location(at)}  {at.module}".rstrip() for side, at in places.items() if at]
+        lines += [f"Fix: {finding.fix}" if finding.fix else "", self.remark]
+        return _TEMPLATE.substitute(
+            signature=SIGNATURE,
+            summary="\n".join(each for line in lines for each in comment(line)),
+            imports="\n".join(f"import {name}" for name in sorted(set(self.frameworks))),
+            data=DATA,
+            functions="\n\n\n".join(self.functions),
+            evaluation=self.evaluation,
+            name_a=literal(f"a: {self.names[0]}"),
+            name_b=literal(f"b: {self.names[1]}"),
+        )
+
+    def data(self) -> dict[str, np.ndarray]:
+        """The arrays that the script names."""
+        arrays = {**self.arrays}
+        if self.expected:
+            arrays["tolerance"] = np.nan_to_num(self.expected.tolerance)
+        used = re.findall(r'data\["(\w+)"\]', "\n".join([*self.functions, self.evaluation]))
+        return {name: storable(array) for name, array in arrays.items() if name in used}
 
 
-def script_data(experiment: Experiment, measurement: Measurement) -> dict[str, np.ndarray]:
-    sides = {"stored_a": experiment.a, "stored_b": experiment.b}
-    stored = {name: side.result.value for name, side in sides.items() if isinstance(side, Stored)}
-    arrays = {**experiment.arrays, **stored, "tolerance": measurement.tolerance}
-    return {name: storable(np.asarray(array)) for name, array in arrays.items()}
+def function(signature: str, body: str) -> str:
+    return f"def {signature}:\n{textwrap.indent(body, '    ')}"
 
 
-def side_name(side: Track | Stored) -> str:
-    return side.name if isinstance(side, Stored) else DIALECTS[side.framework].title
-
-
-def _body(name: str, side: Track | Stored, experiment: Experiment) -> str:
-    if isinstance(side, Track):
-        return body(side, experiment.arrays)
-    return "\n".join([*comment(side.name), f'return data["stored_{name}"]'])
-
-
-def _summary(finding: Finding, experiment: Experiment) -> list[str]:
-    places = {"a": finding.a, "b": finding.b}
-    lines = [f"{finding.cause}: {finding.message}", *(f"{side}: {location(at)}" for side, at in places.items() if at)]
-    lines += [f"Fix: {finding.fix}"] if finding.fix else []
-    if finding.phase != "forward":
-        lines.append("Both functions return a " + ("gradient." if experiment.tracks[0].backward else "buffer."))
-    return [each for line in lines for each in comment(line)]
+def storable(array: np.ndarray) -> np.ndarray:
+    """An .npz file knows no bfloat16 or float8, and float32 holds all their values."""
+    return np.asarray(array, np.float32 if array.dtype.isbuiltin == 2 else None, order="C")

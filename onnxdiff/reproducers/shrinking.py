@@ -1,16 +1,20 @@
 """Make an experiment smaller while its difference stays: batch, spatial and sequence axes first, then features.
 
-Bounds cost many replays, so a crop is tried without them, and kept if a good part of the largest difference is left
-and the known repair still removes it. The smallest result that then also passes with bounds is the answer.
+Bounds cost many replays, so a crop is tried without them, and kept if a good part of the largest difference is left.
+The smallest result that then also passes with bounds is the answer.
+
+A crop can bring a difference of its own, as between `x.sum() / 12` and `x.mean()`, and the script would then never
+exit with 0. So the known repair must still remove the difference. Without one, a side of several calls must leave
+its remaining elements as they were.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
-from math import prod
 
 import numpy as np
 
 from onnxdiff.errors import NotEvaluable
+from onnxdiff.match.graph import moves
 from onnxdiff.reference.bounded import is_float
 from onnxdiff.reproducers.cropping import Crop, cropped
 from onnxdiff.reproducers.dialects import FEATURE_ARGUMENTS, GROUP_ARGUMENTS, RECURRENT_ROLE, WINDOW_ARGUMENTS
@@ -18,6 +22,7 @@ from onnxdiff.reproducers.experiment import Experiment, Stored
 from onnxdiff.reproducers.measuring import Measurement, measure, within
 
 _KEPT = 1 / 4  # of the largest difference: less would be hard to see, and might be another one
+_UNCHANGED = 1e-3  # of that difference
 _MOST_RETREATS = 3
 _Found = tuple[Experiment, Measurement]
 
@@ -29,6 +34,8 @@ def shrunk(experiment: Experiment, trials: int) -> _Found | None:
         return None
     if not _is_mended(experiment, whole, _largest(whole) * _KEPT):
         experiment = replace(experiment, mended=None)
+    if experiment.mended is None and not (whole := measure(experiment, bounded=True)).differs:
+        return None
     history = _Search(experiment, whole, trials).run() if all(x.contiguous for x in experiment.tracks) else []
     for smaller in history[::-1][:_MOST_RETREATS]:
         try:
@@ -37,7 +44,7 @@ def shrunk(experiment: Experiment, trials: int) -> _Found | None:
             continue
         if found.differs and _is_mended(smaller, found, found.tolerance):
             return smaller, found
-    found = measure(experiment, bounded=True)
+    found = measure(experiment, bounded=True) if experiment.mended else whole
     return (experiment, found) if found.differs else None
 
 
@@ -62,6 +69,11 @@ class _Search:
         self._history: list[Experiment] = []
         steps = [step for track in experiment.tracks for step in track.steps]
         self._arguments = [item for step in steps for item in step.call.arguments.items()]
+        self._formulas = [
+            name
+            for name, side in (("a", experiment.a), ("b", experiment.b))
+            if not (experiment.mended or isinstance(side, Stored)) and sum(not moves(x.call) for x in side.steps) > 1
+        ]
         self._grouped = max(self._numbers(GROUP_ARGUMENTS), default=1) > 1
         self._recurrent = any(role.startswith(RECURRENT_ROLE) for step in steps for role in step.call.roles)
         weights = [experiment.arrays[name].shape for name in experiment.weights]
@@ -139,6 +151,8 @@ class _Search:
             return False
         if seen.comparable != self._seen.comparable or not (seen.a.size and seen.b.size):
             return False
+        if not all(self._keeps(name, seen, crop, _largest(seen) * _UNCHANGED) for name in self._formulas):
+            return False
         # A NaN or an infinity that only the crop brings is another difference.
         largest = _largest(seen)
         if largest < self._wanted or np.isinf(largest) != np.isinf(self._wanted):
@@ -152,14 +166,17 @@ class _Search:
     def _with_window(self, smaller: Experiment, seen: Measurement, crop: Crop) -> Experiment:
         """A stored result can only follow a crop that leaves the live side's remaining elements as they were."""
         live, name = ("a", "b") if isinstance(smaller.b, Stored) else ("b", "a")
-        stored, before, after = getattr(smaller, name), getattr(self._seen, live), getattr(seen, live)
-        if smaller.arrangement or not self._seen.comparable or before.ndim != after.ndim:
+        stored, shape = getattr(smaller, name), getattr(seen, live).shape
+        if smaller.arrangement or not self._seen.comparable or stored.result.value.ndim != len(shape):
             raise NotEvaluable("the stored result cannot be cropped alike")
-        axes = [axis for axis in range(before.ndim) if before.shape[axis] != after.shape[axis]]
-        result = stored.result.rearranged(lambda array: crop.cut(array, axes))
-        if prod(after.shape) != result.value.size or not within(after, crop.cut(before, axes), result.radius / 2):
+        result = stored.result.rearranged(lambda array: crop.window(array, shape))
+        if result.shape != shape or not self._keeps(live, seen, crop, result.radius / 2):
             raise NotEvaluable("the crop changes the remaining elements")
         return replace(smaller, **{name: replace(stored, result=result)})
+
+    def _keeps(self, side: str, seen: Measurement, crop: Crop, tolerance: np.ndarray) -> bool:
+        before, after = getattr(self._seen, side), getattr(seen, side)
+        return before.ndim == after.ndim and within(after, crop.window(before, after.shape), tolerance)
 
 
 def _around(position: int, length: int, size: int) -> int:

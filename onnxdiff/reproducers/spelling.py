@@ -33,7 +33,11 @@ def bound(arguments: Arguments, roles: Sequence[str], operands: Sequence[str]) -
 
 
 def keywords(named: Arguments) -> list[str]:
-    return [f"{identifier(name)}={literal(value)}" for name, value in named.items()]
+    """Tensors first, and what is None last."""
+    order = sorted(
+        named, key=lambda k: (named[k] is None, not isinstance(named[k], Code), k not in dialects.LEADING_ARGUMENTS)
+    )
+    return [f"{identifier(name)}={literal(named[name])}" for name in order]
 
 
 def expression(capture: Capture, call: Call, overrides: Arguments, operands: Sequence[str]) -> str:
@@ -59,6 +63,13 @@ def expression(capture: Capture, call: Call, overrides: Arguments, operands: Seq
     if name in ("__getitem__", "__setitem__"):
         subscript = f"{receiver}[{_subscript(capture, call, named['index'])}]"
         return f"{subscript} = {literal(named['value'])}" if "value" in named else subscript
+    plain = dialects.TORCH_OPERATOR_METHODS.get(name) if framework == "torch" else None
+    if (
+        plain is not None
+        and "other" in named
+        and all(k == "other" or (k, v) in plain.items() for k, v in named.items())
+    ):
+        return _operator(name, receiver, [literal(named["other"])])
     if name.startswith("__"):
         return _operator(name, receiver, [literal(value) for value in named.values()])
     return invocation(f"{receiver}.{name}", _argument_list(name, named))
@@ -79,6 +90,7 @@ def _argument_list(function: str, named: dict[str, Any]) -> list[str]:
     """Keywords wherever they are allowed, since a fix names its argument."""
     numbered = sorted((name for name in named if re.fullmatch(r"arg\d+", name)), key=lambda name: int(name[3:]))
     leading = [name for name in ("input", "x") if name in named and name == next(iter(named))]
+    leading += [name for name in ("other", "y") if leading and [name] == list(named)[1:2]]
     order = dialects.BY_POSITION.get(function, (*leading, *numbered))
     given = [name for name in order if name.lstrip("*") in named]
     positional = ["*" * name.startswith("*") + literal(named[name.lstrip("*")]) for name in given]

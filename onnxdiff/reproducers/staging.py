@@ -2,17 +2,19 @@
 
 import keyword
 import re
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
 
 from onnxdiff.audit.audited import Audited
 from onnxdiff.capture.records import Call
+from onnxdiff.capture.store import same_bits
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.bench import SIDES, Bench, Setup, without_dropout
 from onnxdiff.judge.blame import line_up
 from onnxdiff.judge.fixes import find_fix
+from onnxdiff.judge.merging import cancelling
 from onnxdiff.match.graph import moves
 from onnxdiff.match.layout import Layout
 from onnxdiff.match.regions import Cone, Region
@@ -23,6 +25,8 @@ from onnxdiff.report.model import Finding, SideName
 from onnxdiff.reproducers.arrangement import Arrangement
 from onnxdiff.reproducers.dialects import DIALECTS, FROM_DATA
 from onnxdiff.reproducers.experiment import Experiment, Leaf, NoReproducer, Step, Stored, Track
+from onnxdiff.reproducers.peeling import peeled
+from onnxdiff.reproducers.spans import joined
 from onnxdiff.reproducers.spelling import obstacle
 
 
@@ -37,7 +41,7 @@ class Stage:
         stem = re.sub(r"[^A-Za-z0-9]+", "_", wanted).strip("_")
         stem = stem if stem.isidentifier() and not keyword.iskeyword(stem) else "tensor"
         name, count = stem, 1
-        while name in self.arrays:
+        while name in self.arrays and not same_bits(self.arrays[name], array):
             count += 1
             name = f"{stem}{count}"
         self.arrays[name] = array
@@ -59,7 +63,7 @@ class Stage:
             elif key not in computed and key not in leaves:
                 value = side.capture.values[name]
                 weight = value.kind == "parameter"
-                stem = "x" if role in ("input", "x", "") and not prefix else f"{prefix}_{role or 'x'}"
+                stem = f"{prefix}_{_stem(role, 'weight' if weight else 'x')}"
                 array = self.store(stem, own.get(name, side.capture.tensors[name]), weight=weight)
                 leaves[key] = Leaf(array, value.dtype, origin=name if weight else "")
             return key
@@ -74,25 +78,61 @@ class Stage:
         return Track(side, leaves, tuple(steps), output)
 
 
-def of_region(bench: Bench, region: Region, finding: Finding) -> Iterator[Experiment]:
-    if any(call.random and not without_dropout(call) for side in SIDES for call in region.cone(side).calls):
-        raise NoReproducer("its calls draw random numbers, so no single run shows it")
+def of_regions(bench: Bench, indices: Collection[int], finding: Finding) -> Iterator[Experiment]:
+    region = joined(bench, indices)
+    if finding.kind == "inverted mask":
+        yield from _of_mask(bench, region)
     first: SideName = finding.side if finding.side and finding.cause != "weights" else "b"
     for data in sorted(SIDES, key=lambda side: side != first):
-        setup = Setup(data=data, borrow=True)
-        experiment = staged(bench, region, setup)
+        setup, stage = Setup(data=data, borrow=True), Stage()
         if finding.cause == "weights":
-            yield replace(staged(bench, region, replace(setup, borrow=False)), mended=experiment)
+            own = staged(bench, region, replace(setup, borrow=False), stage=stage)
+            mended = staged(bench, region, setup, stage=stage, prefix="mended")
+            experiment = replace(own, weights=mended.weights, mended=mended)
         else:
-            yield replace(experiment, mended=_fixed(bench, region, setup, experiment) if finding.verified else None)
+            experiment = staged(bench, region, setup)
+            experiment = replace(
+                experiment, mended=_fixed(bench, region, setup, experiment) if finding.verified else None
+            )
+        if (shorter := peeled(experiment)) is not experiment:
+            yield shorter
+        yield experiment
     if finding.cause == "kernel" and finding.side:
         yield staged(bench, region, Setup(data=finding.side, borrow=True), strided=finding.side)
 
 
+def _of_mask(bench: Bench, region: Region) -> Iterator[Experiment]:
+    """A mask of -1e9 and one of -inf agree only after the softmax, so the script has to go on that far."""
+    setup = Setup(borrow=True)
+    for source in sorted(set(region.a.feeds.values())):
+        if (mask := bench.feed(source, "a", setup)).dtype == bool:
+            inverted = replace(setup, carried={("a", source): exact(~mask)})
+            span = {region.index}
+            if not bench.compare(region, replace(inverted, values="native")).agrees:
+                span = cancelling(bench, region, dict.fromkeys(range(len(bench.regions)), True), inverted)
+            if span and isinstance(a := (whole := staged(bench, joined(bench, span), setup)).a, Track):
+                leaves = {key: replace(leaf, inverted=key == source) for key, leaf in a.leaves.items()}
+                yield peeled(replace(whole, mended=replace(whole, a=replace(a, leaves=leaves))))
+
+
+def both_tracks(experiment: Experiment) -> list[Track]:
+    if len(experiment.tracks) < len(SIDES):
+        raise NoReproducer("one side's calls cannot be written out, and it needs both")
+    return experiment.tracks
+
+
 def staged(
-    bench: Bench, region: Region, setup: Setup, strided: SideName | None = None, stage: Stage | None = None
+    bench: Bench,
+    region: Region,
+    setup: Setup,
+    strided: SideName | None = None,
+    stage: Stage | None = None,
+    prefix: str = "a",
 ) -> Experiment:
-    """Both sides of a region on one input. The `strided` side makes its views again, from its own recorded values."""
+    """Both sides of a region on one input. The `strided` side makes its views again, from its own recorded values.
+
+    `prefix` marks the arrays that only A reads.
+    """
     stage = stage or Stage()
     sides: dict[SideName, Track | Stored] = {}
     inputs: dict[Hashable, str] = {}
@@ -106,17 +146,19 @@ def staged(
             continue
         cone = _with_views(audited, cone) if side == strided else cone
         given: dict[Hashable, Leaf] = {}
-        for (_, value), source in cone.feeds.items():
+        for (reader, value), source in sorted(cone.feeds.items(), key=lambda item: item[1]):
             earlier = bench.regions[source]
             identity = earlier.b.output if setup.data == "b" else source
             if identity not in inputs:
-                inputs[identity] = stage.store("x", bench.feed(source, "b", setup))
+                inputs[identity] = stage.store(_input_name(audited, reader, value), bench.feed(source, "b", setup))
             arrangement = Arrangement.of(earlier.layout, stage.arrays[inputs[identity]].shape) if side == "a" else None
             given[source] = Leaf(inputs[identity], audited.capture.values[value].dtype, arrangement)
         own = bench.weights_for(region, side, setup)
         if isinstance(other := sides.get("b"), Track):
             given |= _shared_weights(bench, other, stage, own)
-        sides[side] = replace(stage.track(audited, cone, given, side, own), contiguous=side != strided)
+        sides[side] = replace(
+            stage.track(audited, cone, given, prefix if side == "a" else "", own), contiguous=side != strided
+        )
     arrangement = Arrangement.of(region.layout, bench.sides["b"].capture.values[region.b.output].shape)
     experiment = Experiment(stage.arrays, frozenset(stage.weights), sides["a"], sides["b"], arrangement)
     if reasons and not any(track.steps for track in experiment.tracks):
@@ -131,7 +173,7 @@ def of_call(side: Audited, call: Call) -> Iterator[Experiment]:
         raise NoReproducer(reason if call.fragment else "the call has no ONNX form to hold it against")
     tensors = side.capture.tensors
     reference = evaluate(call.fragment, [exact(tensors[name]) for name in call.inputs], native=True)
-    source = "ONNX export in float64" if side.audits[call.index].result == "exporter" else "float64 reference"
+    source = "its ONNX export, in float64" if side.audits[call.index].result == "exporter" else "a float64 reference"
     for name, expected in zip(call.outputs, reference, strict=False):
         if expected.shape == tensors[name].shape and deviation(exact(tensors[name]), expected).agrees:
             continue
@@ -139,6 +181,17 @@ def of_call(side: Audited, call: Call) -> Iterator[Experiment]:
             stage = Stage()
             track = replace(stage.track(side, cone, {}, "", {}), contiguous=len(cone.calls) == 1)
             yield Experiment(stage.arrays, frozenset(stage.weights), track, Stored(expected, source))
+
+
+def _input_name(side: Audited, reader: int | None, value: str) -> str:
+    if side.capture.values[value].dtype == "bool":
+        return "mask"
+    call = None if reader is None else side.capture.calls[reader]
+    return _stem(dict(zip(call.inputs, call.roles, strict=False)).get(value, "") if call else "", "x")
+
+
+def _stem(role: str, otherwise: str) -> str:
+    return otherwise if re.fullmatch(r"(input|x|y|other|self|tensors|arg\d+)?(\.\d+)?", role) else role
 
 
 def _why_not(side: Audited, cone: Cone) -> str | None:

@@ -1,6 +1,6 @@
 """Set up the experiments that may show a difference in a gradient or in a running statistic."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator
 from dataclasses import replace
 
 from onnxdiff.judge.bench import SIDES, Bench, Setup
@@ -9,19 +9,20 @@ from onnxdiff.match.regions import Region
 from onnxdiff.reference.bounded import is_float
 from onnxdiff.report.model import SideName
 from onnxdiff.reproducers.arrangement import Arrangement
-from onnxdiff.reproducers.experiment import Backward, Experiment, Leaf, NoReproducer, Track
-from onnxdiff.reproducers.staging import Stage, staged
+from onnxdiff.reproducers.experiment import Backward, Experiment, Leaf, Track
+from onnxdiff.reproducers.spans import joined
+from onnxdiff.reproducers.staging import Stage, both_tracks, staged
 from onnxdiff.training.agreement import disagreements
 from onnxdiff.training.groups import Group, Target, Workshop
 from onnxdiff.training.trial import seeded
 
 
-def of_gradients(shop: Workshop, region: Region) -> Iterator[Experiment]:
+def of_gradients(shop: Workshop, indices: Collection[int]) -> Iterator[Experiment]:
     """A kernel can take another path when its input needs no gradient, so that is tried too."""
-    bench = shop.bench
+    bench, region = shop.bench, joined(shop.bench, indices)
     floats = {source for source in region.sources if is_float(bench.recorded(bench.regions[source], "b").dtype)}
     for live in (floats, set[int]()):
-        group = Group(shop, {region.index}, live)
+        group = Group(shop, indices, live)
         for found in sorted(disagreements(group), key=lambda each: -each.deviation.relative):
             if place := _place_of(bench, found.target):
                 yield _differentiated(group, region, *place)
@@ -30,7 +31,7 @@ def of_gradients(shop: Workshop, region: Region) -> Iterator[Experiment]:
 def of_state(bench: Bench, region: Region) -> Iterator[Experiment]:
     """One for each pair of buffers that the region's calls write. Both sides start from B's old values."""
     experiment = staged(bench, region, Setup(borrow=True))
-    a, b = _live(experiment)
+    a, b = both_tracks(experiment)
     for pair in bench.weights:
         names = pair.a.piece.parameter, pair.b.piece.parameter
         if names[0] in a.leaves and names[1] in b.leaves and a.leaves[names[0]].array == b.leaves[names[1]].array:
@@ -42,12 +43,6 @@ def of_state(bench: Bench, region: Region) -> Iterator[Experiment]:
 def _last_value(track: Track, buffer: str) -> str:
     last = track.side.capture.state.get(buffer, buffer)
     return last if any(last in step.call.outputs for step in track.steps) else buffer
-
-
-def _live(experiment: Experiment) -> list[Track]:
-    if len(experiment.tracks) < len(SIDES):
-        raise NoReproducer("one side's calls cannot be written out, and training needs both")
-    return experiment.tracks
 
 
 def _place_of(bench: Bench, target: Target) -> tuple[dict[SideName, Hashable], Arrangement | None] | None:
@@ -76,7 +71,7 @@ def _differentiated(
     upstream = stage.store("upstream", seeded(region.index, bench.recorded(region, "b").shape))
     forward = staged(bench, region, Setup(borrow=True), stage=stage)
     tracks = []
-    for side, track in zip(SIDES, _live(forward), strict=True):
+    for side, track in zip(SIDES, both_tracks(forward), strict=True):
         trial = group.trials[side]
         wanted = dict(zip(trial.keys, trial.program.wanted, strict=True))
         seed = Leaf(upstream, bench.recorded(region, side).dtype.name, forward.arrangement if side == "a" else None)

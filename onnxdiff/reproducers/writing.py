@@ -14,21 +14,26 @@ from onnxdiff.errors import NotEvaluable
 from onnxdiff.files import shown_path
 from onnxdiff.judge.bench import Bench, Setup
 from onnxdiff.judge.forward import Judgement
+from onnxdiff.judge.randomness import draws_freely, dropout_finding
 from onnxdiff.match.regions import Region
 from onnxdiff.report.model import Finding, Report, SideName
-from onnxdiff.reproducers.bug_report import BUG_REPORT, bug_report
+from onnxdiff.reproducers.bug_report import BUG_REPORT
+from onnxdiff.reproducers.drafting import first_that_shows
+from onnxdiff.reproducers.drawing import of_draws
 from onnxdiff.reproducers.experiment import Experiment, NoReproducer
-from onnxdiff.reproducers.folder import drafting, is_taken, retire_earlier
+from onnxdiff.reproducers.folder import is_taken, retire_earlier, scratch_in
 from onnxdiff.reproducers.measuring import Measurement
 from onnxdiff.reproducers.rehearsal import failures
-from onnxdiff.reproducers.script import DATA, SCRIPT, script, script_data
-from onnxdiff.reproducers.shrinking import shrunk
-from onnxdiff.reproducers.staging import of_call, of_region
+from onnxdiff.reproducers.script import DATA, SCRIPT, Draft
+from onnxdiff.reproducers.spans import around_places
+from onnxdiff.reproducers.staging import of_call, of_regions
 from onnxdiff.reproducers.staging_training import of_gradients, of_state
+from onnxdiff.reproducers.stepping import of_steps
+from onnxdiff.sides.side import Side
 from onnxdiff.training.groups import Workshop
 
 Progress = Callable[[str], None]
-Stager = Callable[[Finding], Iterator[Experiment]]
+Drafter = Callable[[Finding, int], Draft]
 
 # Crops to try for a finding. One fault in a hundred places gets the full search only in the first few.
 _TRIALS, _TRIALS_FOR_REPEATS, _FIRST_OF_A_KIND = 80, 8, 3
@@ -41,39 +46,54 @@ def write_reproducers(
     folder: Path,
     progress: Progress,
     differentiate: Mapping[SideName, Differentiate] | None = None,
+    trainers: Mapping[SideName, Side] | None = None,
 ) -> Report:
-    """For `compare`. Gives the report with a note for each finding that got none. Gradients need `differentiate`."""
+    """For `compare`. Gives the report with a note for each finding that got none.
+
+    Gradients need `differentiate`, and optimizers' steps `trainers`.
+    """
     shown = [region for region in bench.regions if not region.is_input or region.index in judgement.rulings.faults]
-    merged = {index for group in judgement.rulings.merged for index in group}
+    faulty = {shown[each.region].index for each in report.findings if each.region is not None}
 
-    def experiments(finding: Finding) -> Iterator[Experiment]:
-        region = _first_unequal(bench, finding) if finding.region is None else shown[finding.region]
-        if finding.phase == "step" or region is None:
-            raise NoReproducer("it lies in no single region of the models")
+    def experiments(finding: Finding, region: Region) -> Iterator[Experiment]:
         if finding.phase == "forward":
-            return of_region(bench, region, finding)
-        if region.index in merged:
-            raise NoReproducer("it spans several regions, which agree only as a whole")
-        if finding.phase == "state":
-            return of_state(bench, region)
-        if differentiate is None:
-            raise NoReproducer("the sides cannot take gradients here")
-        return of_gradients(Workshop(bench, Setup(borrow=True), differentiate), region)
+            span = around_places(bench, region, finding)
+            if len(span) > 1 and span & faulty <= {region.index}:
+                yield from of_regions(bench, span, finding)
+            yield from of_regions(bench, {region.index}, finding)
+        elif finding.phase == "state":
+            yield from of_state(bench, region)
+        elif differentiate:
+            unit = {region.index}.union(*(group for group in judgement.rulings.merged if region.index in group))
+            yield from of_gradients(Workshop(bench, Setup(borrow=True), differentiate), unit)
 
-    return _write(report, experiments, folder, progress)
+    def draft(finding: Finding, trials: int) -> Draft:
+        if finding.phase == "step" and trainers:
+            return of_steps(bench, trainers, len(report.steps))
+        region = _first_unequal(bench, finding) if finding.region is None else shown[finding.region]
+        if region is None:
+            raise NoReproducer("it lies in no single region of the models")
+        if finding.phase == "forward" and (draws_freely(region) or dropout_finding(bench, region)):
+            return of_draws(bench, region)
+        return first_that_shows(finding, experiments(finding, region), trials)
+
+    return _write(report, draft, folder, progress)
 
 
 def write_check_reproducers(audited: Audited, report: Report, folder: Path, progress: Progress) -> Report:
-    """For `check`: the call at fault against stored float64 values."""
+    """For `check`: the call at fault against stored float64 values, or against its export."""
 
-    def experiments(finding: Finding) -> Iterator[Experiment]:
+    def draft(finding: Finding, trials: int) -> Draft:
         if finding.cause == "runtime":
             raise NoReproducer("only ONNX Runtime shows it, and a reproducer imports only NumPy and the framework")
-        if finding.phase != "forward" or finding.region is None:
+        call = next((each for each in audited.capture.calls if each.index == finding.region), None)
+        if call is None or call.place != finding.a:
+            raise NoReproducer("it lies in no single call of the model")
+        if finding.phase != "forward":
             raise NoReproducer("only a forward call has float64 reference values to store")
-        return of_call(audited, audited.capture.calls[finding.region])
+        return first_that_shows(finding, of_call(audited, call), trials)
 
-    return _write(report, experiments, folder, progress)
+    return _write(report, draft, folder, progress)
 
 
 def _first_unequal(bench: Bench, finding: Finding) -> Region | None:
@@ -84,43 +104,40 @@ def _first_unequal(bench: Bench, finding: Finding) -> Region | None:
     return None
 
 
-def _write(report: Report, experiments: Stager, folder: Path, progress: Progress) -> Report:
+def _write(report: Report, drafter: Drafter, folder: Path, progress: Progress) -> Report:
     reasons: dict[int, str] = {}
-    drafts: dict[Path, Measurement] = {}
+    drafts: dict[Path, Measurement | None] = {}
     kinds: Counter[tuple[str, str | int]] = Counter()
-    with drafting(folder) as scratch:
+    with scratch_in(folder) as scratch:
         for number, finding in enumerate(report.findings, 1):
             progress(f"Writing the reproducers: {number} of {len(report.findings)}")
             kinds[kind := (finding.cause, finding.kind or number)] += 1
-            trials = _TRIALS if kinds[kind] <= _FIRST_OF_A_KIND else _TRIALS_FOR_REPEATS
             try:
                 if is_taken(target := folder / str(number)):
                     raise NoReproducer(f"{shown_path(target)} holds something else, which was left as it is")
-                drafts[scratch / str(number)] = _draft(finding, experiments(finding), trials, scratch / str(number))
+                draft = drafter(finding, _TRIALS if kinds[kind] <= _FIRST_OF_A_KIND else _TRIALS_FOR_REPEATS)
             except (NoReproducer, NotEvaluable) as error:
                 reasons[number] = str(error)
+            else:
+                _save(draft, finding, scratch / str(number))
+                drafts[scratch / str(number)] = draft.expected
         progress("Running the reproducers")
-        reasons |= {int(draft.name): reason for draft, reason in failures(drafts).items()}
+        reasons |= {int(path.name): reason for path, reason in failures(drafts).items()}
         retire_earlier(folder, scratch)
-        for draft in drafts:
-            if int(draft.name) not in reasons:
-                draft.rename(folder / draft.name)
+        for path in drafts:
+            if int(path.name) not in reasons:
+                path.rename(folder / path.name)
     notes = (_note(number, report.findings[number - 1], reasons[number]) for number in sorted(reasons))
     return replace(report, notes=(*report.notes, *notes))
 
 
-def _draft(finding: Finding, candidates: Iterator[Experiment], trials: int, folder: Path) -> Measurement:
-    found = next(filter(None, (shrunk(candidate, trials) for candidate in candidates)), None)
-    if found is None:
-        raise NoReproducer("one run of its calls alone shows no difference beyond rounding")
-    texts = {SCRIPT: script(finding, *found), BUG_REPORT: bug_report(finding, *found)}
+def _save(draft: Draft, finding: Finding, folder: Path) -> None:
     folder.mkdir()
-    for name, text in texts.items():
-        if text:
-            (folder / name).write_text(text, encoding="utf-8")
-    arrays: dict[str, Any] = script_data(*found)
+    (folder / SCRIPT).write_text(draft.script(finding), encoding="utf-8")
+    if draft.bug_report:
+        (folder / BUG_REPORT).write_text(draft.bug_report, encoding="utf-8")
+    arrays: dict[str, Any] = draft.data()
     np.savez(folder / DATA, **arrays)
-    return found[1]
 
 
 def _note(number: int, finding: Finding, reason: str) -> Finding:

@@ -1,0 +1,86 @@
+"""Turn an experiment into a draft."""
+
+import difflib
+import textwrap
+from collections.abc import Iterable
+
+from onnxdiff.reference.fragment import OPSET
+from onnxdiff.report.model import Finding
+from onnxdiff.reproducers.body import Body
+from onnxdiff.reproducers.bug_report import bug_report
+from onnxdiff.reproducers.experiment import Experiment, NoReproducer, Stored, Track
+from onnxdiff.reproducers.measuring import Measurement
+from onnxdiff.reproducers.script import STORED_TOLERANCE, Draft, function
+from onnxdiff.reproducers.shrinking import shrunk
+
+MENDED = "# mended: "
+
+_EXPORT = f"""\
+options = dict(dynamo=True, optimize=False, opset_version={OPSET}, verbose=False)
+exported = torch.onnx.export(Calls().eval(), inputs(), **options)
+return exported(*inputs())[0].numpy()  # torch runs it in ONNX Runtime."""
+
+
+def first_that_shows(finding: Finding, candidates: Iterable[Experiment], trials: int) -> Draft:
+    found = next(filter(None, (shrunk(candidate, trials) for candidate in candidates)), None)
+    if found is None:
+        raise NoReproducer("one run of its calls alone shows no difference beyond rounding")
+    return drafted(finding, *found)
+
+
+def drafted(finding: Finding, experiment: Experiment, measurement: Measurement) -> Draft:
+    sides, arrangement = {"a": experiment.a, "b": experiment.b}, experiment.arrangement
+    stored = {f"result_{name}": side.result.value for name, side in sides.items() if isinstance(side, Stored)}
+    names, remark = (experiment.a.name, experiment.b.name), ""
+    if finding.cause == "exporter" and experiment.tracks[0].framework == "torch":
+        functions, names = _exporting(experiment), (names[0], "its ONNX export")
+    else:
+        functions = tuple(function(f"run_{name}()", _body(experiment, name)) for name in sides)
+        remark = "One side's result is stored, so only a change to the other side shows here." if stored else ""
+    if finding.phase != "forward":
+        remark = f"Both sides give {'a gradient' if experiment.tracks[0].backward else 'a buffer, after the call'}."
+    moved = arrangement.source(measurement.own_shape_b) if arrangement else ""
+    return Draft(
+        names,
+        [track.framework for track in experiment.tracks],
+        functions,
+        {**experiment.arrays, **stored},
+        measurement,
+        f"a, b = run_a(), run_b(){moved}\n{STORED_TOLERANCE}",
+        remark,
+        bug_report(finding, experiment, measurement),
+    )
+
+
+def _body(experiment: Experiment, name: str) -> str:
+    """With the known repair as a comment below each line that it changes."""
+    side = getattr(experiment, name)
+    if isinstance(side, Stored):
+        return f'return data["result_{name}"]'
+    lines = Body(side, experiment.arrays).text().split("\n")
+    if experiment.mended and isinstance(repaired := getattr(experiment.mended, name), Track):
+        mended = Body(repaired, experiment.arrays).text().split("\n")
+        changes = [each for each in difflib.SequenceMatcher(None, lines, mended).get_opcodes() if each[0] != "equal"]
+        if all(end - start == stop - first for _, start, end, first, stop in changes):
+            lines = [old if old == new else f"{old}\n{_commented(new)}" for old, new in zip(lines, mended, strict=True)]
+    return "\n".join(lines)
+
+
+def _commented(line: str) -> str:
+    code = line.lstrip()
+    return line.removesuffix(code) + MENDED + code
+
+
+def _exporting(experiment: Experiment) -> tuple[str, ...]:
+    """torch can run its own export, so this script also tells when a later release has mended it."""
+    body = Body(experiment.tracks[0], experiment.arrays)
+    forward = function(
+        f"forward({', '.join(['self', *body.loads])})", "\n".join([*body.calls, f"return {body.result}"])
+    )
+    loads = [*body.opening, *body.loads.values(), f"return ({', '.join(body.loads)}{',' * (len(body.loads) == 1)})"]
+    return (
+        f"class Calls(torch.nn.Module):\n{textwrap.indent(forward, '    ')}",
+        function("inputs()", "\n".join(loads)),
+        function("run_a()", "return Calls()(*inputs()).cpu().numpy()"),
+        function("run_b()", _EXPORT),
+    )
