@@ -5,19 +5,25 @@ from difflib import get_close_matches
 from pathlib import Path
 
 import tomlkit
-from tomlkit.exceptions import TOMLKitError
+from tomlkit.exceptions import ParseError, TOMLKitError
 
 from onnxdiff.errors import OnnxdiffError
+
+_LONGEST_QUOTE = 80
 
 
 def read_toml(path: Path) -> tomlkit.TOMLDocument:
     try:
+        text = path.read_text(encoding="utf-8-sig")
         # tomlkit would put a new key on the last line, if that had no end.
-        document = tomlkit.parse(path.read_text(encoding="utf-8-sig").removesuffix("\n") + "\n")
+        document = tomlkit.parse(text.removesuffix("\n") + "\n")
         # A table that is defined twice, in two places, shows only here.
         document.unwrap()
     except OSError as error:
         raise OnnxdiffError(f"Cannot read {path}: {error.strerror}.") from error
+    except ParseError as error:
+        line = "".join(text.splitlines()[error.line - 1 : error.line]).strip()[:_LONGEST_QUOTE]
+        raise OnnxdiffError(f"Cannot read {path}: {error}. It must be TOML, and that line is {line!r}.") from error
     except (TOMLKitError, ValueError, RecursionError) as error:
         raise OnnxdiffError(f"Cannot read {path}: {error}. It must be TOML, saved as UTF-8.") from error
     return document

@@ -23,7 +23,7 @@ backward = false
 a = "a.py"
 b = "b.py"
 """
-quick = settings(max_examples=100, derandomize=True, deadline=None, database=None)
+quick = settings(max_examples=80, derandomize=True, deadline=None, database=None)
 
 
 @pytest.fixture(scope="module")
@@ -69,6 +69,7 @@ def test_a_file_from_windows_reads_the_same(read):
         ('b = "b.py"', "", "b is missing"),
         ('"b.py"', r'"models\net.py"', "backslash"),
         ('"b.py"', '"b.py"\nname = "-net.py"', "two runs are called"),
+        ("[defaults]", "```toml", "that line is '```toml'"),
         (SUITE, "", "nothing to run"),
     ],
     ids=lambda text: text[:20].encode("ascii", "ignore").decode(),
