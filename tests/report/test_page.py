@@ -192,6 +192,12 @@ def test_reports_without_details(make, visit, trained, tmp_path):
     assert f"Region {len(report.regions) - 1}:" in page.inner_text("#inspector")
 
 
+def test_a_wrong_kernel_is_not_said_to_agree(visit, trained):
+    regions = (replace(trained.regions[0], result="kernel", excess=0.0), *trained.regions[1:])
+    page = visit(replace(trained, regions=regions))
+    assert "a against b\t✕ differ" in page.inner_text("#inspector")
+
+
 def test_a_report_with_no_region(visit):
     assert "Match" in visit(Report("match", (), (), Coverage(), (), {"a": SIDE})).inner_text("h1")
 

@@ -43,19 +43,25 @@ function boundOpinion(name, excess, state) {
   return opinion(name, "doubt", "differ", excess, "It is no finding: the difference does not carry on, or a note tells why.");
 }
 
-function opinions(region) {
+/** The region's own error is that of the two definitions, so it does not show a kernel that departs from its own. */
+function forwardOpinion(region) {
   const name = PAIRED ? "a against b" : "against the reference";
   const state = stateIn("forward", region);
+  if (!PAIRED || region.excess === null) {
+    return opinion(name, state, state === "agrees" ? "agrees" : region.result, region.excess);
+  }
+  if (state !== "fault" || region.excess > 1) return boundOpinion(name, region.excess, state);
+  const isKernel = ["kernel", "precision"].includes(region.result);
+  return opinion(name, state, "differ", null, isKernel && "Their definitions agree.");
+}
+
+function opinions(region) {
   const gradient = magnitude(report.details.gradients[region.index]?.[0]);
-  const own =
-    PAIRED && region.excess !== null
-      ? boundOpinion(name, region.excess, state)
-      : opinion(name, state, state === "agrees" ? "agrees" : region.result, region.excess);
   return html(
     "table",
     { class: "opinions" },
     region.details && SIDES.map((side) => auditOpinion(region, side)),
-    own,
+    forwardOpinion(region),
     gradient !== null && boundOpinion("their gradients", gradient, stateIn("backward", region)),
     region.drift !== null &&
       html("tr", {}, html("th", {}, "recorded runs"), html("td", {}, `${shortNumber(region.drift)} apart, relative`)),

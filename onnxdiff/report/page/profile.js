@@ -83,9 +83,9 @@ function errorProfile(error) {
     nonfinite && `${nonfinite.toLocaleString("en")} NaN or Inf against a number`,
   ];
   const scope = `${seen < size ? "A sample of " : ""}${counted(seen, "element")}`;
-  const inherited = !bounded && equal < seen ? " This includes what came in from earlier regions." : "";
+  const inherited = !bounded && equal < seen ? " It is that of the recorded runs, with what came in from earlier regions." : "";
   return [
-    html("h4", {}, bounded ? "Error on equal input " : "Gap between the runs' values ", muted("relative")),
+    html("h4", {}, bounded ? "Error on equal input " : "Forward gap ", muted("over the values' size")),
     html("p", { class: "muted" }, `${scope}: ${facts.filter(Boolean).join(", ")}.${inherited}`),
     equal + nonfinite < seen ? histogram(error) : null,
     error.maps.length && [
