@@ -38,7 +38,7 @@ def compare_sides(
 ) -> Report:
     selection = Selection(options.ignore, options.only)
     progress("Running and exporting both models")
-    capture_a, capture_b = both(a.capture, b.capture)
+    capture_a, capture_b = both(a.sketch if options.sync_weights else a.capture, b.capture)
     if (LOSS in capture_a.outputs) != (LOSS in capture_b.outputs):
         raise OnnxdiffError("Only one side has a loss. Give both a loss(output, label), or neither.")
     check_selection(capture_a, capture_b, options.pairs, selection)

@@ -38,10 +38,10 @@ class _Outcome:
 
 def audit_capture(capture: Capture, replay: Replay | None) -> tuple[Audit, ...]:
     """One audit for each call. Without `replay`, a kernel's fault cannot be told from the exporter's."""
-    return tuple(_audit_call(capture, call, replay) for call in capture.calls)
+    return tuple(audit_call(capture, call, replay) for call in capture.calls)
 
 
-def _audit_call(capture: Capture, call: Call, replay: Replay | None) -> Audit:
+def audit_call(capture: Capture, call: Call, replay: Replay | None) -> Audit:
     fragment = call.fragment
     if fragment is None:
         return Audit("opaque", detail=call.opaque_reason or "The call has no ONNX form.")

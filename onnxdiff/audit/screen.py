@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxdiff.blocks import blocks, equal
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.reference import allowances, formats
 from onnxdiff.reference.bounded import is_float
@@ -20,22 +21,25 @@ def screen(
     """An estimate of the excess if the native and ONNX Runtime results are plainly within rounding, else None."""
     if [(x.shape, x.dtype) for x in native] != [(x.shape, x.dtype) for x in runtime]:
         return None
-    if all(np.array_equal(a, b) for a, b in zip(native, runtime, strict=True)):
+    if all(equal(a, b) for a, b in zip(native, runtime, strict=True)):
         return 0.0
     if not all(x.dtype in (np.float32, np.float64) for x in native):
         return None
-    sizes = _summed_sizes(fragment, inputs) or [np.abs(x) for x in runtime]
+    sizes = _summed_sizes(fragment, inputs) or runtime
     with np.errstate(all="ignore"):
         units = np.max([_units_apart(*triple) for triple in zip(native, runtime, sizes, strict=True)])
     return float(units) / allowances.DOT if units <= allowances.SCREEN else None
 
 
 def _units_apart(a: np.ndarray, b: np.ndarray, size: np.ndarray) -> float:
-    if not np.isfinite(size).all():
-        return np.inf
-    distance = np.abs(a - b)
-    ratio = np.divide(distance, size, out=np.zeros_like(a), where=distance != 0)
-    return float(ratio.max(initial=0.0)) / formats.unit_roundoff(a.dtype.name)
+    worst = np.float64(0)
+    for x, y, signed in blocks(a, b, size):
+        distance, scale = np.abs(x - y), np.abs(signed)
+        if not np.isfinite(scale.max()) or np.isnan(distance.max()):
+            return np.inf
+        # 0 / 0 is the one NaN that can arise here, and it is agreement.
+        worst = np.fmax(worst, np.fmax.reduce(np.divide(distance, scale, out=distance)))
+    return float(worst) / formats.unit_roundoff(a.dtype.name)
 
 
 def _summed_sizes(fragment: Fragment, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
@@ -51,6 +55,6 @@ def _summed_sizes(fragment: Fragment, inputs: Sequence[np.ndarray]) -> tuple[np.
         for value, x in zip(fragment.model.graph.input, inputs, strict=True)
     ]
     try:
-        return tuple(np.abs(size) for size in run_fragment(fragment, magnitudes))
+        return run_fragment(fragment, magnitudes)
     except NotEvaluable:
         return ()

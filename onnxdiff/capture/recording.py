@@ -2,10 +2,10 @@
 
 import gc
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -36,37 +36,48 @@ def record(
     device: str,
     folder: Path,
     loss: Loss | None = None,
+    plain_run: Literal["before", "after", "none"] = "before",
+    on_export: Callable[[Capture], None] = lambda capture: None,
 ) -> Recording:
-    """Run the model plainly and then recorded, from the same state, and leave it and the inputs as they were.
+    """Run the model plainly and recorded, from the same state, and leave it and the inputs as they were.
 
     The caller holds `converter.prepare()` and `converter.running()`, for replays too. The tensors go into a file in
     `folder`, which must outlive the capture. The model's own exceptions pass through.
+
+    A first run can build layers and fill caches, so the plain one comes first. For a model that has run it may come
+    after `on_export` has started other work, and a capture that is not to be judged needs none.
     """
     folder.mkdir(parents=True, exist_ok=True)
     runs = Runs(converter, model, (tuple(args), dict(kwargs)), device, folder / f"{uuid.uuid4().hex}.tensors", loss)
-    plain = runs.first()
-    run = runs.recorded()
+    plain, run = None, None if plain_run == "before" else runs.unprepared()
+    if run is None:
+        plain, run = runs.first(), runs.recorded()
     if run.recorder.strangers:
         # One that outlives its run may be older than the run, as a global is. Then the next run meets it again.
         gc.collect()
         if survivors := [tensor for reference in run.recorder.strangers if (tensor := reference()) is not None]:
             run = runs.recorded(survivors)
     capture, ledger = run.capture, run.ledger
-    recorded = {path: ledger.arrays[value] for path, value in capture.outputs.items()}
-    remarks = [*runs.remarks, *capture.remarks]
-    if (gap := _gap(plain, recorded)) is not None:
-        if _gap(plain, runs.plain()) is not None:
-            why = "Two plain runs differ too: it draws from a generator of its own, or a kernel is nondeterministic."
-        else:
-            why = "Plain runs agree, so they take a fast path that recording turns off. That path was not judged."
-        remarks.append(Remark(f"The recorded run differs from a plain run: {gap}. {why}"))
     for guess in run.recorder.guesses:
         settle(guess, ledger)
         runs.before.restore()
     calls = exported_calls(converter, ledger, capture.environment)
-    capture = _without_idle_constants(replace(capture, calls=calls, remarks=tuple(remarks)), ledger.arrays)
+    capture = _without_idle_constants(replace(capture, calls=calls), ledger.arrays)
+    on_export(capture)
+    changes = () if plain_run == "none" else _changes(runs, plain or runs.plain(), capture)
+    capture = replace(capture, remarks=(*runs.remarks, *capture.remarks, *changes))
     steps = tuple(ledger.steps)
     return Recording(capture, Replayer(steps), Differentiator(converter, capture, steps))
+
+
+def _changes(runs: Runs, plain: Mapping[str, np.ndarray], capture: Capture) -> tuple[Remark, ...]:
+    if (gap := _gap(plain, {path: capture.tensors[value] for path, value in capture.outputs.items()})) is None:
+        return ()
+    if _gap(plain, runs.plain()) is not None:
+        why = "Two plain runs differ too: it draws from a generator of its own, or a kernel is nondeterministic."
+    else:
+        why = "Plain runs agree, so they take a fast path that recording turns off. That path was not judged."
+    return (Remark(f"The recorded run differs from a plain run: {gap}. {why}"),)
 
 
 def _without_idle_constants(capture: Capture, stored: StoredTensors) -> Capture:

@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxdiff.capture.converter import Converter, GradientSwitch, Model, Tensor
+from onnxdiff.capture.converter import Converter, GradientSwitch, MemorySwitch, Model, Tensor
 from onnxdiff.capture.ledger import Ledger
 from onnxdiff.capture.nested import leaves, map_leaves
 from onnxdiff.capture.recorder import Recorder
@@ -35,6 +35,8 @@ class Run:
     """It has no calls yet. The ledger has them."""
     ledger: Ledger
     recorder: Recorder
+    grew: bool
+    """The run made new parameters."""
 
 
 class Runs:
@@ -50,11 +52,17 @@ class Runs:
         self._arguments = arguments
         self._device = device
         self._path = path
-        self._mode: Callable[[], AbstractContextManager[None]] = nullcontext
+        self._mode: Callable[[], AbstractContextManager[None]] = (
+            converter.saving_nothing if isinstance(converter, MemorySwitch) else nullcontext
+        )
         self._take_snapshot()
 
     def first(self) -> dict[str, np.ndarray]:
-        """A plain run, which also finds out whether the model can run with gradients on."""
+        """A plain run, which also finds out whether the model takes gradients itself, or can run only without."""
+        if self._mode is not nullcontext:
+            with suppress(Exception):  # One that is the model's own comes again.
+                return self.plain()
+            self._mode = nullcontext
         try:
             return self.plain()
         except OnnxdiffError:
@@ -72,14 +80,22 @@ class Runs:
             self.remarks.append(Remark(f"The model runs only with gradients off ({short_reason(error)})."))
             return outputs
 
+    def unprepared(self) -> Run | None:
+        """A recorded run with no plain one before it. None for a model that needs `first`, or that fails."""
+        try:
+            run = self.recorded()
+        except Exception:
+            return None
+        complete = run.capture.outputs and (LOSS in run.capture.outputs or not self._loss)
+        return run if complete and not run.grew else None
+
     def plain(self) -> dict[str, np.ndarray]:
         (args, kwargs), _ = self._fresh_arguments()
         try:
             with self._mode():
                 result = self._entry(*args, **kwargs)
             outputs = {path: np.array(self._converter.to_array(each)) for path, each in self._tensors(result).items()}
-            grew = bool(self._converter.parameters(self._model).keys() - self.before.parameters.keys())
-            built_lazily = grew and self._may_grow
+            built_lazily = self._has_grown() and self._may_grow
         except BaseException:
             self.before.restore()
             raise
@@ -115,7 +131,7 @@ class Runs:
             with self._mode():
                 result = recorder.run(self._model, self._entry, args, kwargs)
             outputs = {path: value for path, leaf in leaves(result) if (value := ledger.value_of(leaf))}
-            state = self._state(ledger, recorder)
+            state, grew = self._state(ledger, recorder), self._has_grown()
         finally:
             self.before.restore()
         capture = Capture(
@@ -129,7 +145,10 @@ class Runs:
             remarks=(*recorder.remarks, *self._skipped(result)),
             state=state,
         )
-        return Run(capture, ledger, recorder)
+        return Run(capture, ledger, recorder, grew)
+
+    def _has_grown(self) -> bool:
+        return bool(self._converter.parameters(self._model).keys() - self.before.parameters.keys())
 
     def _take_snapshot(self, *, may_grow: bool = True) -> None:
         self._may_grow = may_grow

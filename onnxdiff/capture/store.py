@@ -1,6 +1,7 @@
 """Arrays in a file, so that they cost no memory and cross between processes as a path and some offsets."""
 
 import mmap
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
@@ -9,7 +10,13 @@ from pathlib import Path
 import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_*)
 import numpy as np
 
+from onnxdiff.blocks import equal
+from onnxdiff.errors import OutOfSpace
+
 _ALIGNMENT = 64
+_MOST_RESIDENT = 48 << 20
+_WORTH_CHECKING = 1 << 16
+_LEFT_FREE = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -28,16 +35,24 @@ class StoredTensors(Mapping[str, np.ndarray]):
         self.path = path
         self.slots = slots
         self._mapped: mmap.mmap | bytes = b""
+        self._resident = 0
 
     def __getitem__(self, name: str) -> np.ndarray:
         slot = self.slots[name]
         dtype, count = np.dtype(slot.dtype), prod(slot.shape)
         if count == 0:
             return np.frombuffer(b"", dtype).reshape(slot.shape)
-        if len(self._mapped) < slot.offset + count * dtype.itemsize:
+        mapped, size = self._mapped, count * dtype.itemsize
+        if len(mapped) < slot.offset + size:
             with self.path.open("rb") as file:
-                self._mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.frombuffer(self._mapped, dtype, count, slot.offset).reshape(slot.shape)
+                mapped = self._mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            self._resident = 0
+        elif self._resident > _MOST_RESIDENT and isinstance(mapped, mmap.mmap):
+            # Pages that were read stay in the process until it gives them back. A later read maps them again.
+            mapped.madvise(mmap.MADV_DONTNEED)
+            self._resident = 0
+        self._resident += size
+        return np.frombuffer(mapped, dtype, count, slot.offset).reshape(slot.shape)
 
     def __contains__(self, name: object) -> bool:
         return name in self.slots
@@ -63,10 +78,21 @@ class TensorWriter:
         self.tensors = StoredTensors(path.absolute(), self._slots)
 
     def add(self, name: str, array: np.ndarray) -> None:
+        if array.nbytes > _WORTH_CHECKING:
+            _check_space(self.tensors.path.parent, array.nbytes)
         with self.tensors.path.open("ab") as file:
             file.write(bytes(-file.tell() % _ALIGNMENT))
             self._slots[name] = Slot(file.tell(), array.shape, array.dtype.name)
             file.write(_bytes_of(array).data)
+
+
+def _check_space(folder: Path, needed: int) -> None:
+    """Stop short of a full disk, which would take other programs down too."""
+    if (free := shutil.disk_usage(folder).free) < needed + _LEFT_FREE:
+        raise OutOfSpace(
+            f"The temporary folder {folder.parent} has only {free / 2**20:,.0f} MiB left for this run's tensors. "
+            "Make room, point TMPDIR at a larger disk, or use a smaller batch."
+        )
 
 
 def write_arrays(path: Path, arrays: Sequence[np.ndarray]) -> StoredTensors:
@@ -86,8 +112,8 @@ def same_bits(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether two arrays are identical, so that NaN equals itself and 0.0 differs from -0.0."""
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
-    word = f"u{min(first.dtype.itemsize, 8)}"
-    return bool(np.array_equal(_bytes_of(first).view(word), _bytes_of(second).view(word)))
+    word = np.uint8 if first.nbytes % 8 else np.uint64
+    return equal(_bytes_of(first).view(word), _bytes_of(second).view(word))
 
 
 def _bytes_of(array: np.ndarray) -> np.ndarray:

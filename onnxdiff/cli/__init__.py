@@ -1,5 +1,6 @@
 """The `onnxdiff` command. Nothing heavy is imported until a subcommand runs."""
 
+import gc
 import io
 import os
 import sys
@@ -40,4 +41,6 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # NumPy's idle threads would otherwise spin on the cores that the workers need.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    # The collector's default pace suits no program that keeps nearly all the objects that it makes.
+    gc.set_threshold(20_000)
     app(prog_name="onnxdiff")

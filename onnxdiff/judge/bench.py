@@ -10,9 +10,10 @@ import numpy as np
 from onnxdiff.audit.audited import Audited
 from onnxdiff.capture.records import Arguments, Call
 from onnxdiff.errors import NotEvaluable
+from onnxdiff.judge.recast import recast_type
 from onnxdiff.match.graph import Graph
 from onnxdiff.match.regions import Region
-from onnxdiff.match.transfer import Borrowed, differing
+from onnxdiff.match.transfer import Borrowed, both_pieces, differing
 from onnxdiff.match.weights import WeightPair
 from onnxdiff.reference.bounded import Bounded, exact, is_float
 from onnxdiff.reference.deviation import Deviation, deviation
@@ -39,6 +40,8 @@ class Setup:
     """Whose recorded values enter the region."""
     borrow: bool = False
     """A takes B's weights."""
+    recast: bool = True
+    """Where one side holds a weight or an input in a narrower dtype, the other rounds its own alike."""
     stand_ins: Mapping[int, np.ndarray] = field(default_factory=dict)
     """Other values for some earlier regions, arranged as in B."""
     carried: Mapping[tuple[SideName, int], Bounded] = field(default_factory=dict)
@@ -85,8 +88,16 @@ class Bench:
             for source in region.sources:
                 self.readers[source].append(region.index)
         self._unequal: dict[int, list[WeightPair]] = defaultdict(list)
+        self._recast: dict[tuple[SideName, str], np.dtype] = {}
+        """Weights and inputs that one side holds in a narrower dtype."""
         for pair in differing(weights, sides["a"].capture, sides["b"].capture):
-            self._unequal[pair.a.call.index].append(pair)
+            if (dtype := recast_type(*both_pieces(pair, sides["a"].capture, sides["b"].capture))) is None:
+                self._unequal[pair.a.call.index].append(pair)
+            else:
+                self._recast["a", pair.a.piece.parameter] = self._recast["b", pair.b.piece.parameter] = dtype
+        for region in filter(lambda region: region.is_input, regions):
+            if (dtype := recast_type(self.recorded(region, "a"), self.recorded(region, "b"))) is not None:
+                self._recast["a", region.a.output] = self._recast["b", region.b.output] = dtype
 
     def name(self, side: SideName) -> str:
         """What the messages call a side."""
@@ -121,7 +132,9 @@ class Bench:
             if (source := cone.feeds.get((reader, value))) is not None:
                 return setup.carried.get((side, source)) or exact(self.feed(source, side, setup))
             if value not in computed:
-                computed[value] = exact(weights[value] if value in weights else audited.capture.tensors[value])
+                array = weights[value] if value in weights else audited.capture.tensors[value]
+                dtype = self._recast.get((side, value)) if setup.recast else None
+                computed[value] = exact(array if dtype is None else array.astype(dtype))
             return computed[value]
 
         replays = any(self.is_replayed(s, call) for s in SIDES for call in region.cone(s).calls)

@@ -4,6 +4,7 @@ from collections.abc import Container, Iterator, Mapping
 
 import numpy as np
 
+from onnxdiff.blocks import blocks
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.bench import SIDES, Bench, Setup
 from onnxdiff.judge.blame import line_up, place_of
@@ -46,8 +47,8 @@ def drift(bench: Bench, region: Region) -> float | None:
     if a.dtype != np.float32 or b.dtype != np.float32:
         a, b = real(a), real(b)
     with np.errstate(all="ignore"):
-        largest = float(np.abs(a - b).max(initial=0))
-        size = float(np.sqrt(np.square(b).mean())) if b.size else 0.0
+        parts = np.array([(np.abs(x - y).max(), np.square(y).sum()) for x, y in blocks(a, b)] or [(0, 0)], np.float64)
+        largest, size = float(parts[:, 0].max()), float(np.sqrt(parts[:, 1].sum() / max(b.size, 1)))
         if not np.isfinite(largest + size) or (largest and not size):
             a, b = real(a), real(b)
             largest = float(gap(a, b).max(initial=0))
@@ -82,7 +83,7 @@ def accounted_for(bench: Bench, region: Region) -> bool:
     """
     try:
         for side in SIDES:
-            again = bench.result(region, side, Setup("native", data=side))
+            again = bench.result(region, side, Setup("native", data=side, recast=False))
             if again.shape != bench.recorded(region, side).shape:
                 return False
             distance = gap(exact(bench.recorded(region, side)).value, again.value)
@@ -98,6 +99,12 @@ def amplifier_note(bench: Bench, region: Region, drifts: Mapping[int, float | No
     call = a or b
     op = call.place.op if call else "the output"
     how = _HOW.get(family(op) or "", _HOW.get(label(op), "its result is very sensitive to its input here"))
+    for side in SIDES:
+        dtype = bench.recorded(region, side).dtype.name
+        sources = [bench.regions[index] for index in region.sources]
+        before = {bench.recorded(source, side).dtype.name for source in sources if not source.is_input}
+        if dtype in ("float16", "bfloat16") and dtype not in before:
+            how = f"from here on {bench.name(side)} computes in {dtype}"
     growth, size = gain(region, drifts), f"{drifts[region.index]:.2g} of the values' size"
     sudden = f"Rounding grows {growth:,.0f}-fold in {short_name(op)}, to {size}: {how}."
     gradual = f"Rounding errors add up from layer to layer, to {size} here. No single call magnifies them."

@@ -1,10 +1,11 @@
-"""The cheap way to see that a region agrees: the same ONNX nodes on the same input give the same bits."""
+"""The cheap ways to see that a region agrees: its sides are the same ONNX nodes, or give the same bits."""
 
 import numpy as np
 
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.bench import Bench, Setup
-from onnxdiff.match.regions import Region
+from onnxdiff.match.identity import facing_operands, is_plain, same_stored
+from onnxdiff.match.regions import Edge, Region
 from onnxdiff.match.running import run_cone
 from onnxdiff.report.model import SideName
 
@@ -14,6 +15,8 @@ def is_identical(bench: Bench, region: Region, setup: Setup) -> bool:
     calls = [(side, call) for side in bench.sides for call in region.cone(side).calls]
     if not all(bench.sides[side].audits[call.index].result == "clean" and not call.random for side, call in calls):
         return False
+    if _has_one_form(bench, region, setup):
+        return True
     try:
         a = _in_runtime(bench, region, "a", setup)
         if a.shape != region.layout.shape:
@@ -23,6 +26,28 @@ def is_identical(bench: Bench, region: Region, setup: Setup) -> bool:
         return np.array_equal(a, region.layout.to_a(_in_runtime(bench, region, "b", setup)))
     except NotEvaluable:
         return False
+
+
+def _has_one_form(bench: Bench, region: Region, setup: Setup) -> bool:
+    """Whether the two sides are the same calls in the same order, on the same operands."""
+    sides, weights = (bench.sides["a"], bench.sides["b"]), bench.weights_for(region, "a", setup)
+    if len(region.a.calls) != len(region.b.calls) or not is_plain(sides, region):
+        return False
+    made: dict[str, str] = {}
+
+    def same(edge_a: Edge, edge_b: Edge) -> bool:
+        source, other = region.a.feeds.get(edge_a), region.b.feeds.get(edge_b)
+        if source is not None or other is not None:
+            return source is not None and source == other and is_plain(sides, bench.regions[source])
+        a, b = edge_a[1], edge_b[1]
+        return made[a] == b if a in made else same_stored(sides, weights, a, b)
+
+    for a, b in zip(region.a.calls, region.b.calls, strict=True):
+        operands = facing_operands(sides, a, b)
+        if operands is None or not all(same((a.index, x), (b.index, y)) for x, y in operands):
+            return False
+        made.update(zip(a.outputs, b.outputs, strict=True))
+    return made.get(region.a.output) == region.b.output
 
 
 def _in_runtime(bench: Bench, region: Region, side: SideName, setup: Setup) -> np.ndarray:

@@ -12,6 +12,7 @@ from onnxdiff.audit.audited import Audited
 from onnxdiff.capture.records import Call
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.match.graph import Graph, alike
+from onnxdiff.match.identity import facing_operands, is_plain, same_stored
 from onnxdiff.match.layout import Layout
 from onnxdiff.match.likeness import SAME, Likeness, is_uniform, near
 from onnxdiff.match.links import Links
@@ -22,6 +23,7 @@ from onnxdiff.match.shadow import Shadow
 from onnxdiff.match.weights import Pairing
 
 _MOST_CANDIDATES = 12
+_MOST_READERS = 64
 
 
 class Matching:
@@ -57,12 +59,36 @@ class Matching:
         """The value of B that one of this call's results equals, unless a region holds that result already."""
         if value in self.a.parameter_views or self.links.a.is_settled(value):
             return None
+        if twin := self._identical(call, value):
+            return twin, Likeness(Layout.flat(self.b.shape(twin)), 0.0)
         array = self.shadow.read(None, value)
         return None if array is None else self._counterpart(call, self.links.a.cone(value), array)
 
     def link(self, a: str, b: str, likeness: Likeness) -> None:
         self.links.link(a, b, self._layout(a, b, likeness))
         self.shadow.forget(self.links.regions[-1].a.calls)
+
+    def _identical(self, call: Call, value: str) -> str | None:
+        """The result of a call of B with the same form and the same operands."""
+        feeds = [self.links.a.region_at(call.index, name) for name in call.inputs]
+        if (first := next((index for index in feeds if index is not None), None)) is None:
+            return None
+        for other in islice(self.b.consumers[self.links.regions[first].b.output], _MOST_READERS):
+            operands = facing_operands(self._sides, call, other)
+            if operands is None or self.partners_a[call.index] != (
+                {other.index} if self.partners_b[other.index] else set()
+            ):
+                continue
+            twin = other.outputs[call.outputs.index(value)]
+            is_open = twin in self.b.used_outputs(other) and not self.links.b.is_settled(twin)
+            if is_open and all(self._same_operand(call, a, b) for a, b in operands):
+                return twin
+        return None
+
+    def _same_operand(self, call: Call, a: str, b: str) -> bool:
+        if (index := self.links.a.region_at(call.index, a)) is None:
+            return same_stored(self._sides, self._weights, a, b)
+        return self.links.regions[index].b.output == b and is_plain(self._sides, self.links.regions[index])
 
     def _layout(self, a: str, b: str, likeness: Likeness) -> Layout:
         """Where the recorded values fit several layouts, run both sides on random ones, which fit only the true one."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
+from onnxdiff.blocks import blocks
 from onnxdiff.capture.records import Capture
 from onnxdiff.match.weights import WeightPair
 
@@ -16,7 +17,9 @@ def both_pieces(pair: WeightPair, a: Capture, b: Capture) -> tuple[np.ndarray, n
 
 
 def same_values(a: np.ndarray, b: np.ndarray) -> bool:
-    return bool(np.array_equal(a, b) or np.all((a == b) | ((a != a) & (b != b))))
+    return a.shape == b.shape and all(
+        (x == y).all() or ((x == y) | ((x != x) & (y != y))).all() for x, y in blocks(a, b)
+    )
 
 
 def differing(pairs: Iterable[WeightPair], a: Capture, b: Capture) -> list[WeightPair]:

@@ -3,7 +3,7 @@
 1. A node that passes its input through becomes another name for that input.
 2. An `If` on a constant is replaced by its branch.
 3. A node whose inputs are constant, or that reads only a static shape, becomes a constant, unless that is large.
-4. Every other node is kept, with its default attributes written out.
+4. Every other node is kept, with its default attributes written out and without a convolution's bias of zeros.
 """
 
 from collections.abc import Sequence
@@ -66,6 +66,9 @@ class Folder:
                 self.aliases[name] = self.resolve(value.name)
             return
         while node.input and not node.input[-1]:
+            node.input.pop()
+        bias = self.constants.get(node.input[-1]) if node.op_type in ("Conv", "ConvTranspose") else None
+        if len(node.input) == 3 and bias is not None and not bias.any():
             node.input.pop()
         schema = self._schema(node)
         self._infer(node, schema)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.reference.protos import Signature, names_read, numpy_type, static_shape, to_array
+from onnxdiff.reference.protos import Signature, attributes, names_read, numpy_type, renamed, static_shape, to_array
 
 OPSET = 18
 
@@ -83,6 +83,28 @@ class Fragment:
                 return False
             moved.update(node.output)
         return all(value.name in moved for value in self.model.graph.output)
+
+    @cached_property
+    def form(self) -> tuple[bytes, tuple[int, ...]]:
+        """What it computes, whichever order its call takes the operands in, and the operands' positions in that form."""
+        model = onnx.load_from_string(self.data)
+        declared = {value.name: position for position, value in enumerate(model.graph.input)}
+        read = [name for node in model.graph.node for name in names_read(node) if name in declared]
+        names = {name: f"operand {rank}" for rank, name in enumerate(dict.fromkeys(read))}
+        nodes = [renamed(node, lambda name: names.get(name, name)) for node in model.graph.node]
+        for node in nodes:
+            if node.op_type == "BatchNormalization" and not attributes(node).get("training_mode"):
+                for attribute in node.attribute:
+                    if attribute.name == "momentum":
+                        attribute.f = 0
+        inputs = [
+            onnx.ValueInfoProto(name=new, type=model.graph.input[declared[old]].type) for old, new in names.items()
+        ]
+        graph = onnx.GraphProto(
+            node=nodes, input=inputs, output=model.graph.output, initializer=model.graph.initializer
+        )
+        form = onnx.ModelProto(graph=graph, opset_import=model.opset_import).SerializeToString(deterministic=True)
+        return form, tuple(declared[name] for name in names)
 
     def check_shapes(self, shapes: Sequence[tuple[int, ...]]) -> None:
         """Raise `NotEvaluable` unless these are the shapes of its inputs."""

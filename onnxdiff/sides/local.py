@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from onnxdiff.audit.ahead import AuditAhead
 from onnxdiff.audit.result import Audit
 from onnxdiff.capture.autograd import Gradients, Program
 from onnxdiff.capture.converter import Converter, Model
@@ -21,6 +22,7 @@ from onnxdiff.sides.failures import cause_of, user_error
 from onnxdiff.sides.fitting import advice_on, fitted
 from onnxdiff.sides.inputs import Inputs
 from onnxdiff.sides.mode import EVAL_ONLY, LABEL, NO_RECIPE, Mode, Recipe
+from onnxdiff.sides.side import Replay
 from onnxdiff.sides.trainer import Arrays, Course, Lesson, Trainer, leaving_no_trace
 
 T = TypeVar("T")
@@ -52,6 +54,7 @@ class LocalSide:
         self._folder = folder
         self._device: str | None = None
         self._recording: Recording | None = None
+        self._ahead: AuditAhead | None = None
         self._closed = False
 
     @property
@@ -71,18 +74,19 @@ class LocalSide:
     def trainer(self) -> Trainer:
         return Trainer(self.converter, self.model, self._recipe, self.native_inputs, self._folder)
 
+    def sketch(self) -> Capture:
+        return self._capture(judged=False)
+
     def capture(self) -> Capture:
-        with self._request() as device:
-            parameters = self.converter.parameters(self.model)
-            forms = fitted(self._inputs, map(self.converter.traits, parameters.values()))
-            self._recording = self._record(forms, device)
-            return self._recording.capture
+        return self._capture(judged=True)
 
-    def audit(self) -> tuple[Audit, ...]:
-        from onnxdiff.audit.audit import audit_capture
-
+    def audit(self, replay: Replay | None = None) -> tuple[Audit, ...]:
         with self._request():
-            return tuple(audit_capture(self.recording.capture, self.replay))
+            ahead, self._ahead = self._ahead or AuditAhead(self.recording.capture), None
+            try:
+                return ahead.finish(replay or self.replay)
+            finally:
+                ahead.stop()
 
     def replay(
         self, call: int, inputs: Sequence[np.ndarray], overrides: Arguments | None = None, *, contiguous: bool = False
@@ -127,6 +131,7 @@ class LocalSide:
         """Wait until another thread's request has put the model back, and refuse any later one."""
         self._closed = True
         with _ONE_REQUEST:
+            self._stop_auditing()
             self._recording = None
 
     @contextmanager
@@ -168,7 +173,23 @@ class LocalSide:
             with _random_state_kept(), self.converter.prepare(), self.running() as device:
                 yield device
 
-    def _record(self, forms: Sequence[Inputs], device: str) -> Recording:
+    def _capture(self, *, judged: bool) -> Capture:
+        with self._request() as device:
+            self._stop_auditing()
+            parameters = self.converter.parameters(self.model)
+            forms = fitted(self._inputs, map(self.converter.traits, parameters.values()))
+            self._recording = self._record(forms, device, judged=judged)
+            return self._recording.capture
+
+    def _start_auditing(self, capture: Capture) -> None:
+        self._ahead = AuditAhead(capture)
+
+    def _stop_auditing(self) -> None:
+        if self._ahead:
+            self._ahead.stop()
+            self._ahead = None
+
+    def _record(self, forms: Sequence[Inputs], device: str, *, judged: bool) -> Recording:
         refusals = []
         for inputs in forms:
             native = self._native(inputs, device)
@@ -182,6 +203,8 @@ class LocalSide:
                         device=device,
                         folder=self._folder,
                         loss=self._recipe.loss,
+                        plain_run="none" if not judged else "after" if self._recording else "before",
+                        on_export=self._start_auditing if judged else lambda capture: None,
                     )
                 self._inputs = inputs
                 return recording

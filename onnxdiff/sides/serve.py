@@ -1,5 +1,6 @@
 """The worker's own end: `python -m onnxdiff.sides.serve FOLDER` answers requests on its standard streams."""
 
+import gc
 import os
 import queue
 import shutil
@@ -7,8 +8,8 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -49,7 +50,7 @@ class Server:
         mode: Mode = EVAL_ONLY,
     ) -> None:
         sys.path += [entry for entry in search_path if entry not in sys.path]
-        with self._log.doing("loading the model"):
+        with self._log.doing("loading the model"), _uncollected():
             converter, model, recipe = load_with_recipe(source, self._held)
             self._log.catch_crashes()
             self._side = LocalSide(
@@ -57,13 +58,16 @@ class Server:
             )
             self._held.enter_context(self._side.running())
 
+    def sketch(self) -> Capture:
+        with self._log.doing("running the model"):
+            return self._side.sketch()
+
     def capture(self) -> Capture:
         with self._log.doing("running the model"):
             return self._side.capture()
 
     def audit(self, fatal: Collection[int]) -> tuple[Audit, ...]:
         """Audit without replaying the calls in `fatal`, which have brought a worker down before."""
-        from onnxdiff.audit.audit import audit_capture
 
         def replay(
             call: int, inputs: Sequence[np.ndarray], overrides: Arguments | None = None, *, contiguous: bool = False
@@ -73,7 +77,7 @@ class Server:
             return self.replay(call, inputs, overrides, contiguous)
 
         with self._log.doing("auditing the calls"):
-            return tuple(audit_capture(self._side.recording.capture, replay))
+            return self._side.audit(replay)
 
     def replay(
         self, call: int, inputs: Sequence[np.ndarray], overrides: Arguments | None, contiguous: bool
@@ -113,6 +117,18 @@ class Server:
     def save_weights(self, path: Path) -> None:
         with self._log.doing("saving the weights"):
             self._side.save_weights(path)
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """A framework's import makes a million objects that all stay. Looking among them for garbage takes a third of it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
 
 
 def main(folder: Path) -> None:

@@ -36,6 +36,9 @@ class Side(Protocol):
     def capture(self) -> Capture:
         """Run the model, record it and export its calls. Later requests refer to the latest capture."""
 
+    def sketch(self) -> Capture:
+        """A capture that is only looked at for its structure, and so is neither checked nor audited."""
+
     def audit(self) -> tuple[Audit, ...]:
         """One audit for each call."""
 

@@ -63,10 +63,11 @@ class WorkerSide:
         self._load_failure: Exception | None = None
         self._loading.start()
 
+    def sketch(self) -> "Capture":
+        return self._captured(self._ask("sketch"))
+
     def capture(self) -> "Capture":
-        capture = self._ask("capture")
-        self._capture, self._loaded_since, self._lost, self._diverged = capture, [], {}, False
-        return capture
+        return self._captured(self._ask("capture"))
 
     def audit(self) -> tuple[Audit, ...]:
         while True:
@@ -148,6 +149,10 @@ class WorkerSide:
         with self._lock:
             self._process.close()
 
+    def _captured(self, capture: "Capture") -> "Capture":
+        self._capture, self._loaded_since, self._lost, self._diverged = capture, [], {}, False
+        return capture
+
     def _load_early(self) -> None:
         try:
             self._process.ask("load", *self._load)
@@ -184,7 +189,7 @@ class WorkerSide:
             self._process.ask("load", *self._load)
             weights = {name: old.tensors[name] for name in old.tensors if old.values[name].kind == "parameter"}
             self._process.ask("load_weights", weights)
-            new = self._process.ask("capture")
+            new = self._process.ask("sketch")
             for loaded in self._loaded_since:
                 self._process.ask("load_weights", dict(loaded))
         except WorkerDied as death:

@@ -13,5 +13,8 @@ class ForwardOnly:
 
     differentiate = gradients = train = follow = _refuse
 
+    def sketch(self: Any) -> Any:
+        return self.capture()
+
     def perform(self, job: Any, doing: str) -> NoReturn:
         raise NotEvaluable(f"{doing} takes a live model, and this side is a file")
