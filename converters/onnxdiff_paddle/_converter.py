@@ -1,16 +1,21 @@
 """The `Converter` protocol, for PaddlePaddle."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import paddle
 
-from onnxdiff.capture.converter import Listener
-from onnxdiff_paddle import _export, _learning, _listening, _state, _tensors
+from onnxdiff.capture.converter import Compiler, Listener
+from onnxdiff_paddle import _compiling, _export, _learning, _listening, _profiling, _state, _tensors
+from onnxdiff_paddle._modes import Amp
 
 # Paddle's functions are the whole process's, so all converters share one set of hooks.
 _HOOKS = _listening.Hooks()
+
+
+def _not_saved(packed: int) -> paddle.Tensor:
+    raise RuntimeError("this run saved nothing for a backward pass")
 
 
 class PaddleConverter:
@@ -21,7 +26,6 @@ class PaddleConverter:
     traits = staticmethod(_tensors.traits)
     assign = staticmethod(_tensors.assign)
     parameters = staticmethod(_state.parameters)
-    running = staticmethod(_state.running)
     random_state = staticmethod(_state.random_state)
     set_random_state = staticmethod(_state.set_random_state)
     environment = staticmethod(_state.environment)
@@ -33,6 +37,25 @@ class PaddleConverter:
     take_gradient = staticmethod(_learning.take_gradient)
     set_gradient = staticmethod(_learning.set_gradient)
     optimizer = staticmethod(_learning.optimizer)
+    kernels = staticmethod(_profiling.kernels)
+
+    def __init__(self, amp: Amp | None = None) -> None:
+        self._amp = amp
+
+    def as_in_this_thread(self) -> "PaddleConverter":
+        return self if Amp.now() == Amp() else PaddleConverter(Amp.now())
+
+    @contextmanager
+    def running(self, model: paddle.nn.Layer, *, train: bool, device: str | None) -> Iterator[str]:
+        casting = self._amp.applied() if self._amp else nullcontext()
+        with _state.running(model, train=train, device=device) as found, casting:
+            yield found
+
+    def without_gradients(self) -> AbstractContextManager[None]:
+        return paddle.no_grad()
+
+    def compiler(self, backend: str | None) -> Compiler:
+        return _compiling.compiler(_HOOKS, backend)
 
     def prepare(self) -> AbstractContextManager[None]:
         return _HOOKS.held()
@@ -41,6 +64,9 @@ class PaddleConverter:
     def listening(self, listener: Listener) -> Iterator[None]:
         with _HOOKS.held(), _listening.listening(listener):
             yield
+
+    def saving_nothing(self) -> AbstractContextManager[None]:
+        return paddle.autograd.saved_tensors_hooks(lambda tensor: 0, _not_saved)
 
     def is_model(self, candidate: object) -> bool:
         return isinstance(candidate, paddle.nn.Layer)

@@ -19,6 +19,7 @@ from onnxdiff.capture.replay import short_reason
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.reference.fragment import OPSET
 from onnxdiff_paddle import _translate
+from onnxdiff_paddle._modes import Amp
 from onnxdiff_paddle._program import save_program
 from onnxdiff_paddle._state import random_state, set_random_state
 
@@ -27,7 +28,7 @@ def export(examples: Sequence[Example]) -> list[onnx.ModelProto | str]:
     with tempfile.TemporaryDirectory(prefix="onnxdiff-paddle-") as name:
         folder = Path(name)
         programs = [folder / f"{index}.json" for index in range(len(examples))]
-        with _undisturbed():
+        with _undisturbed(), Amp().applied():
             refusals = [_save(example, program) for example, program in zip(examples, programs, strict=True)]
         _translate_all(folder)
         return [refusal or _collect(program) for program, refusal in zip(programs, refusals, strict=True)]

@@ -1,7 +1,6 @@
 """A call of a function, a tensor method or an operator, as an `Operation`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import paddle
@@ -11,6 +10,7 @@ from onnxdiff.capture.records import Arguments
 from onnxdiff_paddle._arguments import Indescribable, take_apart
 from onnxdiff_paddle._ear import heard_by
 from onnxdiff_paddle._learning import statistics
+from onnxdiff_paddle._modes import Modes
 from onnxdiff_paddle._static import static_spelling, writes_in_place
 
 _FROM_DATA = frozenset({"to_tensor", "as_tensor", "asarray", "from_numpy", "tensor", "assign"})
@@ -31,15 +31,15 @@ def describe_function(
     template, operands = take_apart(_signature_of(name, function), args, kwargs)
     if not all(operand._is_initialized() or 0 in operand.shape for operand in operands):
         return None
+    modes = Modes.now()
     try:
-        key = f"{name}{template.key()}{paddle.get_default_dtype()}" if exportable else None
+        key = f"{name}{template.key()}{paddle.get_default_dtype()}{modes.amp}" if exportable else None
     except Indescribable:
         key = None
     writes = (0,) if operands and writes_in_place(name) else ()
-    recorded_mode = gradient_mode()
 
     def run(operands: Sequence[Any], overrides: Arguments) -> Any:
-        with heard_by(None), recorded_mode():
+        with heard_by(None), modes.applied():
             if writes and paddle.in_dynamic_mode():
                 # Paddle refuses to write to a leaf that takes gradients, and on replay every operand is a leaf.
                 target = operands[0] if operands[0].stop_gradient else operands[0].clone()
@@ -61,11 +61,6 @@ def describe_function(
         differentiates=name == "paddle.grad",
     )
     return operation, operands
-
-
-def gradient_mode() -> Callable[[], AbstractContextManager[Any]]:
-    """A call that the model made under `no_grad` passes no gradient on replay either."""
-    return nullcontext if paddle.is_grad_enabled() else paddle.no_grad
 
 
 def _signature_of(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -17,8 +17,8 @@ from onnxdiff.capture.converter import Operation
 from onnxdiff.capture.records import Arguments
 from onnxdiff_paddle._arguments import Indescribable, fingerprint, take_apart, to_json
 from onnxdiff_paddle._ear import heard_by
-from onnxdiff_paddle._functions import gradient_mode
 from onnxdiff_paddle._learning import statistics
+from onnxdiff_paddle._modes import Modes
 from onnxdiff_paddle._state import random_state, set_random_state
 from onnxdiff_paddle._surface import is_builtin_leaf
 from onnxdiff_paddle._tensors import dtype_name
@@ -86,20 +86,20 @@ def describe_layer(
     template, inputs = take_apart(forward, args, kwargs, skip=1)
     tensors = _tensors(layer, kind)
     blueprint = _Blueprint(kind, _settings(layer, kind), _constructor_arguments(layer, kind), tuple(tensors))
-    name = f"paddle.nn.{kind.__name__}"
+    name, modes = f"paddle.nn.{kind.__name__}", Modes.now()
     try:
-        key = f"{name}{fingerprint([blueprint.attributes, blueprint.tensor_names])}{template.key()}"
+        key = f"{name}{fingerprint([blueprint.attributes, blueprint.tensor_names])}{template.key()}{modes.amp}"
     except Indescribable:
         return None
     mode = {"training": layer.training} if "training" in blueprint.attributes else {}
     arguments = {**template.arguments(), **to_json(dict(blueprint.constructor)), **mode}
-    input_count, recorded_mode, is_cell = len(inputs), gradient_mode(), isinstance(layer, nn.RNNCellBase)
+    input_count, is_cell = len(inputs), isinstance(layer, nn.RNNCellBase)
 
     def run(operands: Sequence[Any], overrides: Arguments) -> Any:
         changes = {name: value for name, value in overrides.items() if (name, value) not in arguments.items()}
         of_call = {name: value for name, value in changes.items() if name not in (*blueprint.constructor, *mode)}
         args, kwargs = template.fill(operands, of_call)
-        with heard_by(None), recorded_mode(), _zero_states_like(operands[0]) if is_cell else nullcontext():
+        with heard_by(None), modes.applied(), _zero_states_like(operands[0]) if is_cell else nullcontext():
             return forward(blueprint.changed(changes).build(operands[input_count:]), *args, **kwargs)
 
     roles = ("input", *template.roles[1:])[:input_count] + blueprint.tensor_names

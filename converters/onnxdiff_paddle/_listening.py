@@ -43,17 +43,34 @@ class Hooks:
                 if not self._holders:
                     self._installed.close()
 
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """For a compiler, which would translate the hooks too."""
+        with self._lock:
+            self._installed.close()
+        try:
+            yield
+        finally:
+            with self._lock:
+                if self._holders:
+                    self._installed = _install()
+
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
     """A `to_static` function would run as one compiled program, so its Python code runs in its stead."""
-    compiling = paddle.jit.dy2static.program_translator.ProgramTranslator().enable_to_static
-    paddle.jit.enable_to_static(False)
+    with static_enabled(False), heard_by(listener):
+        yield
+
+
+@contextmanager
+def static_enabled(enabled: bool) -> Iterator[None]:
+    before = paddle.jit.dy2static.program_translator.ProgramTranslator().enable_to_static
+    paddle.jit.enable_to_static(enabled)
     try:
-        with heard_by(listener):
-            yield
+        yield
     finally:
-        paddle.jit.enable_to_static(compiling)
+        paddle.jit.enable_to_static(before)
 
 
 def _install() -> ExitStack:

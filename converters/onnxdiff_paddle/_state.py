@@ -10,12 +10,14 @@ import paddle
 from paddle.base import core, framework
 
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.reference.runtime import provider
 from onnxdiff_paddle._tensors import device_of, paddle_device
 
 _FLAGS = (
     "FLAGS_use_accuracy_compatible_kernel",
     "FLAGS_use_stride_kernel",
     "FLAGS_use_mkldnn",
+    "FLAGS_use_onednn",
     "FLAGS_cudnn_deterministic",
     "FLAGS_cudnn_exhaustive_search",
     "FLAGS_cudnn_allow_tf32",
@@ -116,14 +118,26 @@ def _restore_gradient(tensor: paddle.Tensor, gradient: paddle.Tensor | None) -> 
 
 
 def environment() -> dict[str, str]:
-    settings = {"version": paddle.__version__}
+    settings = {"version": paddle.__version__, "reference": provider()}
     with suppress(PackageNotFoundError):
         settings["paddle2onnx"] = version("paddle2onnx")
-    if paddle.is_compiled_with_cuda():
-        settings |= {"cuda": paddle.version.cuda(), "cudnn": paddle.version.cudnn()}
+    if paddle.get_device().startswith("gpu"):
+        settings |= _gpu_settings()
     for flag in _FLAGS:
         # Which flags exist depends on the version and the build.
         with suppress(ValueError):
             settings[flag] = str(paddle.get_flags(flag)[flag])
     settings["NVIDIA_TF32_OVERRIDE"] = os.environ.get("NVIDIA_TF32_OVERRIDE", "unset")
     return settings
+
+
+def _gpu_settings() -> dict[str, str]:
+    """The two switches allow TF32 in releases that have no flags for that."""
+    return {
+        "gpu": paddle.device.cuda.get_device_name(),
+        "compute_capability": ".".join(map(str, paddle.device.cuda.get_device_capability())),
+        "cuda": paddle.version.cuda(),
+        "cudnn": str(paddle.device.get_cudnn_version()),
+        "cudnn_switch": str(core.get_cudnn_switch()),
+        "cublas_switch": str(core.get_cublas_switch()),
+    }

@@ -8,6 +8,7 @@ import paddle
 
 from onnxdiff.capture.converter import Traits
 from onnxdiff_paddle._ear import heard_by
+from onnxdiff_paddle._modes import Amp
 
 
 def dtype_name(dtype: Any) -> str:
@@ -43,6 +44,7 @@ def to_array(tensor: paddle.Tensor) -> np.ndarray:
 
 
 @heard_by(None)
+@Amp().applied()
 def to_tensor(array: np.ndarray, device: str, like: Traits | None = None) -> paddle.Tensor:
     storage = _storage_for(array, like) if like else None
     if like and storage is not None:
@@ -55,6 +57,7 @@ def to_tensor(array: np.ndarray, device: str, like: Traits | None = None) -> pad
 
 
 @heard_by(None)
+@Amp().applied()
 def assign(tensor: paddle.Tensor, array: np.ndarray) -> None:
     """`set_value` may give the tensor new memory, and the weights of a recurrent layer must stay in their block."""
     values = _copy(array, device_of(tensor)).astype(tensor.dtype).reshape(tensor.shape)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib import metadata
 from itertools import chain
 from pathlib import Path
@@ -10,10 +10,12 @@ from pathlib import Path
 import onnx
 import torch
 
-from onnxdiff.capture.converter import Example
+from onnxdiff.capture.converter import Compiler, Example
 from onnxdiff.capture.registry import not_installed
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff_torch import learning, tensors
+from onnxdiff.reference.runtime import provider
+from onnxdiff_torch import learning, profiling, tensors
+from onnxdiff_torch.autocast import State, autocast_state, autocasting
 from onnxdiff_torch.listening import listening, patched
 
 
@@ -30,6 +32,13 @@ class TorchConverter:
     take_gradient = staticmethod(learning.take_gradient)
     set_gradient = staticmethod(learning.set_gradient)
     optimizer = staticmethod(learning.optimizer)
+    kernels = staticmethod(profiling.kernels)
+
+    def __init__(self, autocast: State = ()) -> None:
+        self._autocast = autocast
+
+    def as_in_this_thread(self) -> "TorchConverter":
+        return TorchConverter(state) if (state := autocast_state()) else self
 
     def prepare(self) -> AbstractContextManager[None]:
         # From before the import, so that a model file's `squash = Squash.apply` is heard too.
@@ -64,7 +73,8 @@ class TorchConverter:
             if device:
                 model.to(target)
             model.train(train)
-            with torch.inference_mode(False), torch.enable_grad():
+            casting = autocasting(self._autocast) if self._autocast else nullcontext()
+            with torch.inference_mode(False), torch.enable_grad(), casting:
                 yield str(target)
         finally:
             for layer, training in modes:
@@ -81,6 +91,9 @@ class TorchConverter:
         with torch.no_grad():
             yield
 
+    def saving_nothing(self) -> AbstractContextManager[None]:
+        return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _not_saved)
+
     def random_state(self) -> tuple[bytes, ...]:
         on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
         return tuple(state.numpy().tobytes() for state in (torch.get_rng_state(), *on_gpus))
@@ -96,6 +109,12 @@ class TorchConverter:
 
         return export(examples)
 
+    def compiler(self, backend: str | None) -> Compiler:
+        # Importing the compiler takes seconds too.
+        from onnxdiff_torch.compiling import compiler
+
+        return compiler(backend)
+
     def environment(self) -> Mapping[str, str]:
         try:
             exporter = metadata.version("onnxscript")
@@ -105,10 +124,12 @@ class TorchConverter:
         settings = {
             "version": torch.__version__,
             "onnxscript": exporter,
+            "reference": provider(),
             "cuda.matmul.fp32_precision": backends.cuda.matmul.fp32_precision,
             "cudnn.conv.fp32_precision": backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
             "cudnn.rnn.fp32_precision": backends.cudnn.rnn.fp32_precision,  # type: ignore[attr-defined]
             "mkldnn.matmul.fp32_precision": backends.mkldnn.matmul.fp32_precision,  # type: ignore[attr-defined]
+            "mkldnn.conv.fp32_precision": backends.mkldnn.conv.fp32_precision,  # type: ignore[attr-defined]
             "cudnn.enabled": backends.cudnn.enabled,
             "cudnn.benchmark": backends.cudnn.benchmark,
             "cudnn.deterministic": backends.cudnn.deterministic,
@@ -118,7 +139,12 @@ class TorchConverter:
         if torch.cuda.is_initialized():
             settings |= {"gpu": torch.cuda.get_device_name(), "cuda": torch.version.cuda}
             settings["cudnn"] = backends.cudnn.version()
+            settings["compute_capability"] = ".".join(map(str, torch.cuda.get_device_capability()))
         return {name: str(value) for name, value in settings.items()}
+
+
+def _not_saved(packed: None) -> torch.Tensor:
+    raise RuntimeError("this run saved nothing for a backward pass")
 
 
 def _device(name: str) -> torch.device:

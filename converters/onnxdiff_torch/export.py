@@ -3,8 +3,9 @@
 import logging
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import accumulate, islice
 from typing import Any
 from unittest import mock
@@ -16,7 +17,8 @@ from torch.onnx._internal.exporter import _core
 from onnxdiff.capture.converter import Example
 from onnxdiff.capture.replay import short_reason
 from onnxdiff.reference.fragment import OPSET
-from onnxdiff_torch.operations import exporting
+from onnxdiff_torch.autocast import autocasting, computing_dtypes
+from onnxdiff_torch.operations import exporting, ran_under_autocast
 from onnxdiff_torch.split import Splitter
 
 _UNTRANSLATED = "pkg.torch.ops"
@@ -27,7 +29,7 @@ _one_at_a_time = threading.Lock()
 
 
 def export(examples: Sequence[Example]) -> list[onnx.ModelProto | str]:
-    real = [example for example in examples if not _is_complex(example)]
+    real = [_with_its_casts(example) for example in examples if not _is_complex(example)]
     with _one_at_a_time, _exporter_settings():
         outcomes = iter(_export_or_halve(real) if real else ())
     return ["ONNX has no operators for complex tensors" if _is_complex(each) else next(outcomes) for each in examples]
@@ -35,6 +37,19 @@ def export(examples: Sequence[Example]) -> list[onnx.ModelProto | str]:
 
 def _is_complex(example: Example) -> bool:
     return any(each.dtype.startswith("complex") for each in example.traits + example.results)
+
+
+def _with_its_casts(example: Example) -> Example:
+    """The call with autocast's casts written out."""
+    if not ran_under_autocast(example.operation) or example.written:
+        return example
+    dtypes = computing_dtypes(example)
+
+    def outputs(operands: Sequence[torch.Tensor], is_tensor: Callable[[Any], bool]) -> list[torch.Tensor]:
+        cast = [x if x.dtype == dtype else x.to(dtype) for x, dtype in zip(operands, dtypes, strict=True)]
+        return example.outputs(cast, is_tensor)
+
+    return replace(example, outputs=outputs)
 
 
 class _Program(torch.nn.Module):
@@ -134,6 +149,7 @@ def _exporter_settings() -> Iterator[None]:
             mock.patch.object(_core, "_handle_call_function_node_with_lowering", translate_or_keep),
             warnings.catch_warnings(),
             torch.no_grad(),
+            autocasting(()),
         ):
             warnings.simplefilter("ignore")
             yield

@@ -67,8 +67,7 @@ def patched() -> Iterator[None]:
     global _holders
     with _lock:
         if _holders == 0:
-            torch.nn.Module._call_impl = _tell_layer  # type: ignore[assignment]
-            Function.apply = classmethod(_tell_function)  # type: ignore[assignment]
+            _set_patches(True)
         _holders += 1
     try:
         yield
@@ -76,8 +75,23 @@ def patched() -> Iterator[None]:
         with _lock:
             _holders -= 1
             if _holders == 0:
-                torch.nn.Module._call_impl = _call_layer  # type: ignore[method-assign]
-                Function.apply = _apply_function  # type: ignore[method-assign]
+                _set_patches(False)
+
+
+@contextmanager
+def unpatched() -> Iterator[None]:
+    """For a compiler, which would trace the patches too."""
+    _set_patches(False)
+    try:
+        yield
+    finally:
+        with _lock:
+            _set_patches(_holders > 0)
+
+
+def _set_patches(on: bool) -> None:
+    torch.nn.Module._call_impl = _tell_layer if on else _call_layer  # type: ignore[method-assign, assignment]
+    Function.apply = classmethod(_tell_function) if on else _apply_function  # type: ignore[method-assign, assignment]
 
 
 def _attentive() -> Listener | None:

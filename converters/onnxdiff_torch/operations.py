@@ -12,11 +12,12 @@ import torch
 from onnxdiff.capture.converter import Operation
 from onnxdiff.capture.nested import leaves, map_leaves, select
 from onnxdiff.capture.records import Arguments
+from onnxdiff_torch.autocast import State, autocast_state, autocasting
 from onnxdiff_torch.signatures import Binding
 from onnxdiff_torch.tensors import dtype_name
 
 exporting: ContextVar[bool] = ContextVar("exporting", default=False)
-"""While set, operations run on the CPU and leave the gradient mode alone."""
+"""While set, operations run on the CPU and leave the gradient mode and autocast alone."""
 
 _UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
 _FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
@@ -63,7 +64,7 @@ class _Template:
     given: Mapping[str, Any]
     """The arguments that the caller passed, by name, with `_Operand` for each tensor."""
     gradients: bool
-    autocast: tuple[tuple[str, torch.dtype], ...]
+    autocast: State
     writes: tuple[int, ...]
 
     def __call__(self, operands: Sequence[torch.Tensor], overrides: Arguments) -> Any:
@@ -95,8 +96,7 @@ class _Template:
                 # A replay's operands are leaves, and autograd refuses to write to a leaf.
                 writes_leaf = any(operands[each].is_leaf and operands[each].requires_grad for each in self.writes)
                 stack.enter_context(torch.set_grad_enabled(self.gradients and not writes_leaf))
-            for device, dtype in self.autocast:
-                stack.enter_context(torch.autocast("cpu" if exporting.get() else device, dtype))
+                stack.enter_context(autocasting(self.autocast))
             yield
 
 
@@ -132,9 +132,7 @@ def describe(
     in_place = (name.endswith("_") and not name.endswith("__")) or name in _IN_PLACE_OPERATORS
     target = next(iter(given.values())) if given and (in_place or given.get("inplace") is True) else given.get("out")
     writes = tuple(each.position for each in select(target, _is_operand))
-    autocast = tuple(
-        (each, torch.get_autocast_dtype(each)) for each in ("cpu", "cuda") if torch.is_autocast_enabled(each)
-    )
+    autocast = autocast_state()
     template = _Template(function, name, binding, given, torch.is_grad_enabled(), autocast, writes)
     printable = all(isinstance(leaf, (*_PRINTABLE, _Operand)) for _, leaf in leaves(given))
     operation = Operation(
@@ -152,6 +150,10 @@ def describe(
         random=any(isinstance(value, _Generator) for value in given.values()),
     )
     return operation, operands
+
+
+def ran_under_autocast(operation: Operation) -> bool:
+    return isinstance(operation.run, _Template) and bool(operation.run.autocast)
 
 
 def initialised(name: str, result: Any) -> Any:

@@ -58,6 +58,8 @@ def assign(tensor: torch.Tensor, array: np.ndarray) -> None:
         if stride == 0 and target.shape[axis] > 1:
             target, source = target.narrow(axis, 0, 1), source.narrow(axis, 0, 1)
     target.copy_(source)
+    # Autocast keeps its casts of weights until the outermost block ends, and that may be the caller's.
+    torch.clear_autocast_cache()
 
 
 def _numpy_lacks(dtype: str) -> bool:

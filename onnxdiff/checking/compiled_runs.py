@@ -203,7 +203,7 @@ class _Shaker(_Bystander):
             value = result.astype(np.float64)
             moved = value + self._scale * self._random.standard_normal(value.shape) * leeway(result, operands)
             moved = np.asarray(moved).astype(result.dtype)
-            # Numbers like 0, 1 or 0.5 are masks and counts, which no kernel rounds. Nor does rounding flip a variance.
-            stays = formats.is_short(value, result.dtype.name) | ~np.isfinite(moved)
-            stays |= (moved <= 0) & (value >= 0).all()
+            # A tensor of numbers like 1 or 0.5 is a mask or a count, which no kernel rounds.
+            stays = formats.is_short(value, result.dtype.name).all() | (value == 0) | ~np.isfinite(moved)
+            stays |= (moved <= 0) & (value >= 0).all()  # nor does rounding make a variance negative
         return np.where(stays, result, moved)

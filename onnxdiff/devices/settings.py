@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxdiff.capture.records import Capture
-from onnxdiff.report.model import Cause, Finding
+from onnxdiff.report.model import Cause, Finding, SideName
 
 Environment = Mapping[str, str]
 
@@ -34,7 +34,8 @@ class _Topic:
 
 
 def setting_notes(a: Capture, b: Capture) -> Sequence[Finding]:
-    return (*_device_notes(a.environment, b.environment), *_topic_notes(a.environment, b.environment))
+    environments = a.environment, b.environment
+    return (*_device_notes(*environments), *_dtype_notes(a, b), *_topic_notes(*environments))
 
 
 def on_gpu(environment: Environment) -> bool:
@@ -47,8 +48,28 @@ def _device_notes(a: Environment, b: Environment) -> Iterator[Finding]:
         if here.get("device") == "cpu" and on_gpu(there) and here.get("framework") != "onnxruntime":
             yield Finding(
                 "rounding",
-                f"Side {side} ran on the CPU, and the other side on {there['device']}. Their kernels round differently.",
+                f"Side {side} ran on the CPU, and the other on {there['device']}. Their kernels round differently.",
                 fix=f"If side {side} was left on the CPU by mistake, move it, or pass --device-{side} cuda.",
+            )
+
+
+def _dtype_notes(a: Capture, b: Capture) -> Iterator[Finding]:
+    """Such a pair can match while its outputs are a percent apart, and a stray autocast must not pass in silence."""
+    for dtype in ("float16", "bfloat16"):
+        in_a, in_b = (
+            [call.place for call in capture.calls if any(capture.values[name].dtype == dtype for name in call.outputs)]
+            for capture in (a, b)
+        )
+        if bool(in_a) != bool(in_b):
+            side: SideName = "a" if in_a else "b"
+            yield Finding(
+                "precision",
+                f"Only side {side} computes in {dtype}, from here on. Its calls in {dtype} are judged by that dtype's "
+                "bound, which hides a fault as small as its rounding.",
+                next(iter(in_a), None),
+                next(iter(in_b), None),
+                side=side,
+                fix=f"If that is not meant, run side {side} in float32 and without autocast.",
             )
 
 
