@@ -5,19 +5,24 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 SUPPORTED := import sys, ensurepip; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
 
-.PHONY: demo test lint install
+.PHONY: demo test lint bench install
 
 # The demo's port has faults on purpose, so the right status is 1, for a mismatch.
 demo: $(INSTALLED)
 	cd examples/port && ../../$(BIN)/onnxdiff compare model_paddle model_torch --input x.npy --sync-weights; test $$? -eq 1
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+bench: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet padiff==0.2.0 psutil pyyaml
+	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/scale.py
 
 install: $(INSTALLED)
 

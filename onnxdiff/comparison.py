@@ -6,6 +6,9 @@ from pathlib import Path
 
 from onnxdiff.audit.audited import Audited
 from onnxdiff.capture.records import Capture
+from onnxdiff.devices.kernels import with_kernel_names
+from onnxdiff.devices.repeats import repeat_notes
+from onnxdiff.devices.settings import setting_notes
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.judge.bench import SIDES, Bench
 from onnxdiff.judge.forward import judge_forward
@@ -65,7 +68,7 @@ def compare_sides(
         progress("Writing the ONNX graphs")
         _save_graphs({"a": side_a.capture, "b": capture_b}, options.save_onnx)
     report = assemble(bench, judgement, paired.outputs, names, selection, synced=options.sync_weights)
-    report = replace(report, steps=steps)
+    report = _with_devices(replace(report, steps=steps), {"a": a, "b": b}, bench, options.repeat, progress)
     if options.policy:
         report = options.policy.apply(report)
     if options.details:
@@ -78,6 +81,23 @@ def compare_sides(
         differentiate = {"a": a.differentiate, "b": b.differentiate}
         report = write_reproducers(bench, judgement, report, options.reproducers, progress, differentiate)
     return report
+
+
+def _with_devices(
+    report: Report, sides: Mapping[SideName, Side], bench: Bench, repeat: int, progress: Callable[[str], None]
+) -> Report:
+    said = [*setting_notes(*(bench.sides[side].capture for side in SIDES))]
+    for side in SIDES if repeat else ():
+        progress(f"Repeating the calls of side {side}")
+        said += repeat_notes(sides[side], bench.sides[side], side, repeat)
+    unsteady = [each for each in said if each.cause == "kernel"]
+    report = replace(
+        report,
+        verdict="mismatch" if unsteady else report.verdict,
+        findings=(*unsteady, *report.findings),
+        notes=(*(each for each in said if each.cause != "kernel"), *report.notes),
+    )
+    return with_kernel_names(report, sides, bench.sides)
 
 
 def _pair(a: Capture, b: Capture, options: Options) -> _Paired:

@@ -1,12 +1,20 @@
 """The errors that cross module and process boundaries."""
 
+from pathlib import Path
+
 
 class OnnxdiffError(Exception):
     """The run cannot go on. The message is for the user: it gives the cause and what to do next."""
 
 
 class OutOfSpace(OnnxdiffError):
-    """The temporary folder's disk is nearly full."""
+    """A run's tensors do not fit into its folder. That is never the model's fault."""
+
+    def __init__(self, folder: Path, cause: str | None) -> None:
+        super().__init__(
+            f"Cannot store the run's tensors in {folder.parent}: {cause}. "
+            "Make room, point TMPDIR at a larger disk, or use a smaller batch."
+        )
 
 
 class NotEvaluable(Exception):

@@ -125,3 +125,11 @@ def test_an_unavailable_device_is_an_error(kind):
 def test_what_is_no_model_is_refused():
     with pytest.raises(onnxdiff.OnnxdiffError, match=r"side b .* not a model"):
         onnxdiff.compare(TorchNet(), {}, X)
+
+
+@pytest.mark.parametrize("x", [np.float64(0.5), np.array([[1, np.nan, -2]], np.float32)], ids=["scalar", "nan"])
+def test_an_odd_input_hides_no_fault(x):
+    assert onnxdiff.compare(paddle.nn.ELU(), torch.nn.ELU(), -np.asarray(x)).verdict == "match"
+    report = onnxdiff.compare(paddle.nn.ELU(), torch.nn.ELU(0.5), -np.asarray(x))
+    assert [finding.cause for finding in report.findings] == ["definition"]
+    assert any("holds the NaN" in note.message for note in report.notes) == bool(np.isnan(x).any())

@@ -120,7 +120,7 @@ def test_options_reach_the_run_and_inconclusive_is_3(started):
     options = shlex.split("--pair a.head=b.fc --pair x=y --ignore aux* --device cpu --device-b cuda:1 --timeout 5")
     assert CliRunner().invoke(app, [*PAIR, *options]).exit_code == 3
     [run] = started
-    assert (run.pairs, run.ignore, run.timeout) == ((("head", "fc"), ("x", "y")), ("aux*",), 5)
+    assert (run.options.pairs, run.options.ignore, run.timeout) == ((("head", "fc"), ("x", "y")), ("aux*",), 5)
     assert (run.a.device, run.b.device) == ("cpu", "cuda:1")
 
 

@@ -17,7 +17,7 @@ from onnxdiff.capture.records import Capture, Remark
 from onnxdiff.capture.replay import short_reason
 from onnxdiff.capture.snapshot import Snapshot
 from onnxdiff.capture.store import TensorWriter
-from onnxdiff.errors import OnnxdiffError
+from onnxdiff.errors import OnnxdiffError, OutOfSpace
 from onnxdiff.sides.mode import LABEL, LOSS
 
 Loss = Callable[[Any, Any], Any]
@@ -84,6 +84,8 @@ class Runs:
         """A recorded run with no plain one before it. None for a model that needs `first`, or that fails."""
         try:
             run = self.recorded()
+        except OutOfSpace:
+            raise
         except Exception:
             return None
         complete = run.capture.outputs and (LOSS in run.capture.outputs or not self._loss)

@@ -78,21 +78,17 @@ class TensorWriter:
         self.tensors = StoredTensors(path.absolute(), self._slots)
 
     def add(self, name: str, array: np.ndarray) -> None:
-        if array.nbytes > _WORTH_CHECKING:
-            _check_space(self.tensors.path.parent, array.nbytes)
-        with self.tensors.path.open("ab") as file:
-            file.write(bytes(-file.tell() % _ALIGNMENT))
-            self._slots[name] = Slot(file.tell(), array.shape, array.dtype.name)
-            file.write(_bytes_of(array).data)
-
-
-def _check_space(folder: Path, needed: int) -> None:
-    """Stop short of a full disk, which would take other programs down too."""
-    if (free := shutil.disk_usage(folder).free) < needed + _LEFT_FREE:
-        raise OutOfSpace(
-            f"The temporary folder {folder.parent} has only {free / 2**20:,.0f} MiB left for this run's tensors. "
-            "Make room, point TMPDIR at a larger disk, or use a smaller batch."
-        )
+        folder = self.tensors.path.parent
+        # Stop short of a full disk, which would take other programs down too.
+        if array.nbytes > _WORTH_CHECKING and (free := shutil.disk_usage(folder).free) < array.nbytes + _LEFT_FREE:
+            raise OutOfSpace(folder, f"only {free / 2**20:,.0f} MiB are left")
+        try:
+            with self.tensors.path.open("ab") as file:
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                self._slots[name] = Slot(file.tell(), array.shape, array.dtype.name)
+                file.write(_bytes_of(array).data)
+        except OSError as error:
+            raise OutOfSpace(folder, error.strerror) from error
 
 
 def write_arrays(path: Path, arrays: Sequence[np.ndarray]) -> StoredTensors:

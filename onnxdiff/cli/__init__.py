@@ -3,6 +3,7 @@
 import gc
 import io
 import os
+import signal
 import sys
 from typing import Annotated
 
@@ -41,6 +42,8 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     # NumPy's idle threads would otherwise spin on the cores that the workers need.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    # A CI job that is cancelled gets this signal, and should clean up as after Ctrl-C.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     # The collector's default pace suits no program that keeps nearly all the objects that it makes.
     gc.set_threshold(20_000)
     app(prog_name="onnxdiff")

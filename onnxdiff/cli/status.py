@@ -20,8 +20,8 @@ def reporting_errors(*, verbose: bool) -> Iterator[None]:
     """Turn any failure into status 2, since Python's own status for an exception, 1, would say `mismatch`."""
     try:
         yield
-    except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print("Interrupted.", *map(printable, interrupt.args), sep="\n", file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
     except Exception as error:
         if verbose:
@@ -33,6 +33,8 @@ def reporting_errors(*, verbose: bool) -> Iterator[None]:
 def _message(error: Exception) -> str:
     if isinstance(error, OnnxdiffError | OSError):
         return str(error)
+    if isinstance(error, MemoryError):
+        return "the run ran out of memory. Use a smaller batch."
     if isinstance(error, ModuleNotFoundError) and error.name == "onnxruntime":
         return 'ONNX Runtime is not installed. In a clone of onnxdiff, run: pip install ".[cpu]"'
     return (

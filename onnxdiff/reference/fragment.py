@@ -86,7 +86,7 @@ class Fragment:
 
     @cached_property
     def form(self) -> tuple[bytes, tuple[int, ...]]:
-        """What it computes, whichever order its call takes the operands in, and the operands' positions in that form."""
+        """What it computes, whichever order its call takes the operands in, and their positions in that form."""
         model = onnx.load_from_string(self.data)
         declared = {value.name: position for position, value in enumerate(model.graph.input)}
         read = [name for node in model.graph.node for name in names_read(node) if name in declared]

@@ -65,7 +65,9 @@ def _head(report: Report) -> Iterator[_Line]:
     yield _line((report.verdict.upper(), _VERDICT_STYLE[report.verdict]), summary)
     for name, side in report.sides.items():
         running_on = " ".join(side.environment.get(key, "?") for key in ("framework", "version", "device"))
-        yield _line((f"{name}: {running_on}   {side.model}", "dim"))
+        provider = side.environment.get("onnxruntime provider", "")
+        on_gpu = provider and ("cuda" in running_on or not provider.startswith("CPU"))
+        yield _line((f"{name}: {running_on}   {side.model}{f'   (reference: {provider})' if on_gpu else ''}", "dim"))
 
 
 def _entry(label: str, group: Sequence[Finding], style: str) -> Iterator[_Line]:

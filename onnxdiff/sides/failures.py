@@ -16,10 +16,14 @@ _LONGEST_CAUSE = 600
 
 def user_error(summary: str, error: BaseException, advice: str) -> OnnxdiffError:
     """Put `error` into words, with the innermost line of the user's own code that it passed through."""
+    return OnnxdiffError("\n".join([f"{summary}: {cause_of(error)}", *user_line(stack_of(error)), advice]))
+
+
+def stack_of(error: BaseException) -> list[tuple[str, int | None]]:
     stack = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and error.filename:
         stack.append((error.filename, error.lineno))
-    return OnnxdiffError("\n".join([f"{summary}: {cause_of(error)}", *user_line(stack), advice]))
+    return stack
 
 
 def cause_of(error: BaseException) -> str:

@@ -16,9 +16,9 @@ from onnxdiff.capture.converter import Converter, Model
 from onnxdiff.capture.recording import Recording, record
 from onnxdiff.capture.records import Arguments, Capture
 from onnxdiff.capture.runs import Loss, run_with_loss
-from onnxdiff.errors import OnnxdiffError
+from onnxdiff.errors import OnnxdiffError, OutOfSpace
 from onnxdiff.files import replacing
-from onnxdiff.sides.failures import cause_of, user_error
+from onnxdiff.sides.failures import cause_of, stack_of, user_error, user_line
 from onnxdiff.sides.fitting import advice_on, fitted
 from onnxdiff.sides.inputs import Inputs
 from onnxdiff.sides.mode import EVAL_ONLY, LABEL, NO_RECIPE, Mode, Recipe
@@ -208,6 +208,8 @@ class LocalSide:
                     )
                 self._inputs = inputs
                 return recording
+            except OutOfSpace as error:
+                raise OnnxdiffError("\n".join([str(error), *user_line(stack_of(error))])) from error
             except (Exception, SystemExit):
                 # Only a model that fails without us is at fault, and its traceback then has no frame of ours.
                 refusal = self._failure_of_plain_run(inputs, device, self._recipe.loss)

@@ -56,7 +56,7 @@ def open_sides(
                     mode=mode,
                     python=subject.python,
                 )
-                run.workers.append(side)
+                run.workers[label] = side
                 stack.callback(side.close)
             elif subject.kind:
                 side = run.guarded(label, file_side)(subject.model, captures.get(key), inputs, folder, timeout)
@@ -66,7 +66,11 @@ def open_sides(
                 side = run.guarded(label, _local_side)(subject, inputs, mode, folder, stack)
             sides.append(cast("Side", _GuardedSide(side, label, run)))
         stack.enter_context(_on_interrupt(lambda: run.fail(KeyboardInterrupt())))
-        yield sides
+        try:
+            yield sides
+        except KeyboardInterrupt as interrupt:
+            interrupt.args = tuple(line for label, worker in run.workers.items() for line in worker.last_seen(label))
+            raise
 
 
 def _local_side(subject: Subject, inputs: Inputs, mode: Mode, folder: Path, stack: ExitStack) -> "Side":
@@ -87,12 +91,12 @@ class _Run:
     """The first failure stops every side, so that nobody waits for the other one, and every side then raises it."""
 
     def __init__(self) -> None:
-        self.workers: list[WorkerSide] = []
+        self.workers: dict[str, WorkerSide] = {}
         self._failures: list[BaseException] = []
 
     def fail(self, error: BaseException) -> BaseException:
         self._failures.append(error)
-        for worker in self.workers:
+        for worker in self.workers.values():
             worker.stop()
         return self._failures[0]
 
@@ -127,17 +131,21 @@ class _GuardedSide:
 @contextmanager
 def _on_interrupt(action: Callable[[], object]) -> Iterator[None]:
     """Act on Ctrl-C before it is raised: on its way out it waits for the threads that wait for the sides."""
-    previous = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(previous):
-        yield
-        return
+    in_main = threading.current_thread() is threading.main_thread()
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
+    # SIGTERM counts only where it has been made to act as Ctrl-C, as the command does.
+    if handlers.get(signal.SIGTERM) is not signal.default_int_handler:
+        handlers.pop(signal.SIGTERM, None)
+    previous = {int(number): handler for number, handler in handlers.items() if callable(handler)}
 
     def handle(number: int, frame: Any) -> None:
         action()
-        previous(number, frame)
+        previous[number](number, frame)
 
-    signal.signal(signal.SIGINT, handle)
+    for number in previous:
+        signal.signal(number, handle)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, previous)
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
-from onnxdiff.sides.activity import DUMP_SIGNAL, Activity, clear_activity, last_activity, last_stack
+from onnxdiff.sides.activity import DUMP_SIGNAL, STARTING, Activity, clear_activity, last_activity, last_stack
 from onnxdiff.sides.channel import receive, send, unpack
 from onnxdiff.sides.failures import user_line
 from onnxdiff.sides.interpreter import lent_packages
@@ -73,6 +73,10 @@ class WorkerProcess:
         text = (self._folder / "log").read_text(errors="replace")
         printed = [f"  | {line[:200]}" for line in text.splitlines() if line.strip()]
         return [*user_line(last_stack(self._folder)), *printed[-_LOG_LINES:]]
+
+    def last_seen(self, label: str) -> list[str]:
+        doing = last_activity(self._folder).doing
+        return [] if doing == STARTING else [f"{label} was {doing}.", *user_line(last_stack(self._folder))]
 
     def kill(self) -> None:
         """End the worker and its children. Safe from any thread and from a signal handler."""

@@ -121,7 +121,7 @@ class Server:
 
 @contextmanager
 def _uncollected() -> Iterator[None]:
-    """A framework's import makes a million objects that all stay. Looking among them for garbage takes a third of it."""
+    """A framework's import makes a million objects that stay. Looking among them for garbage takes a third of it."""
     gc.disable()
     try:
         yield

@@ -138,6 +138,10 @@ class WorkerSide:
     def save_weights(self, path: Path) -> None:
         self._ask("save_weights", path.absolute())
 
+    def last_seen(self, label: str) -> list[str]:
+        """Lines for a message. None for a worker that was waiting."""
+        return self._process.last_seen(label)
+
     def stop(self) -> None:
         """Make every running and later request fail at once. Safe from any thread and from a signal handler."""
         self._stopped = True

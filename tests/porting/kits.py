@@ -36,6 +36,26 @@ class TorchBlock(torch.nn.Module):
         return self.run(self, *args, **kwargs)
 
 
+class PaddleDoubling(paddle.autograd.PyLayer):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+class TorchDoubling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
 class Kit:
     """Weights are given as torch stores them."""
 
@@ -56,6 +76,12 @@ class Kit:
             else:
                 getattr(layer, name).data = torch.tensor(array.copy())
         return layer
+
+    def freeze(self, parameter):
+        setattr(parameter, *(("stop_gradient", True) if self.is_paddle else ("requires_grad", False)))
+
+    def doubling_gradient(self, x):
+        return (PaddleDoubling if self.is_paddle else TorchDoubling).apply(x)
 
     def _bias(self, b):
         return {"bias_attr": None if b is not None else False} if self.is_paddle else {"bias": b is not None}

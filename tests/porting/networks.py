@@ -5,13 +5,15 @@ Run as a script, it measures the rates of false alarms, misses and wrong places:
 
 import sys
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from blocks import BLOCKS, SHAPE
 from kits import PADDLE, TORCH
 
 import onnxdiff
+
+GRADIENT_FAULTS = ("detached", "doubled gradient", "frozen")
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Pair:
     spellings: tuple
     paddle_first: bool
     sync: bool
+    backward: bool
     faulty: int | None = None
     fault: str | None = None
     fault_in: int = 0
@@ -28,16 +31,23 @@ class Pair:
     def model(self, side):
         kit = PADDLE if self.paddle_first == (side == 0) else TORCH
         owner = "other" if self.sync and side == 0 else "shared"
-        blocks = [
-            BLOCKS[kind].build(
-                kit,
-                _name(owner, self.seed, index),
-                self.spellings[side][index],
-                self.fault if (index, side) == (self.faulty, self.fault_in) else None,
-            )
-            for index, kind in enumerate(self.kinds)
-        ]
+        blocks = []
+        for index, kind in enumerate(self.kinds):
+            fault = self.fault if (index, side) == (self.faulty, self.fault_in) else None
+            name, spelling = _name(owner, self.seed, index), self.spellings[side][index]
+            if fault in GRADIENT_FAULTS:
+                blocks.append(_with_gradient_fault(kit, BLOCKS[kind].build(kit, name, spelling, None), fault))
+            else:
+                blocks.append(BLOCKS[kind].build(kit, name, spelling, fault))
         return kit.nn.Sequential(*blocks)
+
+
+def _with_gradient_fault(kit, inner, fault):
+    if fault == "frozen":
+        kit.freeze(list(inner.parameters())[-1])
+        return inner
+    after = kit.doubling_gradient if fault == "doubled gradient" else lambda y: y.detach()
+    return kit.block(lambda s, x: after(s.inner(x)), inner=inner)
 
 
 def _name(owner, seed, index):
@@ -46,7 +56,7 @@ def _name(owner, seed, index):
 
 
 def draw(seed):
-    """Odd seeds carry a fault."""
+    """Odd seeds carry a fault. Every third pair also compares gradients, and has its fault in those."""
     random = np.random.default_rng(seed)
     kinds = tuple(map(str, random.choice(sorted(BLOCKS), random.integers(3, 8))))
     spellings = tuple(tuple(map(int, random.integers(6, size=len(kinds)))) for _ in range(2))
@@ -56,16 +66,24 @@ def draw(seed):
         for index, kind in enumerate(kinds)
         for fault in BLOCKS[kind].definition_faults + (() if sync else BLOCKS[kind].weight_faults)
     ]
+    sound = Pair(seed, kinds, spellings, paddle_first, sync, backward=seed % 3 == 0)
+    if sound.backward:
+        faults = [
+            (index, fault)
+            for index, kind in enumerate(kinds)
+            for fault in GRADIENT_FAULTS
+            # Where one side packs its weights, one frozen parameter would be several findings.
+            if fault != "frozen" or kind in ("pointwise", "layer_norm", "group_norm", "residual", "excitation")
+        ]
     if seed % 2 == 0 or not faults:
-        return Pair(seed, kinds, spellings, paddle_first, sync)
-    return Pair(
-        seed, kinds, spellings, paddle_first, sync, *faults[random.integers(len(faults))], int(random.integers(2))
-    )
+        return sound
+    faulty, fault = faults[random.integers(len(faults))]
+    return replace(sound, faulty=faulty, fault=fault, fault_in=int(random.integers(2)))
 
 
 def run(pair):
     x = np.random.default_rng(pair.seed).standard_normal(SHAPE).astype("float32")
-    return onnxdiff.compare(pair.model(0), pair.model(1), x, sync_weights=pair.sync)
+    return onnxdiff.compare(pair.model(0), pair.model(1), x, sync_weights=pair.sync, backward=pair.backward)
 
 
 def mistake(pair, report):
@@ -77,7 +95,7 @@ def mistake(pair, report):
     there = [
         finding
         for finding in report.findings
-        if finding.cause == cause
+        if (finding.cause, finding.phase) == (cause, "backward" if pair.fault in GRADIENT_FAULTS else "forward")
         and any(place and place.module.split(".")[0] == str(pair.faulty) for place in (finding.a, finding.b))
     ]
     if not there:
@@ -86,12 +104,13 @@ def mistake(pair, report):
 
 
 if __name__ == "__main__":
-    pairs = [draw(seed) for seed in range(int(sys.argv[1]))]
+    pairs = [draw(seed) for seed in range(*map(int, sys.argv[1:]))]
     mistakes = Counter()
     for pair in pairs:
         report = run(pair)
         if found := mistake(pair, report):
             mistakes[found] += 1
             print(found, pair, report, sep="\n", flush=True)
-    print(f"{len(pairs)} pairs, {sum(pair.fault is not None for pair in pairs)} with a fault")
+    faults = [pair.fault for pair in pairs if pair.fault]
+    print(f"{len(pairs)} pairs, {len(faults)} with a fault, {sum(map(faults.count, GRADIENT_FAULTS))} in a gradient")
     print(*(f"{kind}: {mistakes[kind]}" for kind in ("false alarm", "miss", "wrong place")), sep="\n")

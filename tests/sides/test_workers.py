@@ -1,11 +1,14 @@
 """Real workers. They run Paddle models, since Paddle starts and exports faster."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
+import venv
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +18,8 @@ from onnxdiff import OnnxdiffError
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.sides.inputs import Inputs
 from onnxdiff.sides.names import find_model
-from onnxdiff.sides.opening import Subject, open_sides
+from onnxdiff.sides.opening import open_sides
+from onnxdiff.sides.subject import Subject, subject
 
 X = np.ones((2, 3), "float32")
 
@@ -53,6 +57,20 @@ class Net(paddle.nn.Layer):
     def forward(self, x):
         assert "torch" not in sys.modules
         return tanh(Fragile.apply(self.linear(x)))
+"""
+
+
+SMALL = """\
+import paddle
+
+
+class Net(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.linear = paddle.nn.Linear(3, 4)
+
+    def forward(self, x):
+        return self.linear(x)
 """
 
 
@@ -166,7 +184,7 @@ def test_one_side_failing_stops_the_other():
                 side.capture()
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_ended_command_leaves_nothing_behind(ending, scratch):
     Path("net.py").write_text(HANGS)
     np.save("x.npy", X)
@@ -184,5 +202,42 @@ def test_an_ended_command_leaves_nothing_behind(ending, scratch):
     workers = [int(path.name.split(".")[1]) for path in Path().glob("*.pid")]
     assert eventually(lambda: not any(map(is_running, workers)))
     assert not list(scratch.iterdir()) and not Path("out.json").exists()
-    if ending == signal.SIGINT:
-        assert (parent.returncode, errors) == (130, "Interrupted.\n")
+    if ending != signal.SIGKILL:
+        assert parent.returncode == 130 and errors.startswith("Interrupted.\nside a (net) was loading the model.\n")
+
+
+def test_a_full_disk_names_the_side_and_the_line():
+    limit = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (2**21, 2**21))\n"
+    message = failure({"net.py": limit + SMALL.replace("self.linear(x)", "self.linear(x).tile([1000, 1000])")})
+    assert message.startswith("side a (net.py): Cannot store the run's tensors") and "TMPDIR" in message
+    assert "net.py:12: return self.linear(x).tile" in message
+
+
+def test_two_runs_at_once_share_a_cold_cache_and_one_output(tmp_path):
+    for folder in ("one", "two"):
+        Path(folder).mkdir()
+        Path(folder, "net.py").write_text(SMALL)
+    np.save("x.npy", X)
+    command = [sys.executable, "-m", "onnxdiff", "compare", "one/net.py", "two/net.py", "--input", "x.npy"]
+    environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path / "cache")}
+    runs = [subprocess.Popen([*command, "--sync-weights", "--json", "out.json"], env=environment) for _ in range(2)]
+    assert [run.wait() for run in runs] == [0, 0]
+    assert json.loads(Path("out.json").read_text())["coverage"]["judged"] == 1
+    assert not list(Path().glob(".onnxdiff-*"))
+
+
+def test_another_interpreter_runs_its_own_packages_and_our_onnxdiff(tmp_path):
+    """The other environment sees this one's libraries, but neither its onnxdiff nor that one's metadata."""
+    venv.create(tmp_path / "other")
+    (packages,) = tmp_path.glob("other/lib/*/site-packages")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "onnxdiff" not in entry.name:
+            (packages / entry.name).symlink_to(entry)
+    (packages / "only_there.py").touch()
+    Path("net.py").write_text(f"import only_there\n{SMALL}")
+    with open_sides({"a": subject("net.py", None, python=tmp_path / "other")}, Inputs((X,))) as [side]:
+        assert [call.place.op for call in side.capture().calls] == ["paddle.nn.Linear"]
+    (packages / "numpy").unlink()
+    lacking = pytest.raises(OnnxdiffError, match=r"(?s)No module named 'numpy'.*onnxdiff's dependencies")
+    with lacking, open_sides({"a": subject("net.py", None, python=tmp_path / "other")}, Inputs((X,))) as [side]:
+        side.capture()

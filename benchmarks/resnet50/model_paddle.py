@@ -1,0 +1,5 @@
+import paddle
+
+
+def build():
+    return paddle.vision.models.resnet50()

@@ -1,0 +1,7 @@
+import torch
+import torchvision
+
+
+def build():
+    torch.manual_seed(0)
+    return torchvision.models.resnet50()
