@@ -72,9 +72,10 @@ def _new_in(report: Report, own: Part) -> Part:
     return Part(tuple(regions), tuple(map(_with_advice, findings)), tuple(notes))
 
 
-def _with_opaque_changes(part: Part, changes: Sequence[Changed], doubt: bool) -> Part:
+def _with_opaque_changes(part: Part, changes: Sequence[Changed], inconclusive: bool) -> Part:
     """The judge lets a small gap pass after a part that it could not judge. A golden run must not."""
     regions, findings, notes = list(part.regions), list(part.findings), list(part.notes)
+    doubt = False
     for change in changes:
         unjudged = [i for i, x in enumerate(regions) if x.result == "not judged" and change.golden.place in x.b]
         if unjudged and change.live:
@@ -83,7 +84,8 @@ def _with_opaque_changes(part: Part, changes: Sequence[Changed], doubt: bool) ->
                 regions[index] = replace(regions[index], result="definition", excess=change.excess, reason=None)
         elif unjudged:
             doubt = True
-    if doubt:
+    explained = len(findings) > len(part.findings) and all(region.result != "not judged" for region in regions)
+    if doubt or (inconclusive and not explained):
         message = "The model differs from the reference in a part that could not be judged."
         notes.append(Finding("unexplained", message, fix=_UPDATE, kind=DOUBT))
     return Part(tuple(regions), tuple(findings), tuple(notes))

@@ -67,6 +67,15 @@ def test_a_later_run(file, faults, verdict, words):
     assert judged.verdict == verdict and words in str(judged)
 
 
+def test_the_forward_error_is_no_size_of_a_gradient_finding(tmp_path):
+    def gradient_fault(forward_excess):
+        found = report(("kernel", NORM, forward_excess))
+        return replace(found, findings=(replace(found.findings[0], phase="backward"),))
+
+    (path := tmp_path / "accepted.toml").write_text(extended(path, gradient_fault(0.01), "Reported."), "utf-8")
+    assert read_policy((), path).apply(gradient_fault(0.5)).verdict == "match"
+
+
 def test_extending_keeps_reasons_and_comments(file):
     file.write_text(file.read_text("utf-8") + "# Ask before removing.", "utf-8")
     later = report(
@@ -82,6 +91,7 @@ def test_extending_keeps_reasons_and_comments(file):
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
+        ("reason", "reasons", "Write reason"),
         ("size", "line", "key line is unknown"),
         ("20.0", '"20"', "positive number"),
         ("20.0", "nan", "positive number"),

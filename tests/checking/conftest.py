@@ -6,6 +6,7 @@ from importlib.resources import files
 import jsonschema
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 import pytest
 
 import onnxdiff
@@ -30,8 +31,19 @@ def net():
     return Net
 
 
+@pytest.fixture(scope="session")
+def exported():
+    """Each run that exports anything starts paddle2onnx. After this one, most tests find their calls in the cache."""
+
+    def all_calls(x):
+        scaled = F.gelu(x * 0, approximate=True) + F.log_softmax(x * 100)
+        return scaled + F.relu(x) + F.relu6(x) + paddle.tanh(x) + F.group_norm(x, 2) + F.dropout(x)
+
+    onnxdiff.check(Net(all_calls), X)
+
+
 @pytest.fixture(scope="module")
-def check():
+def check(exported):
     """Patching Paddle takes longer than a check of these models, so it is held for the module."""
 
     def checked(model, x=X, **options):

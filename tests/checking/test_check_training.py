@@ -58,7 +58,7 @@ def test_a_call_that_varies_between_runs_is_a_finding(net, check):
 def test_ties_kinks_dropout_detach_and_batch_statistics_raise_no_alarm(net, check):
     def awkward(x):
         zeros = F.relu(x)
-        return F.dropout(paddle.maximum(zeros, zeros.abs()), 0.5) + F.relu(zeros).max(-1, keepdim=True) + x.detach()
+        return F.dropout(paddle.maximum(zeros, F.relu(zeros)), 0.5) + zeros.max(-1, keepdim=True) + x.detach()
 
     model = net(awkward)
     model.first = paddle.nn.BatchNorm1D(4)

@@ -1,3 +1,8 @@
+import json
+import os
+import subprocess
+import sys
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -73,7 +78,10 @@ def test_a_changed_weight_that_this_input_does_not_feel_fails(against, net):
 )
 def test_a_changed_opaque_call_is_never_a_match(against, name, verdict, before, after):
     report = against(before, after, name)
-    assert (report.verdict, len(report.findings)) == (verdict, verdict == "mismatch"), report
+    assert (report.verdict, len(report.findings), len(report.notes)) == (
+        verdict,
+        *((1, 0) if name == "golden" else (0, 1)),
+    )
 
 
 @both_formats
@@ -117,8 +125,24 @@ def test_an_update_keeps_the_inputs_and_names_no_absolute_path(check, net, tmp_p
     assert str(request.path.parent) not in (tmp_path / "run.json").read_text()
 
 
+def test_a_run_gives_the_same_report_whatever_the_hash_seed(check, net, tmp_path):
+    changed = net(paddle.tanh)
+    with paddle.no_grad():
+        changed.first.bias[0] += 1
+        changed.last.weight[1, 2] += 1
+    for name, model in {"old": net(F.relu), "new": changed}.items():
+        check(model, reference=tmp_path / name, update_reference=True)
+    reports = set()
+    for seed in "12":
+        command = [sys.executable, "-m", "onnxdiff", "check", "new", "--reference", "old", "--json", f"{seed}.json"]
+        subprocess.run(command, cwd=tmp_path, env={**os.environ, "PYTHONHASHSEED": seed}, capture_output=True)
+        reports.add((tmp_path / f"{seed}.json").read_text())
+    [text] = reports
+    assert [finding["cause"] for finding in json.loads(text)["findings"]] == ["weights", "definition", "weights"]
+
+
 def test_a_failed_update_leaves_the_old_reference(check, net, tmp_path):
     (path := tmp_path / "golden.onnx").write_bytes(b"old")
     with pytest.raises(onnxdiff.OnnxdiffError, match="draws random numbers"):
-        check(net(lambda x: x + paddle.rand([4])), reference=path, update_reference=True)
+        check(net(lambda x: F.dropout(x, training=True)), reference=path, update_reference=True)
     assert (path.read_bytes(), list(tmp_path.iterdir())) == (b"old", [path])

@@ -5,12 +5,15 @@ from xml.etree import ElementTree
 
 import numpy as np
 import paddle
+import paddle.nn.functional as F
 import pytest
 
 import onnxdiff
 from onnxdiff.capture.cache import FragmentCache
+from onnxdiff.capture.registry import load_converter
 from onnxdiff.testing import assert_match
 
+pytestmark = pytest.mark.usefixtures("patched")
 X = np.random.default_rng(0).standard_normal((6, 4, 4), dtype=np.float32)
 SUITE = """
 [defaults]
@@ -26,6 +29,13 @@ random-input = "2x4:float32:-900..900"
 """
 
 
+@pytest.fixture(scope="module")
+def patched():
+    """Patching Paddle takes longer than a comparison of these models."""
+    with load_converter("paddle").prepare():
+        yield
+
+
 class Calls(paddle.nn.Layer):
     def __init__(self, function):
         super().__init__()
@@ -36,15 +46,15 @@ class Calls(paddle.nn.Layer):
 
 
 def test_assert_match_fails_with_the_report():
-    assert assert_match(paddle.nn.ReLU(), paddle.nn.ReLU(), X).verdict == "match"
-    with pytest.raises(AssertionError, match=r"(?s)found a mismatch.*MISMATCH.*definition.*Tanh"):
-        assert_match(paddle.nn.ReLU(), paddle.nn.Tanh(), X)
+    assert assert_match(Calls(F.relu), Calls(F.relu), X).verdict == "match"
+    with pytest.raises(AssertionError, match=r"(?s)found a mismatch.*MISMATCH.*definition.*tanh"):
+        assert_match(Calls(F.relu), Calls(paddle.tanh), X)
 
 
 def test_assert_match_fails_what_is_inconclusive(tmp_path):
     onnxdiff.capture(Calls(lambda x: paddle.to_tensor(np.tanh(x.numpy()))), X, tmp_path)
     with pytest.raises(AssertionError, match=r"(?s)is inconclusive.*Not judged"):
-        assert_match(paddle.nn.ReLU(), tmp_path)
+        assert_match(Calls(F.relu), tmp_path)
 
 
 def test_loading_the_plugin_imports_nothing_heavy():
