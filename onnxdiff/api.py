@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.plan import Comparison, Options
 from onnxdiff.sides.inputs import Inputs
@@ -125,6 +127,8 @@ def _as_array(argument: Any) -> Any:
     """A tensor of any framework as an array, and anything else as it is."""
     from onnxdiff.capture.registry import converter_names, load_converter
 
+    if isinstance(argument, np.floating):
+        return np.asarray(argument)
     packages = {kind.__module__.partition(".")[0] for kind in type(argument).__mro__}
     for converter in map(load_converter, packages.intersection(converter_names())):
         if converter.is_tensor(argument):
