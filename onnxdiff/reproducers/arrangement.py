@@ -59,7 +59,7 @@ def rescaled(before: Shape, after: Shape, reshaped: Shape) -> Shape:
         if old != new:
             outer = prod(before[:axis])
             home = next((each for each in range(len(sizes)) if prod(reshaped[: each + 1]) > outer), None)
-            if home is None or not old or sizes[home] * new % old:
+            if home is None or not old or sizes[home] * new % old or (new > 1 and sizes[home] * new == old):
                 raise NotEvaluable("the cropped axis does not survive a reshape")
             sizes[home] = sizes[home] * new // old
     return tuple(sizes)

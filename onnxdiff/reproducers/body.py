@@ -42,7 +42,7 @@ class Body:
     def _opening(self) -> list[str]:
         track, dialect = self._track, self._dialect
         sources = (custom.definition(track.framework, step.call) for step in track.steps if custom.is_custom(step.call))
-        lines = [f"{source}\n".replace("\n\n\n", "\n\n") for source in dict.fromkeys(sources)]
+        lines = [f"{source}\n" for source in dict.fromkeys(sources)]
         device = self._capture.environment.get("device", "cpu")
         if device != "cpu" or track.framework == "paddle":  # Paddle would take a GPU if it saw one.
             lines.append(dialect.device.format(literal(device.replace("cuda", dialect.accelerator))))

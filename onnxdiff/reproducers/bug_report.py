@@ -11,19 +11,18 @@ from onnxdiff.report.escaping import printable
 from onnxdiff.report.model import Finding
 from onnxdiff.reproducers.body import Body
 from onnxdiff.reproducers.dialects import DIALECTS
-from onnxdiff.reproducers.experiment import Experiment, Track
 from onnxdiff.reproducers.measuring import Measurement
-from onnxdiff.reproducers.script import DATA, SCRIPT, function
+from onnxdiff.reproducers.script import DATA, SCRIPT, Draft, function
 
 BUG_REPORT = "bug_report.md"
 _MOST_ROWS = 8
 
 
-def bug_report(finding: Finding, experiment: Experiment, measurement: Measurement) -> str | None:
-    """None where no framework is to blame."""
+def bug_report(finding: Finding, draft: Draft, measurement: Measurement) -> str | None:
+    """With the values that the script gave. None where no framework is to blame."""
     own, other = ("b", "a") if finding.side == "b" else ("a", "b")
-    track, place = getattr(experiment, own), getattr(finding, own)
-    if finding.cause not in ("kernel", "exporter") or not isinstance(track, Track) or place is None:
+    track, place = draft.tracks.get(own), getattr(finding, own)
+    if finding.cause not in ("kernel", "exporter") or track is None or place is None:
         return None
     if finding.cause == "exporter":
         title = f"The {DIALECTS[track.framework].exporter} export of `{place.op}` computes something else"
@@ -31,20 +30,21 @@ def bug_report(finding: Finding, experiment: Experiment, measurement: Measuremen
     else:
         title = f"`{place.op}` gives a wrong {'gradient' if track.backward else 'result'}"
         actual, expected = own, other
-    sources = [printable(getattr(experiment, side).name) for side in (expected, actual)]
+    sources = [printable(draft.names[side == "b"]) for side in (expected, actual)]
+    inputs = dict.fromkeys(leaf.array for leaf in track.leaves.values())
     parts = [
         f"# {printable(title)}",
         "## How to reproduce it",
         f"Put the attached `{SCRIPT}` and `{DATA}` into one folder and run `python {SCRIPT}`. The calls in question:",
-        _fenced(function("run()", Body(track, experiment.arrays).text()), "python"),
-        _fenced("\n".join(_described(leaf.array, experiment.arrays[leaf.array]) for leaf in track.leaves.values())),
+        _fenced(function("run()", Body(track, draft.arrays).text()), "python"),
+        _fenced("\n".join(_described(name, draft.arrays[name]) for name in inputs)),
         "## Expected and actual values",
-        "Expected: {}. Actual: {}.".format(*sources),
+        "Expected: {}. Actual: {}. {}".format(*sources, draft.remark if track.backward else "").rstrip(),
         _values(measurement, getattr(measurement, expected), getattr(measurement, actual)),
     ]
     if finding.cause == "exporter" and (fragment := track.steps[-1].call.fragment):
         parts += ["## The exported nodes", _fenced("\n".join(map(_node, fragment.model.graph.node)))]
-    environments = [each.side.capture.environment for each in experiment.tracks]
+    environments = [each.side.capture.environment for each in draft.tracks.values()]
     machine = {"Python": platform.python_version(), "NumPy": np.__version__, "platform": platform.platform()}
     machine |= {"onnx": onnx.__version__} if finding.cause == "exporter" else {}
     parts += ["## Versions", _fenced("\n\n".join(map(_settings, [*environments, machine])))]
@@ -58,18 +58,18 @@ def _described(name: str, array: np.ndarray) -> str:
 
 def _node(node: onnx.NodeProto) -> str:
     plain = [each for each in node.attribute if each.type not in (each.TENSOR, each.GRAPH)]
-    return printable(f"{node.op_type}({', '.join(f'{x.name}={onnx.helper.get_attribute_value(x)}' for x in plain)})")
+    return printable(f"{node.op_type}({', '.join(map(onnx.helper.printable_attribute, plain))})")
 
 
 def _values(measurement: Measurement, expected: np.ndarray, actual: np.ndarray) -> str:
     if not measurement.comparable:
         return f"The result has the shape {list(actual.shape)}, where {list(expected.shape)} is expected."
-    gaps = measurement.gaps
-    wrong = np.argwhere(gaps > measurement.tolerance).tolist()
+    gaps, tolerance = measurement.gaps, np.broadcast_to(measurement.tolerance, actual.shape)
+    wrong = np.argwhere(gaps > tolerance).tolist()
     lines = [f"{len(wrong)} of {gaps.size} elements are wrong. The worst:", ""]
     lines += ["| Element | Expected | Actual | Rounding explains at most |", "|---|---|---|---|"]
     for at in sorted(map(tuple, wrong), key=lambda at: -gaps[at])[:_MOST_ROWS]:
-        numbers = f"{expected[at].item():.9g} | {actual[at].item():.9g} | {measurement.tolerance[at]:.2g}"
+        numbers = f"{expected[at].item():.9g} | {actual[at].item():.9g} | {tolerance[at]:.2g}"
         lines.append(f"| {list(at)} | {numbers} |")
     return "\n".join(lines)
 

@@ -16,18 +16,23 @@ def is_custom(call: Call) -> bool:
 
 
 def definition(framework: str, call: Call) -> str | None:
-    """The class and its imports, if the file that calls it also defines it."""
+    """The class with the imports, functions and constants that it uses, if the file that calls it has them all."""
     if (found := _find(call)) is None:
         return None
     tree, kind = found
-    source = ast.unparse(kind)
-    imports = dict(_imports(tree, (framework, *_ALLOWED)))
-    needed = set(_globals(symtable.symtable(source, kind.name, "exec"))) - {kind.name, *vars(builtins)}
-    inner = any(isinstance(node, ast.Import | ast.ImportFrom) for node in ast.walk(kind))
-    if inner or not needed <= imports.keys():
-        return None
-    lines = {imports[each] for each in needed} - {f"import {framework}", "import numpy as np"}
-    return "\n\n\n".join(filter(None, ["\n".join(sorted(lines)), source]))
+    known = dict(_imports(tree, (framework, *_ALLOWED))) | dict(_helpers(tree)) | {kind.name: ast.unparse(kind)}
+    needed, waiting = set[str](), [kind.name]
+    while waiting:
+        if (name := waiting.pop()) in needed or (name not in known and name in vars(builtins)):
+            continue
+        if name not in known or any(_is_inner_import(node) for node in ast.walk(ast.parse(known[name]))):
+            return None
+        needed.add(name)
+        waiting += _globals(symtable.symtable(known[name], name, "exec"))
+    sources = [source for name, source in known.items() if name in needed]
+    return "\n\n".join(
+        each for each in dict.fromkeys(sources) if each not in (f"import {framework}", "import numpy as np")
+    )
 
 
 def parameters(call: Call) -> list[str]:
@@ -46,6 +51,18 @@ def _find(call: Call) -> tuple[ast.Module, ast.ClassDef] | None:
     name = call.place.op.removesuffix(".apply")
     classes = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == name]
     return (tree, classes[0]) if len(classes) == 1 else None
+
+
+def _is_inner_import(node: ast.AST) -> bool:
+    return isinstance(node, ast.Import | ast.ImportFrom) and node.col_offset > 0
+
+
+def _helpers(tree: ast.Module) -> Iterator[tuple[str, str]]:
+    """A constant counts only if it is a literal, since anything else could read a file or the environment."""
+    for node in tree.body:
+        match node:
+            case ast.FunctionDef(name) | ast.Assign([ast.Name(name)], ast.Constant() | ast.UnaryOp(_, ast.Constant())):
+                yield name, ast.unparse(node)
 
 
 def _imports(tree: ast.Module, packages: tuple[str, ...]) -> Iterator[tuple[str, str]]:

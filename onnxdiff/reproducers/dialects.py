@@ -83,9 +83,9 @@ TORCH_OPERATOR_METHODS = {
     "matmul": {},
 }
 """torch records `x + y` as a method. These are the arguments with which the method is just the operator."""
-LEADING_ARGUMENTS = frozenset({"kernel_size", "normalized_shape", "num_groups", "output_size", "start_dim"})
 BY_POSITION = {
     "einsum": ("equation", "*operands"),
+    "where": ("condition", "input", "x", "other", "y"),
     "meshgrid": ("*tensors", "*args"),
     "broadcast_tensors": ("*tensors",),
 }
@@ -97,6 +97,7 @@ FEATURE_ARGUMENTS = frozenset(
     {"in_channels", "out_channels", "in_features", "out_features", "num_features", "num_channels", "num_parameters"}
     | {"normalized_shape"}
 )
+LEADING_ARGUMENTS = FEATURE_ARGUMENTS | {"kernel_size", "num_groups", "output_size", "start_dim"}
 GROUP_ARGUMENTS = frozenset({"groups", "num_groups", "upscale_factor"})
 WINDOW_ARGUMENTS = frozenset({"kernel_size", "kernel_sizes", "downscale_factor"})
 RECURRENT_ROLE = ("weight_hh", "w_hh", "params")

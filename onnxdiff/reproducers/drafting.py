@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from onnxdiff.reference.fragment import OPSET
 from onnxdiff.report.model import Finding
 from onnxdiff.reproducers.body import Body
-from onnxdiff.reproducers.bug_report import bug_report
 from onnxdiff.reproducers.experiment import Experiment, NoReproducer, Stored, Track
 from onnxdiff.reproducers.measuring import Measurement
 from onnxdiff.reproducers.script import STORED_TOLERANCE, Draft, function
@@ -48,7 +47,7 @@ def drafted(finding: Finding, experiment: Experiment, measurement: Measurement) 
         measurement,
         f"a, b = run_a(), run_b(){moved}\n{STORED_TOLERANCE}",
         remark,
-        bug_report(finding, experiment, measurement),
+        {name: side for name, side in sides.items() if isinstance(side, Track)},
     )
 
 

@@ -43,7 +43,8 @@ class Step:
 class Backward:
     """Makes a track's result the gradient of one of its leaves."""
 
-    differentiate: Differentiate
+    differentiate: Differentiate | None
+    """None where only the script takes the gradient."""
     upstream: Leaf
     leaf: Hashable
 

@@ -104,6 +104,7 @@ def _bounded_step(track: Track, step: Step, operands: list[Bounded]) -> Sequence
 
 
 def _gradient(track: Track, backward: Backward, arrays: Arrays, bounded: bool) -> Bounded:
+    assert backward.differentiate is not None
     builder = TrialBuilder()
     for key, leaf in track.leaves.items():
         builder.leaf(key, leaf_value(leaf, arrays), wanted=leaf.takes_gradient)

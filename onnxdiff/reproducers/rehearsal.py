@@ -1,4 +1,4 @@
-"""Run the drafts in one fresh process, and say which of them do not show what the replays showed."""
+"""Run the drafts in one fresh process, and check that each shows what the replays showed."""
 
 import subprocess
 import sys
@@ -18,8 +18,8 @@ _MOST_STARTS = 4
 _LONGEST_ERROR = 200
 
 
-def failures(drafts: Mapping[Path, Measurement | None]) -> dict[Path, str]:
-    """The reason for each draft that cannot be offered. Their parent folder is used as scratch space."""
+def rehearsed(drafts: Mapping[Path, Measurement | None]) -> dict[Path, Measurement | str]:
+    """What each script gave, or why it cannot be offered. The drafts' parent folder is used as scratch space."""
     failed: dict[Path, str] = {}
     waiting = list(drafts)
     for _ in range(_MOST_STARTS):
@@ -29,8 +29,7 @@ def failures(drafts: Mapping[Path, Measurement | None]) -> dict[Path, str]:
         if waiting:
             failed[waiting.pop(0)] = "its script crashed or ran out of time"
     failed |= dict.fromkeys(waiting, "too many scripts before it crashed")
-    reasons = {folder: failed.get(folder) or _fault(folder, expected) for folder, expected in drafts.items()}
-    return {folder: reason for folder, reason in reasons.items() if reason}
+    return {folder: failed.get(folder) or _outcome(folder, expected) for folder, expected in drafts.items()}
 
 
 def run_scripts(scripts: list[Path]) -> None:
@@ -45,11 +44,12 @@ def run_scripts(scripts: list[Path]) -> None:
         )
 
 
-def _fault(folder: Path, expected: Measurement | None) -> str | None:
+def _outcome(folder: Path, expected: Measurement | None) -> Measurement | str:
     with np.load(folder.with_suffix(".npz")) as outcome:
         if "error" in outcome:
             return str(outcome["error"])[:_LONGEST_ERROR]
-        # A call that is spelt wrongly would exit with 1 too, and for ever.
-        if expected and not all(within(outcome[side], getattr(expected, side), expected.tolerance) for side in "ab"):
-            return "its script does not compute what the model does, which may depend on a setting around the calls"
-    return None
+        found = Measurement(outcome["a"], outcome["b"], outcome["b"].shape, outcome["tolerance"])
+    # A call that is spelt wrongly would exit with 1 too, and for ever.
+    if expected and not all(within(getattr(found, x), getattr(expected, x), expected.tolerance) for x in "ab"):
+        return "its script does not compute what the model does, which may depend on a setting around the calls"
+    return found

@@ -13,7 +13,7 @@ def rehearse(script: Path) -> None:
     try:
         exec(compile(script.read_bytes(), script, "exec"), variables)
     except SystemExit:
-        outcome = {"a": variables["a"], "b": variables["b"]}
+        outcome = {name: variables[name] for name in ("a", "b", "tolerance")}
     except Exception as error:
         outcome["error"] = f"its script fails with {type(error).__name__}: {str(error).strip()}".splitlines()[0]
     draft = script.parent.with_suffix(".draft.npz")

@@ -3,13 +3,14 @@
 import re
 import textwrap
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from string import Template
 
 import numpy as np
 
 from onnxdiff.judge.definitions import location
 from onnxdiff.report.model import Finding
+from onnxdiff.reproducers.experiment import Track
 from onnxdiff.reproducers.literals import comment, literal
 from onnxdiff.reproducers.measuring import Measurement
 
@@ -61,11 +62,12 @@ class Draft:
     functions: tuple[str, ...]
     arrays: Mapping[str, np.ndarray]
     expected: Measurement | None
-    """What the live sides gave, which the script must give too. None for random draws."""
+    """What the live sides gave, which the script must give too. None where only the script computes it."""
     evaluation: str = f"a, b = run_a(), run_b()\n{STORED_TOLERANCE}"
     """Statements that set `a`, `b` and `tolerance`."""
     remark: str = ""
-    bug_report: str | None = None
+    tracks: Mapping[str, Track] = field(default_factory=dict)
+    """By side, for the bug report."""
 
     def script(self, finding: Finding) -> str:
         places = {"a": finding.a, "b": finding.b}

@@ -10,9 +10,16 @@ from onnxdiff.reproducers import custom, dialects
 from onnxdiff.reproducers.literals import Code, identifier, index, invocation, literal
 
 
+def is_hidden(call: Call) -> bool:
+    """Whether it stands for code that the recorder could not see."""
+    return (call.opaque_reason or "").startswith("code outside")
+
+
 def obstacle(framework: str, call: Call) -> str | None:
     """Why no script can make this call."""
     op = call.place.op
+    if is_hidden(call):
+        return "NumPy or other code outside the framework computes it"
     if custom.is_custom(call):
         return None if custom.definition(framework, call) else f"{op} needs more of the model's own code than its class"
     if op.startswith("torch.ops.") and not op.startswith("torch.ops.aten."):

@@ -27,7 +27,7 @@ from onnxdiff.reproducers.dialects import DIALECTS, FROM_DATA
 from onnxdiff.reproducers.experiment import Experiment, Leaf, NoReproducer, Step, Stored, Track
 from onnxdiff.reproducers.peeling import peeled
 from onnxdiff.reproducers.spans import joined
-from onnxdiff.reproducers.spelling import obstacle
+from onnxdiff.reproducers.spelling import is_hidden, obstacle
 
 
 class Stage:
@@ -69,7 +69,7 @@ class Stage:
             return key
 
         for call in cone.calls:
-            if call.inputs or call.place.op.rpartition(".")[2] not in FROM_DATA:
+            if not _is_table(call):
                 roles = [*call.roles, *[""] * len(call.inputs)]
                 operands = tuple(key_of(call.index, name, role) for name, role in zip(call.inputs, roles, strict=False))
                 steps.append(Step(call, operands, without_dropout(call)))
@@ -139,7 +139,7 @@ def staged(
     reasons: list[str] = []
     for side in reversed(SIDES):
         audited, cone = bench.sides[side], region.cone(side)
-        if reason := _why_not(audited, cone):
+        if reason := why_not(audited, cone):
             reasons.append(reason)
             result = bench.result(region, side, replace(setup, values="native") if _is_live(audited) else setup)
             sides[side] = Stored(result, f"{bench.name(side)} (stored)")
@@ -169,7 +169,7 @@ def staged(
 def of_call(side: Audited, call: Call) -> Iterator[Experiment]:
     """One call against its fragment in float64."""
     alone = Cone(call.outputs[0], (call,), {})
-    if call.fragment is None or (reason := _why_not(side, alone)):
+    if call.fragment is None or (reason := why_not(side, alone)):
         raise NoReproducer(reason if call.fragment else "the call has no ONNX form to hold it against")
     tensors = side.capture.tensors
     reference = evaluate(call.fragment, [exact(tensors[name]) for name in call.inputs], native=True)
@@ -183,6 +183,11 @@ def of_call(side: Audited, call: Call) -> Iterator[Experiment]:
             yield Experiment(stage.arrays, frozenset(stage.weights), track, Stored(expected, source))
 
 
+def _is_table(call: Call) -> bool:
+    """Whether it only brings in an array, which the script then has among its data."""
+    return not call.inputs and (is_hidden(call) or call.place.op.rpartition(".")[2] in FROM_DATA)
+
+
 def _input_name(side: Audited, reader: int | None, value: str) -> str:
     if side.capture.values[value].dtype == "bool":
         return "mask"
@@ -194,12 +199,12 @@ def _stem(role: str, otherwise: str) -> str:
     return otherwise if re.fullmatch(r"(input|x|y|other|self|tensors|arg\d+)?(\.\d+)?", role) else role
 
 
-def _why_not(side: Audited, cone: Cone) -> str | None:
+def why_not(side: Audited, cone: Cone) -> str | None:
     """A side that is not live came from a file, and what a file says is never turned into code."""
     framework = side.capture.environment["framework"]
     if framework not in DIALECTS or not _is_live(side):
         return "only the calls of a live Paddle or torch model can be written out"
-    return next(filter(None, (obstacle(framework, call) for call in cone.calls)), None)
+    return next(filter(None, (obstacle(framework, call) for call in cone.calls if not _is_table(call))), None)
 
 
 def _is_live(side: Audited) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 
 from onnxdiff.audit.audited import Audited
 from onnxdiff.capture.autograd import Differentiate
+from onnxdiff.capture.replay import short_reason
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.files import shown_path
 from onnxdiff.judge.bench import Bench, Setup
@@ -17,13 +18,13 @@ from onnxdiff.judge.forward import Judgement
 from onnxdiff.judge.randomness import draws_freely, dropout_finding
 from onnxdiff.match.regions import Region
 from onnxdiff.report.model import Finding, Report, SideName
-from onnxdiff.reproducers.bug_report import BUG_REPORT
+from onnxdiff.reproducers.bug_report import BUG_REPORT, bug_report
+from onnxdiff.reproducers.differencing import of_derivative
 from onnxdiff.reproducers.drafting import first_that_shows
 from onnxdiff.reproducers.drawing import of_draws
 from onnxdiff.reproducers.experiment import Experiment, NoReproducer
 from onnxdiff.reproducers.folder import is_taken, retire_earlier, scratch_in
-from onnxdiff.reproducers.measuring import Measurement
-from onnxdiff.reproducers.rehearsal import failures
+from onnxdiff.reproducers.rehearsal import rehearsed
 from onnxdiff.reproducers.script import DATA, SCRIPT, Draft
 from onnxdiff.reproducers.spans import around_places
 from onnxdiff.reproducers.staging import of_call, of_regions
@@ -81,7 +82,7 @@ def write_reproducers(
 
 
 def write_check_reproducers(audited: Audited, report: Report, folder: Path, progress: Progress) -> Report:
-    """For `check`: the call at fault against stored float64 values, or against its export."""
+    """For `check`: the call at fault against stored float64 values, its export or its derivative."""
 
     def draft(finding: Finding, trials: int) -> Draft:
         if finding.cause == "runtime":
@@ -89,8 +90,8 @@ def write_check_reproducers(audited: Audited, report: Report, folder: Path, prog
         call = next((each for each in audited.capture.calls if each.index == finding.region), None)
         if call is None or call.place != finding.a:
             raise NoReproducer("it lies in no single call of the model")
-        if finding.phase != "forward":
-            raise NoReproducer("only a forward call has float64 reference values to store")
+        if finding.phase == "backward":
+            return of_derivative(audited, call, finding)
         return first_that_shows(finding, of_call(audited, call), trials)
 
     return _write(report, draft, folder, progress)
@@ -106,7 +107,7 @@ def _first_unequal(bench: Bench, finding: Finding) -> Region | None:
 
 def _write(report: Report, drafter: Drafter, folder: Path, progress: Progress) -> Report:
     reasons: dict[int, str] = {}
-    drafts: dict[Path, Measurement | None] = {}
+    drafts: dict[Path, Draft] = {}
     kinds: Counter[tuple[str, str | int]] = Counter()
     with scratch_in(folder) as scratch:
         for number, finding in enumerate(report.findings, 1):
@@ -116,17 +117,24 @@ def _write(report: Report, drafter: Drafter, folder: Path, progress: Progress) -
                 if is_taken(target := folder / str(number)):
                     raise NoReproducer(f"{shown_path(target)} holds something else, which was left as it is")
                 draft = drafter(finding, _TRIALS if kinds[kind] <= _FIRST_OF_A_KIND else _TRIALS_FOR_REPEATS)
+                _save(draft, finding, scratch / str(number))
+                drafts[scratch / str(number)] = draft
             except (NoReproducer, NotEvaluable) as error:
                 reasons[number] = str(error)
-            else:
-                _save(draft, finding, scratch / str(number))
-                drafts[scratch / str(number)] = draft.expected
+            except OSError:
+                raise
+            except Exception as error:  # The findings are known by now, and must not be lost over a script.
+                reasons[number] = f"writing it failed with {short_reason(error)}"
         progress("Running the reproducers")
-        reasons |= {int(path.name): reason for path, reason in failures(drafts).items()}
+        outcomes = rehearsed({path: draft.expected for path, draft in drafts.items()})
         retire_earlier(folder, scratch)
-        for path in drafts:
-            if int(path.name) not in reasons:
-                path.rename(folder / path.name)
+        for path, outcome in outcomes.items():
+            if isinstance(outcome, str):
+                reasons[int(path.name)] = outcome
+                continue
+            if text := bug_report(report.findings[int(path.name) - 1], drafts[path], outcome):
+                (path / BUG_REPORT).write_text(text, encoding="utf-8")
+            path.rename(folder / path.name)
     notes = (_note(number, report.findings[number - 1], reasons[number]) for number in sorted(reasons))
     return replace(report, notes=(*report.notes, *notes))
 
@@ -134,8 +142,6 @@ def _write(report: Report, drafter: Drafter, folder: Path, progress: Progress) -
 def _save(draft: Draft, finding: Finding, folder: Path) -> None:
     folder.mkdir()
     (folder / SCRIPT).write_text(draft.script(finding), encoding="utf-8")
-    if draft.bug_report:
-        (folder / BUG_REPORT).write_text(draft.bug_report, encoding="utf-8")
     arrays: dict[str, Any] = draft.data()
     np.savez(folder / DATA, **arrays)
 
