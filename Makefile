@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 SUPPORTED := import sys, ensurepip; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
 
-.PHONY: demo test lint bench install
+.PHONY: demo test test-pretrained lint bench install
 
 # The demo's port has faults on purpose, so the right status is 1, for a mismatch.
 demo: $(INSTALLED)
@@ -13,6 +13,11 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2
+
+# The examples that download pretrained models.
+test-pretrained: $(INSTALLED)
+	$(BIN)/python -m pip install --quiet transformers
+	$(BIN)/python -m pytest -m pretrained tests/test_examples.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

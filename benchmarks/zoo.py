@@ -1,4 +1,4 @@
-"""Compare every architecture that paddle.vision and torchvision both offer, one size of each.
+"""Compare and check every architecture that paddle.vision and torchvision both offer, one size of each.
 
 python benchmarks/zoo.py [NAME ...]
 """
@@ -50,6 +50,8 @@ def main(names: list[str]) -> None:
         start = time.monotonic()
         report = onnxdiff.compare(a, b, x, sync_weights=True)
         print(f"== {name}, {time.monotonic() - start:.0f} s\n{report}\n", flush=True)
+        for model in (a, b):
+            print(f"== {name}, check\n{onnxdiff.check(model, x)}\n", flush=True)
 
 
 if __name__ == "__main__":
