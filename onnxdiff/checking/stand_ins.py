@@ -117,7 +117,7 @@ class StandIns:
 
 def _by_signature(capture: Capture) -> dict[Hashable, list[Call]]:
     """The calls that lead to an output, by the shapes and types of their operands and results."""
-    found = defaultdict(list)
+    found: dict[Hashable, list[Call]] = defaultdict(list)
     for call in Graph(capture, capture.outputs.values()).calls:
         values = ([capture.values[name] for name in names] for names in (call.inputs, call.outputs))
         found[tuple(tuple((value.shape, value.dtype) for value in group) for group in values)].append(call)
