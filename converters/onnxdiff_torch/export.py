@@ -43,7 +43,10 @@ def _with_its_casts(example: Example) -> Example:
     """The call with autocast's casts written out."""
     if not ran_under_autocast(example.operation) or example.written:
         return example
-    dtypes = computing_dtypes(example)
+    try:
+        dtypes = computing_dtypes(example)
+    except Exception:
+        return example  # The trace or the audit then finds what is wrong with it.
 
     def outputs(operands: Sequence[torch.Tensor], is_tensor: Callable[[Any], bool]) -> list[torch.Tensor]:
         cast = [x if x.dtype == dtype else x.to(dtype) for x, dtype in zip(operands, dtypes, strict=True)]
