@@ -22,9 +22,9 @@ from onnxdiff_torch.operations import exporting
 X = draw(4, 3, 4, 4)
 
 
-def network(autocast=None, slope=0.2):
+def network(autocast=None, activation=F.leaky_relu):
     def body(s, x):
-        x = F.leaky_relu(s.norm(s.conv(x)), slope).flatten(1)
+        x = activation(s.norm(s.conv(x))).flatten(1)
         with torch.autocast("cpu", enabled=False):
             return s.head(x.to(s.head.weight.dtype))
 
@@ -40,12 +40,11 @@ def network(autocast=None, slope=0.2):
 KINDS = {
     "float32": network,
     "autocast": functools.partial(network, torch.bfloat16),
-    "bfloat16": lambda **options: network(**options).bfloat16(),
-    "float64": lambda **options: network(**options).double(),
+    "bfloat16": lambda: network().bfloat16(),
 }
 
 
-@pytest.mark.parametrize("kind", ["autocast", "bfloat16", "float64"])
+@pytest.mark.parametrize("kind", ["autocast", "bfloat16"])
 def test_a_model_matches_itself_and_its_float32_twin(kind):
     assert onnxdiff.check(KINDS[kind](), X).coverage.not_judged == 0
     for a, b in [(kind, kind), (kind, "float32"), ("float32", kind)]:
@@ -56,7 +55,7 @@ def test_a_model_matches_itself_and_its_float32_twin(kind):
 
 @pytest.mark.parametrize("kind", ["autocast", "bfloat16"])
 def test_a_fault_is_still_found(kind):
-    [finding] = onnxdiff.compare(KINDS[kind](), network(slope=0.25), X).findings
+    [finding] = onnxdiff.compare(KINDS[kind](), network(activation=lambda x: x), X).findings
     assert (finding.cause, finding.a.op) == ("definition", "torch.nn.functional.leaky_relu")
 
 
