@@ -10,6 +10,8 @@ from onnxdiff.capture.converter import Traits
 from onnxdiff_paddle._ear import heard_by
 from onnxdiff_paddle._modes import Amp
 
+_WORTH_SHARING = 1 << 12  # `numpy()` copies, and a recorded run reads each tensor three times.
+
 
 def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("paddle.")
@@ -39,6 +41,9 @@ def traits(tensor: paddle.Tensor) -> Traits:
 
 @heard_by(None)
 def to_array(tensor: paddle.Tensor) -> np.ndarray:
+    is_plain = tensor.dtype == paddle.float32 and tensor.place.is_cpu_place() and tensor.is_dense()
+    if is_plain and tensor.size > _WORTH_SHARING and tensor.is_contiguous() and hasattr(tensor, "__dlpack__"):
+        return np.from_dlpack(tensor.detach())
     array = tensor.numpy()
     return array.view(ml_dtypes.bfloat16) if tensor.dtype == paddle.bfloat16 else array
 

@@ -113,7 +113,9 @@ def backward(
     for tensor, array in ends:
         if (traits := converter.traits(tensor)).requires_grad:
             outputs.append(tensor)
-            upstream.append(converter.to_tensor(array.astype(traits.dtype).reshape(traits.shape), traits.device))
+            upstream.append(
+                converter.to_tensor(array.astype(traits.dtype, copy=False).reshape(traits.shape), traits.device)
+            )
     if outputs:
         converter.backward(outputs, upstream)
     return [converter.take_gradient(leaf) for leaf in leaves]

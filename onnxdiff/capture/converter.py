@@ -250,3 +250,11 @@ class Compiling(Protocol):
 
     def compiler(self, backend: str | None) -> Compiler:
         """None is the framework's default backend. Raises `OnnxdiffError` for one that it does not know."""
+
+
+@runtime_checkable
+class MemorySwitch(Protocol):
+    """Optional. With gradients on, a run keeps every activation for a backward pass that as a rule never comes."""
+
+    def saving_nothing(self) -> AbstractContextManager[None]:
+        """Leave gradients on, and drop what is saved for them. Taking a gradient that needs it raises."""

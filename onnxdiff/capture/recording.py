@@ -17,7 +17,6 @@ from onnxdiff.capture.records import Capture, Remark
 from onnxdiff.capture.replay import Replayer
 from onnxdiff.capture.runs import Loss, Runs
 from onnxdiff.capture.store import StoredTensors, same_bits
-from onnxdiff.reference import runtime
 from onnxdiff.sides.side import Replay
 
 
@@ -63,8 +62,7 @@ def record(
         settle(guess, ledger)
         runs.before.restore()
     calls = exported_calls(converter, ledger, capture.environment)
-    environment = {**capture.environment, **runtime.environment()}
-    capture = _without_idle_constants(replace(capture, calls=calls, environment=environment), ledger.arrays)
+    capture = _without_idle_constants(replace(capture, calls=calls), ledger.arrays)
     on_export(capture)
     changes = () if plain_run == "none" else _changes(runs, plain or runs.plain(), capture)
     capture = replace(capture, remarks=(*runs.remarks, *capture.remarks, *changes))

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_*)
 import numpy as np
@@ -28,6 +29,21 @@ class Slot:
     dtype: str
 
 
+class _Mapping(mmap.mmap):
+    path: Path
+    address: int
+
+
+def whereabouts(array: np.ndarray) -> tuple[Path, Slot] | None:
+    """For a contiguous view of a stored array, its place in that file. Another process can read it there."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if not (isinstance(owner, _Mapping) and array.flags.c_contiguous and array.size and owner.path.exists()):
+        return None
+    return owner.path, Slot(array.ctypes.data - owner.address, array.shape, array.dtype.name)
+
+
 class StoredTensors(Mapping[str, np.ndarray]):
     """Read-only views of a file's arrays. A pickle holds the path and the slots, and no data."""
 
@@ -45,8 +61,9 @@ class StoredTensors(Mapping[str, np.ndarray]):
         mapped, size = self._mapped, count * dtype.itemsize
         if len(mapped) < slot.offset + size:
             with self.path.open("rb") as file:
-                mapped = self._mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            self._resident = 0
+                mapped = _Mapping(file.fileno(), 0, access=mmap.ACCESS_READ)
+            mapped.path, mapped.address = self.path, np.frombuffer(mapped, np.uint8).ctypes.data
+            self._mapped, self._resident = mapped, 0
         elif self._resident > _MOST_RESIDENT and isinstance(mapped, mmap.mmap):
             # Pages that were read stay in the process until it gives them back. A later read maps them again.
             mapped.madvise(mmap.MADV_DONTNEED)

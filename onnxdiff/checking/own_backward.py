@@ -16,7 +16,7 @@ from onnxdiff.sides.mode import LOSS
 from onnxdiff.sides.side import Side
 from onnxdiff.training import allowances
 from onnxdiff.training.trial import TrialBuilder, seeded
-from onnxdiff.training.whole import _widest
+from onnxdiff.training.whole import widest
 
 
 def check_own_backward(side: Side, capture: Capture) -> Part:
@@ -29,7 +29,7 @@ def check_own_backward(side: Side, capture: Capture) -> Part:
     try:
         if any(call.random for call in graph.calls):
             raise NotEvaluable("it draws other random numbers in each run")
-        stray = _widest(side.gradients(upstream), _replayed(side, graph, list(upstream.values())))
+        stray = widest(side.gradients(upstream), _replayed(side, graph, list(upstream.values())))
     except NotEvaluable as error:
         message = f"The model's own backward pass was not checked, so a gradient hook would not show: {error}."
         return Part(notes=(Finding("unexplained", message, phase="backward"),))

@@ -160,7 +160,7 @@ class Bench:
             if own.shape != region.layout.shape:
                 raise NotEvaluable("the two sides' values differ in shape here")
             array = region.layout.to_b(own, array.shape)
-        elif array.dtype.kind == "f" and np.isnan(array).any():
+        elif array.dtype.kind == "f" and array.size and np.isnan(array.max()):
             # NaN equals NaN, which would let every fault behind it pass.
             array = np.where(np.isnan(array), np.random.default_rng(source).standard_normal(array.shape), array)
         own_type = self.recorded(region, side).dtype

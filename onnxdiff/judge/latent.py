@@ -79,11 +79,14 @@ def _differs(bench: Bench, region: Region, scale: float, setup: Setup) -> bool:
             stand_ins[source] = drawn[name]
     try:
         trial = replace(setup, stand_ins=stand_ins)
-        return bool(stand_ins) and not any(
-            bench.compare(region, replace(trial, values=values)).agrees for values in ("reference", "checked")
-        )
+        if not stand_ins or bench.compare(region, trial).agrees:
+            return False
     except NotEvaluable:
         return False
+    try:
+        return not bench.compare(region, replace(trial, values="checked")).agrees
+    except NotEvaluable:  # A capture cannot confirm it, and a note needs no more than the fragments.
+        return True
 
 
 def _differs_at_other_sizes(bench: Bench, lineup: Lineup) -> bool:

@@ -39,7 +39,10 @@ class Borrowed(Mapping[str, np.ndarray]):
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self:
             raise KeyError(name)
-        parameter = np.array(self._a.tensors[name], order="C")
+        own, first = self._a.tensors[name], self._pairs[name][0]
+        if first.a.piece.index is None and not first.a.piece.transposed:
+            return np.asarray(both_pieces(first, self._a, self._b)[1], own.dtype, order="C")
+        parameter = np.array(own, order="C")
         # Where A ties what B keeps apart, the first use decides.
         for pair in reversed(self._pairs[name]):
             pair.a.piece.write(parameter, both_pieces(pair, self._a, self._b)[1])

@@ -56,10 +56,6 @@ def _run(model: bytes, inputs: Mapping[str, np.ndarray]) -> tuple[np.ndarray, ..
     return tuple(results)
 
 
-def environment() -> dict[str, str]:
-    return {"onnxruntime": _onnxruntime().__version__, "onnxruntime provider": provider()}
-
-
 @cache
 def provider() -> str:
     """The provider that really runs. A CUDA build falls back to the CPU where it finds no driver or no GPU."""

@@ -65,7 +65,7 @@ def _head(report: Report) -> Iterator[_Line]:
     yield _line((report.verdict.upper(), _VERDICT_STYLE[report.verdict]), summary)
     for name, side in report.sides.items():
         running_on = " ".join(side.environment.get(key, "?") for key in ("framework", "version", "device"))
-        provider = side.environment.get("onnxruntime provider", "")
+        provider = side.environment.get("reference", "")
         on_gpu = provider and ("cuda" in running_on or not provider.startswith("CPU"))
         yield _line((f"{name}: {running_on}   {side.model}{f'   (reference: {provider})' if on_gpu else ''}", "dim"))
 
@@ -157,7 +157,8 @@ def _locations(finding: Finding) -> str:
 
 
 def _location(place: Place) -> str:
-    return f"{shown_path(place.file)}:{place.line}" if place.file else ""
+    # A file of an installed package is known by its path inside that.
+    return f"{shown_path(place.file).rpartition('site-packages/')[2]}:{place.line}" if place.file else ""
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -1,16 +1,19 @@
-"""Messages between the engine and a worker. The arrays in a message cross in a memory-mapped file."""
+"""Messages between the engine and a worker. The arrays in a message cross in memory-mapped files."""
 
 import io
 import pickle
 import uuid
+from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from onnxdiff.capture.store import StoredTensors, read_arrays, write_arrays
+from onnxdiff.capture.store import Slot, StoredTensors, read_arrays, whereabouts, write_arrays
 
 Packet = tuple[bytes, StoredTensors | None]
+
+_WORTH_MAPPING = 1 << 16
 
 
 class _PortablePickler(pickle.Pickler):
@@ -28,9 +31,11 @@ def send(pipe: IO[bytes], message: Any, folder: Path) -> None:
     arrays: list[np.ndarray] = []
 
     class Pickler(_PortablePickler):
-        def persistent_id(self, item: Any) -> int | None:
+        def persistent_id(self, item: Any) -> int | tuple[Path, Slot] | None:
             if not isinstance(item, np.ndarray):
                 return None
+            if item.nbytes >= _WORTH_MAPPING and (place := whereabouts(item)):
+                return place
             arrays.append(item)
             return len(arrays) - 1
 
@@ -57,8 +62,14 @@ def unpack(packet: Packet) -> Any:
         arrays = read_arrays(stored)
         stored.path.unlink()
 
+    slots: dict[str, Slot] = {}
+    opened = cache(lambda path: StoredTensors(path, slots))
+
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, position: int) -> np.ndarray:
-            return arrays[position]
+        def persistent_load(self, place: int | tuple[Path, Slot]) -> np.ndarray:
+            if isinstance(place, int):
+                return arrays[place]
+            path, slots[""] = place
+            return opened(path)[""]
 
     return Unpickler(io.BytesIO(body)).load()

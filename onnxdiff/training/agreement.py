@@ -12,6 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
+from onnxdiff.blocks import blocks
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.bench import SIDES, opposite
 from onnxdiff.reference.allowances import MOSTLY
@@ -53,7 +54,10 @@ class _Weighing:
         self._bounds: dict[SideName, Mapping[Hashable, Bounded]] = {}
         arrays = [array for trial in group.trials.values() for array in trial.arrays]
         terms = max((array.size for array in arrays), default=1)
-        unit = allowances.unit_of(arrays)
+        # Under autocast the operands are float32, and only the results show what the calls compute in.
+        stored = {side: group.shop.bench.sides[side].capture.tensors for side in SIDES}
+        results = [stored[side][name] for side in SIDES for call in group.calls(side) for name in call.outputs]
+        unit = allowances.unit_of([*arrays, *results])
         self._fine = min(allowances.SCREEN + np.sqrt(terms), allowances.MOST_SCREEN) * allowances.unit_of([])
         self._screen = max(self._fine, 2 * unit)
 
@@ -111,10 +115,16 @@ class _Weighing:
 def _excess(a: np.ndarray, b: np.ndarray, relative: float, floor: float = 0.0) -> float:
     if a.dtype.itemsize < 4 or b.dtype.itemsize < 4:
         a, b = a.astype(np.float32), b.astype(np.float32)
-    bound = relative * (np.abs(b) + typical_size(b)) + floor
-    if np.isfinite(bound).all():
-        distance = np.asarray(np.abs(a - b))
+    typical = typical_size(b)
+    return max((_largest_ratio(x, y, relative * (np.abs(y) + typical) + floor) for x, y in blocks(a, b)), default=0.0)
+
+
+def _largest_ratio(a: np.ndarray, b: np.ndarray, bound: np.ndarray) -> float:
+    if 0 < bound.min() <= bound.max() < np.inf:
+        largest = float((np.abs(a - b) / bound).max())
     else:
-        distance, bound = np.asarray(gap(a, b)), np.where(np.isfinite(bound), bound, 0.0)
-    largest = float(np.divide(distance, bound, out=distance, where=distance != 0).max(initial=0))
+        distance = gap(a, b)
+        largest = float(
+            np.divide(distance, np.where(np.isfinite(bound), bound, 0.0), out=distance, where=distance != 0).max()
+        )
     return np.inf if np.isnan(largest) else largest

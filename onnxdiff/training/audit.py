@@ -104,6 +104,7 @@ def _audit(side: Audited, differentiate: Differentiate, call: Call, wanted: Cont
     builder.call(call, range(len(inputs)), call.outputs, without_dropout(call))
     trial = builder.build(differentiate, [(call.outputs[end], upstream[end]) for end in ends])
     found, bounds = trial.run(), None
+    unit = allowances.unit_of([*inputs, *(side.capture.tensors[name] for name in call.outputs)])
     size = sum(_norm(upstream[end] * centre[end]) for end in ends)
     for position, direction in directions.items():
         if (gradient := found.arrays[position]) is None:
@@ -111,7 +112,9 @@ def _audit(side: Audited, differentiate: Differentiate, call: Call, wanted: Cont
         expected = sum(float(np.vdot(upstream[end], slopes[position, end])) for end in ends)
         terms = gradient.astype(np.float64) * direction
         miss = abs(float(terms.sum()) - expected) - allowances.SATURATED / allowances.STEP * size
-        if miss <= allowances.SCREEN * allowances.unit_of(inputs) * _norm(terms) or not np.isfinite(miss):
+        if not np.isfinite(miss):
+            raise NotEvaluable("its gradient or its derivative is NaN or infinite here")
+        if miss <= allowances.SCREEN * unit * _norm(terms):
             continue
         bounds = bounds or trial.bounded()
         if miss > _SIGMAS * _norm(bounds[position].radius * direction):
@@ -136,7 +139,9 @@ def _direction(seed: int, x: np.ndarray) -> np.ndarray:
 
 def _forward(side: Audited, call: Call, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     inputs = [np.asarray(x) for x in inputs]
-    if (fragment := side.fragment_for(call, inputs)) is not None:
+    # A fragment that casts to 16 bits is a staircase with no slope. Autocast leaves a float64 replay alone.
+    halved = any(side.capture.values[name].dtype in ("float16", "bfloat16") for name in call.outputs)
+    if (fragment := side.fragment_for(call, inputs)) is not None and not (halved and "Cast" in fragment.op_types):
         return [result.value for result in evaluate(fragment, [Bounded(x) for x in inputs], native=False)]
     results = list(side.run(call, inputs, without_dropout(call)))
     if any(is_float(result.dtype) and result.dtype != np.float64 for result in results):

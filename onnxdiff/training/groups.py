@@ -16,6 +16,7 @@ from onnxdiff.match.transfer import Borrowed, differing
 from onnxdiff.match.weights import WeightPair
 from onnxdiff.reference.bounded import is_float
 from onnxdiff.report.model import SideName
+from onnxdiff.sides.side import both
 from onnxdiff.training.second_order import takes_gradient
 from onnxdiff.training.trial import Trial, TrialBuilder, seeded
 
@@ -86,12 +87,13 @@ class Group:
     @cached_property
     def gradients(self) -> dict[SideName, Gradients]:
         """Raises `NotEvaluable` where a side cannot take them."""
-        return {
-            side: trial.run()
-            if self.exits and any(trial.program.wanted)
-            else Gradients((None,) * len(trial.program.wanted))
-            for side, trial in self.trials.items()
-        }
+
+        def of(trial: Trial) -> Gradients:
+            needed = self.exits and any(trial.program.wanted)
+            return trial.run() if needed else Gradients((None,) * len(trial.program.wanted))
+
+        a, b = self.trials.values()
+        return dict(zip(SIDES, both(lambda: of(a), lambda: of(b)), strict=True))
 
     @cached_property
     def arrived(self) -> dict[SideName, dict[Hashable, np.ndarray]]:
@@ -166,7 +168,9 @@ class Group:
                     array = shop.borrowed[value] if side == "a" and value in shop.borrowed else own
                     builder.leaf(key, array, wanted=capture.values[value].requires_grad)
                 else:
-                    builder.leaf(key, bench.feed(source, side, setup).astype(own.dtype), wanted=source in self.live)
+                    builder.leaf(
+                        key, bench.feed(source, side, setup).astype(own.dtype, copy=False), wanted=source in self.live
+                    )
             return key
 
         for region in self.regions:

@@ -2,13 +2,17 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 
+from onnxdiff.blocks import blocks
 from onnxdiff.capture.autograd import Differentiate, Gradients, Instruction, Program
 from onnxdiff.capture.records import Arguments, Call
 from onnxdiff.reference.bounded import Bounded, exact, is_float
 from onnxdiff.reference.opaque import bound_opaque
+
+_PERIOD = 100_003  # Drawing is slow, so a large tensor repeats its numbers. A prime period fits no axis.
 
 
 @dataclass(frozen=True)
@@ -79,12 +83,13 @@ class TrialBuilder:
 
 def seeded(seed: int, shape: tuple[int, ...]) -> np.ndarray:
     """A dense upstream gradient. The real one can be zero or sparse, and would then hide a fault."""
-    return np.asarray(np.random.default_rng(seed).standard_normal(shape, np.float32))
+    size = prod(shape)
+    return np.resize(np.random.default_rng(seed).standard_normal(min(size, _PERIOD), np.float32), shape)
 
 
 def carries_gradient(array: np.ndarray) -> bool:
     """Whether a model's input is one to differentiate by. Whole numbers are a mask or ids, whatever their dtype."""
-    return is_float(array.dtype) and not np.array_equal(array, np.rint(array))
+    return is_float(array.dtype) and not all((x == np.rint(x)).all() for (x,) in blocks(array))
 
 
 def rms(array: np.ndarray) -> float:

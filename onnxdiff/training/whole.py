@@ -70,11 +70,11 @@ def judge_whole(
         message = f"The whole models' gradients were not compared: {whole.failure}."
         return PhaseResult(notes=[Finding("unexplained", message, phase="backward")], in_doubt=bool(so_far.unjudged))
     a, b = whole.gradients["a"], whole.gradients["b"]
-    apart = _widest(a, as_in_a(bench, b), whole.gaps)
+    apart = widest(a, as_in_a(bench, b), whole.gaps)
     if apart is None:
         return PhaseResult(in_doubt=bool(so_far.unjudged) and not (a and b))
     try:
-        strays = {s: _widest(whole.gradients[s], _replayed(bench, sides[s], s, upstream[s])) for s in SIDES}
+        strays = {s: widest(whole.gradients[s], _replayed(bench, sides[s], s, upstream[s])) for s in SIDES}
     except NotEvaluable:
         return PhaseResult(in_doubt=not _is_random(bench) or bool(so_far.unjudged))
     if found := [(side, stray) for side, stray in strays.items() if stray and stray[1] > allowances.STRAY]:
@@ -104,7 +104,7 @@ def _gaps(first: Arrays, second: Arrays) -> dict[str, float]:
     return {name: apart and apart / (max(size, faint) or apart) for name, (apart, size) in sizes.items()}
 
 
-def _widest(
+def widest(
     first: Arrays, second: Arrays, gaps: Mapping[str, float] | None = None
 ) -> tuple[str, float, float, float] | None:
     """The parameter whose gradients are furthest apart, if visibly: the relative gap, the largest, and the scale."""
