@@ -151,6 +151,7 @@ class Body:
             self.calls.append(self._dialect.gradient_flag[False].format(attribute))
 
     def _backward(self, backward: Backward, result: str) -> list[str]:
+        self._operand(backward.leaf)
         holder, dtype = self._gradient_holders[backward.leaf], self._leaf(backward.leaf).dtype
         return [
             f"if {self._dialect.has_gradient.format(result)}:",

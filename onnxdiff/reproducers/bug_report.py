@@ -58,7 +58,7 @@ def _described(name: str, array: np.ndarray) -> str:
 
 def _node(node: onnx.NodeProto) -> str:
     plain = [each for each in node.attribute if each.type not in (each.TENSOR, each.GRAPH)]
-    return printable(f"{node.op_type}({', '.join(map(onnx.helper.printable_attribute, plain))})")
+    return printable(f"{node.op_type}({', '.join(str(onnx.helper.printable_attribute(each)) for each in plain)})")
 
 
 def _values(measurement: Measurement, expected: np.ndarray, actual: np.ndarray) -> str:

@@ -3,8 +3,8 @@
 import ast
 import builtins
 import symtable
-import tokenize
 from collections.abc import Iterator
+from pathlib import Path
 
 from onnxdiff.capture.records import Call
 
@@ -16,7 +16,7 @@ def is_custom(call: Call) -> bool:
 
 
 def definition(framework: str, call: Call) -> str | None:
-    """The class with the imports, functions and constants that it uses, if the file that calls it has them all."""
+    """The class with the imports, functions and constants that it uses, if its file has them all."""
     if (found := _find(call)) is None:
         return None
     tree, kind = found
@@ -43,14 +43,23 @@ def parameters(call: Call) -> list[str]:
 
 
 def _find(call: Call) -> tuple[ast.Module, ast.ClassDef] | None:
+    """In the file that calls it, or in one beside it that this file imports."""
+    caller, name = Path(call.place.file or ""), call.place.op.removesuffix(".apply")
+    nodes = list(ast.walk(_parsed(caller)))
+    modules = [alias.name for node in nodes if isinstance(node, ast.Import | ast.ImportFrom) for alias in node.names]
+    modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
+    for file in [caller, *(caller.parent / f"{module.rpartition('.')[2]}.py" for module in modules)]:
+        tree = _parsed(file)
+        if classes := [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == name]:
+            return tree, classes[-1]
+    return None
+
+
+def _parsed(file: Path) -> ast.Module:
     try:
-        with tokenize.open(call.place.file or "") as file:
-            tree = ast.parse(file.read())
+        return ast.parse(file.read_bytes())
     except (OSError, SyntaxError, ValueError):
-        return None
-    name = call.place.op.removesuffix(".apply")
-    classes = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == name]
-    return (tree, classes[0]) if len(classes) == 1 else None
+        return ast.Module([], [])
 
 
 def _is_inner_import(node: ast.AST) -> bool:

@@ -75,7 +75,7 @@ BINARY_OPERATORS = {
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
 UNARY_OPERATORS = {"neg": "-{}", "pos": "+{}", "invert": "~{}", "abs": "abs({})"}
-TORCH_OPERATOR_METHODS = {
+TORCH_OPERATOR_METHODS: dict[str, dict[str, int | None]] = {
     "add": {"alpha": 1},
     "sub": {"alpha": 1},
     "mul": {},

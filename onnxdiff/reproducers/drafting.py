@@ -4,6 +4,7 @@ import difflib
 import textwrap
 from collections.abc import Iterable
 
+from onnxdiff.errors import NotEvaluable
 from onnxdiff.reference.fragment import OPSET
 from onnxdiff.report.model import Finding
 from onnxdiff.reproducers.body import Body
@@ -21,13 +22,17 @@ return exported(*inputs())[0].numpy()  # torch runs it in ONNX Runtime."""
 
 
 def first_that_shows(finding: Finding, candidates: Iterable[Experiment], trials: int) -> Draft:
-    found = next(filter(None, (shrunk(candidate, trials) for candidate in candidates)), None)
-    if found is None:
-        raise NoReproducer("one run of its calls alone shows no difference beyond rounding")
-    return drafted(finding, *found)
+    reason = "one run of its calls alone shows no difference beyond rounding"
+    for candidate in candidates:
+        try:
+            if found := shrunk(candidate, trials):
+                return _drafted(finding, *found)
+        except NotEvaluable as error:
+            reason = str(error)
+    raise NoReproducer(reason)
 
 
-def drafted(finding: Finding, experiment: Experiment, measurement: Measurement) -> Draft:
+def _drafted(finding: Finding, experiment: Experiment, measurement: Measurement) -> Draft:
     sides, arrangement = {"a": experiment.a, "b": experiment.b}, experiment.arrangement
     stored = {f"result_{name}": side.result.value for name, side in sides.items() if isinstance(side, Stored)}
     names, remark = (experiment.a.name, experiment.b.name), ""

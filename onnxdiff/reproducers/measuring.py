@@ -111,9 +111,7 @@ def _gradient(track: Track, backward: Backward, arrays: Arrays, bounded: bool) -
     for step in track.steps:
         builder.call(step.call, step.operands, step.call.outputs, step.overrides)
     trial = builder.build(backward.differentiate, [(track.output, leaf_value(backward.upstream, arrays))])
-    leaf = track.leaves.get(backward.leaf)
-    if leaf is None:
-        raise NotEvaluable("only one side reads the tensor whose gradient differs")
+    leaf = track.leaves[backward.leaf]
     if not leaf.takes_gradient:
         return exact(np.zeros_like(leaf_value(leaf, arrays)))
     return trial.bounded()[backward.leaf] if bounded else Bounded(trial.dense(trial.run())[backward.leaf])

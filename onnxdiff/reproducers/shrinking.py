@@ -4,21 +4,21 @@ Bounds cost many replays, so a crop is tried without them, and kept if a good pa
 The smallest result that then also passes with bounds is the answer.
 
 A crop can bring a difference of its own, as between `x.sum() / 12` and `x.mean()`, and the script would then never
-exit with 0. So the known repair must still remove the difference. Without one, a side of several calls must leave
-its remaining elements as they were.
+exit with 0. So the known repair must still remove the difference. Without one, a side that computes with a
+Python number must leave its remaining elements as they were.
 """
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.match.graph import moves
 from onnxdiff.reference.bounded import is_float
 from onnxdiff.reproducers.cropping import Crop, cropped
 from onnxdiff.reproducers.dialects import FEATURE_ARGUMENTS, GROUP_ARGUMENTS, RECURRENT_ROLE, WINDOW_ARGUMENTS
-from onnxdiff.reproducers.experiment import Experiment, Stored
+from onnxdiff.reproducers.experiment import Experiment, Step, Stored
 from onnxdiff.reproducers.measuring import Measurement, measure, within
 
 _KEPT = 1 / 4  # of the largest difference: less would be hard to see, and might be another one
@@ -72,7 +72,7 @@ class _Search:
         self._formulas = [
             name
             for name, side in (("a", experiment.a), ("b", experiment.b))
-            if not (experiment.mended or isinstance(side, Stored)) and sum(not moves(x.call) for x in side.steps) > 1
+            if not (experiment.mended or isinstance(side, Stored)) and any(map(_has_constant, side.steps))
         ]
         self._grouped = max(self._numbers(GROUP_ARGUMENTS), default=1) > 1
         self._recurrent = any(role.startswith(RECURRENT_ROLE) for step in steps for role in step.call.roles)
@@ -172,11 +172,16 @@ class _Search:
         result = stored.result.rearranged(lambda array: crop.window(array, shape))
         if result.shape != shape or not self._keeps(live, seen, crop, result.radius / 2):
             raise NotEvaluable("the crop changes the remaining elements")
-        return replace(smaller, **{name: replace(stored, result=result)})
+        change: dict[str, Any] = {name: replace(stored, result=result)}
+        return replace(smaller, **change, mended=smaller.mended and replace(smaller.mended, **change))
 
     def _keeps(self, side: str, seen: Measurement, crop: Crop, tolerance: np.ndarray) -> bool:
         before, after = getattr(self._seen, side), getattr(seen, side)
         return before.ndim == after.ndim and within(after, crop.window(before, after.shape), tolerance)
+
+
+def _has_constant(step: Step) -> bool:
+    return any(isinstance(step.call.arguments.get(name), int | float) for name in ("other", "y", "scale"))
 
 
 def _around(position: int, length: int, size: int) -> int:

@@ -21,7 +21,11 @@ def obstacle(framework: str, call: Call) -> str | None:
     if is_hidden(call):
         return "NumPy or other code outside the framework computes it"
     if custom.is_custom(call):
-        return None if custom.definition(framework, call) else f"{op} needs more of the model's own code than its class"
+        return (
+            None
+            if custom.definition(framework, call)
+            else f"the source of {op} was not found, or needs more of the model's code"
+        )
     if op.startswith("torch.ops.") and not op.startswith("torch.ops.aten."):
         return f"{op} is an operator of another library"
     if not re.fullmatch(rf"{framework}(\.[A-Za-z_]\w*)+", op, re.ASCII) or len(call.roles) != len(call.inputs):
@@ -96,7 +100,7 @@ def _placed(tree: Any, path: Sequence[str], operand: Code) -> Any:
 def _argument_list(function: str, named: dict[str, Any]) -> list[str]:
     """Keywords wherever they are allowed, since a fix names its argument."""
     numbered = sorted((name for name in named if re.fullmatch(r"arg\d+", name)), key=lambda name: int(name[3:]))
-    leading = [name for name in ("input", "x") if name in named and name == next(iter(named))]
+    leading: list[str] = [name for name in ("input", "x") if name in named and name == next(iter(named))]
     leading += [name for name in ("other", "y") if leading and [name] == list(named)[1:2]]
     order = dialects.BY_POSITION.get(function, (*leading, *numbered))
     given = [name for name in order if name.lstrip("*") in named]

@@ -63,7 +63,8 @@ class Stage:
             elif key not in computed and key not in leaves:
                 value = side.capture.values[name]
                 weight = value.kind == "parameter"
-                stem = f"{prefix}_{_stem(role, 'weight' if weight else 'x')}"
+                owner = "a" if prefix and name not in own else prefix
+                stem = f"{owner}_{_stem(role, 'weight' if weight else 'x')}"
                 array = self.store(stem, own.get(name, side.capture.tensors[name]), weight=weight)
                 leaves[key] = Leaf(array, value.dtype, origin=name if weight else "")
             return key
@@ -131,7 +132,7 @@ def staged(
 ) -> Experiment:
     """Both sides of a region on one input. The `strided` side makes its views again, from its own recorded values.
 
-    `prefix` marks the arrays that only A reads.
+    `prefix` marks the weights that A borrows, where it cannot read them from B's arrays.
     """
     stage = stage or Stage()
     sides: dict[SideName, Track | Stored] = {}

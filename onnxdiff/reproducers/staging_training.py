@@ -70,16 +70,19 @@ def _differentiated(
     bench, stage = group.shop.bench, Stage()
     upstream = stage.store("upstream", seeded(region.index, bench.recorded(region, "b").shape))
     forward = staged(bench, region, Setup(borrow=True), stage=stage)
+    read = next(x.leaves[keys[s]] for s, x in zip(SIDES, both_tracks(forward), strict=True) if keys[s] in x.leaves)
     tracks = []
     for side, track in zip(SIDES, both_tracks(forward), strict=True):
         trial = group.trials[side]
         wanted = dict(zip(trial.keys, trial.program.wanted, strict=True))
         seed = Leaf(upstream, bench.recorded(region, side).dtype.name, forward.arrangement if side == "a" else None)
+        # A side that does not read the tensor gives it a gradient of zero.
+        leaves = {keys[side]: replace(read, arrangement=arrangement if side == "a" else None), **track.leaves}
         cuts = group.gradients[side].cuts
         tracks.append(
             replace(
                 track,
-                leaves={key: replace(x, takes_gradient=wanted.get(key, False)) for key, x in track.leaves.items()},
+                leaves={key: replace(x, takes_gradient=wanted.get(key, False)) for key, x in leaves.items()},
                 steps=tuple(replace(step, cuts_gradient=step.call.index in cuts) for step in track.steps),
                 backward=Backward(group.shop.differentiate[side], seed, keys[side]),
             )
