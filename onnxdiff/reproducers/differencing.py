@@ -19,6 +19,7 @@ from onnxdiff.training.audit import gradient_carriers
 from onnxdiff.training.trial import seeded
 
 _ELEMENTS = 16
+_SEED = 104729  # Not one that an input is drawn with: a normalisation has no gradient along its own input.
 _DIFFERENCES = """\
 slopes = []
 for position in data["positions"]:
@@ -37,7 +38,7 @@ def of_derivative(side: Audited, call: Call, finding: Finding) -> Draft:
     if reason := why_not(side, cone):
         raise NoReproducer(reason)
     carriers, stage = gradient_carriers(side.capture), Stage()
-    upstream = Leaf(stage.store("upstream", seeded(0, values[cone.output].shape)), values[cone.output].dtype)
+    upstream = Leaf(stage.store("upstream", seeded(_SEED, values[cone.output].shape)), values[cone.output].dtype)
     track = stage.track(side, cone, {}, "", {})
     operands = dict(zip(call.roles, call.inputs, strict=True))
     operand = operands.get((finding.kind or "").rpartition(" ")[2], call.inputs[0])

@@ -1,107 +1,130 @@
-"""Real comparisons of tiny models, whose scripts run in this process unless a test asks for a fresh one."""
+"""Real comparisons of tiny models. Each pair has a branch for each fault, so that one run serves many tests."""
 
-import runpy
-from types import SimpleNamespace
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import paddle
 import pytest
 import torch
 
-import onnxdiff
-from onnxdiff import comparison
-from onnxdiff.checking import pipeline
 from onnxdiff.reproducers import rehearsal
+from onnxdiff.reproducers.drafting import MENDED
 from onnxdiff.reproducers.rehearse import rehearse
-from onnxdiff.reproducers.writing import write_check_reproducers, write_reproducers
-
-X = np.random.default_rng(0).standard_normal((2, 4, 6, 6), dtype=np.float32)
 
 
-class PaddleNet(paddle.nn.Layer):
-    def __init__(self, run, **layers):
+class PaddleBranches(paddle.nn.Layer):
+    def __init__(self, branches):
         super().__init__()
-        self.run = run
-        for name, layer in layers.items():
-            self.add_sublayer(name, layer)
+        for name, branch in branches.items():
+            self.add_sublayer(name, branch if isinstance(branch, paddle.nn.Layer) else PaddleCall(branch))
 
     def forward(self, x):
-        return self.run(self, x)
+        return {name: branch(x) for name, branch in self.named_children()}
 
 
-class TorchNet(torch.nn.Module):
-    def __init__(self, run, **layers):
+class TorchBranches(torch.nn.Module):
+    def __init__(self, branches):
         super().__init__()
-        self.run = run
-        for name, layer in layers.items():
-            self.add_module(name, layer)
+        for name, branch in branches.items():
+            self.add_module(name, branch if isinstance(branch, torch.nn.Module) else TorchCall(branch))
 
     def forward(self, x):
-        return self.run(self, x)
+        return {name: branch(x) for name, branch in self.named_children()}
 
 
-@pytest.fixture
-def nets():
-    paddle.seed(0)
-    torch.manual_seed(0)
-    return SimpleNamespace(paddle=PaddleNet, torch=TorchNet, x=X)
+class PaddleCall(paddle.nn.Layer):
+    def __init__(self, run):
+        super().__init__()
+        self.run = run
+
+    def forward(self, x):
+        return self.run(x)
 
 
-@pytest.fixture
-def in_process(monkeypatch):
-    monkeypatch.setattr(rehearsal, "run_scripts", lambda scripts: [rehearse(script) for script in scripts])
+class TorchCall(torch.nn.Module):
+    def __init__(self, run):
+        super().__init__()
+        self.run = run
+
+    def forward(self, x):
+        return self.run(x)
 
 
-@pytest.fixture
-def compare(monkeypatch, tmp_path, in_process):
-    """Writes into `tmp_path` while the sides are still open."""
-    judge, assemble, differentiate = comparison.judge_training, comparison.assemble, {}
+@dataclass
+class Reproducer:
+    folder: Path
 
-    def judging(bench, judgement, sides, *args, **kwargs):
-        differentiate.update({name: side.differentiate for name, side in sides.items()})
-        return judge(bench, judgement, sides, *args, **kwargs)
+    @property
+    def text(self):
+        return (self.folder / "reproduce.py").read_text(encoding="utf-8")
 
-    def assembling(bench, judgement, *args, **kwargs):
-        report = assemble(bench, judgement, *args, **kwargs)
-        return write_reproducers(bench, judgement, report, tmp_path, print, differentiate)
-
-    monkeypatch.setattr(comparison, "judge_training", judging)
-    monkeypatch.setattr(comparison, "assemble", assembling)
-    return lambda a, b, x=X, **options: onnxdiff.compare(a, b, x, **options)
-
-
-@pytest.fixture
-def check(monkeypatch, tmp_path, in_process):
-    report_of = pipeline.report_of
-
-    def reporting(parts, side, *args, **kwargs):
-        return write_check_reproducers(side, report_of(parts, side, *args, **kwargs), tmp_path, print)
-
-    monkeypatch.setattr(pipeline, "report_of", reporting)
-    return onnxdiff.check
-
-
-@pytest.fixture
-def status(tmp_path):
-    """The exit status of a finding's script, with a piece of its text replaced for this one run."""
-
-    def run(old="", new="", number=1):
-        script = tmp_path / str(number) / "reproduce.py"
-        text = script.read_text(encoding="utf-8")
-        assert old in text, text
-        script.write_text(text.replace(old, new) if old else text, encoding="utf-8")
-        with pytest.raises(SystemExit) as ending:
-            runpy.run_path(str(script), run_name="__main__")
-        script.write_text(text, encoding="utf-8")
-        return ending.value.code
-
-    return run
-
-
-@pytest.fixture
-def data(tmp_path):
-    def read(number=1):
-        with np.load(tmp_path / str(number) / "data.npz", allow_pickle=False) as file:
+    @property
+    def data(self):
+        with np.load(self.folder / "data.npz") as file:
             return dict(file)
 
-    return read
+    def status(self, old="", new=""):
+        """The exit status, with a piece of the text replaced for this one run."""
+        assert old in self.text, self.text
+        return self._run(self.text.replace(old, new))
+
+    def status_when_mended(self):
+        assert MENDED in self.text, self.text
+        return self._run(re.sub(rf".*\n( *){MENDED}", r"\1", self.text))
+
+    def _run(self, text):
+        try:
+            exec(text, {"__file__": str(self.folder / "reproduce.py")})
+        except SystemExit:
+            return 1
+        return 0
+
+
+@dataclass
+class Written:
+    report: object
+    folder: Path
+
+    def __getitem__(self, module):
+        """The reproducer of the finding in a branch, or of the optimizers' for the empty name."""
+        (number,) = [n for n, x in enumerate(self.report.findings, 1) if (x.a or x.b).module == module]
+        return Reproducer(self.folder / str(number))
+
+
+@pytest.fixture(autouse=True)
+def what_scripts_set(monkeypatch):
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
+    with np.printoptions():
+        yield
+
+
+@pytest.fixture(scope="session")
+def x():
+    return np.random.default_rng(0).standard_normal((2, 8, 6, 6), dtype=np.float32)
+
+
+@pytest.fixture(scope="session")
+def models():
+    def make(branches):
+        a, b = ({name: pair[side] for name, pair in branches.items()} for side in (0, 1))
+        return PaddleBranches(a), TorchBranches(b)
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def written(tmp_path_factory):
+    """Calls `compare` or `check`. The scripts run in this process, to spare the imports, unless `fresh`."""
+
+    def run(command, *args, fresh=False, **options):
+        folder = tmp_path_factory.mktemp("reproducers")
+        with pytest.MonkeyPatch.context() as patch, np.printoptions():
+            patch.setattr(sys, "excepthook", sys.excepthook)
+            if not fresh:
+                patch.setattr(rehearsal, "run_scripts", lambda scripts: list(map(rehearse, scripts)))
+            return Written(command(*args, reproducers=folder, **options), folder)
+
+    return run
