@@ -39,6 +39,7 @@ class _Paired:
 def compare_sides(
     a: Side, b: Side, *, names: tuple[str, str], options: Options, progress: Callable[[str], None]
 ) -> Report:
+    sides: dict[SideName, Side] = {"a": a, "b": b}
     selection = Selection(options.ignore, options.only)
     progress("Running and exporting both models")
     capture_a, capture_b = both(a.sketch if options.sync_weights else a.capture, b.capture)
@@ -61,14 +62,14 @@ def compare_sides(
     regions = find_regions(paired.a, paired.b, (side_a, side_b), paired.weights, paired.outputs, options.pairs)
     bench = Bench({"a": side_a, "b": side_b}, {"a": paired.a, "b": paired.b}, regions, paired.weights.pairs)
     judgement = judge_forward(bench, selection, progress)
-    judgement, steps = judge_training(bench, judgement, {"a": a, "b": b}, paired.outputs, options.mode, progress)
+    judgement, steps = judge_training(bench, judgement, sides, paired.outputs, options.mode, progress)
     if options.save_weights:
         a.save_weights(options.save_weights)
     if options.save_onnx:
         progress("Writing the ONNX graphs")
         _save_graphs({"a": side_a.capture, "b": capture_b}, options.save_onnx)
     report = assemble(bench, judgement, paired.outputs, names, selection, synced=options.sync_weights)
-    report = _with_devices(replace(report, steps=steps), {"a": a, "b": b}, bench, options.repeat, progress)
+    report = _with_devices(replace(report, steps=steps), sides, bench, options.repeat, progress)
     if options.policy:
         report = options.policy.apply(report)
     if options.details:
@@ -78,8 +79,8 @@ def compare_sides(
     if options.reproducers:
         from onnxdiff.reproducers.writing import write_reproducers
 
-        differentiate = {"a": a.differentiate, "b": b.differentiate}
-        report = write_reproducers(bench, judgement, report, options.reproducers, progress, differentiate)
+        differentiate = {name: side.differentiate for name, side in sides.items()}
+        report = write_reproducers(bench, judgement, report, options.reproducers, progress, differentiate, sides)
     return report
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -13,6 +13,7 @@ from onnxdiff.capture.aliases import AliasWrite
 from onnxdiff.capture.batch_statistics import statistics_model
 from onnxdiff.capture.cache import FragmentCache
 from onnxdiff.capture.converter import Converter, Example, Traits
+from onnxdiff.capture.families import family, resized
 from onnxdiff.capture.ledger import Ledger
 from onnxdiff.capture.records import Call
 from onnxdiff.capture.replay import NativeStep
@@ -57,11 +58,29 @@ def _export(converter: Converter, examples: Mapping[str, Example]) -> dict[str, 
     found = {key: entry for key in examples if (entry := disk.get(key)) is not None}
     missing = {key: example for key, example in examples.items() if key not in found}
     if missing:
-        for (key, example), model in zip(missing.items(), converter.export(list(missing.values())), strict=True):
-            found[key] = model if isinstance(model, str) else _normalised(model, example.traits, example.results)
-            disk.put(key, found[key])
+        for key, entry in _export_by_family(converter, missing).items():
+            found[key] = entry
+            disk.put(key, entry)
         disk.trim()
     return found
+
+
+def _export_by_family(converter: Converter, examples: Mapping[str, Example]) -> dict[str, Fragment | str]:
+    heads: dict[Hashable, str] = {}
+    head_of = {key: heads.setdefault(family(example) or key, key) for key, example in examples.items()}
+    found = _export_each(converter, {key: examples[key] for key in heads.values()})
+    for key, example in examples.items():
+        if key not in found and (model := resized(found[head_of[key]], example)):
+            found[key] = _normalised(model, example.traits, example.results)
+    return found | _export_each(converter, {key: example for key, example in examples.items() if key not in found})
+
+
+def _export_each(converter: Converter, examples: Mapping[str, Example]) -> dict[str, Fragment | str]:
+    models = converter.export(list(examples.values())) if examples else []
+    return {
+        key: model if isinstance(model, str) else _normalised(model, example.traits, example.results)
+        for (key, example), model in zip(examples.items(), models, strict=True)
+    }
 
 
 def _normalised(model: onnx.ModelProto, inputs: Sequence[Traits], outputs: Sequence[Traits]) -> Fragment | str:

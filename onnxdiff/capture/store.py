@@ -2,7 +2,7 @@
 
 import mmap
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -103,22 +103,9 @@ class TensorWriter:
             with self.tensors.path.open("ab") as file:
                 file.write(bytes(-file.tell() % _ALIGNMENT))
                 self._slots[name] = Slot(file.tell(), array.shape, array.dtype.name)
-                file.write(_bytes_of(array).data)
+                file.write(bytes_of(array).data)
         except OSError as error:
             raise OutOfSpace(folder, error.strerror) from error
-
-
-def write_arrays(path: Path, arrays: Sequence[np.ndarray]) -> StoredTensors:
-    """Write a list of arrays, and give the small picklable handle that `read_arrays` takes."""
-    writer = TensorWriter(path)
-    for position, array in enumerate(arrays):
-        writer.add(str(position), np.asarray(array))
-    return writer.tensors
-
-
-def read_arrays(stored: StoredTensors) -> tuple[np.ndarray, ...]:
-    """The arrays in the order they were written, as read-only memory maps."""
-    return tuple(stored.values())
 
 
 def same_bits(first: np.ndarray, second: np.ndarray) -> bool:
@@ -126,8 +113,8 @@ def same_bits(first: np.ndarray, second: np.ndarray) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     word = np.uint8 if first.nbytes % 8 else np.uint64
-    return equal(_bytes_of(first).view(word), _bytes_of(second).view(word))
+    return equal(bytes_of(first).view(word), bytes_of(second).view(word))
 
 
-def _bytes_of(array: np.ndarray) -> np.ndarray:
+def bytes_of(array: np.ndarray) -> np.ndarray:
     return np.require(array, requirements="C").ravel().view(np.uint8)

@@ -61,7 +61,9 @@ def check(
         given = (
             Inputs() if samples or lent else options.gather_inputs(inputs, random_inputs, seed, label, models=[found])
         )
-        delivery = options.Delivery(allow, accept, json_file, junit_file, markdown_file, every_region, html_file)
+        delivery = options.Delivery(
+            allow, accept, json_file, junit_file, markdown_file, every_region, html_file, reproducers
+        )
         read = [*options.files_read([found], [*(inputs or ()), label]), *map(Path, samples)]
         plan = Check(
             found,

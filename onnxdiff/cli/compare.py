@@ -67,7 +67,9 @@ def compare(
         models = subject(a, device_a or device, python=python_a), subject(b, device_b or device, python=python_b)
         samples = options.gather_samples(each_input, inputs, random_inputs, seed, label)
         given = Inputs() if samples else options.gather_inputs(inputs, random_inputs, seed, label, models=models)
-        delivery = options.Delivery(allow, accept, json_file, junit_file, markdown_file, every_region, html_file)
+        delivery = options.Delivery(
+            allow, accept, json_file, junit_file, markdown_file, every_region, html_file, reproducers
+        )
         read = [*options.files_read(models, [*(inputs or ()), label]), *map(Path, samples), *filter(None, [accept])]
         chosen = Options(
             sync_weights=sync_weights,

@@ -1,5 +1,6 @@
 """The options that several commands share, and what is done with them before and after a run."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +12,7 @@ from typer import Argument, Option
 from onnxdiff.cli.status import EXIT_STATUS
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.files import check_outputs, replacing
+from onnxdiff.report.escaping import printable
 
 if TYPE_CHECKING:
     from onnxdiff.acceptance.policy import Policy
@@ -130,6 +132,7 @@ class Delivery:
     markdown: Path | None = None
     every_region: bool = False
     html: Path | None = None
+    reproducers: Path | None = None
 
     @property
     def files(self) -> list[Path]:
@@ -159,4 +162,6 @@ class Delivery:
                         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
         finally:
             print_report(report, every_region=self.every_region)
+        if self.reproducers and report.findings:
+            print(f"The reproducers are in {printable(str(self.reproducers))}, by finding.", file=sys.stderr)
         return EXIT_STATUS[report.verdict]

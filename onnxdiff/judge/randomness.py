@@ -10,10 +10,11 @@ from onnxdiff.judge.bench import SIDES, Bench, opposite, without_dropout
 from onnxdiff.judge.definitions import listed, sentence
 from onnxdiff.match.regions import Region
 from onnxdiff.report.model import Finding, SideName
-from onnxdiff.vocabulary.operations import short_name
+from onnxdiff.vocabulary.operations import label, short_name
 
 _SIGMAS = 6  # two honest samples lie this far apart about once in 500 million comparisons
 _CHANCE = 1e-8
+_TELLING_DRAWS = 1024  # with fewer, only two calls that have no parameters to differ in are taken to agree
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,11 @@ def distribution_finding(bench: Bench, region: Region) -> Finding | None:
     if any(bench.computing(region, side) != drawing[side][-1:] for side in SIDES):
         raise NotEvaluable("random draws are mixed with other calls here")
     a, b = (bench.recorded(region, side).astype(np.float64).ravel() for side in SIDES)
-    if a.size == b.size and all(map(_same_mean, (a, (a - a.mean()) ** 2), (b, (b - b.mean()) ** 2))):
+    moments = (a, (a - a.mean()) ** 2), (b, (b - b.mean()) ** 2)
+    if a.size == b.size and all(map(_same_mean, *moments)) and _same_shape(a, b):
+        names = {label(drawing[side][-1].place.op).removesuffix("_like") for side in SIDES}
+        if a.size < _TELLING_DRAWS and (len(names) > 1 or names.isdisjoint(("rand", "randn"))):
+            raise NotEvaluable(f"{a.size} random draws are too few to tell their distribution")
         return None
     message = (
         f"The draws follow different distributions: {a.size} values of mean {a.mean():.3g} and deviation "
@@ -76,6 +81,13 @@ def _same_mean(a: np.ndarray, b: np.ndarray) -> bool:
     # A small sample's own spread can be small by chance, so it is given more room.
     room = _SIGMAS * (1 + 16 / max(a.size, 1))
     return a.size < 16 or bool(abs(a.mean() - b.mean()) <= room * np.sqrt((a.var() + b.var()) / a.size))
+
+
+def _same_shape(a: np.ndarray, b: np.ndarray) -> bool:
+    """Kolmogorov and Smirnov's test, for two samples of one size."""
+    points = np.concatenate([a, b])
+    below_a, below_b = (np.searchsorted(np.sort(sample), points, "right") for sample in (a, b))
+    return bool(2 * np.exp(-(float(np.abs(below_a - below_b).max(initial=0)) ** 2) / max(a.size, 1)) > _CHANCE)
 
 
 def _last_place(region: Region, side: SideName) -> Place | None:

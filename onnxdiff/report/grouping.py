@@ -1,6 +1,6 @@
 """One fault made in many places is shown once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from onnxdiff.report.model import Finding
 
@@ -12,3 +12,9 @@ def grouped(findings: Iterable[Finding]) -> list[list[Finding]]:
         alike = finding.kind or (finding.message, finding.fix)
         groups.setdefault((finding.cause, finding.phase, finding.side, alike), []).append(finding)
     return list(groups.values())
+
+
+def numbered(findings: Sequence[Finding]) -> list[tuple[int, list[Finding]]]:
+    """Each group with the position of its first member, from 1. A reproducer's folder has that number too."""
+    positions = {id(finding): position for position, finding in enumerate(findings, 1)}
+    return [(positions[id(group[0])], group) for group in grouped(findings)]

@@ -13,7 +13,7 @@ from rich.text import Text
 from onnxdiff.capture.records import Place
 from onnxdiff.files import shown_path
 from onnxdiff.report.escaping import printable
-from onnxdiff.report.grouping import grouped
+from onnxdiff.report.grouping import grouped, numbered
 from onnxdiff.report.model import Finding, RegionResult, Report, StepResult
 
 _VERDICT_STYLE = {"match": "bold green", "mismatch": "bold red", "inconclusive": "bold yellow"}
@@ -45,7 +45,7 @@ def print_report(report: Report, *, every_region: bool = False) -> None:
 
 def _lines(report: Report, every_region: bool) -> Iterator[_Line]:
     yield from _head(report)
-    for number, group in enumerate(grouped(report.findings), 1):
+    for number, group in numbered(report.findings):
         yield from _entry(f"{number}.", group, "bold red")
     for group in grouped(report.notes):
         yield from _entry("Note:", group, "bold cyan")

@@ -1,17 +1,21 @@
-"""Messages between the engine and a worker. The arrays in a message cross in memory-mapped files."""
+"""Messages between the engine and a worker. The arrays in a message cross in files, and never as pickles.
+
+One that lies in a capture's file is named by its place there. The others go through one file for each direction, which
+every message writes over: new pages of a file cost ten times what used ones do.
+"""
 
 import io
 import pickle
-import uuid
 from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from onnxdiff.capture.store import Slot, StoredTensors, read_arrays, whereabouts, write_arrays
+from onnxdiff.capture.store import Slot, StoredTensors, bytes_of, whereabouts
+from onnxdiff.errors import OutOfSpace
 
-Packet = tuple[bytes, StoredTensors | None]
+Packet = tuple[bytes, Path]
 
 _WORTH_MAPPING = 1 << 16
 
@@ -27,22 +31,26 @@ def _path(text: str) -> Path:
     return Path(text)
 
 
-def send(pipe: IO[bytes], message: Any, folder: Path) -> None:
-    arrays: list[np.ndarray] = []
+def send(pipe: IO[bytes], message: Any, tray: Path) -> None:
+    """`tray` is this direction's file, which must exist. The last message must have been unpacked."""
 
     class Pickler(_PortablePickler):
-        def persistent_id(self, item: Any) -> int | tuple[Path, Slot] | None:
+        def persistent_id(self, item: Any) -> Slot | tuple[Path, Slot] | None:
             if not isinstance(item, np.ndarray):
                 return None
             if item.nbytes >= _WORTH_MAPPING and (place := whereabouts(item)):
                 return place
-            arrays.append(item)
-            return len(arrays) - 1
+            slot = Slot(file.tell(), item.shape, item.dtype.name)
+            file.write(bytes_of(item).data)
+            return slot
 
     body = io.BytesIO()
-    Pickler(body).dump(message)
-    stored = write_arrays(folder / f"message-{uuid.uuid4().hex}", arrays) if arrays else None
-    _PortablePickler(pipe).dump((body.getvalue(), stored))
+    try:
+        with tray.open("r+b") as file:
+            Pickler(body).dump(message)
+    except OSError as error:
+        raise OutOfSpace(tray.parent, error.strerror) from error
+    _PortablePickler(pipe).dump((body.getvalue(), tray))
     pipe.flush()
 
 
@@ -55,21 +63,19 @@ def receive(pipe: IO[bytes]) -> Packet | None:
 
 
 def unpack(packet: Packet) -> Any:
-    """The message, with read-only arrays. Their file is deleted, and its space is freed with the last of them."""
-    body, stored = packet
-    arrays: tuple[np.ndarray, ...] = ()
-    if stored is not None:
-        arrays = read_arrays(stored)
-        stored.path.unlink()
-
+    body, tray = packet
     slots: dict[str, Slot] = {}
     opened = cache(lambda path: StoredTensors(path, slots))
 
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, place: int | tuple[Path, Slot]) -> np.ndarray:
-            if isinstance(place, int):
-                return arrays[place]
-            path, slots[""] = place
-            return opened(path)[""]
+        def persistent_load(self, place: Slot | tuple[Path, Slot]) -> np.ndarray:
+            if not isinstance(place, Slot):
+                path, slots[""] = place
+                return opened(path)[""]
+            array = np.empty(place.shape, place.dtype)
+            file.seek(place.offset)
+            file.readinto(bytes_of(array).data)
+            return array
 
-    return Unpickler(io.BytesIO(body)).load()
+    with tray.open("rb") as file:
+        return Unpickler(io.BytesIO(body)).load()

@@ -33,6 +33,8 @@ class WorkerProcess:
         self._timeout = timeout
         self._timed_out = False
         clear_activity(folder)
+        for tray in ("requests", "replies"):
+            (folder / tray).touch()
         with (folder / "log").open("wb") as log:
             # A session of its own keeps Ctrl-C from it, and lets one signal end the exporters that it starts too.
             self._process = subprocess.Popen(
@@ -52,7 +54,7 @@ class WorkerProcess:
             alarm.start()
         try:
             with suppress(BrokenPipeError):
-                send(self._process.stdin, (request, arguments), self._folder)
+                send(self._process.stdin, (request, arguments), self._folder / "requests")
             packet = receive(self._process.stdout)
         finally:
             alarm.cancel()

@@ -18,7 +18,7 @@ import numpy as np
 from onnxdiff.audit.result import Audit
 from onnxdiff.capture.autograd import Gradients, Program
 from onnxdiff.capture.records import Arguments, Capture
-from onnxdiff.errors import NotEvaluable, OnnxdiffError
+from onnxdiff.errors import NotEvaluable, OnnxdiffError, OutOfSpace
 from onnxdiff.files import shown_path
 from onnxdiff.sides.activity import NO_CALL, ActivityLog
 from onnxdiff.sides.channel import Packet, receive, send, unpack
@@ -140,7 +140,10 @@ def main(folder: Path) -> None:
     with replies:
         server = Server(folder)
         while True:
-            send(replies, _answer(server, packets.get()), folder)
+            try:
+                send(replies, _answer(server, packets.get()), folder / "replies")
+            except OutOfSpace as error:
+                send(replies, ("refused", str(error)), folder / "replies")
 
 
 def _answer(server: Server, packet: Packet) -> tuple[str, Any]:

@@ -3,7 +3,6 @@
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -88,12 +87,10 @@ class WorkerSide:
             if call in self._lost:
                 raise NotEvaluable(self._lost[call])
             try:
-                results = self._ask("replay", call, list(inputs), overrides, contiguous)
+                return self._ask("replay", call, list(inputs), overrides, contiguous)
             finally:
                 if overrides:  # the call as the user wrote it may be sound
                     self._lost.pop(call, None)
-        # Each mapped file holds a descriptor, and the engine may keep thousands of results.
-        return tuple(np.array(result) for result in results)
 
     def differentiate(self, program: "Program", arrays: Sequence[np.ndarray]) -> "Gradients":
         assert self._capture is not None
@@ -107,12 +104,11 @@ class WorkerSide:
             if self._diverged:
                 raise NotEvaluable(_DIVERGED)
             try:
-                found = self._ask("differentiate", program, list(arrays))
+                return self._ask("differentiate", program, list(arrays))
             except NotEvaluable as error:
                 if self._dead:
                     self._fatal_backward[operations] = str(error)
                 raise
-        return replace(found, arrays=tuple(None if each is None else np.array(each) for each in found.arrays))
 
     def gradients(self, upstream: "Arrays") -> "Arrays":
         return self._ask("gradients", upstream)

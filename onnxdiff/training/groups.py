@@ -149,6 +149,10 @@ class Group:
         values = {source: bench.feed(source, "b", self.shop.setup) for source in self.sources if source in self.live}
         return replace(self, stand_ins={source: change(source, array) for source, array in values.items()})
 
+    @cached_property
+    def _upstream(self) -> dict[int, np.ndarray]:
+        return {each.index: seeded(each.index, self.shop.bench.recorded(each, "b").shape) for each in self.exits}
+
     def _trial(self, side: SideName) -> Trial:
         shop, builder = self.shop, TrialBuilder()
         bench, capture = shop.bench, shop.bench.sides[side].capture
@@ -183,6 +187,6 @@ class Group:
             shapes = [bench.recorded(region, each).shape for each in SIDES]
             if shapes[0] != region.layout.shape:
                 raise NotEvaluable("the two sides' values differ in shape here")
-            array = seeded(region.index, shapes[1])
+            array = self._upstream[region.index]
             upstream.append((ends[region.index], region.layout.to_a(array) if side == "a" else array))
         return builder.build(shop.differentiate[side], upstream)

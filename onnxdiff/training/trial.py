@@ -84,7 +84,8 @@ class TrialBuilder:
 def seeded(seed: int, shape: tuple[int, ...]) -> np.ndarray:
     """A dense upstream gradient. The real one can be zero or sparse, and would then hide a fault."""
     size = prod(shape)
-    return np.resize(np.random.default_rng(seed).standard_normal(min(size, _PERIOD), np.float32), shape)
+    drawn = np.random.default_rng(seed).standard_normal(min(size, _PERIOD), np.float32)
+    return np.tile(drawn, size // _PERIOD + 1)[:size].reshape(shape)
 
 
 def carries_gradient(array: np.ndarray) -> bool:

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnxdiff.capture.store import read_arrays, same_bits, write_arrays
+from onnxdiff.capture.store import TensorWriter, same_bits, whereabouts
 
 ARRAYS = [
     np.zeros((0, 3), np.float32),
@@ -15,6 +15,24 @@ ARRAYS = [
     np.arange(12).reshape(3, 4).T[::2],
     np.broadcast_to(np.float16(3), (2, 2)),
 ]
+
+
+def write_arrays(path, arrays):
+    writer = TensorWriter(path)
+    for position, array in enumerate(arrays):
+        writer.add(str(position), array)
+    return writer.tensors
+
+
+def read_arrays(stored):
+    return tuple(stored.values())
+
+
+def test_a_contiguous_view_knows_its_place_in_the_file(tmp_path):
+    view = write_arrays(tmp_path / "arrays", [np.ones(3), np.arange(12.0).reshape(3, 4)])["1"][1:]
+    path, slot = whereabouts(view)
+    assert path.read_bytes()[slot.offset :] == view.tobytes()
+    assert whereabouts(view.T) is None and whereabouts(view.copy()) is None
 
 
 def test_arrays_come_back_unchanged_and_read_only(tmp_path):

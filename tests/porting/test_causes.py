@@ -6,7 +6,7 @@ import pytest
 import torch
 from blocks import BLOCKS, bias
 from expectations import IMAGE, TOKENS, assert_match, compare, function, note_texts, only_finding
-from kits import TORCH, weight
+from kits import PADDLE, TORCH, weight
 
 import onnxdiff
 
@@ -210,3 +210,11 @@ def test_tf32_inside_a_custom_operator_is_a_precision_finding():
 
     finding = only_finding(compare(with_kernel(KERNEL), other=emulating), "precision")
     assert (finding.side, "TF32" in finding.message, "cudnn" in finding.fix) == ("b", True, True)
+
+
+@pytest.mark.parametrize(("draw", "verdict"), [("randn", "match"), ("rand", "mismatch")])
+def test_few_draws_are_told_apart_by_their_distribution(draw, verdict):
+    for kit in (PADDLE, TORCH):
+        (kit.ops.seed if kit.is_paddle else kit.ops.manual_seed)(0)
+    noisy = function(lambda k, x: x + getattr(k.ops, "randn" if k.is_paddle else draw)([2, 8, 4, 6]))
+    assert compare(noisy).verdict == verdict

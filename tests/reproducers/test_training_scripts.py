@@ -3,8 +3,6 @@ import pytest
 import torch
 
 import onnxdiff
-from onnxdiff import comparison
-from onnxdiff.reproducers import writing
 
 
 @pytest.fixture(scope="module")
@@ -22,11 +20,7 @@ def scripts(written, models, x):
         ),
         lambda model: torch.optim.SGD(model.parameters(), 0.01, momentum=0.9),
     )
-    judge, write, sides = comparison.judge_training, writing.write_reproducers, {}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(comparison, "judge_training", lambda *args: sides.update(args[2]) or judge(*args))
-        patch.setattr(writing, "write_reproducers", lambda *args: write(*args[:6], sides))
-        return written(onnxdiff.compare, *models(branches), x, train=True, steps=2, optimizer=optimizers)
+    return written(onnxdiff.compare, *models(branches), x, train=True, steps=2, optimizer=optimizers)
 
 
 @pytest.mark.parametrize(

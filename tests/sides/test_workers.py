@@ -127,7 +127,6 @@ def test_a_crash_in_a_replay_loses_only_that_replay(scratch, capfd):
 
         [result] = side.replay(linear.index, [capture.tensors[name] for name in linear.inputs])
         np.testing.assert_array_equal(result, capture.tensors[linear.outputs[0]])
-        assert not list(scratch.rglob("message-*"))
         again = side.capture()
         np.testing.assert_array_equal(again.tensors["linear.weight"], capture.tensors["linear.weight"])
         assert (again.tensors["linear.bias"] == 7).all()

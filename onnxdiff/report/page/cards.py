@@ -7,7 +7,7 @@ from typing import Any
 from onnxdiff.capture.records import Place
 from onnxdiff.files import shown_path
 from onnxdiff.report.encoding import source_key
-from onnxdiff.report.grouping import grouped
+from onnxdiff.report.grouping import numbered
 from onnxdiff.report.model import Finding, Report
 from onnxdiff.report.wording import main_place, place_name
 
@@ -21,6 +21,7 @@ class Argument:
 
 @dataclass(frozen=True)
 class Card:
+    number: int
     finding: Finding
     title: str
     places: Mapping[str, Place]
@@ -31,7 +32,7 @@ class Card:
 
 
 def cards(report: Report, findings: Sequence[Finding]) -> list[Card]:
-    return [_card(report, first, repeats) for first, *repeats in grouped(findings)]
+    return [_card(report, number, first, repeats) for number, (first, *repeats) in numbered(findings)]
 
 
 def location(place: Place) -> str:
@@ -39,12 +40,12 @@ def location(place: Place) -> str:
     return f"{shown_path(place.file).rpartition('site-packages/')[2]}:{place.line}" if place.file else ""
 
 
-def _card(report: Report, finding: Finding, repeats: Sequence[Finding]) -> Card:
+def _card(report: Report, number: int, finding: Finding, repeats: Sequence[Finding]) -> Card:
     places = {side: place for side, place in [("a", finding.a), ("b", finding.b)] if place}
     sources = (report.details or {}).get("sources", {})
     lines = {side: sources.get(source_key(side, place), ()) for side, place in places.items()}
     title = place_name(main_place(finding))
-    return Card(finding, title, places, lines, _arguments(report, finding, places), repeats)
+    return Card(number, finding, title, places, lines, _arguments(report, finding, places), repeats)
 
 
 def _arguments(report: Report, finding: Finding, places: Mapping[str, Place]) -> list[Argument]:

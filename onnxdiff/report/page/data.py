@@ -4,7 +4,7 @@ from typing import Any
 
 from onnxdiff.capture.records import Place
 from onnxdiff.report.encoding import short_number
-from onnxdiff.report.grouping import grouped
+from onnxdiff.report.grouping import numbered
 from onnxdiff.report.model import Report
 from onnxdiff.report.page.cards import location
 
@@ -20,7 +20,7 @@ def script_data(report: Report) -> dict[str, Any]:
     remarks: dict[int, list[dict[str, Any]]] = {}
     phases: dict[int, str] = {}
     for name, items in [("finding", report.findings), ("note", report.notes)]:
-        for number, group in enumerate(grouped(items), 1):
+        for number, group in numbered(items):
             for item in group:
                 if item.region is not None:
                     remarks.setdefault(item.region, []).append({"name": name, "number": number})
