@@ -14,10 +14,6 @@ from onnxdiff_paddle._modes import Amp
 _HOOKS = _listening.Hooks()
 
 
-def _not_saved(packed: int) -> paddle.Tensor:
-    raise RuntimeError("this run saved nothing for a backward pass")
-
-
 class PaddleConverter:
     name = "paddle"
 
@@ -31,6 +27,7 @@ class PaddleConverter:
     environment = staticmethod(_state.environment)
     export = staticmethod(_export.export)
     with_backward = staticmethod(_learning.with_backward)
+    saving_nothing = staticmethod(_learning.saving_nothing)
     copy = staticmethod(_learning.copy)
     pick = staticmethod(_learning.pick)
     backward = staticmethod(_learning.backward)
@@ -64,9 +61,6 @@ class PaddleConverter:
     def listening(self, listener: Listener) -> Iterator[None]:
         with _HOOKS.held(), _listening.listening(listener):
             yield
-
-    def saving_nothing(self) -> AbstractContextManager[None]:
-        return paddle.autograd.saved_tensors_hooks(lambda tensor: 0, _not_saved)
 
     def is_model(self, candidate: object) -> bool:
         return isinstance(candidate, paddle.nn.Layer)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import paddle
+from paddle.base import core
 from paddle.nn.layer.rnn import RNNBase
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 from paddle.regularizer import L2Decay
@@ -60,6 +61,20 @@ def with_backward(model: paddle.nn.Layer) -> Iterator[None]:
             if isinstance(layer, RNNBase) and not layer.training and layer.could_use_cudnn:
                 undo.callback(vars(layer).update, training=False, dropout=layer.dropout)
                 vars(layer).update(training=True, dropout=0.0)
+        yield
+
+
+@contextmanager
+def saving_nothing() -> Iterator[None]:
+    def refuse(*_: Any) -> Any:
+        raise RuntimeError("this run saved nothing for a backward pass")
+
+    with ExitStack() as undo:
+        # A backward pass that fails halfway leaves state behind that makes every later one fail, so none may begin.
+        for name in ("run_backward", "run_partial_grad"):
+            undo.callback(setattr, core.eager, name, getattr(core.eager, name))
+            setattr(core.eager, name, refuse)
+        undo.enter_context(paddle.autograd.saved_tensors_hooks(lambda tensor: 0, refuse))
         yield
 
 

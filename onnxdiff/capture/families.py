@@ -1,4 +1,4 @@
-"""A network makes the same few calls at many sizes, and an exporter takes 50 ms for each. One export can serve them all."""
+"""A network makes the same few calls at many sizes, and an exporter takes 50 ms for each. One export serves all."""
 
 from collections.abc import Hashable
 

@@ -16,5 +16,5 @@ def grouped(findings: Iterable[Finding]) -> list[list[Finding]]:
 
 def numbered(findings: Sequence[Finding]) -> list[tuple[int, list[Finding]]]:
     """Each group with the position of its first member, from 1. A reproducer's folder has that number too."""
-    positions = {id(finding): position for position, finding in enumerate(findings, 1)}
+    positions = {id(finding): position for position, finding in reversed(list(enumerate(findings, 1)))}
     return [(positions[id(group[0])], group) for group in grouped(findings)]

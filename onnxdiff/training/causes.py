@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from onnxdiff.capture.records import Call
+from onnxdiff.capture.records import Call, Place
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.bench import SIDES, opposite
 from onnxdiff.judge.definitions import listed, sentence
@@ -31,6 +31,7 @@ class Causes:
         self._shop, self._bench = shop, shop.bench
         self._paired = {side: {getattr(p, side).piece.parameter for p in shop.bench.weights} for side in SIDES}
         self._cut_off: dict[SideName, set[int]] = {side: set() for side in SIDES}
+        self._places: dict[tuple[SideName, int, str], dict[SideName, Place | None]] = {}
 
     def lone_parameters(self, group: Group) -> list[tuple[SideName, Call, str]]:
         """The trained parameters that have no partner. A zero bias on one side shows in no output."""
@@ -92,6 +93,9 @@ class Causes:
         twins = [each for each in others if call and alike(call, each)]
         other = next(reversed(twins or computing or others), None)
         places = {side: call.place if call else None, opposite(side): other.place if other else None}
+        if call:
+            # A call that changes no value, as a detach, lies in the region of each of its readers. It is one fault.
+            places = self._places.setdefault((side, call.index, message), places)
         message = sentence(message)
         return Finding(
             "definition",

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from onnxdiff.judge.bench import SIDES, Bench
+from onnxdiff.judge.consolidation import distinct
 from onnxdiff.judge.forward import Judgement
 from onnxdiff.match.outputs import OutputPair
 from onnxdiff.report.model import Finding, RegionResult, SideName, StepResult, TrainingErrors
@@ -55,7 +56,7 @@ def judge_training(
         progress("Judging the running statistics")
         settled = {*rulings.faults, *rulings.ignored, *(f.region for f in later.findings if f.region is not None)}
         later.add(judge_state(bench, forward.setup, settled))
-    findings = [*(with_mode_named(bench, finding) for finding in forward.findings), *later.findings]
+    findings = [*(with_mode_named(bench, finding) for finding in forward.findings), *distinct(later.findings)]
     findings, echoes = without_echoes(bench, findings)
     regions = list(forward.regions)
     for index, reason in later.unjudged.items():
