@@ -1,5 +1,6 @@
 """Tensors to and from NumPy, on any device and with any strides."""
 
+from math import prod
 from typing import Any
 
 import ml_dtypes
@@ -33,7 +34,7 @@ def traits(tensor: paddle.Tensor) -> Traits:
         device=device_of(tensor),
         strides=tuple(tensor.strides),
         # Paddle counts offsets in bytes. An empty tensor has no memory, and so shares none.
-        storage=tensor.data_ptr() - tensor.offset if tensor._is_initialized() and tensor.size else id(tensor),
+        storage=tensor.data_ptr() - tensor.offset if tensor._is_initialized() and all(tensor.shape) else id(tensor),
         offset=tensor.offset // tensor.element_size(),
         requires_grad=not tensor.stop_gradient,
     )
@@ -42,7 +43,7 @@ def traits(tensor: paddle.Tensor) -> Traits:
 @heard_by(None)
 def to_array(tensor: paddle.Tensor) -> np.ndarray:
     is_plain = tensor.dtype == paddle.float32 and tensor.place.is_cpu_place() and tensor.is_dense()
-    if is_plain and tensor.size > _WORTH_SHARING and tensor.is_contiguous() and hasattr(tensor, "__dlpack__"):
+    if is_plain and prod(tensor.shape) > _WORTH_SHARING and tensor.is_contiguous() and hasattr(tensor, "__dlpack__"):
         return np.from_dlpack(tensor.detach())
     array = tensor.numpy()
     return array.view(ml_dtypes.bfloat16) if tensor.dtype == paddle.bfloat16 else array

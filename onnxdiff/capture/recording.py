@@ -25,6 +25,7 @@ class Recording:
     capture: Capture
     replay: Replay
     differentiate: Differentiate
+    file: Path
 
 
 def record(
@@ -38,6 +39,7 @@ def record(
     loss: Loss | None = None,
     plain_run: Literal["before", "after", "none"] = "before",
     on_export: Callable[[Capture], None] = lambda capture: None,
+    spent: Path | None = None,
 ) -> Recording:
     """Run the model plainly and recorded, from the same state, and leave it and the inputs as they were.
 
@@ -45,10 +47,12 @@ def record(
     `folder`, which must outlive the capture. The model's own exceptions pass through.
 
     A first run can build layers and fill caches, so the plain one comes first. For a model that has run it may come
-    after `on_export` has started other work, and a capture that is not to be judged needs none.
+    after `on_export` has started other work, and a capture that is not to be judged needs none. `spent` is the file
+    of an earlier capture that nobody will read again.
     """
     folder.mkdir(parents=True, exist_ok=True)
-    runs = Runs(converter, model, (tuple(args), dict(kwargs)), device, folder / f"{uuid.uuid4().hex}.tensors", loss)
+    path = folder / f"{uuid.uuid4().hex}.tensors"
+    runs = Runs(converter, model, (tuple(args), dict(kwargs)), device, path, loss, spent)
     plain, run = None, None if plain_run == "before" else runs.unprepared()
     if run is None:
         plain, run = runs.first(), runs.recorded()
@@ -67,7 +71,7 @@ def record(
     changes = () if plain_run == "none" else _changes(runs, plain or runs.plain(), capture)
     capture = replace(capture, remarks=(*runs.remarks, *capture.remarks, *changes))
     steps = tuple(ledger.steps)
-    return Recording(capture, Replayer(steps), Differentiator(converter, capture, steps))
+    return Recording(capture, Replayer(steps), Differentiator(converter, capture, steps), path)
 
 
 def _changes(runs: Runs, plain: Mapping[str, np.ndarray], capture: Capture) -> tuple[Remark, ...]:

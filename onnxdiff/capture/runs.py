@@ -43,7 +43,14 @@ class Runs:
     """Runs of one model on fresh copies of its inputs. Each leaves the model as it was."""
 
     def __init__(
-        self, converter: Converter, model: Model, arguments: Any, device: str, path: Path, loss: Loss | None = None
+        self,
+        converter: Converter,
+        model: Model,
+        arguments: Any,
+        device: str,
+        path: Path,
+        loss: Loss | None = None,
+        spent: Path | None = None,
     ) -> None:
         self.remarks: list[Remark] = []
         self._converter = converter
@@ -55,7 +62,7 @@ class Runs:
         self._mode: Callable[[], AbstractContextManager[None]] = (
             converter.saving_nothing if isinstance(converter, MemorySwitch) else nullcontext
         )
-        self._take_snapshot()
+        self._take_snapshot(spent=spent)
 
     def first(self) -> dict[str, np.ndarray]:
         """A plain run, which also finds out whether the model takes gradients itself, or can run only without."""
@@ -152,9 +159,9 @@ class Runs:
     def _has_grown(self) -> bool:
         return bool(self._converter.parameters(self._model).keys() - self.before.parameters.keys())
 
-    def _take_snapshot(self, *, may_grow: bool = True) -> None:
+    def _take_snapshot(self, *, may_grow: bool = True, spent: Path | None = None) -> None:
         self._may_grow = may_grow
-        self._store = TensorWriter(self._path)
+        self._store = TensorWriter(self._path, spent=spent)
         self.before = Snapshot(self._converter, self._model, self._store)
 
     def _entry(self, /, *args: Any, **kwargs: Any) -> Any:

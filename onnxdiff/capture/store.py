@@ -16,7 +16,7 @@ from onnxdiff.errors import OutOfSpace
 
 _ALIGNMENT = 64
 _MOST_RESIDENT = 48 << 20
-_WORTH_CHECKING = 1 << 16
+_SMALL = 1 << 16
 _LEFT_FREE = 64 << 20
 
 
@@ -87,23 +87,27 @@ class StoredTensors(Mapping[str, np.ndarray]):
 class TensorWriter:
     """Appends arrays to a new file. Each can be read from `tensors` as soon as it is added."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, spent: Path | None = None) -> None:
+        """`spent` is a file that nobody will read again. Writing over its pages costs far less than new ones."""
         # Truncating a file that is still mapped would crash its readers, while unlinking leaves them their data.
         path.unlink(missing_ok=True)
+        if spent and spent.exists():
+            spent.rename(path)
         path.touch()
+        self._end = 0
         self._slots: dict[str, Slot] = {}
         self.tensors = StoredTensors(path.absolute(), self._slots)
 
     def add(self, name: str, array: np.ndarray) -> None:
         folder = self.tensors.path.parent
         # Stop short of a full disk, which would take other programs down too.
-        if array.nbytes > _WORTH_CHECKING and (free := shutil.disk_usage(folder).free) < array.nbytes + _LEFT_FREE:
+        if array.nbytes > _SMALL and (free := shutil.disk_usage(folder).free) < array.nbytes + _LEFT_FREE:
             raise OutOfSpace(folder, f"only {free / 2**20:,.0f} MiB are left")
         try:
-            with self.tensors.path.open("ab") as file:
-                file.write(bytes(-file.tell() % _ALIGNMENT))
-                self._slots[name] = Slot(file.tell(), array.shape, array.dtype.name)
+            with self.tensors.path.open("r+b") as file:
+                self._slots[name] = Slot(file.seek(self._end + -self._end % _ALIGNMENT), array.shape, array.dtype.name)
                 file.write(bytes_of(array).data)
+                self._end = file.tell()
         except OSError as error:
             raise OutOfSpace(folder, error.strerror) from error
 
@@ -112,6 +116,8 @@ def same_bits(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether two arrays are identical, so that NaN equals itself and 0.0 differs from -0.0."""
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
+    if first.nbytes <= _SMALL:
+        return first.tobytes() == second.tobytes()
     word = np.uint8 if first.nbytes % 8 else np.uint64
     return equal(bytes_of(first).view(word), bytes_of(second).view(word))
 

@@ -205,6 +205,7 @@ class LocalSide:
                         loss=self._recipe.loss,
                         plain_run="none" if not judged else "after" if self._recording else "before",
                         on_export=self._start_auditing if judged else lambda capture: None,
+                        spent=self._recording.file if self._recording else None,
                     )
                 self._inputs = inputs
                 return recording

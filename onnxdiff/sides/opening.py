@@ -65,6 +65,8 @@ def open_sides(
                     stack.enter_context(silenced())
                 side = run.guarded(label, _local_side)(subject, inputs, mode, folder, stack)
             sides.append(cast("Side", _GuardedSide(side, label, run)))
+        # Ending a large process takes a while, so all are told before any is waited for.
+        stack.callback(run.stop)
         stack.enter_context(_on_interrupt(lambda: run.fail(KeyboardInterrupt())))
         try:
             yield sides
@@ -96,9 +98,12 @@ class _Run:
 
     def fail(self, error: BaseException) -> BaseException:
         self._failures.append(error)
+        self.stop()
+        return self._failures[0]
+
+    def stop(self) -> None:
         for worker in self.workers.values():
             worker.stop()
-        return self._failures[0]
 
     def guarded(self, label: str, request: Callable[..., Any]) -> Callable[..., Any]:
         def ask(*args: Any, **kwargs: Any) -> Any:

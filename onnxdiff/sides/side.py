@@ -34,7 +34,7 @@ class Side(Protocol):
     """One model with its inputs. Requests block; two sides can be driven from two threads."""
 
     def capture(self) -> Capture:
-        """Run the model, record it and export its calls. Later requests refer to the latest capture."""
+        """Run the model, record it and export its calls. An earlier capture's tensors must not be read any more."""
 
     def sketch(self) -> Capture:
         """A capture that is only looked at for its structure, and so is neither checked nor audited."""
