@@ -6,23 +6,13 @@ import numpy as np
 import paddle
 import pytest
 import torch
+from twins import paddle_model, torch_model
 from typer.testing import CliRunner
 
 import onnxdiff
 from onnxdiff.cli import app
 
 X = np.random.default_rng(0).standard_normal((8, 6)).astype(np.float32)
-
-
-def torch_model(slope=0.1):
-    torch.manual_seed(0)
-    return torch.nn.Sequential(torch.nn.Linear(6, 6), torch.nn.LeakyReLU(slope), torch.nn.Linear(6, 6))
-
-
-def paddle_model(slope=0.1):
-    model = paddle.nn.Sequential(paddle.nn.Linear(6, 6), paddle.nn.LeakyReLU(slope), paddle.nn.Linear(6, 6))
-    model.set_state_dict({name: tensor.numpy().T for name, tensor in torch_model().state_dict().items()})
-    return model
 
 
 def command(*arguments):
