@@ -3,7 +3,7 @@
 Which rows of a packed matrix belong together is read from the way its result is cut up afterwards.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -25,15 +25,38 @@ class Packing:
     """For each call from a packed product to its cuts, the number of packed features."""
 
 
-def find_packing(graph: Graph, uses: Mapping[int, list[Use]], other_uses: Mapping[int, list[Use]]) -> Packing:
+@dataclass(frozen=True)
+class Census:
+    """The sizes of a graph's matrices."""
+
+    levels: Mapping[int, int]
+    """By call index, the most calls with matrices on a path up to and with that call."""
+    by_level: Mapping[int, Counter[int]]
+    overall: Counter[int]
+
+
+def census(graph: Graph, uses: Mapping[int, list[Use]]) -> Census:
+    levels: dict[int, int] = {}
+    by_level: dict[int, Counter[int]] = defaultdict(Counter)
+    for call in graph.calls:
+        sizes = [use.piece.size for use in uses.get(call.index, ()) if use.kind == "matrix"]
+        before = (levels[graph.producer[value].index] for value in call.inputs if value in graph.producer)
+        levels[call.index] = max(before, default=0) + bool(sizes)
+        by_level[levels[call.index]].update(sizes)
+    return Census(levels, dict(by_level), Counter(size for sizes in by_level.values() for size in sizes.elements()))
+
+
+def find_packing(graph: Graph, uses: Mapping[int, list[Use]], own: Census, other: Census) -> Packing:
     """Split only what the other side has no whole counterpart for: two packed matrices pair as they are."""
-    own, other = _matrix_sizes(uses), _matrix_sizes(other_uses)
     packing = Packing()
-    for listed in uses.values():
+    for index, listed in uses.items():
         matrices = [use for use in listed if use.kind == "matrix"]
-        if len(matrices) == 1 and own[matrices[0].piece.size] > other[matrices[0].piece.size]:
+        if len(matrices) != 1:
+            continue
+        here, there = _rivals(own, other, own.levels[index])
+        if here[matrices[0].piece.size] > there[matrices[0].piece.size]:
             try:
-                found = _follow(graph, matrices[0], uses, other)
+                found = _follow(graph, matrices[0], uses, there)
             except NotEvaluable:
                 continue
             packing.sections |= found.sections
@@ -41,8 +64,11 @@ def find_packing(graph: Graph, uses: Mapping[int, list[Use]], other_uses: Mappin
     return packing
 
 
-def _matrix_sizes(uses: Mapping[int, list[Use]]) -> Counter[int]:
-    return Counter(use.piece.size for listed in uses.values() for use in listed if use.kind == "matrix")
+def _rivals(own: Census, other: Census, level: int) -> tuple[Counter[int], Counter[int]]:
+    """Each side may pack in another layer. So where the levels correspond, only one level's matrices count."""
+    here, there = own.by_level[level], other.by_level.get(level, Counter())
+    corresponds = max(own.by_level) == max(other.by_level, default=0) and sum(here.elements()) == sum(there.elements())
+    return (here, there) if corresponds else (own.overall, other.overall)
 
 
 def _follow(graph: Graph, use: Use, uses: Mapping[int, list[Use]], wanted: Counter[int]) -> Packing:

@@ -19,7 +19,7 @@ from onnxdiff.match.alignment import align
 from onnxdiff.match.graph import Graph
 from onnxdiff.match.layout import Layout, natural_layouts, squeezed
 from onnxdiff.match.order import ordered_uses, structural_order
-from onnxdiff.match.packing import find_packing
+from onnxdiff.match.packing import Packing, census, find_packing
 from onnxdiff.match.uses import Use, uses_by_call
 from onnxdiff.vocabulary.operations import label
 
@@ -47,8 +47,9 @@ class Pairing:
 
 def pair_weights(a: Graph, b: Graph, pinned_modules: Sequence[tuple[str, str]] = ()) -> Pairing:
     found_a, found_b = uses_by_call(a), uses_by_call(b)
-    uses_a, rank_a = _listed(a, found_a, found_b)
-    uses_b, rank_b = _listed(b, found_b, found_a)
+    sizes_a, sizes_b = census(a, found_a), census(b, found_b)
+    uses_a, rank_a = _listed(a, found_a, find_packing(a, found_a, sizes_a, sizes_b))
+    uses_b, rank_b = _listed(b, found_b, find_packing(b, found_b, sizes_b, sizes_a))
     pairs: list[WeightPair] = []
     for module_a, module_b in pinned_modules:
         pinned_a = [use for use in uses_a if is_inside(use.call.place.module, module_a)]
@@ -72,10 +73,7 @@ def fingerprint(array: np.ndarray) -> Hashable | None:
     return array.size, int(bits.sum(dtype=np.uint64))
 
 
-def _listed(
-    graph: Graph, uses: Mapping[int, list[Use]], other_uses: Mapping[int, list[Use]]
-) -> tuple[list[Use], dict[int, int]]:
-    packing = find_packing(graph, uses, other_uses)
+def _listed(graph: Graph, uses: Mapping[int, list[Use]], packing: Packing) -> tuple[list[Use], dict[int, int]]:
     order = structural_order(graph, uses, packing)
     ranks = {call.index: rank for rank, (call, _) in reversed(list(enumerate(order)))}
     return ordered_uses(order, uses, packing), ranks

@@ -24,6 +24,7 @@ from onnxdiff.training.second_order import takes_gradient
 from onnxdiff.training.trial import carries_gradient
 
 _MOST_HOPS = 3
+_MOST_STEPS_BACK = 8
 
 
 @dataclass
@@ -71,9 +72,12 @@ def judge_backward(shop: Workshop, rulings: Rulings, progress: Callable[[str], N
     for passage in doubtful:
         if cleared >= passage.indices:
             continue
-        wider = _with_later(shop, passage.indices, suspects)
-        if not passage.lone and wider > passage.indices and _agrees(Group(shop, wider, either), rulings):
-            cleared |= wider
+        later = _with_later(shop, passage.indices, suspects)
+        widenings = dict.fromkeys([later, _with_earlier(shop, passage.indices), _with_earlier(shop, later)])
+        tried = (each for each in widenings if not passage.lone and each > passage.indices)
+        if wider := next((each for each in tried if _agrees(Group(shop, each, either), rulings)), None):
+            # An earlier region that is a suspect is still looked at alone.
+            cleared |= wider & later
             continue
         group = Group(shop, passage.indices, passage.live)
         try:
@@ -185,6 +189,17 @@ def _with_later(shop: Workshop, start: frozenset[int], suspects: set[int]) -> fr
     for index in sorted(near, reverse=True):
         if not kept.isdisjoint(bench.readers[index]):
             kept.add(index)
+    return frozenset(kept)
+
+
+def _with_earlier(shop: Workshop, start: frozenset[int]) -> frozenset[int]:
+    """These regions, back to values that both sides read. One side's variance reads x, and the other's x - mean."""
+    regions, kept = shop.bench.regions, set(start)
+    for _ in range(_MOST_STEPS_BACK):
+        a, b = ({source for i in kept for source in regions[i].cone(side).feeds.values()} - kept for side in SIDES)
+        if not (one_sided := [index for index in a ^ b if not regions[index].is_input]):
+            break
+        kept.add(max(one_sided))
     return frozenset(kept)
 
 

@@ -6,6 +6,7 @@ Run as a script, it measures the rates of false alarms, misses and wrong places:
 import sys
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 import numpy as np
 from blocks import BLOCKS, SHAPE
@@ -86,6 +87,13 @@ def run(pair):
     return onnxdiff.compare(pair.model(0), pair.model(1), x, sync_weights=pair.sync, backward=pair.backward)
 
 
+def _indistinguishable(pair):
+    """The faulty block's name. Of equal activations in a row, nobody can say which one is missing."""
+    runs = groupby(range(len(pair.kinds)), pair.kinds.__getitem__)
+    row = next(indices for indices in (list(run) for _, run in runs) if pair.faulty in indices)
+    return set(map(str, row if pair.fault == "missing" else [pair.faulty]))
+
+
 def mistake(pair, report):
     if pair.fault is None:
         return None if report.verdict == "match" and not report.coverage.not_judged else "false alarm"
@@ -96,7 +104,7 @@ def mistake(pair, report):
         finding
         for finding in report.findings
         if (finding.cause, finding.phase) == (cause, "backward" if pair.fault in GRADIENT_FAULTS else "forward")
-        and any(place and place.module.split(".")[0] == str(pair.faulty) for place in (finding.a, finding.b))
+        and any(place and place.module.split(".")[0] in _indistinguishable(pair) for place in (finding.a, finding.b))
     ]
     if not there:
         return "wrong place"
