@@ -50,10 +50,13 @@ class Comparison:
         options = self.options
         if options.save_weights and not options.sync_weights:
             raise OnnxdiffError("Saving weights writes A's checkpoint after the sync. Add --sync-weights.")
-        if options.repeat == 1 or options.repeat < 0:
-            raise OnnxdiffError(f"--repeat {options.repeat} leaves nothing to compare. Give 2 or more.")
+        if options.repeat < 0:
+            raise OnnxdiffError(f"--repeat {options.repeat} is out of range. Give 1 or more.")
         if options.reproducers and len(self.samples) > 1:
             raise OnnxdiffError("Reproducers are written for one input. Give that one with --input.")
+        exported = [side.name for side in (self.a, self.b) if side.kind in ("onnx", "paddle program")]
+        if exported and options.mode.train:
+            raise OnnxdiffError(f"{exported[0]} runs in the mode that it was exported in. Leave out --train.")
         if self.a.kind == self.b.kind and self.a.kind in ("series", "log"):
             self._refuse_live_options()
         graphs = [options.save_onnx / f"{side}.onnx" for side in "ab"] if options.save_onnx else []

@@ -71,5 +71,12 @@ class PaddleConverter:
     def modules(self, model: paddle.nn.Layer) -> Mapping[str, paddle.nn.Layer]:
         return dict(model.named_sublayers(include_self=True))
 
+    def unsaved(self, model: paddle.nn.Layer) -> set[str]:
+        return {
+            f"{path}.{name}".lstrip(".")
+            for path, layer in self.modules(model).items()
+            for name in layer._non_persistable_buffer_names_set
+        }
+
     def save_weights(self, model: paddle.nn.Layer, path: Path) -> None:
         paddle.save(model.state_dict(), str(path))

@@ -57,6 +57,10 @@ class TorchConverter:
         named = chain(model.named_parameters(), model.named_buffers())
         return {name: tensor for name, tensor in named if self.is_tensor(tensor)}
 
+    def unsaved(self, model: torch.nn.Module) -> set[str]:
+        layers = model.named_modules()
+        return {f"{path}.{name}".lstrip(".") for path, layer in layers for name in layer._non_persistent_buffers_set}
+
     def save_weights(self, model: torch.nn.Module, path: Path) -> None:
         torch.save(model.state_dict(), path)
 

@@ -1,6 +1,6 @@
 """What a framework must supply. Converters are found through the `onnxdiff.converters` entry points."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -158,6 +158,9 @@ class Converter(Protocol):
 
     def parameters(self, model: Model) -> Mapping[str, Tensor]:
         """Parameters and buffers by dotted path. A tied one stands once."""
+
+    def unsaved(self, model: Model) -> Collection[str]:
+        """The paths of the buffers that a checkpoint leaves out."""
 
     def assign(self, tensor: Tensor, array: np.ndarray) -> None:
         """Overwrite a parameter's values in place."""

@@ -21,12 +21,15 @@ def select(tree: Any, wanted: Callable[[Any], bool]) -> list[Any]:
     return [leaf for _, leaf in leaves(tree) if wanted(leaf)]
 
 
-def map_leaves(tree: Any, change: Callable[[Any], Any]) -> Any:
-    """New containers of the same types around the changed leaves, which are visited in the order of `leaves`."""
-    children = _children(tree)
+def map_leaves(tree: Any, change: Callable[[Any], Any], whole: Callable[[Any], bool] | None = None) -> Any:
+    """New containers of the same types around the changed leaves, which are visited in the order of `leaves`.
+
+    `whole` tells the containers that are to count as leaves.
+    """
+    children = None if whole and whole(tree) else _children(tree)
     if children is None:
         return change(tree)
-    changed = {key: map_leaves(child, change) for key, child in children}
+    changed = {key: map_leaves(child, change, whole) for key, child in children}
     if isinstance(tree, tuple) and hasattr(tree, "_make"):
         return tree._make(changed.values())
     if isinstance(tree, tuple | list):

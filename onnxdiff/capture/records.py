@@ -77,6 +77,8 @@ class Remark:
 
     message: str
     place: Place | None = None
+    hides_results: bool = False
+    """The model returns something that was not compared, and that the compared outputs do not depend on."""
 
 
 @dataclass(frozen=True)

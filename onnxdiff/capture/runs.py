@@ -1,7 +1,7 @@
 """Run one model several times from the same state, plainly or recorded."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +21,8 @@ from onnxdiff.errors import OnnxdiffError, OutOfSpace
 from onnxdiff.sides.mode import LABEL, LOSS
 
 Loss = Callable[[Any, Any], Any]
+
+_OBJECT_DEPTH = 4
 
 
 def run_with_loss(model: Model, loss: Loss | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -151,7 +153,7 @@ class Runs:
             outputs=outputs,
             environment={"framework": self._converter.name, **self._converter.environment(), "device": self._device},
             readouts=tuple(recorder.readouts),
-            remarks=(*recorder.remarks, *self._skipped(result)),
+            remarks=(*recorder.remarks, *self._skipped(result, ledger, outputs)),
             state=state,
         )
         return Run(capture, ledger, recorder, grew)
@@ -168,10 +170,13 @@ class Runs:
         """The model, with the arrays and numbers in its result made tensors, so that they are compared too."""
 
         def as_tensor(leaf: Any) -> Any:
-            numeric = isinstance(leaf, np.ndarray | np.generic | int | float) and np.asarray(leaf).dtype.kind in "biufc"
+            numeric = (
+                isinstance(leaf, np.ndarray | np.generic | int | float | list)
+                and np.asarray(leaf).dtype.kind in "biufc"
+            )
             return self._converter.to_tensor(np.asarray(leaf), self._device) if numeric else leaf
 
-        return map_leaves(run_with_loss(self._model, self._loss, args, kwargs), as_tensor)
+        return map_leaves(run_with_loss(self._model, self._loss, args, kwargs), as_tensor, whole=_is_numbers)
 
     def _fresh_arguments(self) -> tuple[Any, list[Tensor]]:
         """Copies of the arguments, and the tensors inside those that are no containers, such as a key-value cache."""
@@ -207,9 +212,38 @@ class Runs:
                 state[name] = last
         return state
 
-    def _skipped(self, result: Any) -> list[Remark]:
-        return [
-            Remark(f"Output {path} is a {type(leaf).__name__}. Any tensors in it were not compared as outputs.")
+    def _skipped(self, result: Any, ledger: Ledger, outputs: Mapping[str, str]) -> list[Remark]:
+        objects = {
+            path: leaf
             for path, leaf in leaves(result)
             if not (leaf is None or isinstance(leaf, str | bytes) or self._converter.is_tensor(leaf))
+        }
+        compared = set(outputs.values())
+        for call in reversed(ledger.calls) if objects else ():
+            if not compared.isdisjoint(call.outputs):
+                compared.update(call.inputs)
+        unseen = {value for call in ledger.calls for value in call.outputs} - compared
+        return [
+            Remark(
+                f"Output {path} is a {type(leaf).__name__}, and the tensors in it were not compared as outputs. "
+                "To have them compared, return them in a tuple, dict or dataclass.",
+                hides_results=any(ledger.value_of(each) in unseen for each in _held(leaf, _OBJECT_DEPTH)),
+            )
+            for path, leaf in objects.items()
         ]
+
+
+def _held(item: Any, depth: int) -> Iterator[Any]:
+    """The object, what its attributes hold, and so on."""
+    yield item
+    for _, inner in leaves(getattr(item, "__dict__", {})) if depth and not callable(item) else ():
+        yield from _held(inner, depth - 1)
+
+
+def _is_numbers(item: Any) -> bool:
+    """Whether it is a list as `tolist()` makes one."""
+    if type(item) is not list or not item:
+        return False
+    if all(isinstance(each, int | float) for each in item):
+        return True
+    return all(map(_is_numbers, item)) and len({np.shape(each) for each in item}) == 1

@@ -43,8 +43,8 @@ class Check:
             raise OnnxdiffError("--update-reference needs the name of the reference. Add --reference golden.")
         if self.backend and not self.compiled:
             raise OnnxdiffError("--backend names the compiler of --compiled. Add that, or leave the backend out.")
-        if self.repeat == 1 or self.repeat < 0:
-            raise OnnxdiffError(f"--repeat {self.repeat} leaves nothing to compare. Give 2 or more.")
+        if self.repeat < 0:
+            raise OnnxdiffError(f"--repeat {self.repeat} is out of range. Give 1 or more.")
         if self.model.kind and (self.compiled or self.repeat):
             raise OnnxdiffError(f"--compiled and --repeat need a live model, and {self.model.name} is a stored one.")
         if self.reproducers and len(self.samples) > 1:

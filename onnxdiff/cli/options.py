@@ -50,7 +50,7 @@ Python = Annotated[
 Only = Annotated[
     list[str] | None, Option("--only", metavar="PATTERN", help="Judge only the modules that match. Repeatable.")
 ]
-Repeat = Annotated[int, Option("--repeat", metavar="N", help="Run each call N times, and find those that vary.")]
+Repeat = Annotated[int, Option("--repeat", metavar="N", help="Run each call N more times, and find those that vary.")]
 Reproducers = Annotated[
     Path | None, Option("--reproducers", metavar="DIR", help="Write a small script for each finding.")
 ]

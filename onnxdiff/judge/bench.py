@@ -21,9 +21,10 @@ from onnxdiff.reference.emulation import emulate
 from onnxdiff.reference.evaluate import evaluate
 from onnxdiff.reference.opaque import bound_opaque
 from onnxdiff.report.model import SideName
+from onnxdiff.vocabulary.operations import label
 
 SIDES: tuple[SideName, SideName] = ("a", "b")
-_RATES = ("p", "dropout", "dropout_p")
+_RATES = ("dropout", "dropout_p")
 
 
 @dataclass(frozen=True)
@@ -180,7 +181,8 @@ def opposite(side: SideName) -> SideName:
 
 def without_dropout(call: Call) -> dict[str, float]:
     """The arguments that switch a call's dropout off. Masks are compared apart, by their statistics."""
-    return {name: 0.0 for name in _RATES if call.random and isinstance(call.arguments.get(name), float)}
+    rates = ("p", *_RATES) if "dropout" in label(call.place.op) else _RATES
+    return {name: 0.0 for name in rates if call.random and isinstance(call.arguments.get(name), float)}
 
 
 def _evaluate(

@@ -24,7 +24,7 @@ def consolidate(bench: Bench, found: Mapping[int, Finding]) -> list[Finding]:
         elif index in kept and (later := _moved_to(bench, region, kept)):
             kept[index] = _moved(bench, region, finding, later)
             del kept[later.index]
-    return distinct(_once_for_shared_weights(bench, kept))
+    return distinct(_once_for_shared_weights(bench, _once_for_each_call(bench, kept)))
 
 
 def distinct(findings: Iterable[Finding]) -> list[Finding]:
@@ -34,6 +34,23 @@ def distinct(findings: Iterable[Finding]) -> list[Finding]:
         placed = finding.a or finding.b
         first.setdefault((finding.cause, finding.phase, finding.a, finding.b, placed or finding.message), finding)
     return list(first.values())
+
+
+def _once_for_each_call(bench: Bench, found: Mapping[int, Finding]) -> dict[int, Finding]:
+    """A recurrent layer's results and its last state end two regions, and are one mistake."""
+    kept, blamed = {}, set()
+    for index, finding in found.items():
+        own = {
+            (side, call.index)
+            for side in SIDES
+            for call in bench.regions[index].cone(side).calls
+            if finding.cause == "definition" and len(call.outputs) > 1 and call.place == getattr(finding, side)
+            if bench.graphs[side].computes(call)
+        }
+        if blamed.isdisjoint(own):
+            kept[index] = finding
+        blamed |= own
+    return kept
 
 
 def _once_for_shared_weights(bench: Bench, found: Mapping[int, Finding]) -> Iterable[Finding]:

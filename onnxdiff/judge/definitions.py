@@ -115,7 +115,7 @@ def listed(calls: Sequence[Call]) -> str:
 
 
 def location(place: Place) -> str:
-    return f"{Path(place.file).name}:{place.line}" if place.file else place.module or "the model"
+    return f"{Path(place.file).name}:{place.line}" if place.file and place.line else place.module or "the model"
 
 
 def _unverified_advice(bench: Bench, lineup: Lineup) -> str:
@@ -169,7 +169,9 @@ def _differing_operands(bench: Bench, region: Region, lineup: Lineup) -> tuple[s
         for side, call in zip(SIDES, (twins.a, twins.b), strict=True)
     }
     for side in SIDES:
+        # An operator's operand can be a buffer on one side and a plain tensor on the other.
         extra = weights[side].keys() - weights[opposite(side)].keys()
+        extra = extra if len(twins.a.inputs) != len(twins.b.inputs) else set()
         if extra and len(weights[side]) > len(weights[opposite(side)]):
             lacking = " and ".join(sorted(extra))
             return f"Only {bench.name(side)}'s {name} has a {lacking}.", f"Give both layers a {lacking}, or neither."

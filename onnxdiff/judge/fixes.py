@@ -38,6 +38,8 @@ class Fix:
 def find_fix(bench: Bench, region: Region, lineup: Lineup, before: Outcome, setup: Setup) -> Fix | None:
     search = _Search(bench, region, before, setup)
     proposals = [*suggested_fixes(lineup), *islice(_flipped_flags(lineup), _MOST_FLAGS)]
+    # An exported file's attribute is nothing that its user can pass.
+    proposals.sort(key=lambda fix: fix.call.place.op.startswith("onnx."))
     if fix := next(filter(search.works, proposals), None):
         return fix
     numbers = islice(_numbers(lineup), _MOST_NUMBERS if before.deviation else 0)
@@ -125,6 +127,11 @@ class _Search:
     def _target(self, side: SideName) -> Bounded:
         """The side that stays as it is. Its bound is doubled, to stand for the other's too."""
         if side not in self._targets:
-            result = self._bench.result(self._region, side, replace(self._setup, values="native"))
+            try:
+                result = self._bench.result(self._region, side, replace(self._setup, values="native"))
+            except NotEvaluable:  # A capture cannot be replayed, but its audited fragments can stand for it.
+                calls = self._region.cone(side).calls
+                sound = {(side, call.index) for call in calls if not self._bench.is_replayed(side, call)}
+                result = self._bench.result(self._region, side, replace(self._setup, trusted=frozenset(sound)))
             self._targets[side] = Bounded(result.value, None if result.error is None else 2 * result.error)
         return self._targets[side]

@@ -7,6 +7,7 @@ import numpy as np
 from onnxdiff.capture.records import Call, Place
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.bench import SIDES, Bench, opposite, without_dropout
+from onnxdiff.judge.blame import line_up
 from onnxdiff.judge.definitions import listed, sentence
 from onnxdiff.match.regions import Region
 from onnxdiff.report.model import Finding, SideName
@@ -14,7 +15,7 @@ from onnxdiff.vocabulary.operations import label, short_name
 
 _SIGMAS = 6  # two honest samples lie this far apart about once in 500 million comparisons
 _CHANCE = 1e-8
-_TELLING_DRAWS = 1024  # with fewer, only two calls that have no parameters to differ in are taken to agree
+_TELLING_DRAWS = 1024  # with fewer, only one operation with equal arguments is taken to agree
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ def distribution_finding(bench: Bench, region: Region) -> Finding | None:
     places = {side: drawing[side][-1].place if drawing[side] else _last_place(region, side) for side in SIDES}
     for side in SIDES:
         if not drawing[opposite(side)]:
+            if any(_draws(each, opposite(side)) and not _draws(each, side) for each in bench.regions):
+                raise NotEvaluable("the two sides draw their random numbers in other ways")
             message = f"Only {bench.name(side)} draws random numbers here, in {listed(drawing[side])}."
             return Finding(
                 "definition",
@@ -60,13 +63,13 @@ def distribution_finding(bench: Bench, region: Region) -> Finding | None:
                 region=region.index,
                 fix="Draw on both sides, or on neither.",
             )
-    if any(bench.computing(region, side) != drawing[side][-1:] for side in SIDES):
+    computing = {side: [x for x in bench.computing(region, side) if "empty" not in label(x.place.op)] for side in SIDES}
+    if any(computing[side] != drawing[side][-1:] for side in SIDES):
         raise NotEvaluable("random draws are mixed with other calls here")
     a, b = (bench.recorded(region, side).astype(np.float64).ravel() for side in SIDES)
     moments = (a, (a - a.mean()) ** 2), (b, (b - b.mean()) ** 2)
     if a.size == b.size and all(map(_same_mean, *moments)) and _same_shape(a, b):
-        names = {label(drawing[side][-1].place.op).removesuffix("_like") for side in SIDES}
-        if a.size < _TELLING_DRAWS and (len(names) > 1 or names.isdisjoint(("rand", "randn"))):
+        if a.size < _TELLING_DRAWS and not _same_call(bench, region, drawing["a"][-1], drawing["b"][-1]):
             raise NotEvaluable(f"{a.size} random draws are too few to tell their distribution")
         return None
     message = (
@@ -75,6 +78,16 @@ def distribution_finding(bench: Bench, region: Region) -> Finding | None:
     )
     fix = "Draw from the same distribution on both sides."
     return Finding("definition", message, places["a"], places["b"], fix=fix, region=region.index)
+
+
+def _draws(region: Region, side: SideName) -> bool:
+    return any(call.random for call in region.cone(side).calls)
+
+
+def _same_call(bench: Bench, region: Region, a: Call, b: Call) -> bool:
+    names = {label(call.place.op).removesuffix("like") for call in (a, b)}
+    lineup = line_up(bench, region)
+    return names in ({"rand"}, {"randn"}) or (len(names) == 1 and lineup.same_spelling and not lineup.differing)
 
 
 def _same_mean(a: np.ndarray, b: np.ndarray) -> bool:

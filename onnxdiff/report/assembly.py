@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from onnxdiff.acceptance.waiving import DOUBT
 from onnxdiff.judge.bench import SIDES, Bench, opposite
 from onnxdiff.judge.forward import Judgement
 from onnxdiff.judge.ignoring import Selection
@@ -45,10 +46,12 @@ def assemble(
     def renumbered(items: Sequence[Finding]) -> tuple[Finding, ...]:
         return tuple(item if item.region is None else replace(item, region=position.get(item.region)) for item in items)
 
+    remarks = [*_remarks(bench), *(_crossed_names(bench) if synced else ())]
+    in_doubt = judgement.in_doubt or any(remark.kind == DOUBT for remark in remarks)
     return Report(
-        "mismatch" if findings else "inconclusive" if judgement.in_doubt else "match",
+        "mismatch" if findings else "inconclusive" if in_doubt else "match",
         renumbered(findings),
-        renumbered([*judgement.notes, *_remarks(bench)]),
+        renumbered([*judgement.notes, *remarks]),
         coverage,
         regions,
         {s: SideSummary(name, bench.sides[s].capture.environment) for s, name in zip(SIDES, names, strict=True)},
@@ -86,6 +89,21 @@ def _remarks(bench: Bench) -> Iterator[Finding]:
     for side in SIDES:
         for remark in bench.sides[side].capture.remarks:
             places = {side: remark.place}
+            kind = DOUBT if remark.hides_results else remark.message
+            yield Finding("unexplained", remark.message, places.get("a"), places.get("b"), side=side, kind=kind)
+
+
+def _crossed_names(bench: Bench) -> Iterator[Finding]:
+    """Syncing follows the structure, so it also mends two layers that the port uses in each other's place."""
+    pairs = {(pair.a.piece.parameter, pair.b.piece.parameter): pair for pair in bench.weights if pair.a.mixes_features}
+    for (a, b), pair in pairs.items():
+        if a < b and (b, a) in pairs:
             yield Finding(
-                "unexplained", remark.message, places.get("a"), places.get("b"), side=side, kind=remark.message
+                "definition",
+                f"{a} and {b} play each other's part in the two models, so each was synced from the other's name. "
+                "A checkpoint that is converted by name would not match.",
+                pair.a.call.place,
+                pair.b.call.place,
+                fix="Use the two layers in the same places on both sides.",
+                kind="crossed names",
             )

@@ -11,10 +11,10 @@ from rich.padding import Padding
 from rich.text import Text
 
 from onnxdiff.capture.records import Place
-from onnxdiff.files import shown_path
 from onnxdiff.report.escaping import printable
 from onnxdiff.report.grouping import grouped, numbered
 from onnxdiff.report.model import Finding, RegionResult, Report, StepResult
+from onnxdiff.report.wording import location
 
 _VERDICT_STYLE = {"match": "bold green", "mismatch": "bold red", "inconclusive": "bold yellow"}
 _MOST_LISTED = 6
@@ -107,7 +107,7 @@ def _closing(report: Report) -> Iterator[_Line]:
     if report.verdict == "inconclusive" and not report.coverage.not_judged:
         yield _line("Nothing was found, but a note tells of a part that could not be judged.")
     elif report.verdict == "inconclusive":
-        yield _line("The models differ by more than rounding explains, after a part that could not be judged.")
+        yield _line("Nothing was found, but what could not be judged may hide a difference.")
 
 
 def _steps(steps: Sequence[StepResult]) -> Iterator[_Line]:
@@ -131,7 +131,7 @@ def _table(regions: Sequence[RegionResult]) -> Iterator[_Line]:
 def _calls(places: Sequence[Place]) -> str:
     if not places:
         return "-"
-    return f"{_name(places[0])}{f' +{len(places) - 1}' if len(places) > 1 else ''} {_location(places[0])}".rstrip()
+    return f"{_name(places[0])}{f' +{len(places) - 1}' if len(places) > 1 else ''} {location(places[0])}".rstrip()
 
 
 def _subject(finding: Finding) -> str:
@@ -141,7 +141,7 @@ def _subject(finding: Finding) -> str:
 
 def _region_name(region: RegionResult) -> str:
     place = next(iter(region.a + region.b), None)
-    return f"{_name(place)} {_location(place)}".rstrip() if place else "the outputs"
+    return f"{_name(place)} {location(place)}".rstrip() if place else "the outputs"
 
 
 def _name(place: Place) -> str:
@@ -152,13 +152,8 @@ def _name(place: Place) -> str:
 def _locations(finding: Finding) -> str:
     places = {"a": finding.a, "b": finding.b}
     return "   ".join(
-        f"{side}: {_location(place) or _name(place)}" for side, place in places.items() if place is not None
+        f"{side}: {location(place) or _name(place)}" for side, place in places.items() if place is not None
     )
-
-
-def _location(place: Place) -> str:
-    # A file of an installed package is known by its path inside that.
-    return f"{shown_path(place.file).rpartition('site-packages/')[2]}:{place.line}" if place.file else ""
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -1,4 +1,4 @@
-"""Phrases that the views for CI share."""
+"""Phrases that the views share."""
 
 from onnxdiff.capture.records import Place
 from onnxdiff.files import shown_path
@@ -27,9 +27,15 @@ def main_place(finding: Finding) -> Place | None:
     return (finding.b if finding.side == "b" else finding.a) or finding.a or finding.b
 
 
+def location(place: Place) -> str:
+    """A library's file goes by its package, wherever that is installed. An exported file has no lines."""
+    file = shown_path(place.file).rpartition("site-packages/")[2] if place.file else ""
+    return f"{file}:{place.line}" if file and place.line else file
+
+
 def locations(finding: Finding) -> list[str]:
     places = {"a": finding.a, "b": finding.b}
-    return [f"{side}: {shown_path(at.file)}:{at.line}" for side, at in places.items() if at and at.file]
+    return [f"{side}: {location(at)}" for side, at in places.items() if at and at.file]
 
 
 def paragraphs(finding: Finding) -> list[str]:

@@ -4,7 +4,6 @@ A model file may bind functions (`from paddle import concat`), so the converter'
 framework it uses is known only by running it, and importing the other one would cost seconds.
 """
 
-import gc
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -47,13 +46,7 @@ class _Finder:
 
         def execute_then_act(module: ModuleType) -> None:
             del loader.exec_module
-            # A framework's import makes a million objects that live for good, so collecting among them is wasted time.
-            gc.disable()
-            try:
-                execute(module)
-            finally:
-                gc.freeze()
-                gc.enable()
+            execute(module)
             self._action(name)
 
         loader.exec_module = execute_then_act

@@ -31,11 +31,13 @@ def load_with_recipe(source: ModelSource, held: ExitStack) -> tuple[Converter, M
 
     sys.argv = [str(source.file or source.module)]
     try:
-        with after_import(converter_names(), prepare):
-            if source.file is not None and source.file.suffix != ".py":
-                module = ModuleType(source.file.stem)
-                model = entry_points(group=ARCHIVES)[source.file.suffix[1:].lower()].load()(source.file)
-            else:
+        if source.file is not None and source.file.suffix != ".py":
+            load_archive = entry_points(group=ARCHIVES)[source.file.suffix[1:].lower()].load()
+            for framework in sys.modules.keys() & converter_names():
+                prepare(framework)
+            module, model = ModuleType(source.file.stem), load_archive(source.file)
+        else:
+            with after_import(converter_names(), prepare):
                 module = _import(source)
                 model = _build(module, source, list(converters.values()))
     except OnnxdiffError:

@@ -120,7 +120,9 @@ class LocalSide:
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         with self._turn():
             parameters = self.converter.parameters(self.model)
-            for name in weights:
+            # The model works those out itself. Overwriting a wrong table would hide it until the next load.
+            unsaved = self.converter.unsaved(self.model)
+            for name in (name for name in weights if name not in unsaved):
                 self.converter.assign(parameters[name], weights[name])
 
     def save_weights(self, path: Path) -> None:

@@ -10,6 +10,7 @@ from typing import Literal
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.stored.steps import steps_in
 
+_FILE_SUFFIXES = (".py", ".onnx", ".pt2", ".json", ".pdiparams", ".npy")
 ARCHIVES = "onnxdiff.archives"
 """The entry points that load a framework's exported file as a live model, each named as the file's suffix."""
 
@@ -83,7 +84,7 @@ def find_model(name: str) -> ModelSource:
         )
     if path.suffix != ".py" and _is_importable(target):
         return ModelSource(name, None, target, member or None)
-    tried = "no such file" if path.suffix == ".py" else f"no {target}.py, no such folder and no such module"
+    tried = "no such file" if path.suffix in _FILE_SUFFIXES else f"no {target}.py, no such folder and no such module"
     raise OnnxdiffError(f"Cannot find the model {target}: there is {tried}. Check the name and the working directory.")
 
 

@@ -64,7 +64,7 @@ class Side(Protocol):
         """Take these for the next capture."""
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        """Overwrite these parameters, by value name."""
+        """Overwrite these parameters, by value name. A buffer that no checkpoint would hold is left alone."""
 
     def save_weights(self, path: Path) -> None: ...
 

@@ -39,14 +39,13 @@ class Subject:
         if not isinstance(self.model, StoredSource):
             return []
         path = self.model.path
-        return list(path.rglob("*")) if path.is_dir() else [path, *(path.with_suffix(s) for s in _BESIDE[self.kind])]
+        if self.kind == "onnx":
+            from onnxdiff.stored.onnx_file import data_files
 
-
-_BESIDE: dict[str | None, tuple[str, ...]] = {
-    "onnx": (".onnx.data",),
-    "paddle program": (".json", ".pdiparams"),
-    "log": (),
-}
+            return [path, *data_files(path)]
+        if self.kind == "paddle program":
+            return [path.with_suffix(suffix) for suffix in (".json", ".pdiparams")]
+        return [path, *path.rglob("*")]
 
 
 def subject(

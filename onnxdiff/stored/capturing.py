@@ -28,6 +28,7 @@ def capture(
     optimizer: Callable[[Any], Any] | None = None,
     device: str | None = None,
     python: str | os.PathLike[str] | None = None,
+    timeout: float | None = None,
     verbose: bool = False,
 ) -> Path:
     """Run a model, audit it, and store both in the folder `output`, which can then stand for the model.
@@ -45,6 +46,7 @@ def capture(
         _as_inputs(inputs, {**(kwargs or {}), **({} if label is None else {LABEL: label})}),
         Path(output),
         mode=Mode(train, backward, steps),
+        timeout=timeout,
         verbose=verbose,
         progress=lambda step: print(step, file=sys.stderr) if verbose else None,
     )

@@ -9,7 +9,7 @@ FRAGMENT_BYTES = 1 << 30
 NODES = 200_000
 """Calls of a capture, or nodes of an ONNX model with its functions inlined."""
 VALUES = 1_000_000
-ELEMENTS = 1 << 32
+ELEMENTS = 1 << 31
 """Of one tensor."""
 AXES = 32
 NESTING = 24

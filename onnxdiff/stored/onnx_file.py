@@ -1,5 +1,7 @@
 """Read an `.onnx` file, and no other file but external data inside its folder."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
@@ -24,13 +26,32 @@ class OnnxFile:
 
 
 def read_onnx(path: Path) -> OnnxFile:
+    with _refusing(path):
+        return _split(_inlined(_parsed(path)), path.parent.resolve())
+
+
+def data_files(path: Path) -> set[Path]:
+    """The files that it names for its external data. None for a file that cannot be read."""
+    with suppress(OnnxdiffError), _refusing(path):
+        entries = (entry for tensor in untrusted.external_tensors(_parsed(path)) for entry in tensor.external_data)
+        return {path.parent / entry.value for entry in entries if entry.key == "location"}
+    return set()
+
+
+@contextmanager
+def _refusing(path: Path) -> Iterator[None]:
     try:
-        if not path.is_file():
-            raise Refused("there is no such file")
-        limits.within(path.stat().st_size, limits.ONNX_FILE_BYTES, "bytes")
-        return _split(_inlined(untrusted.parsed(path.read_bytes())), path.parent.resolve())
+        yield
     except (Refused, OSError, TypeError, LookupError, *untrusted.ONNX_ERRORS) as error:
-        raise OnnxdiffError(f"Cannot read {path}: {error}. Check the file, or export the model again.") from None
+        cause = f"it is malformed ({error!r})" if isinstance(error, TypeError | LookupError) else error
+        raise OnnxdiffError(f"Cannot read {path}: {cause}. Check the file, or export the model again.") from None
+
+
+def _parsed(path: Path) -> onnx.ModelProto:
+    if not path.is_file():
+        raise Refused("there is no such file")
+    limits.within(path.stat().st_size, limits.ONNX_FILE_BYTES, "bytes")
+    return untrusted.parsed(path.read_bytes())
 
 
 def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:

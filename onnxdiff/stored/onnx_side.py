@@ -47,8 +47,9 @@ class OnnxSide(ForwardOnly):
             inputs = {key: walk.add(*given, "input") for key, given in fed(self._file, self._inputs, path).items()}
             results = dict(zip(outputs, walk.run(list(outputs.values())), strict=True))
         except (Refused, TypeError, LookupError, *untrusted.ONNX_ERRORS) as error:
+            cause = f"it has a value that is no tensor of numbers ({error!r})" if isinstance(error, KeyError) else error
             raise OnnxdiffError(
-                f"Cannot run {path} on {self._inputs}: {error}\nCheck the file and the inputs."
+                f"Cannot run {path} on {self._inputs}: {cause}\nCheck the file and the inputs."
             ) from error
         environment = {"framework": "onnxruntime", "version": onnxruntime.__version__, "device": "cpu"}
         environment["producer"] = f"{model.producer_name} {model.producer_version}".strip()

@@ -111,7 +111,9 @@ def _read(folder: Path) -> StoredCapture:
         outputs=run.outputs,
         environment=run.environment,
         readouts=tuple(Readout(each.value, _place(each.place), each.before_call) for each in run.readouts),
-        remarks=tuple(Remark(each.message, _place(each.place) if each.place else None) for each in run.remarks),
+        remarks=tuple(
+            Remark(each.message, _place(each.place) if each.place else None, each.hides_results) for each in run.remarks
+        ),
         state=run.state,
     )
     return StoredCapture(folder, run.model, run.options, inputs, capture, tuple(audits))

@@ -79,6 +79,7 @@ class ReadoutEntry(Entry):
 class RemarkEntry(Entry):
     message: str
     place: PlaceEntry | None = None
+    hides_results: bool = False
 
 
 class RunOptions(Entry):

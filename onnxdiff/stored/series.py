@@ -101,7 +101,7 @@ def _drift_notes(apart: Mapping[int, Gap], updates: Mapping[int, Gap]) -> Iterab
     if apart:
         gap = apart[step := max(apart)]
         yield Finding(
-            "weights" if updates else "rounding",
+            "weights" if updates else "unexplained" if gap.size > _UPDATES_ALIKE else "rounding",
             f"By step {step} the weights are up to {gap.size:.2g} of their size apart, in {gap.name}. "
             "The steps after the first were judged with b's weights on both sides.",
             gap.a,

@@ -12,9 +12,9 @@ from onnxdiff.match.weights import WeightPair
 from onnxdiff.reference.bounded import is_float
 from onnxdiff.reference.formats import unit_roundoff
 
-# A bias before a normalisation has a gradient of pure rounding, which Adam scales up to full steps. The running mean
-# behind it follows. So these two say nothing, unless one side left them untouched.
-_NOISY_KINDS = ("shift", "mean")
+# A bias before a normalisation or a softmax has a gradient of pure rounding, which Adam scales up to full steps. The two
+# sides' steps are then unrelated, and the running mean behind it follows them. A fault leaves the steps in line.
+_IN_LINE = 0.9
 _ROUNDINGS_PER_STEP = 4
 
 
@@ -39,7 +39,7 @@ def update_gap(
     pairs: Sequence[WeightPair], before: tuple[Capture, Capture], after: tuple[Capture, Capture], steps: int
 ) -> Gap | None:
     """The pair whose two changes differ most, relative to the change, and beyond what storing the weights rounds."""
-    gaps = []
+    gaps, noisy = [], False
     for pair in pairs:
         names = pair.a.piece.parameter, pair.b.piece.parameter
         if not pair.layout or not all(map(_same_tensor, names, before, after)):
@@ -47,7 +47,10 @@ def update_gap(
         stored = both_pieces(pair, *after)
         (x0, y0), (x, y) = map(real, both_pieces(pair, *before)), map(real, stored)
         moves = sorted([_distance(x, x0), _distance(y, y0)])
-        if pair.a.kind in _NOISY_KINDS and moves[0]:
+        if moves[0] and pair.a.kind == "shift" and abs(np.vdot(x - x0, y - y0)) < _IN_LINE * moves[0] * moves[1]:
+            noisy = True
+            continue
+        if moves[0] and pair.a.kind == "mean" and noisy:
             continue
         unit = max((unit_roundoff(each.dtype.name) for each in stored if is_float(each.dtype)), default=0.0)
         rounding = _ROUNDINGS_PER_STEP * steps**0.5 * unit * _norm(y)

@@ -132,7 +132,9 @@ def _run(
             for each in capture.readouts
         ],
         remarks=[
-            schema.RemarkEntry(message=each.message, place=_place(each.place) if each.place else None)
+            schema.RemarkEntry(
+                message=each.message, place=_place(each.place) if each.place else None, hides_results=each.hides_results
+            )
             for each in capture.remarks
         ],
         state=dict(capture.state),

@@ -22,9 +22,11 @@ from onnxdiff.training.groups import Group, Workshop
 from onnxdiff.training.outcome import PhaseResult
 from onnxdiff.training.second_order import takes_gradient
 from onnxdiff.training.trial import carries_gradient
+from onnxdiff.vocabulary.operations import label
 
 _MOST_HOPS = 3
 _MOST_STEPS_BACK = 8
+_NOISE = ("rand", "randn", "randlike", "randnlike")  # they take at most a shape from their operand
 
 
 @dataclass
@@ -120,7 +122,9 @@ def _passage(group: Group, rulings: Rulings, causes: Causes, live: dict[SideName
         side: any(value.requires_grad and value.kind != "result" for value in _operands(group, side)) for side in SIDES
     }
     needed = any(trains.values()) or any(source in group.live for source in group.sources)
-    if needed and any(map(draws_freely, group.regions)):
+    if all(label(call.place.op) in _NOISE for side in SIDES for call in group.calls(side)) and group.calls("a"):
+        passage.passes = {side: set() for side in SIDES}
+    elif needed and any(map(draws_freely, group.regions)):
         passage.reason = "it depends on random draws"
     elif needed and _is_sound(group.indices, rulings):
         try:

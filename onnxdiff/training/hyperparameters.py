@@ -1,7 +1,7 @@
 """Put a difference between two optimizers into words. To teach it a new one, add a row."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from onnxdiff.capture.converter import Setting
@@ -31,6 +31,9 @@ _FORMULAS = {
 }
 _FAMILIES = {"momentum": "sgd"}
 _MOST_NAMES = 4
+_CLEARLY_CLOSER = 2
+
+_Differences = dict[str, tuple[int, Setting | None, Setting | None]]
 
 
 def step_finding(bench: Bench, updates: Updates, b: Course, misses: Sequence[Miss]) -> Finding:
@@ -41,14 +44,7 @@ def step_finding(bench: Bench, updates: Updates, b: Course, misses: Sequence[Mis
     kinds = [short_name(course.optimizer.op) for course in (a, b)]
     if len({_FAMILIES.get(kind.lower(), kind.lower()) for kind in kinds}) > 1:
         parts.insert(0, f"{names[0]} uses {kinds[0]} where {names[1]} uses {kinds[1]}.")
-    changes = {
-        meaning: (own.name, other.value if other else type(own.value)())
-        for meaning, (step, own, other) in differing.items()
-        if own
-        and not step
-        and isinstance(own.value, int | float)
-        and (other is None or isinstance(other.value, int | float))
-    }
+    changes = _changes(differing)
     verified = bool(changes) and not updates.misses(updates.follow({key: new for key, (_, new) in changes.items()}))
     if not verified and (formula := _FORMULAS.get(frozenset({a.optimizer.op, b.optimizer.op}))):
         parts.append(formula)
@@ -58,10 +54,7 @@ def step_finding(bench: Bench, updates: Updates, b: Course, misses: Sequence[Mis
         parts.append(f"Only one of them updates {listed}." if idle else f"They treat {listed} differently.")
     fix = "Give both optimizers the same parameters, groups, clipping and schedule."
     if changes:
-        arguments = ", ".join(f"{name}={_shown(value)}" for name, value in changes.values())
-        fix = f"Pass {arguments} to {names[0]}'s {kinds[0]}." + " That alone does not remove the difference." * (
-            not verified
-        )
+        fix = _advice(changes, names[0], a) + " That alone does not remove the difference." * (not verified)
     return Finding(
         "definition",
         " ".join(["The optimizers take other steps from the same weights and gradients.", *map(sentence, parts)]),
@@ -75,9 +68,42 @@ def step_finding(bench: Bench, updates: Updates, b: Course, misses: Sequence[Mis
     )
 
 
-def _differing(a: Course, b: Course) -> dict[str, tuple[int, Setting | None, Setting | None]]:
+def faint_difference(bench: Bench, updates: Updates, b: Course) -> Finding | None:
+    """For steps that are within their bounds, as a weight decay is at a fine-tuning rate, though a setting differs.
+
+    It is verified if the other side's settings bring the weights much closer. Otherwise it is only worth a note.
+    """
+    a, names = updates.plain, (bench.name("a"), bench.name("b"))
+    differing = _differing(a, b)
+    if not (changes := _changes(differing)):
+        return None
+    before = updates.residual(a)
+    after = updates.residual(updates.follow({key: new for key, (_, new) in changes.items()}))
+    verified = after * _CLEARLY_CLOSER < before
+    effect = "One step shows it only in the last bits, but they add up." if verified else "These steps do not show it."
+    message = " ".join([*(_words(meaning, *differing[meaning], names) for meaning in changes), effect])
+    fix = _advice(changes, names[0], a)
+    return Finding("definition", message, a.optimizer, b.optimizer, "step", fix=fix, verified=verified)
+
+
+def _changes(differing: _Differences) -> dict[str, tuple[str, Any]]:
+    """For each number of A's that can be set to B's from the start, its name and that value."""
+    return {
+        meaning: (own.name, other.value if other else type(own.value)())
+        for meaning, (step, own, other) in differing.items()
+        if own and not step and isinstance(own.value, int | float)
+        if other is None or isinstance(other.value, int | float)
+    }
+
+
+def _advice(changes: Mapping[str, tuple[str, Any]], side: str, course: Course) -> str:
+    arguments = ", ".join(f"{name}={_shown(value)}" for name, value in changes.values())
+    return f"Pass {arguments} to {side}'s {short_name(course.optimizer.op)}."
+
+
+def _differing(a: Course, b: Course) -> _Differences:
     """Each setting that differs, at the first step where it does. One that a side lacks counts as off."""
-    found: dict[str, tuple[int, Setting | None, Setting | None]] = {}
+    found: _Differences = {}
     for step, (x, y) in enumerate(zip(a.steps, b.steps, strict=True)):
         for meaning in {**x.settings, **y.settings}:
             own, other = x.settings.get(meaning), y.settings.get(meaning)

@@ -12,7 +12,7 @@ from onnxdiff.report.model import Finding, SideName, StepResult
 from onnxdiff.sides.side import Side, both
 from onnxdiff.sides.trainer import Arrays, Course, stored
 from onnxdiff.training import allowances
-from onnxdiff.training.hyperparameters import step_finding
+from onnxdiff.training.hyperparameters import faint_difference, step_finding
 from onnxdiff.training.outcome import PhaseResult
 from onnxdiff.training.trial import seeded
 from onnxdiff.training.updates import Updates
@@ -44,6 +44,8 @@ def judge_steps(
             result.excess = dict(enumerate(excess))
             if misses:
                 result.findings.append(step_finding(bench, updates, b, misses))
+            elif faint := faint_difference(bench, updates, b):
+                (result.findings if faint.verified else result.notes).append(faint)
             drifts = [
                 _drift(step.weights, weights, updates.names)
                 for step, weights in zip(a.steps, updates.weights[1:], strict=True)
@@ -52,7 +54,7 @@ def judge_steps(
             rounding: list[bool | None] = [drift <= allowances.SCREEN * unit for drift in drifts]
             if any(call.random for side in SIDES for call in bench.graphs[side].calls):
                 rounding = [None] * count
-            elif not (faulty or misses or all(rounding)):
+            elif not (faulty or result.findings or all(rounding)):
                 spread = _spread(bench, sides["b"], b, upstream["b"], folder)
                 rounding = [
                     x or drift <= allowances.SPREAD * y for x, drift, y in zip(rounding, drifts, spread, strict=True)

@@ -69,6 +69,15 @@ class Updates:
         by_step = zip(*(excess for _, excess in found.values()), strict=True)
         return [miss for miss, _ in found.values() if miss], [max(excess) for excess in by_step]
 
+    def residual(self, followed: Course) -> float:
+        """The summed distance to B's weights. Unlike a bound on each element, it shows a small effect on them all."""
+        steps = zip(followed.steps, self.weights[1:], strict=True)
+        return sum(
+            float(np.abs(_wide(taken.weights[name]) - _wide(theirs[name])).sum(dtype=np.float64))
+            for taken, theirs in steps
+            for name in self.names
+        )
+
     @cached_property
     def _slack(self) -> float:
         """How far the gradients that the two optimizers work with may be apart. Clipping sums over all of them."""

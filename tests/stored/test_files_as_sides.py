@@ -1,8 +1,10 @@
 """Captures and exported files by name, as users give them."""
 
 import json
+from functools import partial
 
 import numpy as np
+import onnx
 import paddle
 import pytest
 import torch
@@ -69,3 +71,32 @@ def test_two_logs():
     np.save("b.npy", {"logits": X, "loss": np.float32(3)})
     done = command("compare", "a.npy", "b.npy")
     assert done.exit_code == 1 and "loss differs" in done.stdout and "onnxdiff capture" in done.stdout
+
+
+def test_a_series_whose_biases_learn_faster_is_no_match():
+    def groups(model, factor):
+        biases = [each for each in model.parameters() if each.ndim == 1]
+        weights = [each for each in model.parameters() if each.ndim == 2]
+        return torch.optim.SGD([{"params": weights}, {"params": biases, "lr": 0.01 * factor}], 0.01)
+
+    for factor in (1, 10):
+        onnxdiff.capture(torch_model(), X, f"x{factor}", steps=1, optimizer=partial(groups, factor=factor))
+    assert onnxdiff.compare("x1", "x10").verdict == "inconclusive"
+
+
+def test_an_archive_by_name_and_a_verified_fix_against_a_capture():
+    torch.export.save(torch.export.export(torch_model().eval(), (torch.tensor(X),)), "model.pt2")
+    assert onnxdiff.compare(paddle_model(), "model.pt2", X).verdict == "match"
+    onnxdiff.capture(torch_model(), X, "golden")
+    (finding,) = onnxdiff.compare(paddle_model(0.2), "golden").findings
+    assert finding.verified and "negative_slope=0.1" in finding.fix
+
+
+def test_no_output_overwrites_external_data():
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["": 18]> g (float[8,6] x) => (float[8,6] y) { y = Add(x, w) }'
+    )
+    model.graph.initializer.append(onnx.numpy_helper.from_array(X, "w"))
+    onnx.save(model, "m.onnx", save_as_external_data=True, location="weights.bin", size_threshold=0)
+    done = command("compare", "m.onnx", "m.onnx", "--random-input", "8x6", "--json", "weights.bin")
+    assert done.exit_code == 2 and "would overwrite" in done.stderr

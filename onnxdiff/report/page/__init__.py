@@ -13,9 +13,9 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from onnxdiff.report.model import Report
-from onnxdiff.report.page.cards import cards, location
+from onnxdiff.report.page.cards import cards
 from onnxdiff.report.page.data import MARKS, script_data
-from onnxdiff.report.wording import headline, place_name
+from onnxdiff.report.wording import headline, location, place_name
 
 __all__ = ["notebook_html", "render"]
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from onnxdiff.capture.records import Place
-from onnxdiff.files import shown_path
 from onnxdiff.report.encoding import source_key
 from onnxdiff.report.grouping import numbered
 from onnxdiff.report.model import Finding, Report
@@ -33,11 +32,6 @@ class Card:
 
 def cards(report: Report, findings: Sequence[Finding]) -> list[Card]:
     return [_card(report, number, first, repeats) for number, (first, *repeats) in numbered(findings)]
-
-
-def location(place: Place) -> str:
-    """A library's file goes by its package, wherever that is installed."""
-    return f"{shown_path(place.file).rpartition('site-packages/')[2]}:{place.line}" if place.file else ""
 
 
 def _card(report: Report, number: int, finding: Finding, repeats: Sequence[Finding]) -> Card:
