@@ -12,8 +12,8 @@ from onnxdiff.match.weights import WeightPair
 from onnxdiff.reference.bounded import is_float
 from onnxdiff.reference.formats import unit_roundoff
 
-# A bias before a normalisation or a softmax has a gradient of pure rounding, which Adam scales up to full steps. The two
-# sides' steps are then unrelated, and the running mean behind it follows them. A fault leaves the steps in line.
+# A bias before a normalisation or a softmax has a gradient of pure rounding, which Adam scales up to full steps.
+# The two sides' steps are then unrelated, and the running mean behind it follows. A fault leaves the steps in line.
 _IN_LINE = 0.9
 _ROUNDINGS_PER_STEP = 4
 

@@ -80,7 +80,7 @@ def test_from_a_failing_job_to_an_accepted_one(tmp_path, monkeypatch):
         ("check net --input x.npy --accept none.toml", "onnxdiff accept"),
         ("check net --input x.npy --junit x.npy", "would overwrite"),
         ("check net --input x.npy --backend eager", "--compiled"),
-        ("check net --input x.npy --repeat 1", "2 or more"),
+        ("check net --input x.npy --repeat -1", "1 or more"),
         ("check net --reference golden", "Write it first"),
         ("check net --input x.npy --update-reference", "Add --reference"),
         ("check net --input x.npy --reference y.npy", "is no reference"),

@@ -12,7 +12,7 @@ import onnxdiff
 
 def test_a_table_that_no_checkpoint_holds_is_not_synced():
     def build(kit):
-        model = kit.block(lambda s, x: x + s.table)
+        model = kit.block(lambda s, x: s.mix(x + s.table), mix=kit.linear(weight("mix", 6, 6)))
         flag = {"persistable" if kit.is_paddle else "persistent": False}
         model.register_buffer("table", kit.tensor(weight(f"table {kit.is_paddle}", 4, 6)), **flag)
         return model
@@ -22,7 +22,7 @@ def test_a_table_that_no_checkpoint_holds_is_not_synced():
 
 def test_layers_that_are_synced_across_their_names_get_a_note():
     def build(kit):
-        layers = {name: kit.linear(weight(name, 6, 6)) for name in ("left", "right")}
+        layers = {name: kit.linear(weight(f"{name} {kit.is_paddle}", 6, 6)) for name in ("left", "right")}
         order = ("left", "right")[:: 1 if kit.is_paddle else -1]
         return kit.block(lambda s, x: getattr(s, order[0])(x) - getattr(s, order[1])(x), **layers)
 

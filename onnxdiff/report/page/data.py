@@ -6,7 +6,7 @@ from onnxdiff.capture.records import Place
 from onnxdiff.report.encoding import short_number
 from onnxdiff.report.grouping import numbered
 from onnxdiff.report.model import Report
-from onnxdiff.report.page.cards import location
+from onnxdiff.report.wording import location
 
 MARKS = {"agrees": "✓", "fault": "✕", "doubt": "?", "ignored": "\N{EN DASH}"}
 """Each result has a sign as well as a colour."""
