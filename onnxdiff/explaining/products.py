@@ -23,6 +23,9 @@ def run_products(
 ) -> tuple[np.ndarray, ...]:
     """Node by node, since an operand may be made inside the call, as attention's is. `fixed` marks the weights."""
     graph, opsets = fragment.model.graph, fragment.model.opset_import
+    if mode and mode.stores:
+        # One exporter makes a bias an operand of the product, and another adds it afterwards.
+        inputs = [mode.round(x) if is_weight else x for x, is_weight in zip(inputs, fixed, strict=True)]
     values = {**fragment.constants, **{value.name: x for value, x in zip(graph.input, inputs, strict=True)}}
     varying = {value.name for value, is_weight in zip(graph.input, fixed, strict=True) if not is_weight}
     for node in graph.node:

@@ -38,7 +38,8 @@ def distinct(findings: Iterable[Finding]) -> list[Finding]:
 
 def _once_for_each_call(bench: Bench, found: Mapping[int, Finding]) -> dict[int, Finding]:
     """A recurrent layer's results and its last state end two regions, and are one mistake."""
-    kept, blamed = {}, set()
+    kept: dict[int, Finding] = {}
+    blamed: set[tuple[SideName, int]] = set()
     for index, finding in found.items():
         own = {
             (side, call.index)
