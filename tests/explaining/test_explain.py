@@ -1,6 +1,7 @@
 import copy
 
 import numpy as np
+import paddle
 import pytest
 import torch
 from torch import nn
@@ -130,3 +131,14 @@ def test_products_inside_a_call_and_one_of_several_outputs():
 def test_an_output_of_another_shape_is_refused():
     with pytest.raises(onnxdiff.OnnxdiffError, match=r"shape \[16, 32\].*output \[32, 16\]"):
         onnxdiff.explain(Stack(), X, X.T)
+
+
+def test_a_half_layer_whose_export_adds_the_bias_apart():
+    paddle.seed(0)
+    layer = paddle.nn.Linear(16, 2, bias_attr=paddle.nn.initializer.Normal())
+    x, weight, bias = (
+        np.asarray(each).astype("float16").astype("float32") for each in (X[:4], layer.weight, layer.bias)
+    )
+    observed = (x @ weight + bias).astype("float16").astype("float32")
+    [finding] = onnxdiff.explain(layer, X[:4], observed).findings
+    assert finding.cause == "precision" and "float16" in finding.message
