@@ -8,24 +8,24 @@ from typing import TYPE_CHECKING, Any
 from onnxdiff.errors import OnnxdiffError
 
 if TYPE_CHECKING:
-    from onnxdiff.api import compare
-    from onnxdiff.checking.api import check
-    from onnxdiff.explaining.api import explain
-    from onnxdiff.report.model import Finding, Report
-    from onnxdiff.stored.capturing import capture
-    from onnxdiff.stored.loop import record
+    from onnxdiff.commands.api import compare
+    from onnxdiff.commands.capture import capture
+    from onnxdiff.commands.check_api import check
+    from onnxdiff.commands.explain_api import explain
+    from onnxdiff.commands.record import record
+    from onnxdiff.core.report import Finding, Report
 
 __all__ = ["Finding", "OnnxdiffError", "Report", "capture", "check", "compare", "explain", "record"]
 
 # Imported at first use, so that `import onnxdiff` and `onnxdiff --help` load no heavy library.
 _HOMES = {
-    "Finding": "onnxdiff.report.model",
-    "Report": "onnxdiff.report.model",
-    "capture": "onnxdiff.stored.capturing",
-    "check": "onnxdiff.checking.api",
-    "compare": "onnxdiff.api",
-    "explain": "onnxdiff.explaining.api",
-    "record": "onnxdiff.stored.loop",
+    "Finding": "onnxdiff.core.report",
+    "Report": "onnxdiff.core.report",
+    "capture": "onnxdiff.commands.capture",
+    "check": "onnxdiff.commands.check_api",
+    "compare": "onnxdiff.commands.api",
+    "explain": "onnxdiff.commands.explain_api",
+    "record": "onnxdiff.commands.record",
 }
 
 

@@ -19,3 +19,8 @@ class OutOfSpace(OnnxdiffError):
 
 class NotEvaluable(Exception):
     """A call or fragment cannot be evaluated on these inputs. The run goes on without that result."""
+
+
+def short_reason(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:200]}"

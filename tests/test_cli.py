@@ -11,9 +11,9 @@ import pytest
 from typer.testing import CliRunner
 
 from onnxdiff.cli import app
-from onnxdiff.files import replacing
-from onnxdiff.plan import Comparison
-from onnxdiff.report.model import Coverage, Report
+from onnxdiff.commands.plan import Comparison
+from onnxdiff.core.files import replacing
+from onnxdiff.core.report import Coverage, Report
 
 ROOT = Path(__file__).parents[1]
 PAIR = ["compare", "model_paddle", "model_torch", "--input", "x.npy"]

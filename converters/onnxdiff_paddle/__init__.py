@@ -1,6 +1,6 @@
 """Records and exports PaddlePaddle models for onnxdiff."""
 
-from onnxdiff_paddle._converter import PaddleConverter
+from onnxdiff_paddle.adapter import PaddleConverter
 
 converter = PaddleConverter()
 

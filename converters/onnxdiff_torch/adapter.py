@@ -10,11 +10,8 @@ from pathlib import Path
 import onnx
 import torch
 
-from onnxdiff.capture.converter import Compiler, Example
-from onnxdiff.capture.registry import not_installed
-from onnxdiff.errors import OnnxdiffError
-from onnxdiff.reference.runtime import provider
-from onnxdiff_torch import learning, profiling, tensors
+from onnxdiff.capture.converter import Compiler, Example, OnnxdiffError, not_installed, provider
+from onnxdiff_torch import profiling, tensors, training
 from onnxdiff_torch.autocast import State, autocast_state, autocasting
 from onnxdiff_torch.listening import listening, patched
 
@@ -27,11 +24,11 @@ class TorchConverter:
     assign = staticmethod(tensors.assign)
     listening = staticmethod(listening)
     copy = staticmethod(torch.clone)
-    pick = staticmethod(learning.pick)
-    backward = staticmethod(learning.backward)
-    take_gradient = staticmethod(learning.take_gradient)
-    set_gradient = staticmethod(learning.set_gradient)
-    optimizer = staticmethod(learning.optimizer)
+    pick = staticmethod(training.pick)
+    backward = staticmethod(training.backward)
+    take_gradient = staticmethod(training.take_gradient)
+    set_gradient = staticmethod(training.set_gradient)
+    optimizer = staticmethod(training.optimizer)
     kernels = staticmethod(profiling.kernels)
 
     def __init__(self, autocast: State = ()) -> None:
@@ -81,8 +78,8 @@ class TorchConverter:
             with torch.inference_mode(False), torch.enable_grad(), casting:
                 yield str(target)
         finally:
-            for layer, training in modes:
-                layer.training = training
+            for layer, mode in modes:
+                layer.training = mode
             for name, tensor in self.parameters(model).items():
                 if tensor.device != homes.get(name, tensor.device):
                     tensor.data = tensor.data.to(homes[name])

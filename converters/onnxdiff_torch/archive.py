@@ -4,8 +4,7 @@ from pathlib import Path
 
 import torch
 
-from onnxdiff.capture.replay import short_reason
-from onnxdiff.errors import OnnxdiffError
+from onnxdiff.capture.converter import OnnxdiffError, short_reason
 
 
 def load_archive(path: Path) -> torch.nn.Module:

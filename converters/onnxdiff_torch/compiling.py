@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch._dynamo.utils import counters
 
-from onnxdiff.capture.converter import Compiler
-from onnxdiff.errors import NotEvaluable, OnnxdiffError
+from onnxdiff.capture.converter import Compiler, NotEvaluable, OnnxdiffError
 from onnxdiff_torch.listening import unpatched
 
 

@@ -14,11 +14,9 @@ import onnx
 import torch
 from torch.onnx._internal.exporter import _core
 
-from onnxdiff.capture.converter import Example
-from onnxdiff.capture.replay import short_reason
-from onnxdiff.reference.fragment import OPSET
+from onnxdiff.capture.converter import OPSET, Example, short_reason
 from onnxdiff_torch.autocast import autocasting, computing_dtypes
-from onnxdiff_torch.operations import exporting, ran_under_autocast
+from onnxdiff_torch.functions import exporting, ran_under_autocast
 from onnxdiff_torch.split import Splitter
 
 _UNTRANSLATED = "pkg.torch.ops"

@@ -15,10 +15,10 @@ from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
 from onnxdiff.capture.converter import Listener, Operation
-from onnxdiff_torch.learning import statistics
+from onnxdiff_torch.arguments import Binding, bind
+from onnxdiff_torch.functions import describe, initialised
 from onnxdiff_torch.names import calling_layer, layer_name, public_name, short_name
-from onnxdiff_torch.operations import describe, initialised
-from onnxdiff_torch.signatures import Binding, bind
+from onnxdiff_torch.training import statistics
 
 # A query that is missing here is no call either, since it gives no tensor. The list only saves time.
 _QUERIES = frozenset(

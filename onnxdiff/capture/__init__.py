@@ -1,1 +1,1 @@
-"""Record one eager run of a model as calls, tensors and ONNX fragments."""
+"""The home of `onnxdiff.capture.converter`. The name `onnxdiff.capture` itself is the function."""

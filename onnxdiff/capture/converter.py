@@ -1,263 +1,57 @@
-"""What a framework must supply. Converters are found through the `onnxdiff.converters` entry points."""
-
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Literal, Protocol, runtime_checkable
-
-import numpy as np
-import onnx
-
-from onnxdiff.capture.records import Arguments
-
-Tensor = Any
-Model = Any
-
-
-@dataclass(frozen=True)
-class Traits:
-    """What a replay must keep of a tensor besides its values, since a contiguous copy can hide a kernel's bug."""
-
-    shape: tuple[int, ...]
-    dtype: str
-    """NumPy's or ml_dtypes' name."""
-    device: str
-    """`cpu` or `cuda:N`."""
-    strides: tuple[int, ...]
-    """In elements."""
-    storage: int
-    """Equal for tensors that share memory."""
-    offset: int
-    """In elements from the start of the storage."""
-    requires_grad: bool
-
-
-@dataclass(frozen=True)
-class Statistics:
-    """How a call normalises its first operand by that operand's own mean and variance."""
-
-    scale: int | None
-    """This and the next three are positions among the operands."""
-    shift: int | None
-    mean: int | None
-    variance: int | None
-    epsilon: float
-    kept: float
-    """The old value's share in a running statistic."""
-    unbiased: bool
-    """Whether the running variance takes in a variance that was divided by n - 1."""
-    channels_last: bool = False
-    per_instance: bool = False
-
-
-@dataclass(frozen=True)
-class Operation:
-    """A native call without its tensors, so that it can be run again and exported."""
-
-    name: str
-    """As the user would write it: `torch.nn.Conv2d`, `paddle.nn.functional.gelu`, `paddle.Tensor.reshape`."""
-    roles: tuple[str, ...]
-    arguments: Arguments
-    """With defaults filled in."""
-    run: Callable[[Sequence[Tensor], Arguments], Any]
-    """Makes the call on these operands, with these arguments replaced. It keeps no operand of the recorded run."""
-    key: str | None
-    """Equal for calls that compute the same function of their operands. None for one that is never exported."""
-    writes: tuple[int, ...] = ()
-    """Operands known to be written in place. Others are noticed too, but only when their values change."""
-    imports: bool = False
-    """It makes a tensor of an array or a list, which may have been computed from tensors that were read out."""
-    random: bool = False
-    """It draws from a generator of its own, which `Converter.random_state` does not cover."""
-    statistics: Statistics | None = None
-    """Exporters write such a call as inference, so its ONNX form is built from this instead."""
-    differentiates: bool = False
-    """It takes the gradient of its operands in the role `outputs` with respect to those in the role `inputs`."""
-
-
-@dataclass(frozen=True)
-class Example:
-    """An operation with the operands that it had and the results that it gave, for export."""
-
-    operation: Operation
-    operands: tuple[np.ndarray, ...]
-    traits: tuple[Traits, ...]
-    results: tuple[Traits, ...]
-    outputs: Callable[[Sequence[Tensor], Callable[[Any], bool]], list[Tensor]]
-    """Runs the operation on these operands, and gives the tensors (by this test) that stand for `results`."""
-    written: tuple[int, ...] = ()
-    """The operands that it writes in place."""
-
-
-@dataclass(frozen=True)
-class Setting:
-    """A hyperparameter, under the framework's own name. One that no value describes has None."""
-
-    name: str
-    value: Any
-
-
-class Optimizer(Protocol):
-    """An optimizer together with its schedule."""
-
-    @property
-    def name(self) -> str: ...
-
-    def settings(self) -> Mapping[str, Setting]:
-        """Those for the next step, by what they mean: `learning_rate`, `epsilon`, `decay`, `beta1`, `clipping`..."""
-
-    def change(self, meaning: str, value: Any) -> None:
-        """Replace a setting before the first step, where that is possible."""
-
-    def step(self, loss: float) -> None:
-        """Update the parameters from their gradients, and then advance the schedule."""
-
-
-class Listener(Protocol):
-    """What a converter tells of a running model. Whatever happens inside `call` or `read` is not listened to."""
-
-    @property
-    def busy(self) -> bool:
-        """True inside `call` and `read`, where a converter must just run the framework's own code."""
-
-    def call(self, operation: Operation, operands: Sequence[Tensor], proceed: Callable[[], Any]) -> Any:
-        """Make the call through `proceed`, and give its result. Operands that it changed count as outputs."""
-
-    def module(self, module: Model, args: Sequence[Any], kwargs: Mapping[str, Any], proceed: Callable[[], Any]) -> Any:
-        """Run a layer through `proceed`, and give its result. Every layer is told, also one that is a single call."""
-
-    def read(self, tensor: Tensor, into: Literal["array", "number"], proceed: Callable[[], Any]) -> Any:
-        """Values leave the framework, into NumPy or a list, or into a Python number or truth value."""
-
-    def remark(self, message: str) -> None:
-        """Pass something on to the report, at the current place."""
-
-
-class Converter(Protocol):
-    name: str
-    """The framework's import name."""
-
-    def prepare(self) -> AbstractContextManager[None]:
-        """Held from before the user's file is imported until after its last run."""
-
-    def is_model(self, candidate: object) -> bool: ...
-
-    def is_tensor(self, candidate: object) -> bool: ...
-
-    def to_array(self, tensor: Tensor) -> np.ndarray:
-        """The values on the host. The array may share memory with the tensor."""
-
-    def to_tensor(self, array: np.ndarray, device: str, like: Traits | None = None) -> Tensor:
-        """A copy in the array's dtype. It takes `like`'s gradient flag, and its strides if the shapes are equal."""
-
-    def traits(self, tensor: Tensor) -> Traits: ...
-
-    def modules(self, model: Model) -> Mapping[str, Model]:
-        """Every layer by dotted path, the model itself under ``."""
-
-    def parameters(self, model: Model) -> Mapping[str, Tensor]:
-        """Parameters and buffers by dotted path. A tied one stands once."""
-
-    def unsaved(self, model: Model) -> Collection[str]:
-        """The paths of the buffers that a checkpoint leaves out."""
-
-    def assign(self, tensor: Tensor, array: np.ndarray) -> None:
-        """Overwrite a parameter's values in place."""
-
-    def save_weights(self, model: Model, path: Path) -> None:
-        """Write a checkpoint in the framework's own format."""
-
-    def running(self, model: Model, *, train: bool, device: str | None) -> AbstractContextManager[str]:
-        """Put the model in this mode and on this device, and give the device that it is on.
-
-        On leaving, every layer's mode, the devices, the gradients and the random generators are as they were.
-        """
-
-    def random_state(self) -> Any:
-        """The state of the framework's generators, comparable with `==`."""
-
-    def set_random_state(self, state: Any) -> None: ...
-
-    def listening(self, listener: Listener) -> AbstractContextManager[None]:
-        """Tell the listener of everything that this thread runs."""
-
-    def export(self, examples: Sequence[Example]) -> list[onnx.ModelProto | str]:
-        """For each example, a model with its operands as inputs and its results as outputs, or why there is none."""
-
-    def copy(self, tensor: Tensor) -> Tensor:
-        """A copy that can be written to, and that passes its gradient back."""
-
-    def pick(self, tensors: Sequence[Tensor], positions: np.ndarray) -> Tensor:
-        """These elements of the tensors, flattened and joined. The gradient is passed back."""
-
-    def backward(self, outputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> None:
-        """Add to the gradients of the leaves behind these outputs."""
-
-    def take_gradient(self, tensor: Tensor) -> np.ndarray | None:
-        """Remove a leaf's gradient, and give it."""
-
-    def set_gradient(self, tensor: Tensor, gradient: Tensor | None) -> None: ...
-
-    def optimizer(self, made: Any, scheduler: Any) -> Optimizer | None:
-        """None if `made` is no optimizer of this framework."""
-
-    def environment(self) -> Mapping[str, str]:
-        """`version`, the exporter's version, and the settings that change results."""
-
-
-@runtime_checkable
-class BackwardSwitch(Protocol):
-    """Optional, for a framework in which some layers have no backward pass in eval mode."""
-
-    def with_backward(self, model: Model) -> AbstractContextManager[None]:
-        """Make those layers keep what their backward pass needs, and still compute the same."""
-
-
-@runtime_checkable
-class GradientSwitch(Protocol):
-    """Optional, for a framework in which some models run only with gradients off."""
-
-    def without_gradients(self) -> AbstractContextManager[None]: ...
-
-
-@runtime_checkable
-class ThreadSettings(Protocol):
-    """Optional, for a framework with settings of one thread, such as autocast. Models may run in another thread."""
-
-    def as_in_this_thread(self) -> Converter:
-        """A converter whose `running` brings this thread's present settings along."""
-
-
-@runtime_checkable
-class KernelProfiler(Protocol):
-    """Optional, for a framework with a profiler."""
-
-    def kernels(self, run: Callable[[], object]) -> Sequence[str]:
-        """The names of the GPU kernels that `run` launches."""
-
-
-@dataclass(frozen=True)
-class Compiler:
-    name: str
-    """For messages: `torch.compile (inductor)`."""
-    run: Callable[[Model, Sequence[Any], Mapping[str, Any]], Any]
-    """Compiles a layer afresh and calls it. Raises where nothing was compiled. It may change the layer's attributes."""
-    caveat: str | None = None
-    """What this compiler leaves untested."""
-
-
-@runtime_checkable
-class Compiling(Protocol):
-    """Optional, for a framework with a compiler."""
-
-    def compiler(self, backend: str | None) -> Compiler:
-        """None is the framework's default backend. Raises `OnnxdiffError` for one that it does not know."""
-
-
-@runtime_checkable
-class MemorySwitch(Protocol):
-    """Optional. With gradients on, a run keeps every activation for a backward pass that as a rule never comes."""
-
-    def saving_nothing(self) -> AbstractContextManager[None]:
-        """Leave gradients on, and drop what is saved for them. Taking a gradient that needs it raises."""
+"""All that a converter imports from onnxdiff. These names keep working in every release."""
+
+from onnxdiff.cli.options import Model
+from onnxdiff.core.capture import Arguments
+from onnxdiff.core.converter import (
+    BackwardSwitch,
+    Compiler,
+    Compiling,
+    Converter,
+    Example,
+    GradientSwitch,
+    KernelProfiler,
+    Listener,
+    MemorySwitch,
+    Operation,
+    Optimizer,
+    Setting,
+    Statistics,
+    Tensor,
+    ThreadSettings,
+    Traits,
+)
+from onnxdiff.core.fragment import OPSET
+from onnxdiff.core.nested import leaves, map_leaves, select
+from onnxdiff.core.registry import not_installed
+from onnxdiff.errors import NotEvaluable, OnnxdiffError, short_reason
+from onnxdiff.reference.runtime import provider
+
+__all__ = [
+    "OPSET",
+    "Arguments",
+    "BackwardSwitch",
+    "Compiler",
+    "Compiling",
+    "Converter",
+    "Example",
+    "GradientSwitch",
+    "KernelProfiler",
+    "Listener",
+    "MemorySwitch",
+    "Model",
+    "NotEvaluable",
+    "OnnxdiffError",
+    "Operation",
+    "Optimizer",
+    "Setting",
+    "Statistics",
+    "Tensor",
+    "ThreadSettings",
+    "Traits",
+    "leaves",
+    "map_leaves",
+    "not_installed",
+    "provider",
+    "select",
+    "short_reason",
+]

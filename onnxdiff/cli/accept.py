@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from onnxdiff.cli.status import reporting_errors
-from onnxdiff.files import check_outputs, replacing
-from onnxdiff.report.escaping import printable
+from onnxdiff.core.files import check_outputs, replacing
+from onnxdiff.core.text import printable
 
 
 def accept(
@@ -17,7 +17,7 @@ def accept(
 ) -> None:
     """Accept a report's findings, so that only new or grown ones fail a run. Existing reasons are kept."""
     with reporting_errors(verbose=False):
-        from onnxdiff.acceptance.toml_file import extended
+        from onnxdiff.commands.acceptance.toml_file import extended
         from onnxdiff.report.reading import read_report
 
         check_outputs([output], read=[report])

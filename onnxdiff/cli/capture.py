@@ -8,7 +8,7 @@ from typer import Option
 from onnxdiff.cli import options
 from onnxdiff.cli.progress import showing_progress
 from onnxdiff.cli.status import reporting_errors
-from onnxdiff.report.escaping import printable
+from onnxdiff.core.text import printable
 
 
 def capture(
@@ -31,9 +31,9 @@ def capture(
     Exit status: 0 written, 2 an error.
     """
     with reporting_errors(verbose=verbose):
-        from onnxdiff.sides.mode import Mode
+        from onnxdiff.commands.capture import store_run
+        from onnxdiff.core.mode import Mode
         from onnxdiff.sides.subject import subject
-        from onnxdiff.stored.capturing import store_run
 
         options.check_timeout(timeout)
         found = subject(model, device, python=python)

@@ -47,9 +47,9 @@ def check(
     Exit status: 0 match, 1 mismatch, 2 an error, 3 inconclusive.
     """
     with reporting_errors(verbose=verbose):
-        from onnxdiff.checking.plan import Check
-        from onnxdiff.sides.inputs import Inputs
-        from onnxdiff.sides.mode import Mode
+        from onnxdiff.commands.check_plan import Check
+        from onnxdiff.core.inputs import Inputs
+        from onnxdiff.core.mode import Mode
         from onnxdiff.sides.subject import subject
 
         options.check_timeout(timeout)
@@ -57,9 +57,9 @@ def check(
         samples = options.gather_samples(each_input, inputs, random_inputs, seed, label)
         # A capture lends its inputs, and a reference that is missing has an error of its own.
         lends = reference and (reference.is_dir() or not (update_reference or reference.exists()))
-        lent = lends and not (inputs or random_inputs or label)
+        shared = lends and not (inputs or random_inputs or label)
         given = (
-            Inputs() if samples or lent else options.gather_inputs(inputs, random_inputs, seed, label, models=[found])
+            Inputs() if samples or shared else options.gather_inputs(inputs, random_inputs, seed, label, models=[found])
         )
         delivery = options.Delivery(
             allow, accept, json_file, junit_file, markdown_file, every_region, html_file, reproducers

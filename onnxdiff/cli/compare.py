@@ -58,9 +58,9 @@ def compare(
     Exit status: 0 match, 1 mismatch, 2 an error, 3 inconclusive.
     """
     with reporting_errors(verbose=verbose):
-        from onnxdiff.plan import Comparison, Options
-        from onnxdiff.sides.inputs import Inputs
-        from onnxdiff.sides.mode import Mode
+        from onnxdiff.commands.plan import Comparison, Options
+        from onnxdiff.core.inputs import Inputs
+        from onnxdiff.core.mode import Mode
         from onnxdiff.sides.subject import subject
 
         options.check_timeout(timeout)

@@ -34,9 +34,9 @@ def explain(
     Exit status: 0 rounding accounts for it, 1 reduced precision or nothing does, 2 an error, 3 inconclusive.
     """
     with reporting_errors(verbose=verbose):
-        from onnxdiff.explaining.api import run_explain
-        from onnxdiff.explaining.logs import read_recorded
+        from onnxdiff.commands.explain_api import run_explain
         from onnxdiff.sides.subject import subject
+        from onnxdiff.storage.logs import read_recorded
 
         options.check_timeout(timeout)
         found = subject(model, None, python=python)

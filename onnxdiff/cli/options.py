@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from onnxdiff.cli.status import EXIT_STATUS
+from onnxdiff.core.files import check_outputs, replacing
+from onnxdiff.core.text import printable
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.files import check_outputs, replacing
-from onnxdiff.report.escaping import printable
 
 if TYPE_CHECKING:
-    from onnxdiff.acceptance.policy import Policy
-    from onnxdiff.report.model import Report
-    from onnxdiff.samples import Samples
-    from onnxdiff.sides.inputs import Inputs
+    from onnxdiff.commands.acceptance.policy import Policy
+    from onnxdiff.commands.samples import Samples
+    from onnxdiff.core.inputs import Inputs
+    from onnxdiff.core.report import Report
     from onnxdiff.sides.subject import Subject
 
 MODEL_HELP = "A .py file, folder or module (file.py:Name picks one), a capture, or an .onnx, .pt2 or Paddle .json file."
@@ -85,7 +85,7 @@ def gather_inputs(
 ) -> "Inputs":
     """None are needed where one of the `models` brings its own."""
     from onnxdiff.cli.random_input import with_random_inputs
-    from onnxdiff.sides.inputs import read_inputs
+    from onnxdiff.core.inputs import read_inputs
 
     if not files and not random and not any(each.kind in ("capture", "series", "log") for each in models):
         raise OnnxdiffError("The model needs an input. Give --input x.npy or --random-input 8x3x224x224.")
@@ -99,7 +99,7 @@ def gather_samples(
     seed: int,
     label: str | None = None,
 ) -> "Samples":
-    from onnxdiff.samples import read_samples, sample_files
+    from onnxdiff.commands.samples import read_samples, sample_files
 
     # An absolute path cannot be taken for NAME=FILE.
     return read_samples(
@@ -110,7 +110,7 @@ def gather_samples(
 
 def files_read(models: Sequence["Subject"], inputs: Iterable[str | None] | None) -> list[Path]:
     """The files that no output may overwrite."""
-    from onnxdiff.sides.inputs import split_input_option
+    from onnxdiff.core.inputs import split_input_option
 
     sources = [file for each in models for file in each.files]
     return [*sources, *(split_input_option(option)[1] for option in inputs or () if option)]
@@ -139,7 +139,7 @@ class Delivery:
         return [path for path in (self.json, self.junit, self.markdown, self.html) if path]
 
     def prepare(self, read: Sequence[Path]) -> "Policy":
-        from onnxdiff.acceptance.policy import read_policy
+        from onnxdiff.commands.acceptance.policy import read_policy
 
         check_outputs(self.files, read=[*read, *filter(None, [self.accept])])
         return read_policy(self.allow or (), self.accept)

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from onnxdiff.report.escaping import printable
+from onnxdiff.core.text import printable
 
 _SECONDS_BETWEEN_LINES = 30
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxdiff.core.inputs import Inputs
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.sides.inputs import Inputs
 
 _FORM = re.compile(r"(?:(?P<name>\w+)=)?(?P<shape>\d+(?:x\d+)*)(?::(?P<dtype>\w+)(?::(?P<low>.+?)\.\.(?P<high>.+))?)?")
 

@@ -7,12 +7,12 @@ from typer import Argument, Option, echo
 
 from onnxdiff.cli.options import EveryRegion
 from onnxdiff.cli.status import reporting_errors
+from onnxdiff.core.files import check_outputs, replacing
+from onnxdiff.core.text import printable
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.files import check_outputs, replacing
-from onnxdiff.report.escaping import printable
 
 if TYPE_CHECKING:
-    from onnxdiff.report.model import Report
+    from onnxdiff.core.report import Report
 
 
 def show(

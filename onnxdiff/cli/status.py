@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 import typer
 
+from onnxdiff.core.text import printable
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.report.escaping import printable
 
 EXIT_STATUS = {"match": 0, "mismatch": 1, "error": 2, "inconclusive": 3}
 INTERRUPTED = 128 + signal.SIGINT

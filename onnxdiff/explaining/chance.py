@@ -5,7 +5,7 @@ from math import comb, log
 
 from onnxdiff.explaining.modes import FAMILIES
 from onnxdiff.explaining.network import Plan
-from onnxdiff.explaining.trials import Trials, rms
+from onnxdiff.explaining.residuals import Residuals, rms
 
 LEAST_GAIN = log(1.4)
 _LEAST_GAIN_OF_WEIGHTS = log(1.1)  # they make half of the squared error, where activations make the other half
@@ -18,26 +18,26 @@ def weights_only(plan: Plan) -> Plan:
     return {layer: replace(mode, reach="weights") for layer, mode in plan.items()}
 
 
-def beats_chance(trials: Trials, plan: Plan) -> bool:
+def beats_chance(residuals: Residuals, plan: Plan) -> bool:
     """An unrelated error in n independent numbers shrinks a gap k-fold with a probability of about k to the -n."""
     if not plan:
         return False
-    gain = trials.gain({}, plan)
-    if gain > LEAST_GAIN and gain > _needed(trials, len(plan)):
+    gain = residuals.gain({}, plan)
+    if gain > LEAST_GAIN and gain > _needed(residuals, len(plan)):
         return True
-    gain = log((rms(trials.residual({})) + 1) / (rms(trials.residual(weights_only(plan))) + 1))
-    return gain > _LEAST_GAIN_OF_WEIGHTS and gain > _needed(trials, len(plan))
+    gain = log((rms(residuals.residual({})) + 1) / (rms(residuals.residual(weights_only(plan))) + 1))
+    return gain > _LEAST_GAIN_OF_WEIGHTS and gain > _needed(residuals, len(plan))
 
 
-def stays_possible(trials: Trials, plan: Plan) -> bool:
+def stays_possible(residuals: Residuals, plan: Plan) -> bool:
     """Whether some of the plan's layers could give a gap of this size, and the output would be too short to show it."""
-    effect = trials.effect(plan)
-    if rms(trials.residual({})) > _SIZE_RANGE * rms(effect):
+    effect = residuals.effect(plan)
+    if rms(residuals.residual({})) > _SIZE_RANGE * rms(effect):
         return False
-    left = min(rms(trials.noise(plan, 0)), rms(effect - trials.effect(weights_only(plan))))
-    return log((rms(effect) + 1) / (left + 1)) < _needed(trials, len(plan) // 2)
+    left = min(rms(residuals.noise(plan, 0)), rms(effect - residuals.effect(weights_only(plan))))
+    return log((rms(effect) + 1) / (left + 1)) < _needed(residuals, len(plan) // 2)
 
 
-def _needed(trials: Trials, size: int) -> float:
-    layers = len(trials.network.layers)
-    return (log(layers * comb(layers, size) * sum(map(len, FAMILIES))) + _ODDS) / trials.freedom
+def _needed(residuals: Residuals, size: int) -> float:
+    layers = len(residuals.network.layers)
+    return (log(layers * comb(layers, size) * sum(map(len, FAMILIES))) + _ODDS) / residuals.freedom

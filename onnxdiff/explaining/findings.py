@@ -4,24 +4,24 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from onnxdiff.acceptance.waiving import DOUBT
-from onnxdiff.capture.records import Place
+from onnxdiff.commands.acceptance.waiving import DOUBT
+from onnxdiff.core.operations import short_name
+from onnxdiff.core.place import Place
+from onnxdiff.core.report import Finding, RegionResult
 from onnxdiff.explaining.chance import weights_only
 from onnxdiff.explaining.network import Plan
+from onnxdiff.explaining.residuals import Residuals, rms
 from onnxdiff.explaining.search import Explanation
-from onnxdiff.explaining.switches import FORMAT_NAMES, switch
-from onnxdiff.explaining.trials import Trials, rms
+from onnxdiff.judge.switches import FORMAT_NAMES, switch
 from onnxdiff.reference.bounded import gap
-from onnxdiff.report.model import Finding, RegionResult
-from onnxdiff.vocabulary.operations import short_name
 
 _MOST_NAMES = 6
 _TOO_FAINT = "its part in this output is too faint to tell its precision; a larger batch gives more to go on"
 
 
-def regions_of(trials: Trials, explanation: Explanation) -> tuple[RegionResult, ...]:
+def regions_of(residuals: Residuals, explanation: Explanation) -> tuple[RegionResult, ...]:
     """One for each layer that could run in reduced precision, and a last one for the output."""
-    excess = rms(trials.residual({})) / max(rms(trials.noise({}, 0)), 1.0)
+    excess = rms(residuals.residual({})) / max(rms(residuals.noise({}, 0)), 1.0)
     if explanation.result == "unconfirmed":
         return (RegionResult((), (), "not judged", excess, reason="it has too few independent values to decide"),)
     if explanation.result == "unexplained":
@@ -32,27 +32,29 @@ def regions_of(trials: Trials, explanation: Explanation) -> tuple[RegionResult, 
         else RegionResult((layer,), (), "precision", excess)
         if layer in explanation.plan
         else RegionResult((layer,), (), "rounding")
-        for layer in trials.network.layers
+        for layer in residuals.network.layers
     ]
     return (*layers, RegionResult((), (), explanation.result, excess))
 
 
-def findings_of(trials: Trials, explanation: Explanation, framework: str) -> Iterator[Finding]:
-    plan, layers = explanation.plan, trials.network.layers
+def findings_of(residuals: Residuals, explanation: Explanation, framework: str) -> Iterator[Finding]:
+    plan, layers = explanation.plan, residuals.network.layers
     if explanation.result == "unexplained":
-        closest = f" The closest emulation, of {_formats(plan)} in {_names(list(plan))}, leaves {_error(trials, plan)}."
+        closest = (
+            f" The closest emulation, of {_formats(plan)} in {_names(list(plan))}, leaves {_error(residuals, plan)}."
+        )
         yield Finding(
             "unexplained",
             "Neither rounding nor TF32, float16 or bfloat16 in any layers that were tried reproduces the observed "
             "output.",
             fix="Check that it was recorded with these weights and this input, in eval mode. "
             "Then run `onnxdiff check` or `onnxdiff capture` on the machine that gave it.",
-            evidence=f"The error is {_error(trials, {})}, {_scale(trials)}." + (closest if plan else ""),
+            evidence=f"The error is {_error(residuals, {})}, {_scale(residuals)}." + (closest if plan else ""),
             region=0,
         )
     if explanation.result != "precision":
         return
-    evidence = _before_and_after(trials, plan)
+    evidence = _before_and_after(residuals, plan)
     named = [layer for layer in layers if layer in plan and layer not in explanation.undecided]
     for layer in named:
         mode = plan[layer]
@@ -70,8 +72,8 @@ def findings_of(trials: Trials, explanation: Explanation, framework: str) -> Ite
         yield Finding("precision", message, side="a", fix=fix, evidence=evidence, region=len(layers))
 
 
-def notes_of(trials: Trials, explanation: Explanation) -> Iterator[Finding]:
-    plan, size = explanation.plan, f"{_error(trials, {})}, {_scale(trials)}"
+def notes_of(residuals: Residuals, explanation: Explanation) -> Iterator[Finding]:
+    plan, size = explanation.plan, f"{_error(residuals, {})}, {_scale(residuals)}"
     if explanation.result == "rounding":
         yield Finding("rounding", f"The observed output is off by {size}. Rounding accounts for that.")
     if explanation.result == "unconfirmed":
@@ -87,26 +89,26 @@ def notes_of(trials: Trials, explanation: Explanation) -> Iterator[Finding]:
         yield Finding("precision", f"The best fit also has {_names(likely)} in {_formats(plan)}, which is not certain.")
 
 
-def _before_and_after(trials: Trials, plan: Plan) -> str:
+def _before_and_after(residuals: Residuals, plan: Plan) -> str:
     how, rest, closest = f"Emulating {_formats(plan)}", "Rounding accounts for the rest.", plan
-    if rms(trials.residual(weights_only(plan))) < rms(trials.residual(plan)):
+    if rms(residuals.residual(weights_only(plan))) < rms(residuals.residual(plan)):
         how, closest = f"Rounding the weights to {_formats(plan)}", weights_only(plan)
         rest = "The rest has the size of the activations' rounding, which no emulation repeats at this depth."
     return (
-        f"{how} in {len(plan)} of {len(trials.network.layers)} layers brings the error from {_error(trials, {})} "
-        f"to {_error(trials, closest)}, {_scale(trials)}. {rest}"
+        f"{how} in {len(plan)} of {len(residuals.network.layers)} layers brings the error from {_error(residuals, {})} "
+        f"to {_error(residuals, closest)}, {_scale(residuals)}. {rest}"
     )
 
 
-def _error(trials: Trials, plan: Plan) -> str:
-    distance = gap(trials.observed, trials.output(plan))
+def _error(residuals: Residuals, plan: Plan) -> str:
+    distance = gap(residuals.observed, residuals.output(plan))
     if odd := np.count_nonzero(np.isinf(distance)):
         return f"NaN or Inf in {odd} of {distance.size} elements"
     return f"{distance.max():.2g} at most ({rms(distance):.2g} RMS)"
 
 
-def _scale(trials: Trials) -> str:
-    output = trials.output({})
+def _scale(residuals: Residuals) -> str:
+    output = residuals.output({})
     return f"in values of up to {np.abs(output[np.isfinite(output)]).max(initial=0):.3g}"
 
 

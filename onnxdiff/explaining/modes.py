@@ -10,7 +10,7 @@ _HALF_STEP = 1 << (_DROPPED_BITS - 1)
 
 
 @dataclass(frozen=True)
-class Mode:
+class ReducedPrecision:
     format: Literal["tf32", "float16", "bfloat16"]
     rounding: Literal["even", "away", "truncate"] = "even"
     """`even` and `away` both round to nearest, and differ at ties."""
@@ -44,13 +44,17 @@ class Mode:
 
 FAMILIES = (
     (
-        Mode("tf32", "away"),
-        Mode("tf32"),
-        Mode("float16"),
-        Mode("float16", reach="result"),
-        Mode("float16", reach="onward"),
+        ReducedPrecision("tf32", "away"),
+        ReducedPrecision("tf32"),
+        ReducedPrecision("float16"),
+        ReducedPrecision("float16", reach="result"),
+        ReducedPrecision("float16", reach="onward"),
     ),
-    (Mode("bfloat16"), Mode("bfloat16", reach="result"), Mode("bfloat16", reach="onward")),
-    (Mode("tf32", "truncate"),),
+    (
+        ReducedPrecision("bfloat16"),
+        ReducedPrecision("bfloat16", reach="result"),
+        ReducedPrecision("bfloat16", reach="onward"),
+    ),
+    (ReducedPrecision("tf32", "truncate"),),
 )
 """The modes of one family round nearly all weights alike. The likelier come first, and win where two fit equally."""

@@ -7,20 +7,20 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxdiff.audit.audited import Audited
-from onnxdiff.capture.records import Call, Place
+from onnxdiff.core.capture import Call
+from onnxdiff.core.fragment import Fragment
+from onnxdiff.core.graph import Graph
+from onnxdiff.core.operations import label
+from onnxdiff.core.place import Place
 from onnxdiff.errors import NotEvaluable
+from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.explaining.jitter import EXACT, Jitter
-from onnxdiff.explaining.modes import Mode
+from onnxdiff.explaining.modes import ReducedPrecision
 from onnxdiff.explaining.products import PRODUCTS, RECURRENT, round_matrices, run_products
-from onnxdiff.match.graph import Graph
-from onnxdiff.reference.bounded import is_float
-from onnxdiff.reference.formats import unit_roundoff
-from onnxdiff.reference.fragment import Fragment
+from onnxdiff.reference.formats import is_float, unit_roundoff
 from onnxdiff.reference.runtime import run_fragment
-from onnxdiff.vocabulary.operations import label
 
-Plan = Mapping[Place, Mode]
+Plan = Mapping[Place, ReducedPrecision]
 """The layers that run in reduced precision. A layer is all the calls made at one place."""
 Arrays = tuple[np.ndarray, ...]
 
@@ -28,17 +28,17 @@ _OPAQUE_PRODUCTS = {"conv", "convtranspose", "einsum", "gru", "linear", "lstm", 
 
 
 @dataclass
-class _Run:
+class _Values:
     plan: Plan
     values: dict[str, np.ndarray] = field(default_factory=dict)
-    narrow: dict[str, Mode] = field(default_factory=dict)
+    narrow: dict[str, ReducedPrecision] = field(default_factory=dict)
     """The values that autocast would hold in 16 bits."""
 
 
 class Network:
     """Calls run in ONNX Runtime, which never lowers precision by itself, and natively where ONNX does not tell."""
 
-    def __init__(self, side: Audited, outputs: Sequence[str]) -> None:
+    def __init__(self, side: Evaluator, outputs: Sequence[str]) -> None:
         self._side = side
         self._graph = graph = Graph(side.capture, outputs)
         self._fragments: dict[int, Fragment | None] = {}
@@ -54,7 +54,7 @@ class Network:
             for name in call.outputs
             if not self._products.isdisjoint(range(call.index + 1, self._last_use.get(name, 0) + 1))
         }
-        self._anchor: _Run | None = None
+        self._anchor: _Values | None = None
 
     def anchor(self, plan: Plan) -> None:
         """Keep this plan's values, so that a run of a similar one starts at the first layer that differs."""
@@ -66,12 +66,12 @@ class Network:
         run = self._run(plan, None if draw is None else Jitter(draw), keep=False)
         return tuple(self._read(run, name) for name in self._graph.outputs)
 
-    def _run(self, plan: Plan, jitter: Jitter | None, *, keep: bool) -> _Run:
-        run, calls = _Run(plan), self._graph.calls
+    def _run(self, plan: Plan, jitter: Jitter | None, *, keep: bool) -> _Values:
+        run, calls = _Values(plan), self._graph.calls
         if self._anchor and not jitter:
             old = self._anchor
             changed = (n for n, c in enumerate(calls) if plan.get(c.place) != old.plan.get(c.place))
-            run, calls = _Run(plan, dict(old.values), dict(old.narrow)), calls[next(changed, len(calls)) :]
+            run, calls = _Values(plan, dict(old.values), dict(old.narrow)), calls[next(changed, len(calls)) :]
         for call in calls:
             with np.errstate(all="ignore"):
                 self._step(run, call, jitter)
@@ -81,10 +81,10 @@ class Network:
                     run.values.pop(name, None)
         return run
 
-    def _read(self, run: _Run, name: str) -> np.ndarray:
+    def _read(self, run: _Values, name: str) -> np.ndarray:
         return run.values[name] if name in self._graph.producer else self._side.capture.tensors[name]
 
-    def _step(self, run: _Run, call: Call, jitter: Jitter | None) -> None:
+    def _step(self, run: _Values, call: Call, jitter: Jitter | None) -> None:
         inputs = [self._read(run, name) for name in call.inputs]
         fragment = self._fragments[call.index]
         if call.index in self._products:
@@ -111,7 +111,9 @@ class Network:
             return tuple(recorded[name] for name in call.outputs)
         return tuple(np.array(result) for result in self._side.run(call, inputs))
 
-    def _product(self, call: Call, inputs: Sequence[np.ndarray], mode: Mode | None, jitter: Jitter | None) -> Arrays:
+    def _product(
+        self, call: Call, inputs: Sequence[np.ndarray], mode: ReducedPrecision | None, jitter: Jitter | None
+    ) -> Arrays:
         fragment = self._fragments[call.index]
         fixed = [name in self._graph.parameter_views for name in call.inputs]
         if fragment and RECURRENT.isdisjoint(fragment.op_types) and (mode or jitter):

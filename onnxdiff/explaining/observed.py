@@ -5,20 +5,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxdiff.capture.records import Capture
+from onnxdiff.core.capture import Capture
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.match.outputs import output_name
 
 
 @dataclass(frozen=True)
-class Observation:
+class ObservedOutputs:
     arrays: Mapping[str, np.ndarray]
     """By the output's path, in the output's shape."""
     spare: tuple[str, ...]
     """The keys that are no output."""
 
 
-def pair_observed(capture: Capture, observed: Mapping[str, np.ndarray]) -> Observation:
+def pair_observed(capture: Capture, observed: Mapping[str, np.ndarray]) -> ObservedOutputs:
     """By name, then by a shape that only one has, then by position. Axes of length 1 do not count."""
     shapes = {path: capture.values[name].shape for path, name in capture.outputs.items()}
     keys = {path: key for path in shapes for key in observed if key in (path, output_name(path), f"arr_{path}")}
@@ -42,7 +42,7 @@ def pair_observed(capture: Capture, observed: Mapping[str, np.ndarray]) -> Obser
     arrays = {path: observed[keys[path]].reshape(shapes[path]) for path in shapes if path in keys}
     if not any(array.size for array in arrays.values()):
         raise OnnxdiffError("The observed output is empty. Record it for an input that gives some values.")
-    return Observation(arrays, tuple(key for key in observed if key not in keys.values()))
+    return ObservedOutputs(arrays, tuple(key for key in observed if key not in keys.values()))
 
 
 def _alike(a: tuple[int, ...], b: tuple[int, ...]) -> bool:

@@ -6,9 +6,9 @@ from math import prod
 import numpy as np
 import onnx
 
-from onnxdiff.explaining.modes import Mode
-from onnxdiff.reference.fragment import Fragment
-from onnxdiff.reference.protos import names_read
+from onnxdiff.core.fragment import Fragment
+from onnxdiff.core.protos import names_read
+from onnxdiff.explaining.modes import ReducedPrecision
 from onnxdiff.reference.runtime import run_node
 
 PRODUCTS = frozenset({"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"})
@@ -19,7 +19,11 @@ Shake = Callable[[np.ndarray, np.ndarray, int], np.ndarray]
 
 
 def run_products(
-    fragment: Fragment, inputs: Sequence[np.ndarray], fixed: Sequence[bool], mode: Mode | None, shake: Shake | None
+    fragment: Fragment,
+    inputs: Sequence[np.ndarray],
+    fixed: Sequence[bool],
+    mode: ReducedPrecision | None,
+    shake: Shake | None,
 ) -> tuple[np.ndarray, ...]:
     """Node by node, since an operand may be made inside the call, as attention's is. `fixed` marks the weights."""
     graph, opsets = fragment.model.graph, fragment.model.opset_import
@@ -45,7 +49,7 @@ def run_products(
     return tuple(values[value.name] for value in graph.output)
 
 
-def round_matrices(inputs: Sequence[np.ndarray], fixed: Sequence[bool], mode: Mode) -> list[np.ndarray]:
+def round_matrices(inputs: Sequence[np.ndarray], fixed: Sequence[bool], mode: ReducedPrecision) -> list[np.ndarray]:
     """For a call that cannot be opened. What has fewer than two axes is taken for a bias."""
     weights_only = mode.reach == "weights" and any(fixed)
     return [

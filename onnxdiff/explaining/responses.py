@@ -10,10 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import lsq_linear
 
-from onnxdiff.capture.records import Place
+from onnxdiff.core.place import Place
 from onnxdiff.explaining.chance import weights_only
-from onnxdiff.explaining.modes import Mode
-from onnxdiff.explaining.trials import Trials
+from onnxdiff.explaining.modes import ReducedPrecision
+from onnxdiff.explaining.residuals import Residuals
 
 _MOST_ELEMENTS = 1 << 16
 _RIDGE = 1e-9
@@ -64,10 +64,10 @@ class Responses:
         return np.square(self.matrix).sum(axis=0) + 2 * signs * (residual @ self.matrix)
 
 
-def measure(trials: Trials, mode: Mode) -> Responses:
+def measure(residuals: Residuals, mode: ReducedPrecision) -> Responses:
     """One run for each layer, from that layer on."""
-    network, size = trials.network, trials.observed.size
+    network, size = residuals.network, residuals.observed.size
     network.anchor({})
     rows = np.random.default_rng(0).permutation(size)[:_MOST_ELEMENTS]
     plans = [weights_only({layer: mode}) for layer in network.layers]
-    return Responses(network.layers, np.stack([trials.effect(plan)[rows] for plan in plans], axis=1), rows)
+    return Responses(network.layers, np.stack([residuals.effect(plan)[rows] for plan in plans], axis=1), rows)

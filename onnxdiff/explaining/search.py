@@ -7,12 +7,12 @@ from typing import Literal
 
 import numpy as np
 
-from onnxdiff.capture.records import Place
+from onnxdiff.core.place import Place
 from onnxdiff.explaining.chance import LEAST_GAIN, beats_chance, stays_possible
-from onnxdiff.explaining.modes import FAMILIES, Mode
+from onnxdiff.explaining.modes import FAMILIES, ReducedPrecision
 from onnxdiff.explaining.network import Plan
+from onnxdiff.explaining.residuals import Residuals, log_size, rms
 from onnxdiff.explaining.responses import Responses, measure
-from onnxdiff.explaining.trials import Trials, log_size, rms
 
 _TRIED_A_STEP = 8  # layers whose switching is tried by a real run; the linear model picks them
 _EXPANSIONS = 8
@@ -31,14 +31,14 @@ class Explanation:
     """Layers, in the plan or not, whose part is too faint to tell."""
 
 
-def find_explanation(trials: Trials, progress: Callable[[str], None]) -> Explanation:
-    if trials.fits({}, in_place=True):
+def find_explanation(residuals: Residuals, progress: Callable[[str], None]) -> Explanation:
+    if residuals.fits({}, in_place=True):
         return Explanation("rounding", {})
-    search = _Search(trials)
+    search = _Search(residuals)
     plan: Plan = {}
     tried = []
     # The second round finds a finer format beside a coarser one, whose error hid it in the first.
-    for family in FAMILIES * 2 if trials.network.layers else ():
+    for family in FAMILIES * 2 if residuals.network.layers else ():
         if (family, plan) in tried:
             continue
         progress(f"Emulating {family[0].format} layer by layer")
@@ -46,35 +46,35 @@ def find_explanation(trials: Trials, progress: Callable[[str], None]) -> Explana
         if search.explains(found):
             found = search.pruned(found)
             return Explanation("precision", found, search.undecided(found))
-        plan = found if beats_chance(trials, found) else plan
+        plan = found if beats_chance(residuals, found) else plan
         tried.append((family, plan))
-    if trials.fits({}):
+    if residuals.fits({}):
         return Explanation("unconfirmed", {})
     for family in FAMILIES:
-        if stays_possible(trials, guess := dict.fromkeys(trials.network.layers, family[0])):
+        if stays_possible(residuals, guess := dict.fromkeys(residuals.network.layers, family[0])):
             return Explanation("unconfirmed", guess)
     return Explanation("unexplained", plan)
 
 
 class _Search:
-    def __init__(self, trials: Trials) -> None:
-        self._trials = trials
-        self._layers = trials.network.layers
-        self._responses: dict[Mode, Responses] = {}
+    def __init__(self, residuals: Residuals) -> None:
+        self._residuals = residuals
+        self._layers = residuals.network.layers
+        self._responses: dict[ReducedPrecision, Responses] = {}
 
     @property
     def _luck(self) -> float:
         """How much a score can gain only because a change upstream has drawn the roundings after it anew."""
-        return 0.05 + 4 / sqrt(self._trials.freedom)
+        return 0.05 + 4 / sqrt(self._residuals.freedom)
 
-    def improved(self, plan: Plan, family: Sequence[Mode]) -> Plan:
-        trials = self._trials
-        reach = trials.effect(dict.fromkeys(self._layers, family[0]))
-        if trials.score(plan) > log_size(reach) + _OUT_OF_REACH and reach.any() and not _is_uneven(reach):
+    def improved(self, plan: Plan, family: Sequence[ReducedPrecision]) -> Plan:
+        residuals = self._residuals
+        reach = residuals.effect(dict.fromkeys(self._layers, family[0]))
+        if residuals.score(plan) > log_size(reach) + _OUT_OF_REACH and reach.any() and not _is_uneven(reach):
             return plan
         responses = self._measured(family[0])
         kept = {layer: mode for layer, mode in plan.items() if mode not in family}
-        chosen = responses.chosen(trials.residual(kept))
+        chosen = responses.chosen(residuals.residual(kept))
         best, settled = plan, False
         for mode in family:
             starts = [best, {layer: mode if old in family else old for layer, old in best.items()}]
@@ -91,41 +91,41 @@ class _Search:
         return best
 
     def explains(self, plan: Plan) -> bool:
-        return beats_chance(self._trials, plan) and self._trials.fits(plan)
+        return beats_chance(self._residuals, plan) and self._residuals.fits(plan)
 
     def pruned(self, plan: Plan) -> Plan:
         """Without the layers that change nothing, or next to nothing."""
-        trials = self._trials
-        trials.network.anchor(plan)
+        residuals = self._residuals
+        residuals.network.anchor(plan)
         for layer in reversed([layer for layer in self._layers if layer in plan]):
             rest = _switched(plan, layer, None)
-            if rms(trials.residual(rest) - trials.residual(plan)) < 0.1:
+            if rms(residuals.residual(rest) - residuals.residual(plan)) < 0.1:
                 plan = rest
         return plan
 
     def undecided(self, plan: Plan) -> tuple[Place, ...]:
-        trials, modes = self._trials, list(plan.values())
+        residuals, modes = self._residuals, list(plan.values())
         usual = max(modes, key=modes.count)
         family = next(family for family in FAMILIES if usual in family)
         others = {layer: mode for layer, mode in plan.items() if mode not in family}
-        evidence = self._measured(family[0]).evidence(trials.residual(others), plan, trials.freedom)
-        trials.network.anchor(plan)
+        evidence = self._measured(family[0]).evidence(residuals.residual(others), plan, residuals.freedom)
+        residuals.network.anchor(plan)
 
         def is_open(layer: Place) -> bool:
             if layer not in others and evidence[layer] > (_ODDS_TO_NAME if layer in plan else _ODDS_TO_CLEAR):
                 return False
             other = _switched(plan, layer, None if layer in plan else usual)
-            if (trials.output(other) == trials.output(plan)).all():
+            if (residuals.output(other) == residuals.output(plan)).all():
                 return False
-            if trials.gain(other, plan) > self._luck + LEAST_GAIN:
+            if residuals.gain(other, plan) > self._luck + LEAST_GAIN:
                 return False
-            return len(self._layers) > _TRIED_A_STEP or trials.fits(other)
+            return len(self._layers) > _TRIED_A_STEP or residuals.fits(other)
 
         return tuple(filter(is_open, self._layers))
 
-    def _measured(self, mode: Mode) -> Responses:
+    def _measured(self, mode: ReducedPrecision) -> Responses:
         if mode not in self._responses:
-            self._responses[mode] = measure(self._trials, mode)
+            self._responses[mode] = measure(self._residuals, mode)
         return self._responses[mode]
 
     def _better(self, old: Plan, new: Plan) -> Plan:
@@ -134,39 +134,39 @@ class _Search:
         return new if self._is_closer(old, new) or self.explains(new) else old
 
     def _is_closer(self, old: Plan, new: Plan) -> bool:
-        return self._trials.gain(old, new) > self._luck and self._trials.score(new) < self._trials.score(old)
+        return self._residuals.gain(old, new) > self._luck and self._residuals.score(new) < self._residuals.score(old)
 
     def _best(self, plans: Sequence[Plan]) -> Plan:
         """The first that no other beats by more than luck."""
-        lowest = min(map(self._trials.score, plans))
-        return next(plan for plan in plans if self._trials.score(plan) <= lowest + self._luck)
+        lowest = min(map(self._residuals.score, plans))
+        return next(plan for plan in plans if self._residuals.score(plan) <= lowest + self._luck)
 
-    def _descended(self, plan: Plan, mode: Mode, responses: Responses) -> Plan:
+    def _descended(self, plan: Plan, mode: ReducedPrecision, responses: Responses) -> Plan:
         """Switch one layer at a time, while that clearly helps."""
         while True:
-            self._trials.network.anchor(plan)
-            nearest = min(self._neighbours(plan, mode, responses), key=self._trials.score)
-            if self._trials.score(nearest) > self._trials.score(plan) - self._luck:
+            self._residuals.network.anchor(plan)
+            nearest = min(self._neighbours(plan, mode, responses), key=self._residuals.score)
+            if self._residuals.score(nearest) > self._residuals.score(plan) - self._luck:
                 return plan
             plan = nearest
 
-    def _explored(self, plan: Plan, mode: Mode, responses: Responses) -> Plan:
+    def _explored(self, plan: Plan, mode: ReducedPrecision, responses: Responses) -> Plan:
         """Best first, and uphill too: before a floor, a right layer may gain nothing until the others are right."""
-        trials = self._trials
-        if len(self._layers) > _TRIED_A_STEP and not _is_uneven(trials.residual(plan)):
+        residuals = self._residuals
+        if len(self._layers) > _TRIED_A_STEP and not _is_uneven(residuals.residual(plan)):
             return plan
         seen = [plan]
         done: list[Plan] = []
         while len(done) < _EXPANSIONS and (waiting := [each for each in seen if each not in done]):
-            done.append(min(waiting, key=trials.score))
-            if rms(trials.residual(done[-1])) < 1:
+            done.append(min(waiting, key=residuals.score))
+            if rms(residuals.residual(done[-1])) < 1:
                 break
-            trials.network.anchor(done[-1])
+            residuals.network.anchor(done[-1])
             seen += [each for each in self._neighbours(done[-1], mode, responses) if each not in seen]
-        return min(seen, key=trials.score)
+        return min(seen, key=residuals.score)
 
-    def _neighbours(self, plan: Plan, mode: Mode, responses: Responses) -> Iterator[Plan]:
-        for layer in responses.ranked(self._trials.residual(plan), plan)[:_TRIED_A_STEP]:
+    def _neighbours(self, plan: Plan, mode: ReducedPrecision, responses: Responses) -> Iterator[Plan]:
+        for layer in responses.ranked(self._residuals.residual(plan), plan)[:_TRIED_A_STEP]:
             yield from (_switched(plan, layer, new) for new in (None, mode) if plan.get(layer) != new)
 
 
@@ -175,6 +175,6 @@ def _is_uneven(vector: np.ndarray) -> bool:
     return log(rms(vector) + 1) > log_size(vector) + _UNEVEN
 
 
-def _switched(plan: Plan, layer: Place, mode: Mode | None) -> Plan:
+def _switched(plan: Plan, layer: Place, mode: ReducedPrecision | None) -> Plan:
     rest = {other: old for other, old in plan.items() if other != layer}
     return {**rest, layer: mode} if mode else rest

@@ -5,18 +5,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxdiff.capture.records import Call, Place
-from onnxdiff.judge.bench import SIDES, Bench
+from onnxdiff.core.arguments import Difference, differences
+from onnxdiff.core.capture import Call
+from onnxdiff.core.graph import alike
+from onnxdiff.core.operations import label
+from onnxdiff.core.place import Place
+from onnxdiff.core.regions import Region
+from onnxdiff.core.report import SideName
+from onnxdiff.judge.model_pair import SIDES, ModelPair
 from onnxdiff.match.alignment import align
-from onnxdiff.match.graph import alike
-from onnxdiff.match.regions import Region
-from onnxdiff.report.model import SideName
-from onnxdiff.vocabulary.arguments import Difference, differences
-from onnxdiff.vocabulary.operations import label
 
 
 @dataclass(frozen=True)
-class Twins:
+class CallPair:
     """One operation as both sides call it."""
 
     a: Call
@@ -25,50 +26,50 @@ class Twins:
 
 
 @dataclass(frozen=True)
-class Lineup:
+class AlignedCalls:
     """A region's calls side by side."""
 
     calls_a: tuple[Call, ...]
     calls_b: tuple[Call, ...]
-    twins: tuple[Twins, ...]
+    call_pairs: tuple[CallPair, ...]
     only_moves: bool
 
     def calls(self, side: SideName) -> tuple[Call, ...]:
         return self.calls_a if side == "a" else self.calls_b
 
     def unmatched(self, side: SideName) -> list[Call]:
-        matched = {getattr(twins, side).index for twins in self.twins}
+        matched = {getattr(call_pair, side).index for call_pair in self.call_pairs}
         return [call for call in self.calls(side) if call.index not in matched]
 
     @property
     def same_spelling(self) -> bool:
-        return len(self.twins) == len(self.calls_a) == len(self.calls_b)
+        return len(self.call_pairs) == len(self.calls_a) == len(self.calls_b)
 
     @property
-    def differing(self) -> list[Twins]:
-        return [twins for twins in self.twins if twins.differences]
+    def differing(self) -> list[CallPair]:
+        return [call_pair for call_pair in self.call_pairs if call_pair.differences]
 
     def suspects(self) -> tuple[Call | None, Call | None]:
         if self.differing and self.same_spelling:
             return self.differing[0].a, self.differing[0].b
         if self.same_spelling:
-            return (self.calls_a[-1], self.calls_b[-1]) if self.twins else (None, None)
+            return (self.calls_a[-1], self.calls_b[-1]) if self.call_pairs else (None, None)
         return self._suspect("a"), self._suspect("b")
 
     def _suspect(self, side: SideName) -> Call | None:
-        calls = self.unmatched(side) or [getattr(twins, side) for twins in self.differing] or self.calls(side)
+        calls = self.unmatched(side) or [getattr(call_pair, side) for call_pair in self.differing] or self.calls(side)
         permuting = [call for call in calls if self.only_moves and permutes(call)]
         return (permuting or calls)[-1] if calls else None
 
 
-def line_up(bench: Bench, region: Region, cleared: Container[tuple[SideName, int]] = ()) -> Lineup:
+def align_calls(models: ModelPair, region: Region, cleared: Container[tuple[SideName, int]] = ()) -> AlignedCalls:
     """Calls that only move elements count only when there are no others, as do calls that an agreeing region clears."""
-    computing = {side: bench.computing(region, side) for side in SIDES}
+    computing = {side: models.computing(region, side) for side in SIDES}
     only_moves = not any(computing.values())
     # A call that moves nothing, as dropout does in eval mode, still has its twin where the other side's computes.
     wanted = {label(call.place.op) for calls in computing.values() for call in calls}
     listed = {
-        side: [call for call in region.cone(side).calls if only_moves or label(call.place.op) in wanted]
+        side: [call for call in region.subgraph(side).calls if only_moves or label(call.place.op) in wanted]
         for side in SIDES
     }
     doubtful = {side: [call for call in listed[side] if (side, call.index) not in cleared] for side in SIDES}
@@ -78,7 +79,9 @@ def line_up(bench: Bench, region: Region, cleared: Container[tuple[SideName, int
         return np.array([float(alike(calls_a[row], other)) for other in calls_b[columns]])
 
     pairs = align(len(calls_a), len(calls_b), scores)
-    return Lineup(calls_a, calls_b, tuple(_twins(bench, calls_a[i], calls_b[j]) for i, j in pairs), only_moves)
+    return AlignedCalls(
+        calls_a, calls_b, tuple(_call_pairs(models, calls_a[i], calls_b[j]) for i, j in pairs), only_moves
+    )
 
 
 def place_of(call: Call | None) -> Place | None:
@@ -89,18 +92,18 @@ def permutes(call: Call) -> bool:
     return label(call.place.op) == "transpose" or (call.fragment is not None and "Transpose" in call.fragment.op_types)
 
 
-def layout_origin(bench: Bench, region: Region) -> Region | None:
+def layout_origin(models: ModelPair, region: Region) -> Region | None:
     """For a region that only meets values in another order, the region that first put them in that order."""
-    lineup = line_up(bench, region)
-    own = [sum(map(permutes, lineup.calls(side))) for side in SIDES]
-    if not lineup.only_moves or own[0] != own[1] or any(permutes(twins.a) for twins in lineup.differing):
+    aligned = align_calls(models, region)
+    own = [sum(map(permutes, aligned.calls(side))) for side in SIDES]
+    if not aligned.only_moves or own[0] != own[1] or any(permutes(call_pair.a) for call_pair in aligned.differing):
         return None
     origin = region
-    while carrying := [index for index in origin.sources if not bench.regions[index].layout.keeps_order]:
-        origin = bench.regions[carrying[-1]]
+    while carrying := [index for index in origin.sources if not models.regions[index].layout.keeps_order]:
+        origin = models.regions[carrying[-1]]
     return None if origin is region else origin
 
 
-def _twins(bench: Bench, a: Call, b: Call) -> Twins:
-    rank = len(bench.graphs["a"].shape(a.inputs[0])) if a.inputs else 0
-    return Twins(a, b, tuple(differences(a, b, rank)))
+def _call_pairs(models: ModelPair, a: Call, b: Call) -> CallPair:
+    rank = len(models.graphs["a"].shape(a.inputs[0])) if a.inputs else 0
+    return CallPair(a, b, tuple(differences(a, b, rank)))

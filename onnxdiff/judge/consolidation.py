@@ -3,28 +3,28 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from onnxdiff.judge.bench import SIDES, Bench, opposite
-from onnxdiff.judge.blame import layout_origin, line_up
+from onnxdiff.core.operations import label
+from onnxdiff.core.regions import Region
+from onnxdiff.core.report import Finding, SideName
+from onnxdiff.judge.blame import align_calls, layout_origin
 from onnxdiff.judge.definitions import listed, sentence
-from onnxdiff.match.regions import Region
-from onnxdiff.report.model import Finding, SideName
-from onnxdiff.vocabulary.operations import label
+from onnxdiff.judge.model_pair import SIDES, ModelPair, opposite
 
 _MOST_HOPS = 4  # regions that a misplaced call may have slipped past
 
 
-def consolidate(bench: Bench, found: Mapping[int, Finding]) -> list[Finding]:
+def consolidate(models: ModelPair, found: Mapping[int, Finding]) -> list[Finding]:
     kept = dict(found)
     for index, finding in found.items():
-        region = bench.regions[index]
-        origin = layout_origin(bench, region) if finding.cause == "definition" else None
+        region = models.regions[index]
+        origin = layout_origin(models, region) if finding.cause == "definition" else None
         if origin and origin.index in found:
             # The layout of two values that differ is a guess, so its consequences say nothing new.
             del kept[index]
-        elif index in kept and (later := _moved_to(bench, region, kept)):
-            kept[index] = _moved(bench, region, finding, later)
+        elif index in kept and (later := _moved_to(models, region, kept)):
+            kept[index] = _moved(models, region, finding, later)
             del kept[later.index]
-    return distinct(_once_for_shared_weights(bench, _once_for_each_call(bench, kept)))
+    return distinct(_once_for_shared_weights(models, _once_for_each_call(models, kept)))
 
 
 def distinct(findings: Iterable[Finding]) -> list[Finding]:
@@ -36,7 +36,7 @@ def distinct(findings: Iterable[Finding]) -> list[Finding]:
     return list(first.values())
 
 
-def _once_for_each_call(bench: Bench, found: Mapping[int, Finding]) -> dict[int, Finding]:
+def _once_for_each_call(models: ModelPair, found: Mapping[int, Finding]) -> dict[int, Finding]:
     """A recurrent layer's results and its last state end two regions, and are one mistake."""
     kept: dict[int, Finding] = {}
     blamed: set[tuple[SideName, int]] = set()
@@ -44,9 +44,9 @@ def _once_for_each_call(bench: Bench, found: Mapping[int, Finding]) -> dict[int,
         own = {
             (side, call.index)
             for side in SIDES
-            for call in bench.regions[index].cone(side).calls
+            for call in models.regions[index].subgraph(side).calls
             if finding.cause == "definition" and len(call.outputs) > 1 and call.place == getattr(finding, side)
-            if bench.graphs[side].computes(call)
+            if models.graphs[side].computes(call)
         }
         if blamed.isdisjoint(own):
             kept[index] = finding
@@ -54,47 +54,47 @@ def _once_for_each_call(bench: Bench, found: Mapping[int, Finding]) -> dict[int,
     return kept
 
 
-def _once_for_shared_weights(bench: Bench, found: Mapping[int, Finding]) -> Iterable[Finding]:
+def _once_for_shared_weights(models: ModelPair, found: Mapping[int, Finding]) -> Iterable[Finding]:
     reported: set[frozenset[tuple[str, str]]] = set()
     for index, finding in found.items():
-        pairs = bench.unequal_weights(bench.regions[index])
+        pairs = models.unequal_weights(models.regions[index])
         names = frozenset((pair.a.piece.parameter, pair.b.piece.parameter) for pair in pairs)
         if finding.cause != "weights" or names not in reported:
             yield finding
         reported.add(names)
 
 
-def _only_side(bench: Bench, region: Region) -> SideName | None:
-    lineup = line_up(bench, region)
-    sides = [side for side in SIDES if lineup.unmatched(side)]
-    return sides[0] if len(sides) == 1 and not lineup.only_moves else None
+def _only_side(models: ModelPair, region: Region) -> SideName | None:
+    aligned = align_calls(models, region)
+    sides = [side for side in SIDES if aligned.unmatched(side)]
+    return sides[0] if len(sides) == 1 and not aligned.only_moves else None
 
 
-def _moved_to(bench: Bench, region: Region, found: Mapping[int, Finding]) -> Region | None:
+def _moved_to(models: ModelPair, region: Region, found: Mapping[int, Finding]) -> Region | None:
     """A call that only one side has, and soon after its like on the other side only, are one call in two places."""
-    side = _only_side(bench, region)
+    side = _only_side(models, region)
     if side is None or found[region.index].cause != "definition":
         return None
-    own = _labels(bench, region, side)
+    own = _labels(models, region, side)
     reached = [region.index]
     for _ in range(_MOST_HOPS):
-        reached = sorted({reader for index in reached for reader in bench.readers[index]})
-        for later in (bench.regions[index] for index in reached if index in found):
-            if _only_side(bench, later) == opposite(side) and _labels(bench, later, opposite(side)) == own:
+        reached = sorted({reader for index in reached for reader in models.readers[index]})
+        for later in (models.regions[index] for index in reached if index in found):
+            if _only_side(models, later) == opposite(side) and _labels(models, later, opposite(side)) == own:
                 return later
     return None
 
 
-def _labels(bench: Bench, region: Region, side: SideName) -> list[str]:
-    return sorted(label(call.place.op).replace("div", "mul") for call in line_up(bench, region).unmatched(side))
+def _labels(models: ModelPair, region: Region, side: SideName) -> list[str]:
+    return sorted(label(call.place.op).replace("div", "mul") for call in align_calls(models, region).unmatched(side))
 
 
-def _moved(bench: Bench, region: Region, first: Finding, later: Region) -> Finding:
-    side: SideName = "a" if _only_side(bench, region) == "a" else "b"
-    early, late = line_up(bench, region).unmatched(side), line_up(bench, later).unmatched(opposite(side))
+def _moved(models: ModelPair, region: Region, first: Finding, later: Region) -> Finding:
+    side: SideName = "a" if _only_side(models, region) == "a" else "b"
+    early, late = align_calls(models, region).unmatched(side), align_calls(models, later).unmatched(opposite(side))
     places = {side: early[-1].place, opposite(side): late[-1].place}
     message = (
-        f"{bench.name(side)} calls {listed(early)} earlier than {bench.name(opposite(side))} calls {listed(late)}, "
+        f"{models.name(side)} calls {listed(early)} earlier than {models.name(opposite(side))} calls {listed(late)}, "
         "and in this other order, or with these arguments, the result differs."
     )
     fix = "Make the call at the same point, with the same arguments, on both sides."

@@ -4,16 +4,15 @@ from collections.abc import Container, Iterator, Mapping
 
 import numpy as np
 
-from onnxdiff.blocks import blocks
+from onnxdiff.core.blocks import blocks
+from onnxdiff.core.operations import family, label, short_name
+from onnxdiff.core.regions import Region
+from onnxdiff.core.report import Finding
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.judge.bench import SIDES, Bench, Setup
-from onnxdiff.judge.blame import line_up, place_of
-from onnxdiff.match.likeness import real
+from onnxdiff.judge.blame import align_calls, place_of
+from onnxdiff.judge.model_pair import SIDES, ModelPair, Setup
 from onnxdiff.match.outputs import output_name
-from onnxdiff.match.regions import Region
-from onnxdiff.reference.bounded import exact, gap
-from onnxdiff.report.model import Finding
-from onnxdiff.vocabulary.operations import family, label, short_name
+from onnxdiff.reference.bounded import exact, gap, real
 
 _NOISE = 2.0**-22
 _VISIBLE = 1e-4  # where people start to ask
@@ -38,9 +37,9 @@ _HOW = {
 }
 
 
-def drift(bench: Bench, region: Region) -> float | None:
+def drift(models: ModelPair, region: Region) -> float | None:
     """The largest gap over the values' RMS size. None where the shapes differ."""
-    a, b = bench.recorded(region, "a"), bench.recorded(region, "b")
+    a, b = models.recorded(region, "a"), models.recorded(region, "b")
     if a.shape != region.layout.shape:
         return None
     b = region.layout.to_a(b)
@@ -68,25 +67,25 @@ def raises_doubt(region: Region, drifts: Mapping[int, float | None]) -> bool:
     return gain(region, drifts) > _UNJUDGED_GAIN
 
 
-def amplifiers(bench: Bench, drifts: Mapping[int, float | None], sound: Container[int]) -> list[Region]:
+def amplifiers(models: ModelPair, drifts: Mapping[int, float | None], sound: Container[int]) -> list[Region]:
     """Of the regions that agree and have no fault behind them, those where the gap grows most."""
-    grown = [r for r in bench.regions if r.index in sound and (drifts[r.index] or 0) > _VISIBLE and not r.is_input]
+    grown = [r for r in models.regions if r.index in sound and (drifts[r.index] or 0) > _VISIBLE and not r.is_input]
     ranked = sorted(grown, key=lambda region: gain(region, drifts), reverse=True)[:_MOST_AMPLIFIERS]
     chosen = [region for region in ranked if gain(region, drifts) >= _LEAST_GAIN] or grown[:1]
     return sorted(chosen, key=lambda region: region.index)
 
 
-def accounted_for(bench: Bench, region: Region) -> bool:
+def accounted_for(models: ModelPair, region: Region) -> bool:
     """Whether each side's recorded result is what its calls give on its own recorded input.
 
     If so, and the calls agree on equal input, the gap can only have come in. If not, a replay does not tell the truth.
     """
     try:
         for side in SIDES:
-            again = bench.result(region, side, Setup("native", data=side, recast=False))
-            if again.shape != bench.recorded(region, side).shape:
+            again = models.result(region, side, Setup("native", data=side, recast=False))
+            if again.shape != models.recorded(region, side).shape:
                 return False
-            distance = gap(exact(bench.recorded(region, side)).value, again.value)
+            distance = gap(exact(models.recorded(region, side)).value, again.value)
             if (distance > 2 * again.radius).any():
                 return False
     except NotEvaluable:
@@ -94,17 +93,17 @@ def accounted_for(bench: Bench, region: Region) -> bool:
     return True
 
 
-def amplifier_note(bench: Bench, region: Region, drifts: Mapping[int, float | None]) -> Finding:
-    a, b = line_up(bench, region).suspects()
+def amplifier_note(models: ModelPair, region: Region, drifts: Mapping[int, float | None]) -> Finding:
+    a, b = align_calls(models, region).suspects()
     call = a or b
     op = call.place.op if call else "the output"
     how = _HOW.get(family(op) or "", _HOW.get(label(op), "its result is very sensitive to its input here"))
     for side in SIDES:
-        dtype = bench.recorded(region, side).dtype.name
-        sources = [bench.regions[index] for index in region.sources]
-        before = {bench.recorded(source, side).dtype.name for source in sources if not source.is_input}
+        dtype = models.recorded(region, side).dtype.name
+        sources = [models.regions[index] for index in region.sources]
+        before = {models.recorded(source, side).dtype.name for source in sources if not source.is_input}
         if dtype in ("float16", "bfloat16") and dtype not in before:
-            how = f"from here on {bench.name(side)} computes in {dtype}"
+            how = f"from here on {models.name(side)} computes in {dtype}"
     growth, size = gain(region, drifts), f"{drifts[region.index]:.2g} of the values' size"
     sudden = f"Rounding grows {growth:,.0f}-fold in {short_name(op)}, to {size}: {how}."
     gradual = f"Rounding errors add up from layer to layer, to {size} here. No single call magnifies them."
@@ -117,12 +116,12 @@ def amplifier_note(bench: Bench, region: Region, drifts: Mapping[int, float | No
     )
 
 
-def output_notes(bench: Bench, sound: Container[int]) -> Iterator[Finding]:
+def output_notes(models: ModelPair, sound: Container[int]) -> Iterator[Finding]:
     """People come with a number, the gap between the outputs, so say what it is when it looks alarming."""
-    paths = {value: path for path, value in bench.sides["a"].capture.outputs.items()}
-    for region in bench.regions:
-        if region.index in sound and region.a.output in paths and region.b.output in bench.graphs["b"].outputs:
-            a, b = real(bench.recorded(region, "a")), real(bench.recorded(region, "b"))
+    paths = {value: path for path, value in models.sides["a"].capture.outputs.items()}
+    for region in models.regions:
+        if region.index in sound and region.a.output in paths and region.b.output in models.graphs["b"].outputs:
+            a, b = real(models.recorded(region, "a")), real(models.recorded(region, "b"))
             if a.shape == b.shape and _VISIBLE < (largest := gap(a, b).max(initial=0)) < np.inf:
                 scale = np.abs(b[np.isfinite(b)]).max()
                 name = output_name(paths[region.a.output])

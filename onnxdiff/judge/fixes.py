@@ -9,15 +9,15 @@ from itertools import islice
 
 import numpy as np
 
-from onnxdiff.capture.records import Arguments, Call
+from onnxdiff.core.arguments import IRRELEVANT
+from onnxdiff.core.capture import Arguments, Call
+from onnxdiff.core.layout import Layout
+from onnxdiff.core.regions import Region
+from onnxdiff.core.report import SideName
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.judge.bench import SIDES, Bench, Outcome, Setup, opposite
-from onnxdiff.judge.blame import Lineup
-from onnxdiff.match.layout import Layout
-from onnxdiff.match.regions import Region
+from onnxdiff.judge.blame import AlignedCalls
+from onnxdiff.judge.model_pair import SIDES, ModelPair, Outcome, Setup, opposite
 from onnxdiff.reference.bounded import Bounded
-from onnxdiff.report.model import SideName
-from onnxdiff.vocabulary.arguments import UNTELLING
 
 _MOST_FLAGS = 8
 _MOST_NUMBERS = 4
@@ -35,41 +35,41 @@ class Fix:
         return ", ".join(f"{name}={_shown(value)}" for name, value in self.arguments.items())
 
 
-def find_fix(bench: Bench, region: Region, lineup: Lineup, before: Outcome, setup: Setup) -> Fix | None:
-    search = _Search(bench, region, before, setup)
-    proposals = [*suggested_fixes(lineup), *islice(_flipped_flags(lineup), _MOST_FLAGS)]
+def find_fix(models: ModelPair, region: Region, aligned: AlignedCalls, before: Outcome, setup: Setup) -> Fix | None:
+    search = _Search(models, region, before, setup)
+    proposals = [*suggested_fixes(aligned), *islice(_flipped_flags(aligned), _MOST_FLAGS)]
     # An exported file's attribute is nothing that its user can pass.
     proposals.sort(key=lambda fix: fix.call.place.op.startswith("onnx."))
     if fix := next(filter(search.works, proposals), None):
         return fix
-    numbers = islice(_numbers(lineup), _MOST_NUMBERS if before.deviation else 0)
+    numbers = islice(_numbers(aligned), _MOST_NUMBERS if before.deviation else 0)
     return next((fix for number in numbers for fix in search.fitted(*number) if search.works(fix)), None)
 
 
-def suggested_fixes(lineup: Lineup) -> Iterator[Fix]:
+def suggested_fixes(aligned: AlignedCalls) -> Iterator[Fix]:
     """A is the port, so it is corrected first."""
     for side in SIDES:
-        for twins in lineup.differing:
-            corrections = [found for difference in twins.differences if (found := difference.correction(side))]
+        for call_pair in aligned.differing:
+            corrections = [found for difference in call_pair.differences if (found := difference.correction(side))]
             if len(corrections) > 1:
                 corrections.append({name: value for found in corrections for name, value in found.items()})
-            yield from (Fix(side, getattr(twins, side), found) for found in corrections)
+            yield from (Fix(side, getattr(call_pair, side), found) for found in corrections)
 
 
-def _flipped_flags(lineup: Lineup) -> Iterator[Fix]:
+def _flipped_flags(aligned: AlignedCalls) -> Iterator[Fix]:
     for side in SIDES:
-        for call in lineup.calls(side):
+        for call in aligned.calls(side):
             for name, value in call.arguments.items():
-                if isinstance(value, bool) and name not in UNTELLING:
+                if isinstance(value, bool) and name not in IRRELEVANT:
                     yield Fix(side, call, {name: not value})
 
 
-def _numbers(lineup: Lineup) -> Iterator[tuple[SideName, Call, str]]:
+def _numbers(aligned: AlignedCalls) -> Iterator[tuple[SideName, Call, str]]:
     for side in SIDES:
-        for call in lineup.calls(side):
+        for call in aligned.calls(side):
             for name, value in call.arguments.items():
                 scalar = isinstance(value, float) or (type(value) is int and name in ("other", "y"))
-                if scalar and value and np.isfinite(value) and name not in UNTELLING:
+                if scalar and value and np.isfinite(value) and name not in IRRELEVANT:
                     yield side, call, name
 
 
@@ -78,8 +78,8 @@ def _shown(value: object) -> str:
 
 
 class _Search:
-    def __init__(self, bench: Bench, region: Region, before: Outcome, setup: Setup) -> None:
-        self._bench, self._region, self._before, self._setup = bench, region, before, setup
+    def __init__(self, models: ModelPair, region: Region, before: Outcome, setup: Setup) -> None:
+        self._models, self._region, self._before, self._setup = models, region, before, setup
         self._targets: dict[SideName, Bounded] = {}
 
     def works(self, fix: Fix) -> bool:
@@ -90,7 +90,7 @@ class _Search:
         region = self._region
         if self._before.deviation is None and region.layout.keeps_order:
             region = replace(region, layout=Layout.flat(results["b"].value.shape))
-        after = self._bench.outcome(region, results["a"], results["b"])
+        after = self._models.outcome(region, results["a"], results["b"])
         return after.agrees and after.relative * _LEAST_GAIN <= self._before.relative
 
     def fitted(self, side: SideName, call: Call, name: str) -> Iterator[Fix]:
@@ -122,16 +122,16 @@ class _Search:
 
     def _run(self, fix: Fix) -> Bounded:
         setup = replace(self._setup, values="bare", overrides={(fix.side, fix.call.index): fix.arguments})
-        return self._bench.result(self._region, fix.side, setup)
+        return self._models.result(self._region, fix.side, setup)
 
     def _target(self, side: SideName) -> Bounded:
         """The side that stays as it is. Its bound is doubled, to stand for the other's too."""
         if side not in self._targets:
             try:
-                result = self._bench.result(self._region, side, replace(self._setup, values="native"))
+                result = self._models.result(self._region, side, replace(self._setup, values="native"))
             except NotEvaluable:  # A capture cannot be replayed, but its audited fragments can stand for it.
-                calls = self._region.cone(side).calls
-                sound = {(side, call.index) for call in calls if not self._bench.is_replayed(side, call)}
-                result = self._bench.result(self._region, side, replace(self._setup, trusted=frozenset(sound)))
+                calls = self._region.subgraph(side).calls
+                sound = {(side, call.index) for call in calls if not self._models.is_replayed(side, call)}
+                result = self._models.result(self._region, side, replace(self._setup, trusted=frozenset(sound)))
             self._targets[side] = Bounded(result.value, None if result.error is None else 2 * result.error)
         return self._targets[side]

@@ -3,28 +3,28 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from onnxdiff.core.regions import Region
+from onnxdiff.core.report import Finding, RegionResult, SideName, TrainingErrors
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge import drift
-from onnxdiff.judge.bench import SIDES, Bench, Setup
-from onnxdiff.judge.blame import line_up, place_of
+from onnxdiff.judge.blame import align_calls, place_of
+from onnxdiff.judge.cancellation import CancellationSearch
 from onnxdiff.judge.consolidation import consolidate, distinct
 from onnxdiff.judge.diagnosis import Diagnosis
-from onnxdiff.judge.ignoring import Selection
 from onnxdiff.judge.kernels import export_notes, off_calls
 from onnxdiff.judge.latent import idle_notes, latent_notes
-from onnxdiff.judge.merging import MergeAttempts
+from onnxdiff.judge.model_pair import SIDES, ModelPair, Setup
 from onnxdiff.judge.nonfinite import nonfinite_notes, one_sided
 from onnxdiff.judge.randomness import distribution_finding, draws_freely, dropout_finding
 from onnxdiff.judge.screening import is_identical
+from onnxdiff.judge.selection import Selection
 from onnxdiff.judge.weight_changes import WeightChanges
 from onnxdiff.judge.weights import independent_start, weights_finding
-from onnxdiff.match.regions import Region
-from onnxdiff.reference.allowances import MOSTLY
-from onnxdiff.report.model import Finding, RegionResult, SideName, TrainingErrors
+from onnxdiff.reference.tolerances import MOSTLY
 
 
 @dataclass
-class Rulings:
+class RegionStates:
     """What is known of each region, by its index."""
 
     agreeing: dict[int, bool] = field(default_factory=dict)
@@ -44,107 +44,107 @@ class Judgement:
     regions: tuple[RegionResult, ...]
     """One for each region, the models' inputs included."""
     in_doubt: bool
-    rulings: Rulings
+    states: RegionStates
     setup: Setup
     training: TrainingErrors = field(default_factory=TrainingErrors)
 
 
-def judge_forward(bench: Bench, selection: Selection, progress: Callable[[str], None]) -> Judgement:
-    changes = WeightChanges(bench)
-    drifts = {region.index: drift.drift(bench, region) for region in bench.regions}
-    independent = independent_start(bench, changes) if _outputs_differ(bench, drifts) else None
-    setup = Setup(borrow=independent is not None)
-    rulings = Rulings()
-    for region in bench.regions:
-        progress(f"Judging the regions: {region.index / len(bench.regions):.0%}")
-        _evaluate(bench, region, setup, selection, rulings)
+def judge_forward(models: ModelPair, selection: Selection, progress: Callable[[str], None]) -> Judgement:
+    changes = WeightChanges(models)
+    drifts = {region.index: drift.drift(models, region) for region in models.regions}
+    independent = independent_start(models, changes) if _outputs_differ(models, drifts) else None
+    setup = Setup(same_weights=independent is not None)
+    states = RegionStates()
+    for region in models.regions:
+        progress(f"Judging the regions: {region.index / len(models.regions):.0%}")
+        _evaluate(models, region, setup, selection, states)
     progress("Looking for causes")
-    _diagnose(bench, changes, setup, rulings)
-    sound = set() if independent else _without_fault_behind(bench, rulings)
-    amplifiers = drift.amplifiers(bench, drifts, sound)
+    _diagnose(models, changes, setup, states)
+    sound = set() if independent else _without_fault_behind(models, states)
+    amplifiers = drift.amplifiers(models, drifts, sound)
     for region in amplifiers:
-        if not drift.accounted_for(bench, region):
-            rulings.unjudged[region.index] = "replaying its calls does not give what they gave in the recorded run"
-    findings = [*filter(None, [independent]), *consolidate(bench, dict(sorted(rulings.faults.items())))]
-    nonfinite = list(nonfinite_notes(bench))
-    if not findings and not rulings.ignored and (side := one_sided(bench)):
+        if not drift.accounted_for(models, region):
+            states.unjudged[region.index] = "replaying its calls does not give what they gave in the recorded run"
+    findings = [*filter(None, [independent]), *consolidate(models, dict(sorted(states.faults.items())))]
+    nonfinite = list(nonfinite_notes(models))
+    if not findings and not states.ignored and (side := one_sided(models)):
         findings.append(_nonfinite_finding(nonfinite, side))
-    doubt = any(drift.raises_doubt(bench.regions[index], drifts) for index in rulings.unjudged)
-    agreeing = [r for r in bench.regions if rulings.agreeing.get(r.index) and r.index not in rulings.faults]
-    blamed = {(side, call.index) for index in rulings.faults for side, call in off_calls(bench, bench.regions[index])}
+    doubt = any(drift.raises_doubt(models.regions[index], drifts) for index in states.unjudged)
+    agreeing = [r for r in models.regions if states.agreeing.get(r.index) and r.index not in states.faults]
+    blamed = {(side, call.index) for index in states.faults for side, call in off_calls(models, models.regions[index])}
     notes = [
         *nonfinite,
-        *(drift.amplifier_note(bench, r, drifts) for r in amplifiers if r.index not in rulings.unjudged),
-        *([] if doubt else drift.output_notes(bench, sound)),
-        *_silent_differences(bench, changes, agreeing, rulings, setup),
-        *latent_notes(bench, agreeing, setup),
-        *export_notes(bench, blamed),
-        *idle_notes(bench),
+        *(drift.amplifier_note(models, r, drifts) for r in amplifiers if r.index not in states.unjudged),
+        *([] if doubt else drift.output_notes(models, sound)),
+        *_silent_differences(models, changes, agreeing, states, setup),
+        *latent_notes(models, agreeing, setup),
+        *export_notes(models, blamed),
+        *idle_notes(models),
     ]
-    results = tuple(_result(region, rulings, drifts[region.index]) for region in bench.regions)
-    return Judgement(tuple(findings), tuple(distinct(notes)), results, doubt, rulings, setup)
+    results = tuple(_result(region, states, drifts[region.index]) for region in models.regions)
+    return Judgement(tuple(findings), tuple(distinct(notes)), results, doubt, states, setup)
 
 
-def _outputs_differ(bench: Bench, drifts: dict[int, float | None]) -> bool:
+def _outputs_differ(models: ModelPair, drifts: dict[int, float | None]) -> bool:
     """Weights with nothing in common can still be one model, with its channels in another order."""
-    ends = [drifts[region.index] for region in bench.regions if region.a.output in bench.graphs["a"].outputs]
+    ends = [drifts[region.index] for region in models.regions if region.a.output in models.graphs["a"].outputs]
     return any(gap is None or gap > 1e-4 for gap in ends)
 
 
-def _evaluate(bench: Bench, region: Region, setup: Setup, selection: Selection, rulings: Rulings) -> None:
-    if selection.leaves_out(bench, region):
-        rulings.ignored.add(region.index)
+def _evaluate(models: ModelPair, region: Region, setup: Setup, selection: Selection, states: RegionStates) -> None:
+    if selection.leaves_out(models, region):
+        states.ignored.add(region.index)
         return
     try:
         if draws_freely(region):
-            finding = distribution_finding(bench, region)
-        elif is_identical(bench, region, setup):
-            finding, rulings.agreeing[region.index], rulings.excess[region.index] = None, True, 0.0
+            finding = distribution_finding(models, region)
+        elif is_identical(models, region, setup):
+            finding, states.agreeing[region.index], states.excess[region.index] = None, True, 0.0
         else:
-            finding = dropout_finding(bench, region)
-            outcome = bench.compare(region, setup)
+            finding = dropout_finding(models, region)
+            outcome = models.compare(region, setup)
             if outcome.agrees and outcome.deviation and outcome.deviation.vacuous > MOSTLY:
                 raise NotEvaluable("rounding alone could change its result entirely")
-            rulings.agreeing[region.index] = outcome.agrees
+            states.agreeing[region.index] = outcome.agrees
             if outcome.deviation:
-                rulings.excess[region.index] = outcome.deviation.excess
+                states.excess[region.index] = outcome.deviation.excess
     except NotEvaluable as error:
-        rulings.unjudged[region.index] = str(error)
+        states.unjudged[region.index] = str(error)
         return
     if finding:
-        rulings.faults[region.index] = finding
+        states.faults[region.index] = finding
 
 
-def _diagnose(bench: Bench, changes: WeightChanges, setup: Setup, rulings: Rulings) -> None:
+def _diagnose(models: ModelPair, changes: WeightChanges, setup: Setup, states: RegionStates) -> None:
     cleared: set[tuple[SideName, int]] = {
         (side, call.index)
-        for index, agrees in rulings.agreeing.items()
+        for index, agrees in states.agreeing.items()
         for side in SIDES
-        for call in bench.regions[index].cone(side).calls
+        for call in models.regions[index].subgraph(side).calls
         if agrees
     }
-    diagnosis = Diagnosis(bench, changes, setup, cleared)
+    diagnosis = Diagnosis(models, changes, setup, cleared)
     settled: set[int] = set()
-    attempts = MergeAttempts(bench, rulings.agreeing, setup)
-    for index, agrees in rulings.agreeing.items():
-        region = bench.regions[index]
+    attempts = CancellationSearch(models, states.agreeing, setup)
+    for index, agrees in states.agreeing.items():
+        region = models.regions[index]
         if not agrees and index not in settled and (group := attempts.cancelling(region)):
-            rulings.merged.append(group)
+            states.merged.append(group)
             settled |= group
-        if index in rulings.faults:
+        if index in states.faults:
             continue
         finding = None if agrees or index in settled else diagnosis.of_differing(region)
         if finding := finding or (None if index in settled and not agrees else diagnosis.of_agreeing(region)):
-            rulings.faults[index] = finding
+            states.faults[index] = finding
 
 
-def _without_fault_behind(bench: Bench, rulings: Rulings) -> set[int]:
+def _without_fault_behind(models: ModelPair, states: RegionStates) -> set[int]:
     """The regions whose recorded values can only be apart by rounding."""
-    merged = {index for group in rulings.merged for index in group}
+    merged = {index for group in states.merged for index in group}
     clean: set[int] = set()
-    for region in bench.regions:
-        random = any(call.random for side in SIDES for call in region.cone(side).calls)
-        known = region.index in rulings.agreeing and region.index not in rulings.faults and not random
+    for region in models.regions:
+        random = any(call.random for side in SIDES for call in region.subgraph(side).calls)
+        known = region.index in states.agreeing and region.index not in states.faults and not random
         if known and clean.issuperset(region.sources):
             clean.add(region.index)
     return clean - merged
@@ -162,23 +162,23 @@ def _nonfinite_finding(notes: list[Finding], side: SideName) -> Finding:
 
 
 def _silent_differences(
-    bench: Bench, changes: WeightChanges, agreeing: Sequence[Region], rulings: Rulings, setup: Setup
+    models: ModelPair, changes: WeightChanges, agreeing: Sequence[Region], states: RegionStates, setup: Setup
 ) -> Iterator[Finding]:
-    for region in [] if setup.borrow else agreeing:
-        if (unequal := bench.unequal_weights(region)) and line_up(bench, region).same_spelling:
+    for region in [] if setup.same_weights else agreeing:
+        if (unequal := models.unequal_weights(region)) and align_calls(models, region).same_spelling:
             note = weights_finding(changes, region, unequal, None)
             yield replace(note, message=f"{note.message} This input does not show it.")
-    for group in rulings.merged:
-        a, b = line_up(bench, bench.regions[min(group)]).suspects()
+    for group in states.merged:
+        a, b = align_calls(models, models.regions[min(group)]).suspects()
         message = "The two sides differ here, but the calls after it cancel the difference, at least on this input."
         yield Finding("definition", message, place_of(a), place_of(b), kind="cancelled", region=min(group))
 
 
-def _result(region: Region, rulings: Rulings, gap: float | None) -> RegionResult:
-    a, b = (tuple(call.place for call in region.cone(side).calls) for side in SIDES)
-    measured = RegionResult(a, b, "rounding", rulings.excess.get(region.index), gap)
-    if fault := rulings.faults.get(region.index):
+def _result(region: Region, states: RegionStates, gap: float | None) -> RegionResult:
+    a, b = (tuple(call.place for call in region.subgraph(side).calls) for side in SIDES)
+    measured = RegionResult(a, b, "rounding", states.excess.get(region.index), gap)
+    if fault := states.faults.get(region.index):
         return replace(measured, result=fault.cause)
-    if region.index in rulings.unjudged:
-        return replace(measured, result="not judged", reason=rulings.unjudged[region.index])
-    return replace(measured, result="ignored") if region.index in rulings.ignored else measured
+    if region.index in states.unjudged:
+        return replace(measured, result="not judged", reason=states.unjudged[region.index])
+    return replace(measured, result="ignored") if region.index in states.ignored else measured

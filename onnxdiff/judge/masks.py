@@ -2,31 +2,31 @@
 
 from dataclasses import replace
 
+from onnxdiff.core.regions import Region
+from onnxdiff.core.report import Finding
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.judge.bench import Bench, Outcome, Setup
-from onnxdiff.judge.blame import Lineup, place_of
-from onnxdiff.judge.merging import cancelling
-from onnxdiff.match.regions import Region
+from onnxdiff.judge.blame import AlignedCalls, place_of
+from onnxdiff.judge.cancellation import cancelling
+from onnxdiff.judge.model_pair import ModelPair, Outcome, Setup
 from onnxdiff.reference.bounded import exact
-from onnxdiff.report.model import Finding
 
 
 def inverted_mask_finding(
-    bench: Bench, region: Region, lineup: Lineup, outcome: Outcome, setup: Setup
+    models: ModelPair, region: Region, aligned: AlignedCalls, outcome: Outcome, setup: Setup
 ) -> Finding | None:
     for source in set(region.a.feeds.values()):
-        mask = bench.feed(source, "a", setup)
+        mask = models.feed(source, "a", setup)
         if mask.dtype == bool:
             inverted = replace(setup, carried={("a", source): exact(~mask)})
-            if _agrees(bench, region, inverted):
-                a, b = lineup.suspects()
+            if _agrees(models, region, inverted):
+                a, b = aligned.suspects()
                 return Finding(
                     "definition",
                     "The boolean mask means the opposite on the two sides: where one keeps a position, the other "
                     "hides it.",
                     place_of(a),
                     place_of(b),
-                    fix=f"Invert the mask for {bench.name('a')}: pass ~mask.",
+                    fix=f"Invert the mask for {models.name('a')}: pass ~mask.",
                     verified=True,
                     evidence=outcome.evidence,
                     kind="inverted mask",
@@ -35,10 +35,10 @@ def inverted_mask_finding(
     return None
 
 
-def _agrees(bench: Bench, region: Region, setup: Setup) -> bool:
+def _agrees(models: ModelPair, region: Region, setup: Setup) -> bool:
     """A mask of -1e9 and one of -inf only agree after the softmax."""
     try:
-        here = bench.compare(region, replace(setup, values="native")).agrees
+        here = models.compare(region, replace(setup, values="native")).agrees
     except NotEvaluable:
         return False
-    return here or bool(cancelling(bench, region, dict.fromkeys(range(len(bench.regions)), True), setup))
+    return here or bool(cancelling(models, region, dict.fromkeys(range(len(models.regions)), True), setup))

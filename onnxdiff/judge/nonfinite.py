@@ -4,36 +4,36 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from onnxdiff.capture.records import Call, Capture
-from onnxdiff.judge.bench import SIDES, Bench
+from onnxdiff.core.capture import Call, Capture
+from onnxdiff.core.graph import Graph
+from onnxdiff.core.operations import short_name
+from onnxdiff.core.report import Finding, SideName
 from onnxdiff.judge.blame import place_of
 from onnxdiff.judge.definitions import sentence
-from onnxdiff.match.graph import Graph
-from onnxdiff.match.likeness import real
-from onnxdiff.report.model import Finding, SideName
-from onnxdiff.vocabulary.operations import short_name
+from onnxdiff.judge.model_pair import SIDES, ModelPair
+from onnxdiff.reference.bounded import real
 
 
-def nonfinite_notes(bench: Bench) -> Iterator[Finding]:
+def nonfinite_notes(models: ModelPair) -> Iterator[Finding]:
     for side in SIDES:
-        if found := _origin(bench.graphs[side]):
+        if found := _origin(models.graphs[side]):
             call, value = found
-            what = "NaN" if np.isnan(real(bench.sides[side].capture.tensors[value])).any() else "Inf"
+            what = "NaN" if np.isnan(real(models.sides[side].capture.tensors[value])).any() else "Inf"
             if call:
                 message = (
-                    f"{bench.name(side)}'s {short_name(call.place.op)} first makes the {what} that reaches the output."
+                    f"{models.name(side)}'s {short_name(call.place.op)} first makes the {what} that reaches the output."
                 )
             else:
-                kind = bench.sides[side].capture.values[value].kind
-                message = f"{bench.name(side)}'s {kind} {value} holds the {what} that reaches the output."
+                kind = models.sides[side].capture.values[value].kind
+                message = f"{models.name(side)}'s {kind} {value} holds the {what} that reaches the output."
             places = {side: place_of(call)}
             yield Finding("unexplained", sentence(message), places.get("a"), places.get("b"), side=side)
 
 
-def one_sided(bench: Bench) -> SideName | None:
+def one_sided(models: ModelPair) -> SideName | None:
     """The side whose outputs are NaN or Inf where the other's are not, if any."""
-    captures = [bench.sides[side].capture for side in SIDES]
-    for values in zip(bench.graphs["a"].outputs, bench.graphs["b"].outputs, strict=True):
+    captures = [models.sides[side].capture for side in SIDES]
+    for values in zip(models.graphs["a"].outputs, models.graphs["b"].outputs, strict=True):
         a, b = (real(capture.tensors[value]) for capture, value in zip(captures, values, strict=True))
         if a.shape == b.shape:
             if (np.isnan(a) & ~np.isnan(b) | np.isinf(a) & np.isfinite(b)).any():

@@ -2,34 +2,34 @@
 
 from dataclasses import replace
 
+from onnxdiff.core.operations import short_name
+from onnxdiff.core.regions import Region
+from onnxdiff.core.report import Finding, SideName
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.explaining.switches import FORMAT_NAMES, switch
-from onnxdiff.judge.bench import SIDES, Bench, Outcome, Setup, opposite
 from onnxdiff.judge.blame import place_of
 from onnxdiff.judge.definitions import sentence
-from onnxdiff.match.regions import Region
-from onnxdiff.reference.allowances import EMULATION_GAIN
+from onnxdiff.judge.model_pair import SIDES, ModelPair, Outcome, Setup, opposite
+from onnxdiff.judge.switches import FORMAT_NAMES, switch
 from onnxdiff.reference.emulation import FORMATS, can_emulate
-from onnxdiff.report.model import Finding, SideName
-from onnxdiff.vocabulary.operations import short_name
+from onnxdiff.reference.tolerances import EMULATION_GAIN
 
 _LARGEST_ERROR = 0.05  # bfloat16 gives about a tenth of this
 
 
-def emulated_finding(bench: Bench, region: Region, outcome: Outcome, setup: Setup) -> Finding | None:
+def emulated_finding(models: ModelPair, region: Region, outcome: Outcome, setup: Setup) -> Finding | None:
     """A finding for the side whose result is what the other side's calls give in a narrower format."""
     if outcome.relative > _LARGEST_ERROR:
         return None
     for side in SIDES:
-        own, other = bench.computing(region, side), bench.computing(region, opposite(side))
+        own, other = models.computing(region, side), models.computing(region, opposite(side))
         products = [call for call in other if call.fragment and can_emulate(call.fragment)]
-        if own and products and (precision := _reproducing(bench, region, side, outcome, setup)):
+        if own and products and (precision := _reproducing(models, region, side, outcome, setup)):
             call = next((call for call in own if call.fragment and can_emulate(call.fragment)), own[-1])
             places = {side: call.place, opposite(side): place_of(products[0])}
-            framework = bench.sides[side].capture.environment["framework"]
+            framework = models.sides[side].capture.environment["framework"]
             return Finding(
                 "precision",
-                sentence(f"{bench.name(side)} ran {short_name(call.place.op)} in {FORMAT_NAMES[precision]}."),
+                sentence(f"{models.name(side)} ran {short_name(call.place.op)} in {FORMAT_NAMES[precision]}."),
                 places["a"],
                 places["b"],
                 side=side,
@@ -41,18 +41,20 @@ def emulated_finding(bench: Bench, region: Region, outcome: Outcome, setup: Setu
     return None
 
 
-def _reproducing(bench: Bench, region: Region, side: SideName, before: Outcome, setup: Setup) -> str | None:
+def _reproducing(models: ModelPair, region: Region, side: SideName, before: Outcome, setup: Setup) -> str | None:
     try:
-        own = bench.result(region, side, setup)
+        own = models.result(region, side, setup)
         afters = {}
         for precision in FORMATS:
-            emulated = bench.result(region, opposite(side), replace(setup, emulated=precision))
-            afters[precision] = bench.outcome(region, *((own, emulated) if side == "a" else (emulated, own)))
+            emulated = models.result(region, opposite(side), replace(setup, emulated=precision))
+            afters[precision] = models.outcome(region, *((own, emulated) if side == "a" else (emulated, own)))
     except NotEvaluable:
         return None
     close = [
         name for name, after in afters.items() if after.agrees and after.relative * EMULATION_GAIN <= before.relative
     ]
     # TF32 and float16 have the same precision, so only a cast can tell them apart.
-    types = {bench.sides[side].capture.values[name].dtype for call in region.cone(side).calls for name in call.outputs}
+    types = {
+        models.sides[side].capture.values[name].dtype for call in region.subgraph(side).calls for name in call.outputs
+    }
     return next((name for name in close if name in types), close[0] if close else None)

@@ -4,14 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxdiff.capture.records import Call, Place
+from onnxdiff.core.capture import Call
+from onnxdiff.core.operations import label, short_name
+from onnxdiff.core.place import Place
+from onnxdiff.core.regions import Region
+from onnxdiff.core.report import Finding, SideName
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.judge.bench import SIDES, Bench, opposite, without_dropout
-from onnxdiff.judge.blame import line_up
+from onnxdiff.judge.blame import align_calls
 from onnxdiff.judge.definitions import listed, sentence
-from onnxdiff.match.regions import Region
-from onnxdiff.report.model import Finding, SideName
-from onnxdiff.vocabulary.operations import label, short_name
+from onnxdiff.judge.model_pair import SIDES, ModelPair, opposite, without_dropout
 
 _SIGMAS = 6  # two honest samples lie this far apart about once in 500 million comparisons
 _CHANCE = 1e-8
@@ -29,14 +30,14 @@ class _Dropout:
 
 def draws_freely(region: Region) -> bool:
     """Whether the region has randomness other than dropout, which cannot be switched off."""
-    return any(call.random and not without_dropout(call) for side in SIDES for call in region.cone(side).calls)
+    return any(call.random and not without_dropout(call) for side in SIDES for call in region.subgraph(side).calls)
 
 
-def dropout_finding(bench: Bench, region: Region) -> Finding | None:
-    found = {side: _dropouts(bench, region, side) for side in SIDES}
+def dropout_finding(models: ModelPair, region: Region) -> Finding | None:
+    found = {side: _dropouts(models, region, side) for side in SIDES}
     if not any(found.values()):
         return None
-    problem = _differing_dropout(bench, region, found["a"], found["b"])
+    problem = _differing_dropout(models, region, found["a"], found["b"])
     if problem is None:
         return None
     places = {s: found[s][-1].call.place if found[s] else _last_place(region, s) for s in SIDES}
@@ -46,15 +47,15 @@ def dropout_finding(bench: Bench, region: Region) -> Finding | None:
     )
 
 
-def distribution_finding(bench: Bench, region: Region) -> Finding | None:
+def distribution_finding(models: ModelPair, region: Region) -> Finding | None:
     """For a region that draws freely. Raises `NotEvaluable` where the draws cannot be told from the data."""
-    drawing = {side: [call for call in region.cone(side).calls if call.random] for side in SIDES}
+    drawing = {side: [call for call in region.subgraph(side).calls if call.random] for side in SIDES}
     places = {side: drawing[side][-1].place if drawing[side] else _last_place(region, side) for side in SIDES}
     for side in SIDES:
         if not drawing[opposite(side)]:
-            if any(_draws(each, opposite(side)) and not _draws(each, side) for each in bench.regions):
+            if any(_draws(each, opposite(side)) and not _draws(each, side) for each in models.regions):
                 raise NotEvaluable("the two sides draw their random numbers in other ways")
-            message = f"Only {bench.name(side)} draws random numbers here, in {listed(drawing[side])}."
+            message = f"Only {models.name(side)} draws random numbers here, in {listed(drawing[side])}."
             return Finding(
                 "definition",
                 message,
@@ -63,13 +64,15 @@ def distribution_finding(bench: Bench, region: Region) -> Finding | None:
                 region=region.index,
                 fix="Draw on both sides, or on neither.",
             )
-    computing = {side: [x for x in bench.computing(region, side) if "empty" not in label(x.place.op)] for side in SIDES}
+    computing = {
+        side: [x for x in models.computing(region, side) if "empty" not in label(x.place.op)] for side in SIDES
+    }
     if any(computing[side] != drawing[side][-1:] for side in SIDES):
         raise NotEvaluable("random draws are mixed with other calls here")
-    a, b = (bench.recorded(region, side).astype(np.float64).ravel() for side in SIDES)
+    a, b = (models.recorded(region, side).astype(np.float64).ravel() for side in SIDES)
     moments = (a, (a - a.mean()) ** 2), (b, (b - b.mean()) ** 2)
     if a.size == b.size and all(map(_same_mean, *moments)) and _same_shape(a, b):
-        if a.size < _TELLING_DRAWS and not _same_call(bench, region, drawing["a"][-1], drawing["b"][-1]):
+        if a.size < _TELLING_DRAWS and not _same_call(models, region, drawing["a"][-1], drawing["b"][-1]):
             raise NotEvaluable(f"{a.size} random draws are too few to tell their distribution")
         return None
     message = (
@@ -81,13 +84,13 @@ def distribution_finding(bench: Bench, region: Region) -> Finding | None:
 
 
 def _draws(region: Region, side: SideName) -> bool:
-    return any(call.random for call in region.cone(side).calls)
+    return any(call.random for call in region.subgraph(side).calls)
 
 
-def _same_call(bench: Bench, region: Region, a: Call, b: Call) -> bool:
+def _same_call(models: ModelPair, region: Region, a: Call, b: Call) -> bool:
     names = {label(call.place.op).removesuffix("like") for call in (a, b)}
-    lineup = line_up(bench, region)
-    return names in ({"rand"}, {"randn"}) or (len(names) == 1 and lineup.same_spelling and not lineup.differing)
+    aligned = align_calls(models, region)
+    return names in ({"rand"}, {"randn"}) or (len(names) == 1 and aligned.same_spelling and not aligned.differing)
 
 
 def _same_mean(a: np.ndarray, b: np.ndarray) -> bool:
@@ -104,16 +107,16 @@ def _same_shape(a: np.ndarray, b: np.ndarray) -> bool:
 
 
 def _last_place(region: Region, side: SideName) -> Place | None:
-    calls = region.cone(side).calls
+    calls = region.subgraph(side).calls
     return calls[-1].place if calls else None
 
 
-def _dropouts(bench: Bench, region: Region, side: SideName) -> list[_Dropout]:
+def _dropouts(models: ModelPair, region: Region, side: SideName) -> list[_Dropout]:
     found = []
-    for call in region.cone(side).calls:
+    for call in region.subgraph(side).calls:
         rate = max((call.arguments[name] for name in without_dropout(call)), default=0.0)
         if rate and len(call.inputs) == len(call.outputs) == 1:
-            before, after = (bench.sides[side].capture.tensors[name] for name in (*call.inputs, *call.outputs))
+            before, after = (models.sides[side].capture.tensors[name] for name in (*call.inputs, *call.outputs))
             found.append(_observed(call, rate, before.astype(np.float64), after.astype(np.float64)))
         elif rate:
             found.append(_Dropout(call, rate))
@@ -128,8 +131,10 @@ def _observed(call: Call, rate: float, before: np.ndarray, after: np.ndarray) ->
     return _Dropout(call, rate, float(np.median(ratios)), np.ma.masked_array(after == 0, ~visible))
 
 
-def _differing_dropout(bench: Bench, region: Region, a: list[_Dropout], b: list[_Dropout]) -> tuple[str, str] | None:
-    name_a, name_b = bench.name("a"), bench.name("b")
+def _differing_dropout(
+    models: ModelPair, region: Region, a: list[_Dropout], b: list[_Dropout]
+) -> tuple[str, str] | None:
+    name_a, name_b = models.name("a"), models.name("b")
     if not (a and b):
         side, dropout = (name_a, a[-1]) if a else (name_b, b[-1])
         return (

@@ -3,7 +3,7 @@
 import numpy as np
 
 from onnxdiff.match.transfer import same_values
-from onnxdiff.reference.bounded import is_float
+from onnxdiff.reference.formats import is_float
 
 
 def recast_type(a: np.ndarray, b: np.ndarray) -> np.dtype | None:

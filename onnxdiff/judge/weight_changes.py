@@ -9,10 +9,10 @@ from itertools import combinations
 import ml_dtypes
 import numpy as np
 
-from onnxdiff.judge.bench import Bench
+from onnxdiff.core.report import SideName
+from onnxdiff.judge.model_pair import ModelPair
 from onnxdiff.match.transfer import both_pieces, same_values
 from onnxdiff.match.weights import WeightPair, fingerprint
-from onnxdiff.report.model import SideName
 
 _SAMPLE = 1 << 16
 _FEW = 0.25
@@ -27,8 +27,8 @@ class Change:
 
 
 class WeightChanges:
-    def __init__(self, bench: Bench) -> None:
-        self._bench = bench
+    def __init__(self, models: ModelPair) -> None:
+        self._models = models
 
     def of(self, pair: WeightPair) -> Change:
         a, b = self._values(pair)
@@ -54,18 +54,18 @@ class WeightChanges:
         return Change("close", message, "Check that both come from the same checkpoint.")
 
     def _values(self, pair: WeightPair) -> tuple[np.ndarray, np.ndarray]:
-        return both_pieces(pair, self._bench.sides["a"].capture, self._bench.sides["b"].capture)
+        return both_pieces(pair, self._models.sides["a"].capture, self._models.sides["b"].capture)
 
     def _name(self, pair: WeightPair, side: SideName) -> str:
         piece = getattr(pair, side).piece
-        whole = piece.size == self._bench.graphs[side].size(piece.parameter)
-        return f"{'' if whole else 'a part of '}{self._bench.name(side)}'s {piece.parameter}"
+        whole = piece.size == self._models.graphs[side].size(piece.parameter)
+        return f"{'' if whole else 'a part of '}{self._models.name(side)}'s {piece.parameter}"
 
     @cached_property
     def _by_values(self) -> dict[Hashable, list[WeightPair]]:
         found = defaultdict(list)
-        for pair in self._bench.weights:
-            found[fingerprint(pair.b.piece.read(self._bench.sides["b"].capture.tensors))].append(pair)
+        for pair in self._models.weights:
+            found[fingerprint(pair.b.piece.read(self._models.sides["b"].capture.tensors))].append(pair)
         return found
 
     def _misplaced(self, pair: WeightPair, a: np.ndarray, name: str, other: str) -> Change | None:
@@ -77,7 +77,7 @@ class WeightChanges:
                 message = f"{name} holds {self._name(source, 'b')}, not {other}: it was swapped with another."
                 return Change("swapped", message, "Correct the mapping of names in the conversion.")
         elif not (
-            packed and np.isin(_sample(a)[:64], self._bench.sides["b"].capture.tensors[pair.b.piece.parameter]).all()
+            packed and np.isin(_sample(a)[:64], self._models.sides["b"].capture.tensors[pair.b.piece.parameter]).all()
         ):
             return None
         message = f"{name} holds other rows of the packed weight than {other}: it was split in the wrong order."

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from onnxdiff.judge.bench import Bench, Outcome
+from onnxdiff.core.regions import Region
+from onnxdiff.core.report import Finding
 from onnxdiff.judge.definitions import sentence
+from onnxdiff.judge.model_pair import ModelPair, Outcome
 from onnxdiff.judge.weight_changes import WeightChanges
-from onnxdiff.match.regions import Region
 from onnxdiff.match.weights import WeightPair
-from onnxdiff.report.model import Finding
 
 _MOST_DESCRIBED = 4
 
@@ -31,11 +31,11 @@ def weights_finding(
     )
 
 
-def independent_start(bench: Bench, changes: WeightChanges) -> Finding | None:
+def independent_start(models: ModelPair, changes: WeightChanges) -> Finding | None:
     """One finding for two models that share no learned weight, instead of one for each layer."""
-    unequal = {pair for region in bench.regions for pair in bench.unequal_weights(region)}
-    fitting = [pair for pair in bench.weights if pair.layout]
-    learned = [pair for pair in fitting if bench.sides["b"].capture.values[pair.b.piece.parameter].requires_grad]
+    unequal = {pair for region in models.regions for pair in models.unequal_weights(region)}
+    fitting = [pair for pair in models.weights if pair.layout]
+    learned = [pair for pair in fitting if models.sides["b"].capture.values[pair.b.piece.parameter].requires_grad]
     telling = [pair for pair in learned or fitting if pair.a.mixes_features]
     if not telling or not unequal.issuperset(telling):
         return None

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from onnxdiff.audit.audited import Audited
-from onnxdiff.capture.records import Call
-from onnxdiff.capture.store import same_bits
-from onnxdiff.match.regions import Region
+from onnxdiff.core.capture import Call
+from onnxdiff.core.regions import Region
+from onnxdiff.evaluation.evaluator import Evaluator
+from onnxdiff.recording.store import same_bits
 
 
-def facing_operands(sides: tuple[Audited, Audited], a: Call, b: Call) -> list[tuple[str, str]] | None:
+def corresponding_operands(sides: tuple[Evaluator, Evaluator], a: Call, b: Call) -> list[tuple[str, str]] | None:
     """The operands that must be equal for the results to be. None unless both calls passed the audit with one form."""
     if a.fragment is None or b.fragment is None or a.random or b.random:
         return None
@@ -20,7 +20,7 @@ def facing_operands(sides: tuple[Audited, Audited], a: Call, b: Call) -> list[tu
     return [(a.inputs[x], b.inputs[y]) for x, y in zip(order_a, order_b, strict=True)]
 
 
-def same_stored(sides: tuple[Audited, Audited], weights: Mapping[str, np.ndarray], a: str, b: str) -> bool:
+def same_stored(sides: tuple[Evaluator, Evaluator], weights: Mapping[str, np.ndarray], a: str, b: str) -> bool:
     """For parameters and constants. `weights` replace some of A's."""
     first, second = sides[0].capture, sides[1].capture
     if {first.values[a].kind, second.values[b].kind} - {"parameter", "constant"}:
@@ -28,7 +28,7 @@ def same_stored(sides: tuple[Audited, Audited], weights: Mapping[str, np.ndarray
     return same_bits(weights[a] if a in weights else first.tensors[a], second.tensors[b])
 
 
-def is_plain(sides: tuple[Audited, Audited], region: Region) -> bool:
+def is_plain(sides: tuple[Evaluator, Evaluator], region: Region) -> bool:
     """Whether its two values have one shape and one order of elements."""
     shape_a, shape_b = sides[0].capture.values[region.a.output].shape, sides[1].capture.values[region.b.output].shape
     return shape_a == shape_b == region.layout.shape and region.layout.keeps_order

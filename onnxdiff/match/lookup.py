@@ -6,9 +6,9 @@ from functools import cache
 
 import numpy as np
 
-from onnxdiff.match.graph import Graph
-from onnxdiff.match.layout import possible_layouts
-from onnxdiff.match.likeness import Likeness, magnitude, near
+from onnxdiff.core.graph import Graph
+from onnxdiff.core.layout import possible_layouts
+from onnxdiff.match.similarity import Similarity, magnitude, near
 
 _MAGNITUDE_SLACK = 0.05
 
@@ -33,13 +33,13 @@ class Lookup:
         for index in np.concatenate([fitting[split:], fitting[:split][::-1]]):
             yield values[index]
 
-    def equal(self, array: np.ndarray, values: Iterable[str]) -> Iterator[tuple[str, Likeness]]:
+    def equal(self, array: np.ndarray, values: Iterable[str]) -> Iterator[tuple[str, Similarity]]:
         size = magnitude(array)
         for value in values:
             if self._graph.size(value) == array.size and _similar(self._magnitude(value), size):
                 other = self._graph.capture.tensors[value]
-                if likeness := near(array, other, possible_layouts(array.shape, other.shape)):
-                    yield value, likeness
+                if similarity := near(array, other, possible_layouts(array.shape, other.shape)):
+                    yield value, similarity
 
     def _tabulate(self, size: int) -> tuple[np.ndarray, np.ndarray]:
         values = self._by_size[size]

@@ -11,17 +11,17 @@ from dataclasses import dataclass, replace
 import networkx as nx
 import numpy as np
 
-from onnxdiff.capture.records import Call
-from onnxdiff.match.graph import Graph
+from onnxdiff.core.capture import Call
+from onnxdiff.core.graph import Graph
+from onnxdiff.core.operations import COMMUTATIVE, label
 from onnxdiff.match.packing import Packing
 from onnxdiff.match.uses import Use
-from onnxdiff.vocabulary.operations import COMMUTATIVE, label
 
 Section = tuple[int, ...] | None
 
 
 @dataclass(frozen=True, order=True)
-class _Trail:
+class _History:
     depth: int = 0
     """The most matrices on a path from an input."""
     sizes: tuple[int, ...] = ()
@@ -34,7 +34,7 @@ class _Trail:
 
 def structural_order(graph: Graph, uses: Mapping[int, list[Use]], packing: Packing) -> list[tuple[Call, Section]]:
     """A call that works on packed features stands once for each section of them."""
-    trails = _trails(graph, uses)
+    histories = _histories(graph, uses)
     tree = nx.DiGraph()
     tree.add_node("outputs")
     waiting: list[tuple[object, list[str], Section]] = [("outputs", list(graph.outputs), None)]
@@ -44,7 +44,7 @@ def structural_order(graph: Graph, uses: Mapping[int, list[Use]], packing: Packi
             if call := graph.producer.get(value):
                 inner = packing.sections.get(value, section) if call.index in packing.features else None
                 if (call.index, inner) not in tree:
-                    waiting.append(((call.index, inner), _operands(graph, call, uses, trails), inner))
+                    waiting.append(((call.index, inner), _operands(graph, call, uses, histories), inner))
                 tree.add_edge(node, (call.index, inner))
     *nodes, _ = nx.dfs_postorder_nodes(tree, "outputs")
     return [(graph.capture.calls[index], section) for index, section in nodes]
@@ -60,7 +60,7 @@ def ordered_uses(order: list[tuple[Call, Section]], uses: Mapping[int, list[Use]
     ]
 
 
-def _operands(graph: Graph, call: Call, uses: Mapping[int, list[Use]], trails: Mapping[str, _Trail]) -> list[str]:
+def _operands(graph: Graph, call: Call, uses: Mapping[int, list[Use]], histories: Mapping[str, _History]) -> list[str]:
     operation = label(call.place.op)
     if operation not in COMMUTATIVE:
         return list(call.inputs)
@@ -76,24 +76,26 @@ def _operands(graph: Graph, call: Call, uses: Mapping[int, list[Use]], trails: M
             waiting.extend(reversed(inner.inputs))
         else:
             terms.append(value)
-    ranked = sorted(terms, key=lambda value: trails.get(value, _Trail()), reverse=True)
+    ranked = sorted(terms, key=lambda value: histories.get(value, _History()), reverse=True)
     return [*waiting, *ranked, *reversed(partial)]
 
 
-def _trails(graph: Graph, uses: Mapping[int, list[Use]]) -> dict[str, _Trail]:
+def _histories(graph: Graph, uses: Mapping[int, list[Use]]) -> dict[str, _History]:
     inputs = sorted(graph.capture.inputs.items())
-    trails = {value: _Trail(source=-rank) for rank, (_, value) in enumerate(inputs)}
+    histories = {value: _History(source=-rank) for rank, (_, value) in enumerate(inputs)}
     for call in graph.calls:
-        trail = max((trails[value] for value in call.inputs if value in trails), default=_Trail(source=-len(inputs)))
+        history = max(
+            (histories[value] for value in call.inputs if value in histories), default=_History(source=-len(inputs))
+        )
         if call.index in uses:
-            trail = replace(trail, steps=0)
+            history = replace(history, steps=0)
         elif graph.computes(call):
-            trail = replace(trail, steps=trail.steps + 1)
+            history = replace(history, steps=history.steps + 1)
         for use in uses.get(call.index, ()):
             if use.mixes_features:
                 # A packed matrix and its separate parts differ in their number of rows, but not in a row's length.
                 width = use.piece.size // max(use.piece.shape[0], 1) if use.kind == "matrix" else use.piece.size
                 dilation = max(map(int, re.findall(r"\d+", str(call.arguments.get("dilation")))), default=1)
-                trail = _Trail(trail.depth + 1, (width, *trail.sizes[:2]), 0, trail.source, dilation)
-        trails.update(dict.fromkeys(call.outputs, trail))
-    return trails
+                history = _History(history.depth + 1, (width, *history.sizes[:2]), 0, history.source, dilation)
+        histories.update(dict.fromkeys(call.outputs, history))
+    return histories

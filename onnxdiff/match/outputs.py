@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from onnxdiff.capture.records import Capture
-from onnxdiff.sides.mode import LOSS
+from onnxdiff.core.capture import Capture
+from onnxdiff.core.mode import LOSS
 
 
 @dataclass(frozen=True)

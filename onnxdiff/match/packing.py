@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from onnxdiff.core.graph import Graph, moves
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.match.graph import Graph, moves
 from onnxdiff.match.uses import Use
 from onnxdiff.reference.evaluate import move
 
@@ -26,7 +26,7 @@ class Packing:
 
 
 @dataclass(frozen=True)
-class Census:
+class MatrixSizes:
     """The sizes of a graph's matrices."""
 
     levels: Mapping[int, int]
@@ -35,7 +35,7 @@ class Census:
     overall: Counter[int]
 
 
-def census(graph: Graph, uses: Mapping[int, list[Use]]) -> Census:
+def matrix_sizes(graph: Graph, uses: Mapping[int, list[Use]]) -> MatrixSizes:
     levels: dict[int, int] = {}
     by_level: dict[int, Counter[int]] = defaultdict(Counter)
     for call in graph.calls:
@@ -43,10 +43,12 @@ def census(graph: Graph, uses: Mapping[int, list[Use]]) -> Census:
         before = (levels[graph.producer[value].index] for value in call.inputs if value in graph.producer)
         levels[call.index] = max(before, default=0) + bool(sizes)
         by_level[levels[call.index]].update(sizes)
-    return Census(levels, dict(by_level), Counter(size for sizes in by_level.values() for size in sizes.elements()))
+    return MatrixSizes(
+        levels, dict(by_level), Counter(size for sizes in by_level.values() for size in sizes.elements())
+    )
 
 
-def find_packing(graph: Graph, uses: Mapping[int, list[Use]], own: Census, other: Census) -> Packing:
+def find_packing(graph: Graph, uses: Mapping[int, list[Use]], own: MatrixSizes, other: MatrixSizes) -> Packing:
     """Split only what the other side has no whole counterpart for: two packed matrices pair as they are."""
     packing = Packing()
     for index, listed in uses.items():
@@ -64,7 +66,7 @@ def find_packing(graph: Graph, uses: Mapping[int, list[Use]], own: Census, other
     return packing
 
 
-def _rivals(own: Census, other: Census, level: int) -> tuple[Counter[int], Counter[int]]:
+def _rivals(own: MatrixSizes, other: MatrixSizes, level: int) -> tuple[Counter[int], Counter[int]]:
     """Each side may pack in another layer. So where the levels correspond, only one level's matrices count."""
     here, there = own.by_level[level], other.by_level.get(level, Counter())
     corresponds = max(own.by_level) == max(other.by_level, default=0) and sum(here.elements()) == sum(there.elements())

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from difflib import get_close_matches
 
-from onnxdiff.capture.records import Capture
+from onnxdiff.core.capture import Capture
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.judge.ignoring import Selection, covers, covers_path
+from onnxdiff.judge.selection import Selection, covers, covers_path
 from onnxdiff.match.outputs import output_name
 
 

@@ -8,18 +8,18 @@ from itertools import islice
 
 import numpy as np
 
-from onnxdiff.audit.audited import Audited
-from onnxdiff.capture.records import Call
+from onnxdiff.core.capture import Call
+from onnxdiff.core.graph import Graph, alike
+from onnxdiff.core.layout import Layout
+from onnxdiff.core.regions import Subgraph
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.match.graph import Graph, alike
-from onnxdiff.match.identity import facing_operands, is_plain, same_stored
-from onnxdiff.match.layout import Layout
-from onnxdiff.match.likeness import SAME, Likeness, is_uniform, near
-from onnxdiff.match.links import Links
+from onnxdiff.evaluation.evaluator import Evaluator
+from onnxdiff.match.cross_evaluation import CrossEvaluator
+from onnxdiff.match.identity import corresponding_operands, is_plain, same_stored
 from onnxdiff.match.lookup import Lookup
-from onnxdiff.match.regions import Cone
-from onnxdiff.match.running import run_cone
-from onnxdiff.match.shadow import Shadow
+from onnxdiff.match.region_builder import RegionBuilder
+from onnxdiff.match.running import run_subgraph
+from onnxdiff.match.similarity import SAME, Similarity, is_uniform, near
 from onnxdiff.match.weights import Pairing
 
 _MOST_CANDIDATES = 12
@@ -31,14 +31,14 @@ class Matching:
         self,
         a: Graph,
         b: Graph,
-        sides: tuple[Audited, Audited],
+        sides: tuple[Evaluator, Evaluator],
         pairing: Pairing,
         weights: Mapping[str, np.ndarray],
         pinned: Iterable[tuple[Call, Call]],
     ) -> None:
         self.a, self.b, self.pairing = a, b, pairing
-        self.links = Links(a, b)
-        self.shadow = Shadow(self.links, sides[0], weights)
+        self.links = RegionBuilder(a, b)
+        self.cross = CrossEvaluator(self.links, sides[0], weights)
         self._sides, self._weights = sides, weights
         self.lookup = Lookup(b)
         self.confirmed: set[tuple[str, str, str]] = set()
@@ -53,20 +53,20 @@ class Matching:
     def force(self, a: str, b: str, layout: Layout, readers: Iterable[Call] = ()) -> None:
         """Make a region of two values that differ. What A computed from its own is then out of date."""
         self.links.link(a, b, layout, readers)
-        self.shadow.forget()
+        self.cross.forget()
 
-    def counterpart(self, call: Call, value: str) -> tuple[str, Likeness] | None:
+    def counterpart(self, call: Call, value: str) -> tuple[str, Similarity] | None:
         """The value of B that one of this call's results equals, unless a region holds that result already."""
         if value in self.a.parameter_views or self.links.a.is_settled(value):
             return None
-        if twin := self._identical(call, value):
-            return twin, Likeness(Layout.flat(self.b.shape(twin)), 0.0)
-        array = self.shadow.read(None, value)
-        return None if array is None else self._counterpart(call, self.links.a.cone(value), array)
+        if counterpart := self._identical(call, value):
+            return counterpart, Similarity(Layout.flat(self.b.shape(counterpart)), 0.0)
+        array = self.cross.read(None, value)
+        return None if array is None else self._counterpart(call, self.links.a.subgraph(value), array)
 
-    def link(self, a: str, b: str, likeness: Likeness) -> None:
-        self.links.link(a, b, self._layout(a, b, likeness))
-        self.shadow.forget(self.links.regions[-1].a.calls)
+    def link(self, a: str, b: str, similarity: Similarity) -> None:
+        self.links.link(a, b, self._layout(a, b, similarity))
+        self.cross.forget(self.links.regions[-1].a.calls)
 
     def _identical(self, call: Call, value: str) -> str | None:
         """The result of a call of B with the same form and the same operands."""
@@ -74,15 +74,15 @@ class Matching:
         if (first := next((index for index in feeds if index is not None), None)) is None:
             return None
         for other in islice(self.b.consumers[self.links.regions[first].b.output], _MOST_READERS):
-            operands = facing_operands(self._sides, call, other)
+            operands = corresponding_operands(self._sides, call, other)
             if operands is None or self.partners_a[call.index] != (
                 {other.index} if self.partners_b[other.index] else set()
             ):
                 continue
-            twin = other.outputs[call.outputs.index(value)]
-            is_open = twin in self.b.used_outputs(other) and not self.links.b.is_settled(twin)
+            counterpart = other.outputs[call.outputs.index(value)]
+            is_open = counterpart in self.b.used_outputs(other) and not self.links.b.is_settled(counterpart)
             if is_open and all(self._same_operand(call, a, b) for a, b in operands):
-                return twin
+                return counterpart
         return None
 
     def _same_operand(self, call: Call, a: str, b: str) -> bool:
@@ -90,10 +90,10 @@ class Matching:
             return same_stored(self._sides, self._weights, a, b)
         return self.links.regions[index].b.output == b and is_plain(self._sides, self.links.regions[index])
 
-    def _layout(self, a: str, b: str, likeness: Likeness) -> Layout:
+    def _layout(self, a: str, b: str, similarity: Similarity) -> Layout:
         """Where the recorded values fit several layouts, run both sides on random ones, which fit only the true one."""
-        if not likeness.rivals:
-            return likeness.layout
+        if not similarity.rivals:
+            return similarity.layout
 
         def random_feed(source: int) -> np.ndarray:
             name = self.links.regions[source].b.output
@@ -106,21 +106,21 @@ class Matching:
             return self.links.regions[source].layout.to_a(random_feed(source))
 
         with suppress(NotEvaluable):
-            result_a = run_cone(self._sides[0], self.links.a.cone(a), arranged_feed, self._weights)
-            result_b = run_cone(self._sides[1], self.links.b.cone(b), random_feed, {})
-            likeness = near(result_a, result_b, (likeness.layout, *likeness.rivals)) or likeness
-        return next((layout for layout in likeness.rivals if layout.keeps_order), likeness.layout)
+            result_a = run_subgraph(self._sides[0], self.links.a.subgraph(a), arranged_feed, self._weights)
+            result_b = run_subgraph(self._sides[1], self.links.b.subgraph(b), random_feed, {})
+            similarity = near(result_a, result_b, (similarity.layout, *similarity.rivals)) or similarity
+        return next((layout for layout in similarity.rivals if layout.keeps_order), similarity.layout)
 
-    def _counterpart(self, call: Call, cone: Cone, array: np.ndarray) -> tuple[str, Likeness] | None:
-        sources = {self.links.regions[index].b.output for index in cone.feeds.values()}
+    def _counterpart(self, call: Call, subgraph: Subgraph, array: np.ndarray) -> tuple[str, Similarity] | None:
+        sources = {self.links.regions[index].b.output for index in subgraph.feeds.values()}
         start = max((self.b.producer[value].index for value in sources if value in self.b.producer), default=0)
-        start = max([start, *(min(self.partners_a[c.index]) for c in cone.calls if self.partners_a[c.index])])
+        start = max([start, *(min(self.partners_a[c.index]) for c in subgraph.calls if self.partners_a[c.index])])
         candidates = (value for value in self.lookup.around(array, start) if not self.links.b.is_settled(value))
         found = list(self.lookup.equal(array, islice(candidates, _MOST_CANDIDATES)))
-        anchors = {index for inner in cone.calls for index in self.partners_a[inner.index]}
+        anchors = {index for inner in subgraph.calls for index in self.partners_a[inner.index]}
 
-        def misfit(candidate: tuple[str, Likeness]) -> tuple[bool, ...]:
-            other = self.links.b.cone(candidate[0])
+        def misfit(candidate: tuple[str, Similarity]) -> tuple[bool, ...]:
+            other = self.links.b.subgraph(candidate[0])
             return (
                 anchors != {inner.index for inner in other.calls if self.partners_b[inner.index]},
                 sources != {self.links.regions[index].b.output for index in other.feeds.values()},
@@ -129,6 +129,6 @@ class Matching:
 
         if is_uniform(array):
             return next((candidate for candidate in found if not any(misfit(candidate))), None)
-        least = min((likeness.distance for _, likeness in found), default=0)
+        least = min((similarity.distance for _, similarity in found), default=0)
         found = [candidate for candidate in found if candidate[1].distance <= max(4 * least, SAME)]
         return min(found, key=misfit, default=None) if len(found) != 1 else found[0]

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from onnxdiff.blocks import blocks
-from onnxdiff.capture.records import Capture
+from onnxdiff.core.blocks import blocks
+from onnxdiff.core.capture import Capture
 from onnxdiff.match.weights import WeightPair
 
 
@@ -26,7 +26,7 @@ def differing(pairs: Iterable[WeightPair], a: Capture, b: Capture) -> list[Weigh
     return [pair for pair in pairs if pair.layout and not same_values(*both_pieces(pair, a, b))]
 
 
-class Borrowed(Mapping[str, np.ndarray]):
+class TransferredWeights(Mapping[str, np.ndarray]):
     """Those of A's parameters that the pairs touch, with B's values in them. Each is made when it is asked for."""
 
     def __init__(self, pairs: Iterable[WeightPair], a: Capture, b: Capture) -> None:

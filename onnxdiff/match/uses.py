@@ -4,12 +4,12 @@ import re
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from onnxdiff.capture.derivative import PATH
-from onnxdiff.capture.records import Call
-from onnxdiff.match.graph import Graph
-from onnxdiff.match.layout import squeezed
-from onnxdiff.match.pieces import Piece, pieces_of
-from onnxdiff.vocabulary.operations import label
+from onnxdiff.core.capture import Call
+from onnxdiff.core.graph import Graph
+from onnxdiff.core.layout import squeezed
+from onnxdiff.core.operations import label
+from onnxdiff.match.slices import WeightSlice, pieces_of
+from onnxdiff.recording.derivative import PATH
 
 # In the order that they act in, so that one fused call lists them as its written-out form does.
 KINDS = ("table", "matrix", "mean", "variance", "scale", "shift", "other")
@@ -27,7 +27,7 @@ _KIND_BY_LABEL = {"embedding": "table", "add": "shift", "sub": "mean", "mul": "s
 @dataclass(frozen=True, eq=False)
 class Use:
     call: Call
-    piece: Piece
+    piece: WeightSlice
     kind: str
 
     @property
@@ -54,7 +54,7 @@ def uses_by_call(graph: Graph) -> dict[int, list[Use]]:
     return _widen_excerpts(graph, found)
 
 
-def _kind(call: Call, role: str, piece: Piece) -> str:
+def _kind(call: Call, role: str, piece: WeightSlice) -> str:
     for name in (role, piece.parameter.rpartition(".")[2]):
         if kind := _KIND_BY_NAME.get(name.strip("_")):
             return kind
@@ -84,6 +84,6 @@ def _widen_excerpts(graph: Graph, uses: dict[int, list[Use]]) -> dict[int, list[
 
     def widened(use: Use) -> Use:
         name = use.piece.parameter
-        return replace(use, piece=Piece(name, graph.shape(name))) if name in excerpts else use
+        return replace(use, piece=WeightSlice(name, graph.shape(name))) if name in excerpts else use
 
     return {index: [widened(use) for use in listed] for index, listed in uses.items()}

@@ -7,31 +7,31 @@ equal, and the walk notices at the next anchor. It then makes one region of valu
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from onnxdiff.audit.audited import Audited
-from onnxdiff.capture.records import Call
-from onnxdiff.match.graph import Graph
-from onnxdiff.match.layout import Layout
-from onnxdiff.match.likeness import SAME
+from onnxdiff.core.capture import Call
+from onnxdiff.core.graph import Graph
+from onnxdiff.core.layout import Layout
+from onnxdiff.core.regions import Region
+from onnxdiff.evaluation.evaluator import Evaluator
+from onnxdiff.match.aligned_calls import join_aligned, join_anchors
 from onnxdiff.match.outputs import OutputPair
-from onnxdiff.match.regions import Region
+from onnxdiff.match.similarity import SAME
 from onnxdiff.match.state import Matching
-from onnxdiff.match.stretch import Stretch
-from onnxdiff.match.transfer import Borrowed, differing
-from onnxdiff.match.trials import try_values
-from onnxdiff.match.twins import join_anchors, join_twins
+from onnxdiff.match.substitution import try_values
+from onnxdiff.match.transfer import TransferredWeights, differing
+from onnxdiff.match.unmatched import Unmatched
 from onnxdiff.match.weights import Pairing, is_inside
 
 
 def find_regions(
     a: Graph,
     b: Graph,
-    sides: tuple[Audited, Audited],
+    sides: tuple[Evaluator, Evaluator],
     pairing: Pairing,
     outputs: Sequence[OutputPair],
     pinned_modules: Sequence[tuple[str, str]] = (),
 ) -> tuple[Region, ...]:
     """Regions in an order in which each comes after those that feed it."""
-    weights = Borrowed(differing(pairing.pairs, a.capture, b.capture), a.capture, b.capture)
+    weights = TransferredWeights(differing(pairing.pairs, a.capture, b.capture), a.capture, b.capture)
     pinned = [pair for x, y in pinned_modules for pair in zip(_last_calls(a, x), _last_calls(b, y), strict=False)]
     matching = Matching(a, b, sides, pairing, weights, pinned)
     for path, value in a.capture.inputs.items():
@@ -56,8 +56,8 @@ def _link_by_value(matching: Matching, call: Call) -> None:
     for value in matching.a.used_outputs(call):
         found = matching.counterpart(call, value)
         # A concatenation of branches with a small fault each is nearly equal. Give each fault a region of its own.
-        while found and found[1].distance > SAME and join_twins(Stretch(matching, [value], [found[0]])):
-            for earlier in matching.links.a.cone(value).calls[:-1]:
+        while found and found[1].distance > SAME and join_aligned(Unmatched(matching, [value], [found[0]])):
+            for earlier in matching.links.a.subgraph(value).calls[:-1]:
                 _link_by_value(matching, earlier)
             found = matching.counterpart(call, value)
         if found:
@@ -80,13 +80,13 @@ def _catch_up(matching: Matching, anchor: Call) -> None:
 
 def _links_next(matching: Matching, anchor: Call) -> bool:
     """False if the anchor's operands cannot even be computed, as behind a reshape to a shape that no longer fits."""
-    return all(matching.shadow.read(anchor.index, value) is not None for value in matching.a.data_inputs(anchor))
+    return all(matching.cross.read(anchor.index, value) is not None for value in matching.a.data_inputs(anchor))
 
 
 def _repair(matching: Matching, goal_a: Sequence[str], goal_b: Sequence[str], needed: Callable[[], bool]) -> None:
     while needed():
-        stretch = Stretch(matching, goal_a, goal_b)
-        if not (join_twins(stretch) or try_values(stretch) or join_anchors(stretch)):
+        unmatched = Unmatched(matching, goal_a, goal_b)
+        if not (join_aligned(unmatched) or try_values(unmatched) or join_anchors(unmatched)):
             return
         for call in matching.links.a.open_calls((None, value) for value in goal_a)[0]:
             _link_by_value(matching, call)

@@ -15,13 +15,13 @@ from itertools import pairwise
 import networkx as nx
 import numpy as np
 
+from onnxdiff.core.graph import Graph
+from onnxdiff.core.layout import Layout, natural_layouts, squeezed
+from onnxdiff.core.operations import label
 from onnxdiff.match.alignment import align
-from onnxdiff.match.graph import Graph
-from onnxdiff.match.layout import Layout, natural_layouts, squeezed
 from onnxdiff.match.order import ordered_uses, structural_order
-from onnxdiff.match.packing import Packing, census, find_packing
+from onnxdiff.match.packing import Packing, find_packing, matrix_sizes
 from onnxdiff.match.uses import Use, uses_by_call
-from onnxdiff.vocabulary.operations import label
 
 _MOST_DISPLACEMENT = 48  # uses between a leftover and its partner: a few layers
 
@@ -47,7 +47,7 @@ class Pairing:
 
 def pair_weights(a: Graph, b: Graph, pinned_modules: Sequence[tuple[str, str]] = ()) -> Pairing:
     found_a, found_b = uses_by_call(a), uses_by_call(b)
-    sizes_a, sizes_b = census(a, found_a), census(b, found_b)
+    sizes_a, sizes_b = matrix_sizes(a, found_a), matrix_sizes(b, found_b)
     uses_a, rank_a = _listed(a, found_a, find_packing(a, found_a, sizes_a, sizes_b))
     uses_b, rank_b = _listed(b, found_b, find_packing(b, found_b, sizes_b, sizes_a))
     pairs: list[WeightPair] = []

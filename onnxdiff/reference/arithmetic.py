@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxdiff.reference import allowances, formats
+from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.bounded import Bounded, gap
 
 Function = Callable[..., np.ndarray]
@@ -17,10 +17,10 @@ def constant(value: np.ndarray | float, dtype: str) -> Bounded:
     certain = formats.is_short(value, dtype) | ~np.isfinite(value)
     if certain.all():
         return Bounded(value)
-    relative = np.asarray(Arithmetic(dtype, native=True).units(allowances.CONSTANT))
+    relative = np.asarray(Arithmetic(dtype, native=True).units(tolerances.CONSTANT))
     if dtype == "float64":  # Exporters pass many of its constants through float32.
         narrow = formats.round_to(value, "float32") == value
-        relative = np.where(narrow, allowances.CONSTANT * formats.unit_roundoff("float32"), relative)
+        relative = np.where(narrow, tolerances.CONSTANT * formats.unit_roundoff("float32"), relative)
     return Bounded(value, np.where(certain, 0.0, relative * np.abs(value)))
 
 
@@ -59,10 +59,10 @@ class Arithmetic:
 
     def units(self, count: float) -> float:
         """The relative error of a step that is allowed this many roundings."""
-        inner = (count if self.native else min(count, allowances.DEFINITION)) * self.sum_unit
+        inner = (count if self.native else min(count, tolerances.DEFINITION)) * self.sum_unit
         if self.dtype == self.accumulator:
             return inner
-        return inner + (allowances.HALF_RESULT if self.native else 1) * formats.unit_roundoff(self.dtype)
+        return inner + (tolerances.HALF_RESULT if self.native else 1) * formats.unit_roundoff(self.dtype)
 
     def result(self, value: np.ndarray, own: np.ndarray | float, incoming: np.ndarray | float = 0.0) -> Bounded:
         """A rounded result. An infinity or a NaN is certain, unless the incoming error is unbounded."""
@@ -77,7 +77,7 @@ class Arithmetic:
         if self._counts(np.add, a, b):
             return Bounded(np.asarray(a.value + b.value))
         size = np.abs(a.value) + np.abs(b.value)
-        return self.result(a.value + b.value, self.units(allowances.ARITHMETIC) * size, a.radius + b.radius)
+        return self.result(a.value + b.value, self.units(tolerances.ARITHMETIC) * size, a.radius + b.radius)
 
     def subtract(self, a: Bounded, b: Bounded) -> Bounded:
         return self.add(a, Bounded(-b.value, b.error))
@@ -92,7 +92,7 @@ class Arithmetic:
         if not np.isfinite(value).all():  # Infinity times a number of known sign stays certain.
             signed = ~((a.radius > np.abs(a.value)) | (b.radius > np.abs(b.value)))
             incoming = np.where(~np.isfinite(value) & signed, 0.0, incoming)
-        return self.result(value, self.units(allowances.ARITHMETIC) * np.abs(value), incoming)
+        return self.result(value, self.units(tolerances.ARITHMETIC) * np.abs(value), incoming)
 
     def _counts(self, operation: Function, a: Bounded, b: Bounded) -> bool:
         """Arithmetic on small whole numbers is exact. Any error granted to `1 - mask` would be multiplied by 1e9."""
@@ -109,13 +109,13 @@ class Arithmetic:
         room = np.abs(b.value) - b.radius
         incoming = (a.radius + scaled(b.error, np.where(np.isfinite(value), value, 0.0))) / room
         incoming = np.where(room > 0, incoming, np.where(b.radius > 0, np.inf, 0.0))
-        return self.result(value, self.units(allowances.ARITHMETIC) * np.abs(value), incoming)
+        return self.result(value, self.units(tolerances.ARITHMETIC) * np.abs(value), incoming)
 
     def reach(self, x: Bounded) -> np.ndarray:
         """How far the argument that a library function works with may be from x."""
         if not self.native:
             return x.radius
-        return x.radius + allowances.ARGUMENT * self.sum_unit * np.where(np.isfinite(x.value), np.abs(x.value), 0.0)
+        return x.radius + tolerances.ARGUMENT * self.sum_unit * np.where(np.isfinite(x.value), np.abs(x.value), 0.0)
 
     def smooth(
         self,
@@ -126,11 +126,11 @@ class Arithmetic:
     ) -> Bounded:
         """A library function. `inner` is the size of the terms that cancel in its usual formula."""
         value, reach = function(x.value), self.reach(x)
-        own = self.units(allowances.FUNCTION) * np.abs(value)
+        own = self.units(tolerances.FUNCTION) * np.abs(value)
         if not self.native and x.error is None:
             return self.result(value, own)
         if self.native:
-            own = own + allowances.FUNCTION * self.sum_unit * inner
+            own = own + tolerances.FUNCTION * self.sum_unit * inner
         ends = x.value - reach, x.value + reach
         if domain != (-np.inf, np.inf):
             inside = (ends[1] >= domain[0]) & (ends[0] <= domain[1])
@@ -144,7 +144,7 @@ class Arithmetic:
         """The sum over these axes, which are kept with size 1."""
         value = x.value.sum(axes, keepdims=True)
         incoming = 0.0 if x.error is None else x.error.sum(axes, keepdims=True)
-        own = self.summation_error(x.value, axes) + self.units(allowances.ARITHMETIC) * np.abs(value)
+        own = self.summation_error(x.value, axes) + self.units(tolerances.ARITHMETIC) * np.abs(value)
         return self.result(value, own, incoming)
 
     def mean(self, x: Bounded, axes: tuple[int, ...]) -> Bounded:
@@ -157,15 +157,15 @@ class Arithmetic:
         size = np.abs(terms).sum(axes, keepdims=True)
         count = terms.size // max(size.size, 1)
         if not self.native:
-            return allowances.DEFINITION * self.sum_unit * size
-        if count <= allowances.SHORT_SUM:
-            return (allowances.SUM + allowances.DRIFT * count) * self.sum_unit * size
+            return tolerances.DEFINITION * self.sum_unit * size
+        if count <= tolerances.SHORT_SUM:
+            return (tolerances.SUM + tolerances.DRIFT * count) * self.sum_unit * size
         rows = np.moveaxis(terms, sorted(a % terms.ndim for a in axes), range(-len(axes), 0)).reshape(-1, count)
         partial = np.cumsum(rows, -1)
         measured = np.abs(np.cumsum(rows, -1, dtype=self.accumulator)[:, -1] - partial[:, -1])
         rounding = self.sum_unit * np.abs(partial)
         alike = np.abs(np.diff(rows, axis=-1)) <= 2 * rounding[:, 1:]
         drift = np.minimum(rounding[:, 1:], np.abs(rows[:, 1:])).sum(-1, where=alike)
-        walk = allowances.RANDOM_WALK * np.sqrt(count) * rounding.max(-1)
-        lost = walk + np.maximum(drift, allowances.MEASURED * np.where(np.isfinite(measured), measured, 0.0))
-        return allowances.SUM * self.sum_unit * size + lost.reshape(size.shape)
+        walk = tolerances.RANDOM_WALK * np.sqrt(count) * rounding.max(-1)
+        lost = walk + np.maximum(drift, tolerances.MEASURED * np.where(np.isfinite(measured), measured, 0.0))
+        return tolerances.SUM * self.sum_unit * size + lost.reshape(size.shape)

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
+
+from onnxdiff.reference.formats import is_float
 
 _LARGEST_WIDENED = 1 << 22
 
@@ -40,10 +41,6 @@ def exact(array: np.ndarray) -> Bounded:
         return Bounded(array) if keep else Bounded(array).widened()
 
 
-def is_float(dtype: np.dtype | str) -> bool:
-    return np.dtype(dtype).kind == "f" or np.dtype(dtype) == ml_dtypes.bfloat16
-
-
 def gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """|a - b| in float64: zero for two NaNs or equal infinities, infinite for NaN against anything else."""
     with np.errstate(all="ignore"):
@@ -54,3 +51,9 @@ def gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         if odd.any():
             distance = np.where(odd, np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, np.inf), distance)
         return distance
+
+
+def real(array: np.ndarray) -> np.ndarray:
+    """Numbers to compare by, for any dtype."""
+    with np.errstate(all="ignore"):
+        return (array.real + array.imag / 2 if np.iscomplexobj(array) else array).astype(np.float64)

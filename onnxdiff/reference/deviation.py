@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from onnxdiff.reference import allowances, formats
+from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.bounded import Bounded, gap
 from onnxdiff.reference.pattern import describe_difference
 from onnxdiff.reference.sampling import typical_size
@@ -47,7 +47,7 @@ class Deviation:
         size = np.fmax(np.maximum(np.abs(self._a), np.abs(self._b)), max(map(typical_size, (self._a, self._b))))
         # Where both sides are zero, there is no size of its own to hold a bound against.
         size = np.where(size > 0, size, size.max(initial=0.0, where=np.isfinite(size)) or np.inf)
-        return float(np.mean((self._bound > allowances.VACUOUS * size) | np.isinf(self._bound)))
+        return float(np.mean((self._bound > tolerances.VACUOUS * size) | np.isinf(self._bound)))
 
     def describe(self) -> str:
         """One sentence: how many elements differ, where they lie, and the worst of them, `a` against `b`."""

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxdiff.core.fragment import Fragment
 from onnxdiff.reference import formats
 from onnxdiff.reference.bounded import Bounded, gap
 from onnxdiff.reference.evaluate import evaluate
-from onnxdiff.reference.fragment import Fragment
 from onnxdiff.reference.rules import products
 
 FORMATS = ("tf32", "float16", "bfloat16")

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.reference import allowances, formats
+from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reference.opaque import bound_opaque
 from onnxdiff.reference.runtime import run_node
@@ -24,7 +24,7 @@ def estimate(
     if node.op_type == "GridSample":
         # A kernel adds 1 to each coordinate, and rounds there.
         grid, unit = operands[node.input[1]], formats.unit_roundoff(dtypes[node.input[1]])
-        operands = {**operands, node.input[1]: Bounded(grid.value, grid.radius + allowances.ARGUMENT * unit)}
+        operands = {**operands, node.input[1]: Bounded(grid.value, grid.radius + tolerances.ARGUMENT * unit)}
     result_types: list[str] = []
 
     def run(arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:

@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 import onnx
 
+from onnxdiff.core import protos
+from onnxdiff.core.fragment import MOVERS, Fragment
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.reference import formats, protos
+from onnxdiff.reference import formats
 from onnxdiff.reference.arithmetic import Arithmetic, constant
-from onnxdiff.reference.bounded import Bounded, exact, is_float
+from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.estimate import estimate
 from onnxdiff.reference.folding import RANDOM
-from onnxdiff.reference.fragment import MOVERS, Fragment
+from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.rules import RULES
 from onnxdiff.reference.rules.movement import MOVES
 from onnxdiff.reference.rules.step import NoRule, Step

@@ -13,8 +13,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from onnxdiff.core import protos
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.reference import protos
 from onnxdiff.reference.runtime import run_node
 
 _LARGEST_NEW_CONSTANT = 16384

@@ -1,10 +1,12 @@
 """What the floating-point formats can hold."""
 
+from collections.abc import Iterable
+
 import ml_dtypes
 import numpy as np
 
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.reference.allowances import PRECISION
+from onnxdiff.reference.tolerances import PRECISION
 
 
 def unit_roundoff(name: str) -> float:
@@ -45,3 +47,12 @@ def is_short(array: np.ndarray, name: str) -> np.ndarray:
     bits = min(PRECISION[name], PRECISION["float32"])
     whole = (array == np.rint(array)) & (np.abs(array) <= 2.0**bits)
     return whole | (round_bits(array, bits // 2) == array)
+
+
+def unit_of(arrays: Iterable[np.ndarray]) -> float:
+    """The coarsest unit roundoff, and at least float32's: kernels keep settings such as epsilon in float32."""
+    return max(map(unit_roundoff, {"float32", *(x.dtype.name for x in arrays if is_float(x.dtype))}))
+
+
+def is_float(dtype: np.dtype | str) -> bool:
+    return np.dtype(dtype).kind == "f" or np.dtype(dtype) == ml_dtypes.bfloat16

@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from onnxdiff.core import protos
+from onnxdiff.core.fragment import OPSET, Fragment
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.reference import protos
 from onnxdiff.reference.folding import Folder
-from onnxdiff.reference.fragment import OPSET, Fragment
 from onnxdiff.reference.runtime import IR_VERSION
 
 Expected = tuple[Sequence[int], str]

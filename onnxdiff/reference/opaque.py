@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.reference import allowances, formats
+from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.arithmetic import Arithmetic
-from onnxdiff.reference.bounded import Bounded, gap, is_float
+from onnxdiff.reference.bounded import Bounded, gap
+from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.sampling import is_flat, typical_size
 
-Run = Callable[[Sequence[np.ndarray]], tuple[np.ndarray, ...]]
+Function = Callable[[Sequence[np.ndarray]], tuple[np.ndarray, ...]]
 
 
-def bound_opaque(run: Run, inputs: Sequence[Bounded], dtypes: Sequence[str]) -> tuple[Bounded, ...]:
+def bound_opaque(run: Function, inputs: Sequence[Bounded], dtypes: Sequence[str]) -> tuple[Bounded, ...]:
     """What `run` gives on the inputs in these dtypes, and how far another honest implementation may be from it.
 
     The bound adds three things: the response to inputs moved within their error and a few ULPs, a few ULPs of the
@@ -52,7 +53,7 @@ def _wide(array: np.ndarray) -> np.ndarray:
     )
 
 
-def _attempt(run: Run, arrays: Sequence[np.ndarray], like: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+def _attempt(run: Function, arrays: Sequence[np.ndarray], like: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
     try:
         results = tuple(np.array(result) for result in run(arrays))
     except NotEvaluable:
@@ -66,7 +67,7 @@ def _reach(x: Bounded, array: np.ndarray) -> np.ndarray | None:
         return np.ceil(np.minimum(x.error, 1.0)) if x.error is not None and x.error.any() else None
     dtype = array.real.dtype.name if array.dtype.kind == "c" else array.dtype.name
     size = np.abs(_wide(array))
-    ulps = np.where(formats.is_short(size, dtype), 0.0, Arithmetic(dtype, True).units(allowances.PERTURBATION) * size)
+    ulps = np.where(formats.is_short(size, dtype), 0.0, Arithmetic(dtype, True).units(tolerances.PERTURBATION) * size)
     reach = x.radius + ulps
     reach = np.where(np.isfinite(reach), reach, 0.0)
     return reach if reach.any() else None
@@ -77,7 +78,7 @@ def _perturbations(arrays: Sequence[np.ndarray], reaches: Sequence[np.ndarray | 
     if all(reach is None for reach in reaches):
         return
     random = np.random.default_rng(0)
-    for sign in [1, -1] + [0] * allowances.PERTURBED_RUNS:
+    for sign in [1, -1] + [0] * tolerances.PERTURBED_RUNS:
         yield [
             array
             if reach is None
@@ -105,14 +106,29 @@ def _bounded(
     terms = max(most / value.size, 1.0)
     # A few random replays can all leave one element nearly alone, so none counts as calmer than the usual one.
     response = np.maximum(
-        response, min(typical_size(response), arithmetic.units(allowances.OPAQUE) * typical_size(value))
+        response, min(typical_size(response), arithmetic.units(tolerances.OPAQUE) * typical_size(value))
     )
-    own = arithmetic.units(allowances.OPAQUE + allowances.RANDOM_WALK * np.sqrt(terms)) * size
-    drift = allowances.DRIFT * terms * arithmetic.sum_unit * size
+    own = arithmetic.units(tolerances.OPAQUE + tolerances.RANDOM_WALK * np.sqrt(terms)) * size
+    drift = tolerances.DRIFT * terms * arithmetic.sum_unit * size
     if precise is not None and precise.dtype == value.dtype:
         inner = max([1.0, *map(typical_size, floats)])
-        explicable = drift + arithmetic.units(allowances.OPAQUE) * inner + arithmetic.units(np.sqrt(most)) * size
-        own = own + np.minimum(allowances.MEASURED * gap(precise, value), explicable)
+        explicable = drift + arithmetic.units(tolerances.OPAQUE) * inner + arithmetic.units(np.sqrt(most)) * size
+        own = own + np.minimum(tolerances.MEASURED * gap(precise, value), explicable)
     elif any(is_flat(_wide(array), terms * arithmetic.sum_unit) for array in floats):
         own = own + drift
-    return arithmetic.result(value, own, allowances.RESPONSE * response)
+    return arithmetic.result(value, own, tolerances.RESPONSE * response)
+
+
+def estimated_bound(result: np.ndarray, operands: Sequence[np.ndarray] = ()) -> np.ndarray:
+    """The bound of an opaque call, less the part that replays measure: an unsteady call would widen its own bound."""
+    if not (is_float(result.dtype) or result.dtype.kind == "c") or not result.size:
+        return np.zeros(result.shape)
+    arithmetic = Arithmetic(result.real.dtype.name, native=True)
+    floats = [operand for operand in operands if is_float(operand.dtype)]
+    terms = max([1.0, *(operand.size / result.size for operand in floats)])
+    relative = arithmetic.units(tolerances.OPAQUE + tolerances.RANDOM_WALK * np.sqrt(terms))
+    if any(is_flat(operand, terms * arithmetic.sum_unit) for operand in floats):
+        relative += tolerances.DRIFT * terms * arithmetic.sum_unit
+    size = np.abs(result).astype(np.float64)
+    size = np.where(np.isfinite(size), size, 0.0)
+    return np.asarray(relative * (size + typical_size(size)) + formats.underflow(arithmetic.dtype) * (size > 0))

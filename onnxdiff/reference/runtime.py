@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from onnxdiff.core.fragment import OPSET, Fragment
+from onnxdiff.core.protos import tensor_type, to_tensor
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
-from onnxdiff.reference.fragment import OPSET, Fragment
-from onnxdiff.reference.protos import tensor_type, to_tensor
 
 IR_VERSION = 10
 _FATAL_ONLY = 4

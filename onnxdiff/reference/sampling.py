@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from onnxdiff.reference import allowances
+from onnxdiff.reference import tolerances
 from onnxdiff.reference.formats import round_bits
 
 _SAMPLE = 1024
@@ -36,6 +36,6 @@ def is_flat(array: np.ndarray, closeness: float, axes: Iterable[int] | None = No
         beside = list(positions)
         beside[axis] = positions[axis] - 1
         close = np.abs(array[tuple(beside)] - here) < closeness * np.abs(here)
-        if array.shape[axis] > 1 and close.mean() >= allowances.FLAT_SHARE:
+        if array.shape[axis] > 1 and close.mean() >= tolerances.FLAT_SHARE:
             return True
     return False

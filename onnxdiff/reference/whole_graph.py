@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 from onnx import helper, version_converter
 
-from onnxdiff.capture.records import Call, Capture
-from onnxdiff.reference import protos
-from onnxdiff.reference.fragment import OPSET
+from onnxdiff.core import protos
+from onnxdiff.core.capture import Call, Capture
+from onnxdiff.core.fragment import OPSET
 from onnxdiff.reference.runtime import IR_VERSION
 
 _DOMAIN = "onnxdiff"

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxdiff.capture.records import Place
-from onnxdiff.files import shown_path
-from onnxdiff.report.model import Report
+from onnxdiff.core.files import shown_path
+from onnxdiff.core.place import Place
+from onnxdiff.core.report import Report
 
 FORMAT = 1
 

@@ -3,9 +3,9 @@
 from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from onnxdiff.files import shown_path
-from onnxdiff.report.escaping import printable
-from onnxdiff.report.model import Report
+from onnxdiff.core.files import shown_path
+from onnxdiff.core.report import Report
+from onnxdiff.core.text import printable
 from onnxdiff.report.wording import cause_in_phase, headline, locations, main_place, paragraphs, place_name
 
 

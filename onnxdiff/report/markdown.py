@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from onnxdiff.report.escaping import printable
-from onnxdiff.report.grouping import grouped
-from onnxdiff.report.model import Finding, Report
+from onnxdiff.core.grouping import grouped
+from onnxdiff.core.report import Finding, Report
+from onnxdiff.core.text import printable
 from onnxdiff.report.wording import cause_in_phase, headline, locations, main_place, paragraphs, place_name
 
 # A comment on GitHub holds 65,536 characters.

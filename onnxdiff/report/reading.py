@@ -8,9 +8,9 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
+from onnxdiff.core.report import Report
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.report.json_view import FORMAT
-from onnxdiff.report.model import Report
 
 _hints = cache(get_type_hints)
 

@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from onnxdiff.capture.records import Place
-from onnxdiff.report.escaping import printable
-from onnxdiff.report.grouping import grouped, numbered
-from onnxdiff.report.model import Finding, RegionResult, Report, StepResult
+from onnxdiff.core.grouping import grouped, numbered
+from onnxdiff.core.place import Place
+from onnxdiff.core.report import Finding, RegionResult, Report, StepResult
+from onnxdiff.core.text import printable
 from onnxdiff.report.wording import location
 
 _VERDICT_STYLE = {"match": "bold green", "mismatch": "bold red", "inconclusive": "bold yellow"}

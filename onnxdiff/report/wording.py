@@ -1,8 +1,8 @@
 """Phrases that the views share."""
 
-from onnxdiff.capture.records import Place
-from onnxdiff.files import shown_path
-from onnxdiff.report.model import Finding, Report
+from onnxdiff.core.files import shown_path
+from onnxdiff.core.place import Place
+from onnxdiff.core.report import Finding, Report
 
 
 def headline(report: Report) -> str:

@@ -5,8 +5,8 @@ from math import prod
 
 import numpy as np
 
+from onnxdiff.core.layout import Layout, Shape, squeezed
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.match.layout import Layout, Shape, squeezed
 
 
 @dataclass(frozen=True)

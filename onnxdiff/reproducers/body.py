@@ -5,20 +5,20 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
-from onnxdiff.report.escaping import printable
+from onnxdiff.core.text import printable
 from onnxdiff.reproducers import custom, dialects
-from onnxdiff.reproducers.experiment import Backward, Leaf, Step, Track
+from onnxdiff.reproducers.experiment import Backward, Leaf, ScriptSide, Step
+from onnxdiff.reproducers.expressions import bound, expression, keywords
 from onnxdiff.reproducers.literals import identifier, invocation, literal
 from onnxdiff.reproducers.script import storable
-from onnxdiff.reproducers.spelling import bound, expression, keywords
 
 _TAKEN = frozenset({"data", "np", "paddle", "torch", "abs", "float", "self"})
 
 
 class Body:
-    def __init__(self, track: Track, arrays: Mapping[str, np.ndarray]) -> None:
-        self._track, self._arrays, self._capture = track, arrays, track.side.capture
-        self._dialect = dialects.DIALECTS[track.framework]
+    def __init__(self, scripted: ScriptSide, arrays: Mapping[str, np.ndarray]) -> None:
+        self._scripted, self._arrays, self._capture = scripted, arrays, scripted.side.capture
+        self._syntax = dialects.DIALECTS[scripted.framework]
         self._names: dict[Hashable, str] = {}
         self._taken = set(_TAKEN)
         self._gradient_holders: dict[Hashable, str] = {}
@@ -26,30 +26,32 @@ class Body:
         self.loads: dict[str, str] = {}
         """The statements that make each tensor of its array, by its variable."""
         self.calls: list[str] = []
-        for step in track.steps:
+        for step in scripted.steps:
             self._step(step)
-        self.result = self._operand(track.output)
+        self.result = self._operand(scripted.output)
 
     def text(self) -> str:
-        track = self._track
-        if track.backward:
-            ending = self._backward(track.backward, self.result)
+        scripted = self._scripted
+        if scripted.backward:
+            ending = self._backward(scripted.backward, self.result)
         else:
-            value = self._capture.values.get(str(track.output))
-            ending = [f"return {self._array(self.result, value.dtype if value else self._leaf(track.output).dtype)}"]
+            value = self._capture.values.get(str(scripted.output))
+            ending = [f"return {self._array(self.result, value.dtype if value else self._leaf(scripted.output).dtype)}"]
         return "\n".join([*self.opening, *self.loads.values(), *self.calls, *ending])
 
     def _opening(self) -> list[str]:
-        track, dialect = self._track, self._dialect
-        sources = (custom.definition(track.framework, step.call) for step in track.steps if custom.is_custom(step.call))
+        scripted, syntax = self._scripted, self._syntax
+        sources = (
+            custom.definition(scripted.framework, step.call) for step in scripted.steps if custom.is_custom(step.call)
+        )
         lines = [f"{source}\n" for source in dict.fromkeys(sources)]
         device = self._capture.environment.get("device", "cpu")
-        if device != "cpu" or track.framework == "paddle":  # Paddle would take a GPU if it saw one.
-            lines.append(dialect.device.format(literal(device.replace("cuda", dialect.accelerator))))
+        if device != "cpu" or scripted.framework == "paddle":  # Paddle would take a GPU if it saw one.
+            lines.append(syntax.device.format(literal(device.replace("cuda", syntax.accelerator))))
         return lines
 
     def _leaf(self, key: Hashable) -> Leaf:
-        return self._track.leaves[key]
+        return self._scripted.leaves[key]
 
     def _fresh(self, stem: str) -> str:
         name, count = stem, 1
@@ -60,19 +62,19 @@ class Body:
         return name
 
     def _tensor(self, leaf: Leaf) -> str:
-        array, dialect = self._arrays[leaf.array], self._dialect
+        array, syntax = self._arrays[leaf.array], self._syntax
         source = f'data["{leaf.array}"]'
         if leaf.arrangement:
             source += f"{leaf.arrangement.source(array.shape)}.copy()"
-        source = dialect.tensor.format(f"~{source}" if leaf.inverted else source)
+        source = syntax.tensor.format(f"~{source}" if leaf.inverted else source)
         if storable(array).dtype.name == leaf.dtype:
             return source
-        return dialect.cast.format(source, dialect.dtype.format(identifier(leaf.dtype)))
+        return syntax.cast.format(source, syntax.dtype.format(identifier(leaf.dtype)))
 
     def _array(self, tensor: str, dtype: str) -> str:
         if np.dtype(dtype).isbuiltin == 2:
-            tensor = self._dialect.cast.format(tensor, self._dialect.dtype.format("float32"))
-        return self._dialect.array.format(tensor)
+            tensor = self._syntax.cast.format(tensor, self._syntax.dtype.format("float32"))
+        return self._syntax.array.format(tensor)
 
     def _operand(self, key: Hashable) -> str:
         if key not in self._names:
@@ -82,22 +84,22 @@ class Body:
             )
             self.loads[name] = f"{name} = {self._tensor(leaf)}{_origin(leaf)}"
             if leaf.takes_gradient:
-                self.loads[name] += f"\n{self._dialect.gradient_flag[True].format(name)}"
-                if any(step.operands[:1] == (key,) and _writes(step) for step in self._track.steps):
+                self.loads[name] += f"\n{self._syntax.gradient_flag[True].format(name)}"
+                if any(step.operands[:1] == (key,) and _writes(step) for step in self._scripted.steps):
                     self._names[key] = self._fresh(f"{name}_copy")
                     self.calls.append(f"{self._names[key]} = {name}.clone()  # A leaf cannot be written in place.")
         return self._names[key]
 
     def _step(self, step: Step) -> None:
         call = step.call
-        if self._track.framework == "paddle" and (layer := dialects.layer_of(call.place.op)):
+        if self._scripted.framework == "paddle" and (layer := dialects.layer_of(call.place.op)):
             source = self._paddle_layer(step, layer)
         else:
             source = expression(self._capture, call, step.overrides, [self._operand(key) for key in step.operands])
         written = self._written(step)
         self._names.update(written)
         returned = [name for name in call.outputs if name not in written]
-        read = {self._track.output, *(key for each in self._track.steps for key in each.operands)}
+        read = {self._scripted.output, *(key for each in self._scripted.steps for key in each.operands)}
         targets = [self._fresh("y") if name in read else "_" for name in returned]
         self._names.update(zip(returned, targets, strict=True))
         pattern = dialects.NESTED_RESULTS.get(call.place.op, ", ".join(["{}"] * len(targets)))
@@ -147,14 +149,14 @@ class Body:
         leaf = self._leaf(key)
         self._names[key] = self._gradient_holders[key] = attribute
         self.calls.append(f"{attribute}.set_value({self._tensor(leaf)}){_origin(leaf)}")
-        if self._track.backward and not leaf.takes_gradient:
-            self.calls.append(self._dialect.gradient_flag[False].format(attribute))
+        if self._scripted.backward and not leaf.takes_gradient:
+            self.calls.append(self._syntax.gradient_flag[False].format(attribute))
 
     def _backward(self, backward: Backward, result: str) -> list[str]:
         self._operand(backward.leaf)
         holder, dtype = self._gradient_holders[backward.leaf], self._leaf(backward.leaf).dtype
         return [
-            f"if {self._dialect.has_gradient.format(result)}:",
+            f"if {self._syntax.has_gradient.format(result)}:",
             f"    ({result} * {self._tensor(backward.upstream)}).sum().backward()",
             f"return np.zeros({holder}.shape) if {holder}.grad is None else {self._array(f'{holder}.grad', dtype)}",
         ]

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import numpy as np
 import onnx
 
-from onnxdiff.report.escaping import printable
-from onnxdiff.report.model import Finding
+from onnxdiff.core.report import Finding
+from onnxdiff.core.text import printable
 from onnxdiff.reproducers.body import Body
 from onnxdiff.reproducers.dialects import DIALECTS
 from onnxdiff.reproducers.measuring import Measurement
@@ -21,30 +21,30 @@ _MOST_ROWS = 8
 def bug_report(finding: Finding, draft: Draft, measurement: Measurement) -> str | None:
     """With the values that the script gave. None where no framework is to blame."""
     own, other = ("b", "a") if finding.side == "b" else ("a", "b")
-    track, place = draft.tracks.get(own), getattr(finding, own)
-    if finding.cause not in ("kernel", "exporter") or track is None or place is None:
+    scripted, place = draft.scripted_sides.get(own), getattr(finding, own)
+    if finding.cause not in ("kernel", "exporter") or scripted is None or place is None:
         return None
     if finding.cause == "exporter":
-        title = f"The {DIALECTS[track.framework].exporter} export of `{place.op}` computes something else"
+        title = f"The {DIALECTS[scripted.framework].exporter} export of `{place.op}` computes something else"
         actual, expected = other, own
     else:
-        title = f"`{place.op}` gives a wrong {'gradient' if track.backward else 'result'}"
+        title = f"`{place.op}` gives a wrong {'gradient' if scripted.backward else 'result'}"
         actual, expected = own, other
     sources = [printable(draft.names[side == "b"]) for side in (expected, actual)]
-    inputs = dict.fromkeys(leaf.array for leaf in track.leaves.values())
+    inputs = dict.fromkeys(leaf.array for leaf in scripted.leaves.values())
     parts = [
         f"# {printable(title)}",
         "## How to reproduce it",
         f"Put the attached `{SCRIPT}` and `{DATA}` into one folder and run `python {SCRIPT}`. The calls in question:",
-        _fenced(function("run()", Body(track, draft.arrays).text()), "python"),
+        _fenced(function("run()", Body(scripted, draft.arrays).text()), "python"),
         _fenced("\n".join(_described(name, draft.arrays[name]) for name in inputs)),
         "## Expected and actual values",
-        "Expected: {}. Actual: {}. {}".format(*sources, draft.remark if track.backward else "").rstrip(),
+        "Expected: {}. Actual: {}. {}".format(*sources, draft.remark if scripted.backward else "").rstrip(),
         _values(measurement, getattr(measurement, expected), getattr(measurement, actual)),
     ]
-    if finding.cause == "exporter" and (fragment := track.steps[-1].call.fragment):
+    if finding.cause == "exporter" and (fragment := scripted.steps[-1].call.fragment):
         parts += ["## The exported nodes", _fenced("\n".join(map(_node, fragment.model.graph.node)))]
-    environments = [each.side.capture.environment for each in draft.tracks.values()]
+    environments = [each.side.capture.environment for each in draft.scripted_sides.values()]
     machine = {"Python": platform.python_version(), "NumPy": np.__version__, "platform": platform.platform()}
     machine |= {"onnx": onnx.__version__} if finding.cause == "exporter" else {}
     parts += ["## Versions", _fenced("\n\n".join(map(_settings, [*environments, machine])))]

@@ -9,7 +9,7 @@ import numpy as np
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.reproducers.arrangement import rescaled
 from onnxdiff.reproducers.dialects import FEATURE_ARGUMENTS, RESHAPES, SHAPE_ARGUMENTS
-from onnxdiff.reproducers.experiment import Experiment, Step, Stored, Track
+from onnxdiff.reproducers.experiment import Experiment, ScriptSide, Step, Stored
 from onnxdiff.reproducers.measuring import Arrays, leaf_value, replayed
 
 
@@ -46,26 +46,26 @@ def cropped(experiment: Experiment, crop: Crop) -> Experiment:
     return replace(experiment, arrays=arrays, a=a, b=b, mended=experiment.mended and cropped(experiment.mended, crop))
 
 
-def _adapted(track: Track, old: Arrays, new: Arrays, crop: Crop) -> Track:
+def _adapted(scripted: ScriptSide, old: Arrays, new: Arrays, crop: Crop) -> ScriptSide:
     """Runs the track on the old and the new arrays as far as its last reshape, to see what reaches each."""
-    steps = [_with_features(step, crop) if crop.axes is None else step for step in track.steps]
+    steps = [_with_features(step, crop) if crop.axes is None else step for step in scripted.steps]
     last = max((index for index, step in enumerate(steps) if _shape_argument(step)), default=-1)
     if last < 0:
-        return replace(track, steps=tuple(steps))
-    before, after = ({key: leaf_value(leaf, arrays) for key, leaf in track.leaves.items()} for arrays in (old, new))
-    for index, was in enumerate(track.steps[: last + 1]):
-        _run(track, was, before)
+        return replace(scripted, steps=tuple(steps))
+    before, after = ({key: leaf_value(leaf, arrays) for key, leaf in scripted.leaves.items()} for arrays in (old, new))
+    for index, was in enumerate(scripted.steps[: last + 1]):
+        _run(scripted, was, before)
         if name := _shape_argument(was):
             key = was.operands[0]
             shape = rescaled(before[key].shape, after[key].shape, before[was.call.outputs[0]].shape)
             steps[index] = _with_shape(steps[index], name, shape)
         if index < last:
-            _run(track, steps[index], after)
-    return replace(track, steps=tuple(steps))
+            _run(scripted, steps[index], after)
+    return replace(scripted, steps=tuple(steps))
 
 
-def _run(track: Track, step: Step, values: dict[Hashable, np.ndarray]) -> None:
-    values.update(zip(step.call.outputs, replayed(track, step, [values[key] for key in step.operands]), strict=True))
+def _run(scripted: ScriptSide, step: Step, values: dict[Hashable, np.ndarray]) -> None:
+    values.update(zip(step.call.outputs, replayed(scripted, step, [values[key] for key in step.operands]), strict=True))
 
 
 def _with_features(step: Step, crop: Crop) -> Step:

@@ -6,7 +6,7 @@ import symtable
 from collections.abc import Iterator
 from pathlib import Path
 
-from onnxdiff.capture.records import Call
+from onnxdiff.core.capture import Call
 
 _ALLOWED = ("numpy", "math")
 

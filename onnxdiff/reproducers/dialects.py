@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Dialect:
+class Syntax:
     """Templates for `str.format`."""
 
     title: str
@@ -28,7 +28,7 @@ class Dialect:
 
 
 DIALECTS = {
-    "paddle": Dialect(
+    "paddle": Syntax(
         title="Paddle",
         tensor="paddle.to_tensor({})",
         dtype='"{}"',
@@ -44,7 +44,7 @@ DIALECTS = {
         parameters="parameters=[weight]",
         set_rate="optimizer.set_lr(rate)",
     ),
-    "torch": Dialect(
+    "torch": Syntax(
         title="torch",
         tensor="torch.tensor({})",
         dtype="torch.{}",

@@ -4,11 +4,11 @@ import difflib
 import textwrap
 from collections.abc import Iterable
 
+from onnxdiff.core.fragment import OPSET
+from onnxdiff.core.report import Finding
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.reference.fragment import OPSET
-from onnxdiff.report.model import Finding
 from onnxdiff.reproducers.body import Body
-from onnxdiff.reproducers.experiment import Experiment, NoReproducer, Stored, Track
+from onnxdiff.reproducers.experiment import Experiment, NoReproducer, ScriptSide, Stored
 from onnxdiff.reproducers.measuring import Measurement
 from onnxdiff.reproducers.script import STORED_TOLERANCE, Draft, function
 from onnxdiff.reproducers.shrinking import shrunk
@@ -36,23 +36,25 @@ def _drafted(finding: Finding, experiment: Experiment, measurement: Measurement)
     sides, arrangement = {"a": experiment.a, "b": experiment.b}, experiment.arrangement
     stored = {f"result_{name}": side.result.value for name, side in sides.items() if isinstance(side, Stored)}
     names, remark = (experiment.a.name, experiment.b.name), ""
-    if finding.cause == "exporter" and experiment.tracks[0].framework == "torch":
+    if finding.cause == "exporter" and experiment.scripted_sides[0].framework == "torch":
         functions, names = _exporting(experiment), (names[0], "its ONNX export")
     else:
         functions = tuple(function(f"run_{name}()", _body(experiment, name)) for name in sides)
         remark = "One side's result is stored, so only a change to the other side shows here." if stored else ""
     if finding.phase != "forward":
-        remark = f"Both sides give {'a gradient' if experiment.tracks[0].backward else 'a buffer, after the call'}."
+        remark = (
+            f"Both sides give {'a gradient' if experiment.scripted_sides[0].backward else 'a buffer, after the call'}."
+        )
     moved = arrangement.source(measurement.own_shape_b) if arrangement else ""
     return Draft(
         names,
-        [track.framework for track in experiment.tracks],
+        [scripted.framework for scripted in experiment.scripted_sides],
         functions,
         {**experiment.arrays, **stored},
         measurement,
         f"a, b = run_a(), run_b(){moved}\n{STORED_TOLERANCE}",
         remark,
-        {name: side for name, side in sides.items() if isinstance(side, Track)},
+        {name: side for name, side in sides.items() if isinstance(side, ScriptSide)},
     )
 
 
@@ -62,7 +64,7 @@ def _body(experiment: Experiment, name: str) -> str:
     if isinstance(side, Stored):
         return f'return data["result_{name}"]'
     lines = Body(side, experiment.arrays).text().split("\n")
-    if experiment.mended and isinstance(repaired := getattr(experiment.mended, name), Track):
+    if experiment.mended and isinstance(repaired := getattr(experiment.mended, name), ScriptSide):
         mended = Body(repaired, experiment.arrays).text().split("\n")
         changes = [each for each in difflib.SequenceMatcher(None, lines, mended).get_opcodes() if each[0] != "equal"]
         if all(end - start == stop - first for _, start, end, first, stop in changes):
@@ -77,7 +79,7 @@ def _commented(line: str) -> str:
 
 def _exporting(experiment: Experiment) -> tuple[str, ...]:
     """torch can run its own export, so this script also tells when a later release has mended it."""
-    body = Body(experiment.tracks[0], experiment.arrays)
+    body = Body(experiment.scripted_sides[0], experiment.arrays)
     forward = function(
         f"forward({', '.join(['self', *body.loads])})", "\n".join([*body.calls, f"return {body.result}"])
     )

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from onnxdiff.audit.audited import Audited
-from onnxdiff.capture.autograd import Differentiate
-from onnxdiff.capture.records import Arguments, Call
+from onnxdiff.core.capture import Arguments, Call
+from onnxdiff.evaluation.evaluator import Evaluator
+from onnxdiff.recording.autograd import Differentiate
 from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reproducers.arrangement import Arrangement
 from onnxdiff.reproducers.dialects import DIALECTS
@@ -50,10 +50,10 @@ class Backward:
 
 
 @dataclass(frozen=True)
-class Track:
+class ScriptSide:
     """A side that the script runs."""
 
-    side: Audited
+    side: Evaluator
     leaves: Mapping[Hashable, Leaf]
     steps: tuple[Step, ...]
     output: Hashable
@@ -83,12 +83,12 @@ class Experiment:
     arrays: Mapping[str, np.ndarray]
     weights: frozenset[str]
     """The arrays that are parameters. The others are data."""
-    a: Track | Stored
-    b: Track | Stored
+    a: ScriptSide | Stored
+    b: ScriptSide | Stored
     arrangement: Arrangement | None = None
     mended: "Experiment | None" = None
     """The same arrays with the fault repaired, where a repair is known. Shrinking must keep it in agreement."""
 
     @property
-    def tracks(self) -> list[Track]:
-        return [side for side in (self.a, self.b) if isinstance(side, Track)]
+    def scripted_sides(self) -> list[ScriptSide]:
+        return [side for side in (self.a, self.b) if isinstance(side, ScriptSide)]

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
-from onnxdiff.report.escaping import printable
+from onnxdiff.core.text import printable
 from onnxdiff.reproducers.experiment import NoReproducer
 
 WIDTH = 112

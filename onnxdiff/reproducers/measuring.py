@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from onnxdiff.errors import NotEvaluable
+from onnxdiff.evaluation.backward import TrialBuilder
 from onnxdiff.reference.bounded import Bounded, exact, gap
 from onnxdiff.reference.deviation import deviation
 from onnxdiff.reference.evaluate import evaluate
 from onnxdiff.reference.opaque import bound_opaque
 from onnxdiff.reproducers.arrangement import arranged
-from onnxdiff.reproducers.experiment import Backward, Experiment, Leaf, Step, Stored, Track
-from onnxdiff.training.trial import TrialBuilder
+from onnxdiff.reproducers.experiment import Backward, Experiment, Leaf, ScriptSide, Step, Stored
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -64,15 +64,15 @@ def leaf_value(leaf: Leaf, arrays: Arrays) -> np.ndarray:
         return arranged(~array if leaf.inverted else array, leaf.arrangement).astype(leaf.dtype, copy=False)
 
 
-def replayed(track: Track, step: Step, operands: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
-    assert track.side.replay is not None
-    results = track.side.replay(step.call.index, operands, step.overrides, contiguous=track.contiguous)
+def replayed(scripted: ScriptSide, step: Step, operands: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
+    assert scripted.side.replay is not None
+    results = scripted.side.replay(step.call.index, operands, step.overrides, contiguous=scripted.contiguous)
     if len(results) != len(step.call.outputs):
         raise NotEvaluable(f"{step.call.place.op} gives another number of results on these inputs")
     return results
 
 
-def _result(side: Track | Stored, arrays: Arrays, bounded: bool) -> Bounded:
+def _result(side: ScriptSide | Stored, arrays: Arrays, bounded: bool) -> Bounded:
     if isinstance(side, Stored):
         return side.result
     if side.backward:
@@ -88,30 +88,30 @@ def _result(side: Track | Stored, arrays: Arrays, bounded: bool) -> Bounded:
     return values[side.output]
 
 
-def _bounded_step(track: Track, step: Step, operands: list[Bounded]) -> Sequence[Bounded]:
+def _bounded_step(scripted: ScriptSide, step: Step, operands: list[Bounded]) -> Sequence[Bounded]:
     """Native results, with the fragment's bounds where it still describes the call, and else with measured ones."""
-    side, call = track.side, step.call
+    side, call = scripted.side, step.call
     if not step.overrides and (fragment := side.fragment_for(call, operands)):
         try:
             expected = evaluate(fragment, operands, native=True)
         except NotEvaluable:
             pass
         else:
-            results = replayed(track, step, side.in_own_types(call, [x.value for x in operands]))
+            results = replayed(scripted, step, side.in_own_types(call, [x.value for x in operands]))
             return [replace(exact(got), error=bound.error) for got, bound in zip(results, expected, strict=True)]
     dtypes = [side.capture.values[name].dtype for name in call.inputs]
-    return bound_opaque(lambda arrays: replayed(track, step, arrays), operands, dtypes)
+    return bound_opaque(lambda arrays: replayed(scripted, step, arrays), operands, dtypes)
 
 
-def _gradient(track: Track, backward: Backward, arrays: Arrays, bounded: bool) -> Bounded:
+def _gradient(scripted: ScriptSide, backward: Backward, arrays: Arrays, bounded: bool) -> Bounded:
     assert backward.differentiate is not None
     builder = TrialBuilder()
-    for key, leaf in track.leaves.items():
+    for key, leaf in scripted.leaves.items():
         builder.leaf(key, leaf_value(leaf, arrays), wanted=leaf.takes_gradient)
-    for step in track.steps:
+    for step in scripted.steps:
         builder.call(step.call, step.operands, step.call.outputs, step.overrides)
-    trial = builder.build(backward.differentiate, [(track.output, leaf_value(backward.upstream, arrays))])
-    leaf = track.leaves[backward.leaf]
+    trial = builder.build(backward.differentiate, [(scripted.output, leaf_value(backward.upstream, arrays))])
+    leaf = scripted.leaves[backward.leaf]
     if not leaf.takes_gradient:
         return exact(np.zeros_like(leaf_value(leaf, arrays)))
     return trial.bounded()[backward.leaf] if bounded else Bounded(trial.dense(trial.run())[backward.leaf])

@@ -8,9 +8,9 @@ from string import Template
 
 import numpy as np
 
+from onnxdiff.core.report import Finding
 from onnxdiff.judge.definitions import location
-from onnxdiff.report.model import Finding
-from onnxdiff.reproducers.experiment import Track
+from onnxdiff.reproducers.experiment import ScriptSide
 from onnxdiff.reproducers.literals import comment, literal
 from onnxdiff.reproducers.measuring import Measurement
 
@@ -66,7 +66,7 @@ class Draft:
     evaluation: str = f"a, b = run_a(), run_b()\n{STORED_TOLERANCE}"
     """Statements that set `a`, `b` and `tolerance`."""
     remark: str = ""
-    tracks: Mapping[str, Track] = field(default_factory=dict)
+    scripted_sides: Mapping[str, ScriptSide] = field(default_factory=dict)
     """By side, for the bug report."""
 
     def script(self, finding: Finding) -> str:

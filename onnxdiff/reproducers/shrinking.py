@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.reference.bounded import is_float
+from onnxdiff.reference.formats import is_float
 from onnxdiff.reproducers.cropping import Crop, cropped
 from onnxdiff.reproducers.dialects import FEATURE_ARGUMENTS, GROUP_ARGUMENTS, RECURRENT_ROLE, WINDOW_ARGUMENTS
 from onnxdiff.reproducers.experiment import Experiment, Step, Stored
@@ -36,7 +36,7 @@ def shrunk(experiment: Experiment, trials: int) -> _Found | None:
         experiment = replace(experiment, mended=None)
     if experiment.mended is None and not (whole := measure(experiment, bounded=True)).differs:
         return None
-    history = _Search(experiment, whole, trials).run() if all(x.contiguous for x in experiment.tracks) else []
+    history = _Search(experiment, whole, trials).run() if all(x.contiguous for x in experiment.scripted_sides) else []
     for smaller in history[::-1][:_MOST_RETREATS]:
         try:
             found = measure(smaller, bounded=True)
@@ -67,7 +67,7 @@ class _Search:
         self._now, self._seen, self._trials = experiment, whole, trials
         self._wanted = _largest(whole) * _KEPT
         self._history: list[Experiment] = []
-        steps = [step for track in experiment.tracks for step in track.steps]
+        steps = [step for scripted in experiment.scripted_sides for step in scripted.steps]
         self._arguments = [item for step in steps for item in step.call.arguments.items()]
         self._formulas = [
             name
@@ -144,7 +144,7 @@ class _Search:
         try:
             smaller = cropped(self._now, crop)
             seen = measure(smaller, bounded=False)
-            if len(smaller.tracks) == 1:
+            if len(smaller.scripted_sides) == 1:
                 smaller = self._with_window(smaller, seen, crop)
                 seen = measure(smaller, bounded=False)
         except NotEvaluable:

@@ -8,30 +8,29 @@ from typing import Any
 
 import numpy as np
 
-from onnxdiff.audit.audited import Audited
-from onnxdiff.capture.autograd import Differentiate
-from onnxdiff.capture.replay import short_reason
-from onnxdiff.errors import NotEvaluable
-from onnxdiff.files import shown_path
-from onnxdiff.judge.bench import Bench, Setup
+from onnxdiff.core.files import shown_path
+from onnxdiff.core.regions import Region
+from onnxdiff.core.report import Finding, Report, SideName
+from onnxdiff.errors import NotEvaluable, short_reason
+from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.judge.forward import Judgement
+from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.judge.randomness import draws_freely, dropout_finding
-from onnxdiff.match.regions import Region
-from onnxdiff.report.model import Finding, Report, SideName
+from onnxdiff.judge.training.groups import GradientContext
+from onnxdiff.recording.autograd import Differentiate
 from onnxdiff.reproducers.bug_report import BUG_REPORT, bug_report
-from onnxdiff.reproducers.differencing import of_derivative
 from onnxdiff.reproducers.drafting import first_that_shows
-from onnxdiff.reproducers.drawing import of_draws
 from onnxdiff.reproducers.experiment import Experiment, NoReproducer
+from onnxdiff.reproducers.finite_differences import of_derivative
 from onnxdiff.reproducers.folder import is_taken, retire_earlier, scratch_in
-from onnxdiff.reproducers.rehearsal import rehearsed
+from onnxdiff.reproducers.forward import of_call, of_regions
+from onnxdiff.reproducers.optimizers import of_steps
+from onnxdiff.reproducers.random_calls import of_draws
 from onnxdiff.reproducers.script import DATA, SCRIPT, Draft
 from onnxdiff.reproducers.spans import around_places
-from onnxdiff.reproducers.staging import of_call, of_regions
-from onnxdiff.reproducers.staging_training import of_gradients, of_state
-from onnxdiff.reproducers.stepping import of_steps
+from onnxdiff.reproducers.training import of_gradients, of_state
+from onnxdiff.reproducers.verification import verified_scripts
 from onnxdiff.sides.side import Side
-from onnxdiff.training.groups import Workshop
 
 Progress = Callable[[str], None]
 Drafter = Callable[[Finding, int], Draft]
@@ -41,7 +40,7 @@ _TRIALS, _TRIALS_FOR_REPEATS, _FIRST_OF_A_KIND = 80, 8, 3
 
 
 def write_reproducers(
-    bench: Bench,
+    models: ModelPair,
     judgement: Judgement,
     report: Report,
     folder: Path,
@@ -53,54 +52,54 @@ def write_reproducers(
 
     Gradients need `differentiate`, and optimizers' steps `trainers`.
     """
-    shown = [region for region in bench.regions if not region.is_input or region.index in judgement.rulings.faults]
+    shown = [region for region in models.regions if not region.is_input or region.index in judgement.states.faults]
     faulty = {shown[each.region].index for each in report.findings if each.region is not None}
 
     def experiments(finding: Finding, region: Region) -> Iterator[Experiment]:
         if finding.phase == "forward":
-            span = around_places(bench, region, finding)
+            span = around_places(models, region, finding)
             if len(span) > 1 and span & faulty <= {region.index}:
-                yield from of_regions(bench, span, finding)
-            yield from of_regions(bench, {region.index}, finding)
+                yield from of_regions(models, span, finding)
+            yield from of_regions(models, {region.index}, finding)
         elif finding.phase == "state":
-            yield from of_state(bench, region)
+            yield from of_state(models, region)
         elif differentiate:
-            unit = {region.index}.union(*(group for group in judgement.rulings.merged if region.index in group))
-            yield from of_gradients(Workshop(bench, Setup(borrow=True), differentiate), unit)
+            unit = {region.index}.union(*(group for group in judgement.states.merged if region.index in group))
+            yield from of_gradients(GradientContext(models, Setup(same_weights=True), differentiate), unit)
 
     def draft(finding: Finding, trials: int) -> Draft:
         if finding.phase == "step" and trainers:
-            return of_steps(bench, trainers, len(report.steps))
-        region = _first_unequal(bench, finding) if finding.region is None else shown[finding.region]
+            return of_steps(models, trainers, len(report.steps))
+        region = _first_unequal(models, finding) if finding.region is None else shown[finding.region]
         if region is None:
             raise NoReproducer("it lies in no single region of the models")
-        if finding.phase == "forward" and (draws_freely(region) or dropout_finding(bench, region)):
-            return of_draws(bench, region)
+        if finding.phase == "forward" and (draws_freely(region) or dropout_finding(models, region)):
+            return of_draws(models, region)
         return first_that_shows(finding, experiments(finding, region), trials)
 
     return _write(report, draft, folder, progress)
 
 
-def write_check_reproducers(audited: Audited, report: Report, folder: Path, progress: Progress) -> Report:
+def write_check_reproducers(evaluator: Evaluator, report: Report, folder: Path, progress: Progress) -> Report:
     """For `check`: the call at fault against stored float64 values, its export or its derivative."""
 
     def draft(finding: Finding, trials: int) -> Draft:
         if finding.cause == "runtime":
             raise NoReproducer("only ONNX Runtime shows it, and a reproducer imports only NumPy and the framework")
-        call = next((each for each in audited.capture.calls if each.index == finding.region), None)
+        call = next((each for each in evaluator.capture.calls if each.index == finding.region), None)
         if call is None or call.place != finding.a:
             raise NoReproducer("it lies in no single call of the model")
         if finding.phase == "backward":
-            return of_derivative(audited, call, finding)
-        return first_that_shows(finding, of_call(audited, call), trials)
+            return of_derivative(evaluator, call, finding)
+        return first_that_shows(finding, of_call(evaluator, call), trials)
 
     return _write(report, draft, folder, progress)
 
 
-def _first_unequal(bench: Bench, finding: Finding) -> Region | None:
+def _first_unequal(models: ModelPair, finding: Finding) -> Region | None:
     """The layer that the finding about independent initialisation points to."""
-    for region in bench.regions if finding.cause == "weights" else ():
-        if any(pair.a.call.place == finding.a for pair in bench.unequal_weights(region)):
+    for region in models.regions if finding.cause == "weights" else ():
+        if any(pair.a.call.place == finding.a for pair in models.unequal_weights(region)):
             return region
     return None
 
@@ -126,7 +125,7 @@ def _write(report: Report, drafter: Drafter, folder: Path, progress: Progress) -
             except Exception as error:  # The findings are known by now, and must not be lost over a script.
                 reasons[number] = f"writing it failed with {short_reason(error)}"
         progress("Running the reproducers")
-        outcomes = rehearsed({path: draft.expected for path, draft in drafts.items()})
+        outcomes = verified_scripts({path: draft.expected for path, draft in drafts.items()})
         retire_earlier(folder, scratch)
         for path, outcome in outcomes.items():
             if isinstance(outcome, str):

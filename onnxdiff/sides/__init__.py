@@ -1,1 +1,1 @@
-"""Where a model runs: in this process or in a worker."""
+"""Open a live model, a worker or a file as one side of a run."""

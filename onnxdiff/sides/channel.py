@@ -12,8 +12,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from onnxdiff.capture.store import Slot, StoredTensors, bytes_of, whereabouts
 from onnxdiff.errors import OutOfSpace
+from onnxdiff.recording.store import Slot, StoredTensors, bytes_of, whereabouts
 
 Packet = tuple[bytes, Path]
 
@@ -31,8 +31,8 @@ def _path(text: str) -> Path:
     return Path(text)
 
 
-def send(pipe: IO[bytes], message: Any, tray: Path) -> None:
-    """`tray` is this direction's file, which must exist. The last message must have been unpacked."""
+def send(pipe: IO[bytes], message: Any, array_file: Path) -> None:
+    """`array_file` is this direction's file, which must exist. The last message must have been unpacked."""
 
     class Pickler(_PortablePickler):
         def persistent_id(self, item: Any) -> Slot | tuple[Path, Slot] | None:
@@ -46,11 +46,11 @@ def send(pipe: IO[bytes], message: Any, tray: Path) -> None:
 
     body = io.BytesIO()
     try:
-        with tray.open("r+b") as file:
+        with array_file.open("r+b") as file:
             Pickler(body).dump(message)
     except OSError as error:
-        raise OutOfSpace(tray.parent, error.strerror) from error
-    _PortablePickler(pipe).dump((body.getvalue(), tray))
+        raise OutOfSpace(array_file.parent, error.strerror) from error
+    _PortablePickler(pipe).dump((body.getvalue(), array_file))
     pipe.flush()
 
 
@@ -63,7 +63,7 @@ def receive(pipe: IO[bytes]) -> Packet | None:
 
 
 def unpack(packet: Packet) -> Any:
-    body, tray = packet
+    body, array_file = packet
     slots: dict[str, Slot] = {}
     opened = cache(lambda path: StoredTensors(path, slots))
 
@@ -77,5 +77,5 @@ def unpack(packet: Packet) -> Any:
             file.readinto(bytes_of(array).data)
             return array
 
-    with tray.open("rb") as file:
+    with array_file.open("rb") as file:
         return Unpickler(io.BytesIO(body)).load()

@@ -17,21 +17,21 @@ def find_interpreter(name: str | os.PathLike[str]) -> Path:
     return Path(found).absolute()
 
 
-def lent_packages(folder: Path) -> dict[str, str]:
+def shared_packages(folder: Path) -> dict[str, str]:
     """The variables that make a worker import this very onnxdiff, and nothing else of this environment.
 
     Both ends of the pipe are then one release, whichever the other environment has.
     """
     from importlib.metadata import distribution
 
-    lent, own = folder / "packages", distribution("onnxdiff")
-    if not lent.exists():
-        metadata = lent / f"onnxdiff-{own.version}.dist-info"
+    shared, own = folder / "packages", distribution("onnxdiff")
+    if not shared.exists():
+        metadata = shared / f"onnxdiff-{own.version}.dist-info"
         metadata.mkdir(parents=True)
         for name in ("METADATA", "entry_points.txt"):
             (metadata / name).write_text(own.read_text(name) or "", encoding="utf-8")
         for package in {entry.module.partition(".")[0] for entry in own.entry_points}:
             spec = find_spec(package)
             assert spec is not None and spec.origin is not None
-            (lent / package).symlink_to(Path(spec.origin).parent)
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(lent), os.environ.get("PYTHONPATH")]))}
+            (shared / package).symlink_to(Path(spec.origin).parent)
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(shared), os.environ.get("PYTHONPATH")]))}

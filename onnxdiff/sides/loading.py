@@ -11,12 +11,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from onnxdiff.capture.converter import Converter, Model
-from onnxdiff.capture.registry import converter_names, load_converter, not_installed
+from onnxdiff.core.converter import Converter, Model
+from onnxdiff.core.mode import Recipe
+from onnxdiff.core.registry import converter_names, load_converter, not_installed
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.sides.failures import user_error
+from onnxdiff.recording.failures import user_error
 from onnxdiff.sides.import_hook import after_import
-from onnxdiff.sides.mode import Recipe
 from onnxdiff.sides.names import ARCHIVES, ModelSource
 
 

@@ -9,21 +9,21 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from onnxdiff.audit.ahead import AuditAhead
-from onnxdiff.audit.result import Audit
-from onnxdiff.capture.autograd import Gradients, Program
-from onnxdiff.capture.converter import Converter, Model
-from onnxdiff.capture.recording import Recording, record
-from onnxdiff.capture.records import Arguments, Capture
-from onnxdiff.capture.runs import Loss, run_with_loss
+from onnxdiff.core.audit import Audit
+from onnxdiff.core.capture import Arguments, Capture
+from onnxdiff.core.converter import Converter, Model
+from onnxdiff.core.files import replacing
+from onnxdiff.core.inputs import Inputs
+from onnxdiff.core.mode import EVAL_ONLY, LABEL, NO_RECIPE, Mode, Recipe
 from onnxdiff.errors import OnnxdiffError, OutOfSpace
-from onnxdiff.files import replacing
-from onnxdiff.sides.failures import cause_of, stack_of, user_error, user_line
-from onnxdiff.sides.fitting import advice_on, fitted
-from onnxdiff.sides.inputs import Inputs
-from onnxdiff.sides.mode import EVAL_ONLY, LABEL, NO_RECIPE, Mode, Recipe
+from onnxdiff.evaluation.background_audit import BackgroundAudit
+from onnxdiff.recording.autograd import Gradients, Program
+from onnxdiff.recording.failures import cause_of, stack_of, user_error, user_line
+from onnxdiff.recording.fitting import advice_on, fitted
+from onnxdiff.recording.recording import Recording, record
+from onnxdiff.recording.runs import Loss, run_with_loss
+from onnxdiff.recording.trainer import Arrays, StepInput, Trainer, Trajectory, leaving_no_trace
 from onnxdiff.sides.side import Replay
-from onnxdiff.sides.trainer import Arrays, Course, Lesson, Trainer, leaving_no_trace
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class LocalSide:
         self._folder = folder
         self._device: str | None = None
         self._recording: Recording | None = None
-        self._ahead: AuditAhead | None = None
+        self._background: BackgroundAudit | None = None
         self._closed = False
 
     @property
@@ -74,7 +74,7 @@ class LocalSide:
     def trainer(self) -> Trainer:
         return Trainer(self.converter, self.model, self._recipe, self.native_inputs, self._folder)
 
-    def sketch(self) -> Capture:
+    def trace(self) -> Capture:
         return self._capture(judged=False)
 
     def capture(self) -> Capture:
@@ -82,11 +82,11 @@ class LocalSide:
 
     def audit(self, replay: Replay | None = None) -> tuple[Audit, ...]:
         with self._request():
-            ahead, self._ahead = self._ahead or AuditAhead(self.recording.capture), None
+            background, self._background = self._background or BackgroundAudit(self.recording.capture), None
             try:
-                return ahead.finish(replay or self.replay)
+                return background.finish(replay or self.replay)
             finally:
-                ahead.stop()
+                background.stop()
 
     def replay(
         self, call: int, inputs: Sequence[np.ndarray], overrides: Arguments | None = None, *, contiguous: bool = False
@@ -102,13 +102,13 @@ class LocalSide:
         with self._request():
             return self.trainer().gradients(upstream)
 
-    def train(self, steps: int, upstream: Arrays, start: Arrays) -> Course:
+    def train(self, steps: int, upstream: Arrays, start: Arrays) -> Trajectory:
         with self._request():
             return self.trainer().train(steps, upstream, start)
 
-    def follow(self, lessons: Sequence[Lesson], changes: Mapping[str, Any]) -> Course:
+    def follow(self, step_inputs: Sequence[StepInput], changes: Mapping[str, Any]) -> Trajectory:
         with self._request():
-            return self.trainer().follow(lessons, changes)
+            return self.trainer().follow(step_inputs, changes)
 
     def perform(self, job: Callable[["LocalSide"], T], doing: str) -> T:
         with self._request():
@@ -184,12 +184,12 @@ class LocalSide:
             return self._recording.capture
 
     def _start_auditing(self, capture: Capture) -> None:
-        self._ahead = AuditAhead(capture)
+        self._background = BackgroundAudit(capture)
 
     def _stop_auditing(self) -> None:
-        if self._ahead:
-            self._ahead.stop()
-            self._ahead = None
+        if self._background:
+            self._background.stop()
+            self._background = None
 
     def _record(self, forms: Sequence[Inputs], device: str, *, judged: bool) -> Recording:
         refusals = []

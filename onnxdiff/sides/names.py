@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.stored.steps import steps_in
+from onnxdiff.storage.steps import steps_in
 
 _FILE_SUFFIXES = (".py", ".onnx", ".pt2", ".json", ".pdiparams", ".npy")
 ARCHIVES = "onnxdiff.archives"

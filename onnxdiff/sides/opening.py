@@ -8,14 +8,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from onnxdiff.core.inputs import Inputs
+from onnxdiff.core.mode import EVAL_ONLY, Mode
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
-from onnxdiff.sides.inputs import Inputs
-from onnxdiff.sides.mode import EVAL_ONLY, Mode
+from onnxdiff.sides.file_sides import file_side, inputs_for, mode_for, read_captures
 from onnxdiff.sides.names import ModelSource
 from onnxdiff.sides.quiet import silenced
 from onnxdiff.sides.subject import Subject
 from onnxdiff.sides.worker import WorkerSide
-from onnxdiff.stored.facing import file_side, inputs_for, mode_for, read_captures
 
 if TYPE_CHECKING:
     from onnxdiff.sides.side import Side
@@ -34,7 +34,7 @@ def open_sides(
 
     A model that faces a capture takes that capture's mode, and its inputs where none are given.
     """
-    run = _Run()
+    run = _Supervisor()
     sides = []
     captures = read_captures(subjects)
     inputs, mode = inputs_for(subjects, captures, inputs), mode_for(subjects.values(), mode)
@@ -76,7 +76,7 @@ def open_sides(
 
 
 def _local_side(subject: Subject, inputs: Inputs, mode: Mode, folder: Path, stack: ExitStack) -> "Side":
-    from onnxdiff.capture.registry import converter_for
+    from onnxdiff.core.registry import converter_for
     from onnxdiff.sides.local import LocalSide
 
     converter = converter_for(subject.model)
@@ -89,7 +89,7 @@ def _local_side(subject: Subject, inputs: Inputs, mode: Mode, folder: Path, stac
     return side
 
 
-class _Run:
+class _Supervisor:
     """The first failure stops every side, so that nobody waits for the other one, and every side then raises it."""
 
     def __init__(self) -> None:
@@ -124,7 +124,7 @@ class _Run:
 
 
 class _GuardedSide:
-    def __init__(self, side: "Side", label: str, run: _Run) -> None:
+    def __init__(self, side: "Side", label: str, run: _Supervisor) -> None:
         self._side = side
         self._label = label
         self._run = run

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
+from onnxdiff.recording.failures import user_line
 from onnxdiff.sides.activity import DUMP_SIGNAL, STARTING, Activity, clear_activity, last_activity, last_stack
 from onnxdiff.sides.channel import receive, send, unpack
-from onnxdiff.sides.failures import user_line
-from onnxdiff.sides.interpreter import lent_packages
+from onnxdiff.sides.interpreter import shared_packages
 
 _LOG_LINES = 8
 
@@ -33,8 +33,8 @@ class WorkerProcess:
         self._timeout = timeout
         self._timed_out = False
         clear_activity(folder)
-        for tray in ("requests", "replies"):
-            (folder / tray).touch()
+        for array_file in ("requests", "replies"):
+            (folder / array_file).touch()
         with (folder / "log").open("wb") as log:
             # A session of its own keeps Ctrl-C from it, and lets one signal end the exporters that it starts too.
             self._process = subprocess.Popen(
@@ -42,7 +42,7 @@ class WorkerProcess:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=None if verbose else log,
-                env=_environment(folder) | (lent_packages(folder) if python else {}),
+                env=_environment(folder) | (shared_packages(folder) if python else {}),
                 start_new_session=True,
             )
 

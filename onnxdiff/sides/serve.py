@@ -15,20 +15,20 @@ from typing import IO, Any
 
 import numpy as np
 
-from onnxdiff.audit.result import Audit
-from onnxdiff.capture.autograd import Gradients, Program
-from onnxdiff.capture.records import Arguments, Capture
+from onnxdiff.core.audit import Audit
+from onnxdiff.core.capture import Arguments, Capture
+from onnxdiff.core.files import shown_path
+from onnxdiff.core.inputs import Inputs
+from onnxdiff.core.mode import EVAL_ONLY, Mode
 from onnxdiff.errors import NotEvaluable, OnnxdiffError, OutOfSpace
-from onnxdiff.files import shown_path
+from onnxdiff.recording.autograd import Gradients, Program
+from onnxdiff.recording.failures import cause_of
+from onnxdiff.recording.trainer import Arrays, StepInput, Trajectory
 from onnxdiff.sides.activity import NO_CALL, ActivityLog
 from onnxdiff.sides.channel import Packet, receive, send, unpack
-from onnxdiff.sides.failures import cause_of
-from onnxdiff.sides.inputs import Inputs
 from onnxdiff.sides.loading import load_with_recipe
 from onnxdiff.sides.local import LocalSide
-from onnxdiff.sides.mode import EVAL_ONLY, Mode
 from onnxdiff.sides.names import ModelSource
-from onnxdiff.sides.trainer import Arrays, Course, Lesson
 
 
 class Server:
@@ -58,9 +58,9 @@ class Server:
             )
             self._held.enter_context(self._side.running())
 
-    def sketch(self) -> Capture:
+    def trace(self) -> Capture:
         with self._log.doing("running the model"):
-            return self._side.sketch()
+            return self._side.trace()
 
     def capture(self) -> Capture:
         with self._log.doing("running the model"):
@@ -95,13 +95,13 @@ class Server:
         with self._log.doing("running the model's backward pass", NO_CALL):
             return self._side.gradients(upstream)
 
-    def train(self, steps: int, upstream: Arrays, start: Arrays) -> Course:
+    def train(self, steps: int, upstream: Arrays, start: Arrays) -> Trajectory:
         with self._log.doing("training the model", NO_CALL):
             return self._side.train(steps, upstream, start)
 
-    def follow(self, lessons: Sequence[Lesson], changes: Mapping[str, Any]) -> Course:
+    def follow(self, step_inputs: Sequence[StepInput], changes: Mapping[str, Any]) -> Trajectory:
         with self._log.doing("running the optimizer", NO_CALL):
-            return self._side.follow(lessons, changes)
+            return self._side.follow(step_inputs, changes)
 
     def perform(self, job: Callable[[LocalSide], Any], doing: str) -> Any:
         with self._log.doing(doing, NO_CALL):

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import numpy as np
 
-from onnxdiff.audit.result import Audit
-from onnxdiff.capture.records import Arguments, Capture
+from onnxdiff.core.audit import Audit
+from onnxdiff.core.capture import Arguments, Capture
 
 if TYPE_CHECKING:
-    from onnxdiff.capture.autograd import Gradients, Program
-    from onnxdiff.sides.inputs import Inputs
+    from onnxdiff.core.inputs import Inputs
+    from onnxdiff.recording.autograd import Gradients, Program
+    from onnxdiff.recording.trainer import Arrays, StepInput, Trajectory
     from onnxdiff.sides.local import LocalSide
-    from onnxdiff.sides.trainer import Arrays, Course, Lesson
 
 T = TypeVar("T")
 
@@ -36,7 +36,7 @@ class Side(Protocol):
     def capture(self) -> Capture:
         """Run the model, record it and export its calls. An earlier capture's tensors must not be read any more."""
 
-    def sketch(self) -> Capture:
+    def trace(self) -> Capture:
         """A capture that is only looked at for its structure, and so is neither checked nor audited."""
 
     def audit(self) -> tuple[Audit, ...]:
@@ -53,9 +53,9 @@ class Side(Protocol):
     def gradients(self, upstream: "Arrays") -> "Arrays":
         """This and the next two are those of `Trainer`, and may raise `NotEvaluable`."""
 
-    def train(self, steps: int, upstream: "Arrays", start: "Arrays") -> "Course": ...
+    def train(self, steps: int, upstream: "Arrays", start: "Arrays") -> "Trajectory": ...
 
-    def follow(self, lessons: Sequence["Lesson"], changes: Mapping[str, Any]) -> "Course": ...
+    def follow(self, step_inputs: Sequence["StepInput"], changes: Mapping[str, Any]) -> "Trajectory": ...
 
     def perform(self, job: "Callable[[LocalSide], T]", doing: str) -> T:
         """Run `job` where the model lives, or raise `NotEvaluable`. `doing` completes "The worker crashed while"."""

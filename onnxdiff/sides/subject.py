@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from onnxdiff.core.mode import NO_RECIPE, Recipe
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.sides.interpreter import find_interpreter
-from onnxdiff.sides.mode import NO_RECIPE, Recipe
 from onnxdiff.sides.names import ModelSource, StoredSource, find_source
 
 
@@ -40,7 +40,7 @@ class Subject:
             return []
         path = self.model.path
         if self.kind == "onnx":
-            from onnxdiff.stored.onnx_file import data_files
+            from onnxdiff.storage.onnx_file import data_files
 
             return [path, *data_files(path)]
         if self.kind == "paddle program":

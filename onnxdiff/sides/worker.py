@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from onnxdiff.audit.result import Audit
+from onnxdiff.core.audit import Audit
+from onnxdiff.core.inputs import Inputs
+from onnxdiff.core.mode import EVAL_ONLY, Mode
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.sides.activity import NO_CALL, STARTING
-from onnxdiff.sides.inputs import Inputs
-from onnxdiff.sides.mode import EVAL_ONLY, Mode
 from onnxdiff.sides.names import ModelSource
 from onnxdiff.sides.process import WorkerDied, WorkerProcess
 
 if TYPE_CHECKING:  # importing onnx can wait until the workers are on their way
-    from onnxdiff.capture.autograd import Gradients, Program
-    from onnxdiff.capture.records import Arguments, Capture
+    from onnxdiff.core.capture import Arguments, Capture
+    from onnxdiff.recording.autograd import Gradients, Program
+    from onnxdiff.recording.trainer import Arrays, StepInput, Trajectory
     from onnxdiff.sides.local import LocalSide
-    from onnxdiff.sides.trainer import Arrays, Course, Lesson
 
 T = TypeVar("T")
 
@@ -62,8 +62,8 @@ class WorkerSide:
         self._load_failure: Exception | None = None
         self._loading.start()
 
-    def sketch(self) -> "Capture":
-        return self._captured(self._ask("sketch"))
+    def trace(self) -> "Capture":
+        return self._captured(self._ask("trace"))
 
     def capture(self) -> "Capture":
         return self._captured(self._ask("capture"))
@@ -113,11 +113,11 @@ class WorkerSide:
     def gradients(self, upstream: "Arrays") -> "Arrays":
         return self._ask("gradients", upstream)
 
-    def train(self, steps: int, upstream: "Arrays", start: "Arrays") -> "Course":
+    def train(self, steps: int, upstream: "Arrays", start: "Arrays") -> "Trajectory":
         return self._ask("train", steps, upstream, start)
 
-    def follow(self, lessons: Sequence["Lesson"], changes: Mapping[str, Any]) -> "Course":
-        return self._ask("follow", lessons, changes)
+    def follow(self, step_inputs: Sequence["StepInput"], changes: Mapping[str, Any]) -> "Trajectory":
+        return self._ask("follow", step_inputs, changes)
 
     def perform(self, job: "Callable[[LocalSide], T]", doing: str) -> T:
         return self._ask("perform", job, doing)
@@ -189,7 +189,7 @@ class WorkerSide:
             self._process.ask("load", *self._load)
             weights = {name: old.tensors[name] for name in old.tensors if old.values[name].kind == "parameter"}
             self._process.ask("load_weights", weights)
-            new = self._process.ask("sketch")
+            new = self._process.ask("trace")
             for loaded in self._loaded_since:
                 self._process.ask("load_weights", dict(loaded))
         except WorkerDied as death:

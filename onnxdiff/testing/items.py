@@ -13,7 +13,7 @@ import pytest
 from onnxdiff.cli.status import EXIT_STATUS
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.testing import _FAILURES
-from onnxdiff.testing.suite import Run, read_suite
+from onnxdiff.testing.suite import SuiteEntry, read_suite
 
 
 class SuiteFile(pytest.File):
@@ -26,7 +26,7 @@ class SuiteFile(pytest.File):
 
 
 class SuiteItem(pytest.Item):
-    def __init__(self, *, run: Run, **node: Any) -> None:
+    def __init__(self, *, run: SuiteEntry, **node: Any) -> None:
         super().__init__(**node)
         self._run = run
 

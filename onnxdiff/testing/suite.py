@@ -12,10 +12,10 @@ from typing import Any, get_args, get_type_hints
 
 from typer.main import get_group
 
-from onnxdiff.acceptance.toml_text import read_toml, unknown_key
 from onnxdiff.cli import app
 from onnxdiff.cli.check import check
 from onnxdiff.cli.compare import compare
+from onnxdiff.commands.acceptance.toml_text import read_toml, unknown_key
 from onnxdiff.errors import OnnxdiffError
 
 _COMMANDS: dict[str, Callable[..., None]] = {"compare": compare, "check": check}
@@ -26,7 +26,7 @@ _UPDATE = "update-reference"
 
 
 @dataclass(frozen=True)
-class Run:
+class SuiteEntry:
     name: str
     command: str
     models: tuple[str, ...]
@@ -63,7 +63,7 @@ class _Mistake(Exception):
     pass
 
 
-def read_suite(path: Path) -> tuple[Run, ...]:
+def read_suite(path: Path) -> tuple[SuiteEntry, ...]:
     """The comparisons and then the checks, each in the file's order."""
     try:
         runs = tuple(_runs(read_toml(path).unwrap()))
@@ -74,7 +74,7 @@ def read_suite(path: Path) -> tuple[Run, ...]:
     return runs
 
 
-def _runs(content: dict[str, Any]) -> Iterator[Run]:
+def _runs(content: dict[str, Any]) -> Iterator[SuiteEntry]:
     either = _keys("compare") | _keys("check")
     for key in content:
         if key in either:
@@ -100,7 +100,7 @@ def _runs(content: dict[str, Any]) -> Iterator[Run]:
             yield run
 
 
-def _run(command: str, table: dict[str, Any], defaults: dict[str, Any], where: str) -> Run:
+def _run(command: str, table: dict[str, Any], defaults: dict[str, Any], where: str) -> SuiteEntry:
     keys = _keys(command)
     _check_table(table, keys, where)
     # The inputs of a run replace the default ones whichever way each is given: they would otherwise add up.
@@ -110,7 +110,7 @@ def _run(command: str, table: dict[str, Any], defaults: dict[str, Any], where: s
     if missing := [key for key in positional if key not in options]:
         raise _Mistake(f'in {where}, {missing[0]} is missing. Name a model, as in {missing[0]} = "net.py"')
     models = tuple(options.pop(key) for key in positional)
-    return Run(options.pop("name", " vs ".join(models)), command, models, options)
+    return SuiteEntry(options.pop("name", " vs ".join(models)), command, models, options)
 
 
 def _check_table(table: dict[str, Any], keys: Mapping[str, _Key], where: str) -> None:

@@ -3,11 +3,11 @@ from dataclasses import replace
 import pytest
 
 from onnxdiff import OnnxdiffError
-from onnxdiff.acceptance.policy import read_policy
-from onnxdiff.acceptance.toml_file import extended, read_entries
-from onnxdiff.acceptance.waiving import DOUBT
-from onnxdiff.capture.records import Place
-from onnxdiff.report.model import Coverage, Finding, RegionResult, Report, SideSummary
+from onnxdiff.commands.acceptance.policy import read_policy
+from onnxdiff.commands.acceptance.toml_file import extended, read_entries
+from onnxdiff.commands.acceptance.waiving import DOUBT
+from onnxdiff.core.place import Place
+from onnxdiff.core.report import Coverage, Finding, RegionResult, Report, SideSummary
 
 NORM = Place('块.norm"', "paddle.nn.GroupNorm", "net.py", 20)
 POOL = Place("", "paddle.nn.functional.avg_pool2d", "net.py", 30)

@@ -5,8 +5,8 @@ import importlib
 import numpy as np
 import pytest
 
-from onnxdiff.audit.audit import audit_capture
-from onnxdiff.capture.recording import record
+from onnxdiff.evaluation.audit import audit_capture
+from onnxdiff.recording.recording import record
 
 RANDOM = np.random.default_rng(0)
 X = RANDOM.standard_normal((2, 8, 12, 12), "f")

@@ -4,8 +4,9 @@ import numpy as np
 import onnx.parser
 import pytest
 
-from onnxdiff.audit import audit
-from onnxdiff.capture.records import Call, Capture, Place, Value
+from onnxdiff.core.capture import Call, Capture, Value
+from onnxdiff.core.place import Place
+from onnxdiff.evaluation import audit
 from onnxdiff.reference.formats import round_to
 from onnxdiff.reference.normalise import normalise
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from onnxdiff.capture.recording import record
+from onnxdiff.recording.recording import record
 from onnxdiff_torch.adapter import TorchConverter
 
 

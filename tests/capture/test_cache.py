@@ -2,8 +2,8 @@ import os
 
 import torch
 
-from onnxdiff.capture.cache import FragmentCache
-from onnxdiff.reference.fragment import Fragment
+from onnxdiff.core.fragment import Fragment
+from onnxdiff.recording.cache import FragmentCache
 from onnxdiff_torch.adapter import TorchConverter
 
 

@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from onnxdiff.capture.registry import converter_for, converter_names, load_converter
+from onnxdiff.core.registry import converter_for, converter_names, load_converter
 from onnxdiff.errors import OnnxdiffError
 
 

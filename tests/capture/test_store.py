@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnxdiff.capture.store import TensorWriter, same_bits, whereabouts
+from onnxdiff.recording.store import TensorWriter, same_bits, whereabouts
 
 ARRAYS = [
     np.zeros((0, 3), np.float32),

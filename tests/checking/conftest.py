@@ -10,7 +10,7 @@ import paddle.nn.functional as F
 import pytest
 
 import onnxdiff
-from onnxdiff.capture.registry import load_converter
+from onnxdiff.core.registry import load_converter
 
 X = np.random.default_rng(0).standard_normal((6, 4, 4), dtype=np.float32)
 SCHEMA = jsonschema.Draft202012Validator(json.loads(files("onnxdiff.report").joinpath("schema.json").read_text()))

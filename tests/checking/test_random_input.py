@@ -3,7 +3,7 @@ import pytest
 
 from onnxdiff import OnnxdiffError
 from onnxdiff.cli.random_input import with_random_inputs
-from onnxdiff.sides.inputs import Inputs
+from onnxdiff.core.inputs import Inputs
 
 
 def test_shapes_dtypes_and_ranges():

@@ -10,7 +10,7 @@ import paddle.nn.functional as F
 import pytest
 from paddle import concat, nn
 
-from onnxdiff.capture.nested import select
+from onnxdiff.core.nested import select
 from onnxdiff_paddle import converter
 
 
@@ -21,7 +21,7 @@ class Notebook:
 
     def __init__(self, known):
         self.known = list(known)
-        self.calls, self.reads, self.layers, self.strangers = [], [], [], []
+        self.calls, self.reads, self.layers, self.unknown_tensors = [], [], [], []
 
     @property
     def names(self):
@@ -35,7 +35,7 @@ class Notebook:
             self.busy = False
 
     def call(self, operation, operands, proceed):
-        self.strangers += [operation.name for each in operands if not any(each is known for known in self.known)]
+        self.unknown_tensors += [operation.name for each in operands if not any(each is known for known in self.known)]
         result = self.quietly(proceed)
         self.known += select(result, converter.is_tensor)
         self.calls.append((operation, list(operands), result))
@@ -224,7 +224,7 @@ def test_hooks_and_weight_norm_are_recorded():
     notebook = listen(layer, draw(2, 3))
     assert notebook.names[-2:] == ["paddle.nn.Linear", "paddle.Tensor.tanh"]
     assert sorted(notebook.calls[-2][0].roles) == ["bias", "input", "weight"]
-    assert not notebook.strangers
+    assert not notebook.unknown_tensors
 
 
 class Cell(nn.RNNCellBase):
@@ -247,7 +247,7 @@ class Cell(nn.RNNCellBase):
 def test_composite_layers_are_entered_and_no_tensor_comes_from_nowhere(make, inputs, inner):
     notebook = listen(in_eval(make()), *[draw(2, 3, 8)] * inputs)
     assert inner in notebook.names
-    assert not notebook.strangers
+    assert not notebook.unknown_tensors
     assert not [name for name in notebook.names if "_C_ops" in name]
 
 

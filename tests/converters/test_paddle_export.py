@@ -9,8 +9,8 @@ import paddle.nn.functional as F
 import pytest
 from paddle import nn
 
-from onnxdiff.capture.recording import record
-from onnxdiff_paddle import _program, converter
+from onnxdiff.recording.recording import record
+from onnxdiff_paddle import converter, program
 
 
 def written(x, index, value):
@@ -135,8 +135,8 @@ def capture(tmp_path_factory):
 def capture_without_workarounds(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("other-cache")))
-        patch.setattr(_program, "repair", lambda saved: None)
-        patch.setattr(_program, "lower", lambda program: None)
+        patch.setattr(program, "repair", lambda saved: None)
+        patch.setattr(program, "lower", lambda program: None)
         return capture_of({**GARBLED_BY_DOUBLES, **REPAIRED, **LOWERED}, tmp_path_factory.mktemp("capture"))
 
 

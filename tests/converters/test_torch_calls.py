@@ -11,9 +11,9 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from onnxdiff.capture.recording import record
-from onnxdiff.capture.store import same_bits
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.recording.recording import record
+from onnxdiff.recording.store import same_bits
 from onnxdiff_torch import converter
 
 

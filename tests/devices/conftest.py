@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from onnxdiff.capture import export
+from onnxdiff.recording import export
 
 
 @pytest.fixture

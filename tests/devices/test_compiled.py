@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 from torch_models import Block, draw, opened, seeded
 
-from onnxdiff.checking.compiled import check_compiled
-from onnxdiff.checking.pipeline import report_of
+from onnxdiff.commands.check import report_of
+from onnxdiff.core.mode import Mode
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.sides.mode import Mode
+from onnxdiff.judge.single.compiled import check_compiled
 
 X = draw(8, 16)
 pytestmark = pytest.mark.usefixtures("no_export")
@@ -56,8 +56,8 @@ def network():
 
 
 def check(model, name=None, **options):
-    with opened(model, X, **options) as (side, audited):
-        return report_of([check_compiled(side, audited, name, lambda step: None)], audited, "model")
+    with opened(model, X, **options) as (side, evaluator):
+        return report_of([check_compiled(side, evaluator, name, lambda step: None)], evaluator, "model")
 
 
 def test_a_miscompiled_operator_is_found_in_its_layer():

@@ -13,11 +13,11 @@ from torch.overrides import handle_torch_function, has_torch_function
 from torch_models import Block, draw, opened, seeded
 
 import onnxdiff
-from onnxdiff.devices.repeats import repeat_notes
-from onnxdiff.devices.settings import setting_notes
+from onnxdiff.judge.devices.repeats import repeat_notes
+from onnxdiff.judge.devices.settings import setting_notes
 from onnxdiff.reference.formats import round_to
-from onnxdiff_paddle._modes import Amp
-from onnxdiff_torch.operations import exporting
+from onnxdiff_paddle.autocast import Amp
+from onnxdiff_torch.functions import exporting
 
 X = draw(4, 3, 4, 4)
 
@@ -77,8 +77,8 @@ def test_the_callers_autocast_reaches_both_sides_and_sees_synced_weights():
 
 
 def test_a_replay_has_the_autocast_state_of_its_call():
-    with opened(KINDS["autocast"](), X) as (side, audited), torch.autocast("cpu", torch.float16):
-        capture = audited.capture
+    with opened(KINDS["autocast"](), X) as (side, evaluator), torch.autocast("cpu", torch.float16):
+        capture = evaluator.capture
         for call in (capture.calls[0], capture.calls[-1]):
             [result] = side.replay(call.index, [capture.tensors[name] for name in call.inputs])
             assert result.dtype.name == capture.values[call.outputs[0]].dtype != "float16"
@@ -105,9 +105,9 @@ class PaddleAmp(paddle.nn.Layer):
 def test_paddle_calls_are_replayed_and_exported_with_their_amp_state():
     report = onnxdiff.check(PaddleAmp(), X)
     assert (report.verdict, report.coverage.not_judged) == ("match", 0), str(report)
-    with opened(PaddleAmp(), X) as (side, audited):
-        call = audited.capture.calls[-1]
-        [result] = side.replay(call.index, [audited.capture.tensors[call.inputs[0]]])
+    with opened(PaddleAmp(), X) as (side, evaluator):
+        call = evaluator.capture.calls[-1]
+        [result] = side.replay(call.index, [evaluator.capture.tensors[call.inputs[0]]])
     assert result.dtype == np.float32 and Amp.now() == Amp()
 
 
@@ -171,8 +171,8 @@ def test_an_unsteady_built_in_call_is_held_against_its_fragments_bound(monkeypat
             return convolve(*args) * (1 + size * random.integers(4)) if paddle.in_dynamic_mode() else convolve(*args)
 
         monkeypatch.setattr(paddle._C_ops, "conv2d", kernel)
-        with opened(ported_pair()[0], X) as (side, audited):
-            return [(note.cause, note.a.module) for note in repeat_notes(side, audited, "a", 4)]
+        with opened(ported_pair()[0], X) as (side, evaluator):
+            return [(note.cause, note.a.module) for note in repeat_notes(side, evaluator, "a", 4)]
 
     assert causes(2**-23) == [("rounding", "0"), ("rounding", "1")]
     assert causes(1e-4) == [("kernel", "0"), ("kernel", "1")]

@@ -7,7 +7,7 @@ from torch import nn
 from torch_models import Block, draw, opened, seeded
 
 import onnxdiff
-from onnxdiff.devices.repeats import repeat_notes
+from onnxdiff.judge.devices.repeats import repeat_notes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
@@ -63,11 +63,11 @@ def test_autocast_is_judged_by_its_dtype(dtype):
 
 def test_atomic_additions_change_between_runs_until_the_switch_is_set():
     model = Block(lambda s, x: x.new_zeros(256).index_add(0, torch.arange(x.numel(), device=x.device) % 256, x))
-    with opened(model, X.ravel(), device="cuda") as (side, audited):
-        [note] = repeat_notes(side, audited, "a", 10)
+    with opened(model, X.ravel(), device="cuda") as (side, evaluator):
+        [note] = repeat_notes(side, evaluator, "a", 10)
         assert (note.cause, note.a.op) == ("rounding", "torch.Tensor.index_add")
         torch.use_deterministic_algorithms(True)
         try:
-            assert not repeat_notes(side, audited, "a", 10)
+            assert not repeat_notes(side, evaluator, "a", 10)
         finally:
             torch.use_deterministic_algorithms(False)

@@ -9,18 +9,18 @@ from torch import nn
 from torch.autograd import DeviceType
 from torch_models import draw, opened
 
-from onnxdiff.devices.kernels import with_kernel_names
+from onnxdiff.core.report import Coverage, Finding, Report
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.report.model import Coverage, Finding, Report
-from onnxdiff_paddle import _profiling
+from onnxdiff.judge.devices.kernels import with_kernel_names
+from onnxdiff_paddle import profiling as paddle_profiling
 from onnxdiff_torch import profiling
 from onnxdiff_torch.adapter import TorchConverter
 
 
 @pytest.fixture
 def live(no_export):
-    with opened(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), draw(2, 4)) as (side, audited):
-        capture = replace(audited.capture, environment={**audited.capture.environment, "device": "cuda:0"})
+    with opened(nn.Sequential(nn.Linear(4, 4), nn.Tanh()), draw(2, 4)) as (side, evaluator):
+        capture = replace(evaluator.capture, environment={**evaluator.capture.environment, "device": "cuda:0"})
         linear, tanh = (call.place for call in capture.calls)
         findings = (
             Finding("precision", "", linear, side="a", evidence="Far off."),
@@ -29,7 +29,7 @@ def live(no_export):
             Finding("kernel", "", tanh, side="a", phase="backward"),
             Finding("weights", "", linear),
         )
-        yield Report("mismatch", findings, (), Coverage(), (), {}), side, audited, replace(audited, capture=capture)
+        yield Report("mismatch", findings, (), Coverage(), (), {}), side, evaluator, replace(evaluator, capture=capture)
 
 
 def test_each_flagged_call_gets_its_own_kernels(live, monkeypatch):
@@ -62,7 +62,7 @@ def test_a_failure_costs_only_the_names(live, monkeypatch):
 def test_paddles_profiler_leaves_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     step, x = paddle.optimizer.SGD.step, paddle.ones([2, 2])
-    result = _profiling.profiled(lambda: paddle.matmul(x, x))
+    result = paddle_profiling.profiled(lambda: paddle.matmul(x, x))
     assert any("matmul" in node.name for nodes in traverse_tree(result.get_data()).values() for node in nodes)
-    assert _profiling.kernels(lambda: paddle.matmul(x, x)) == []
+    assert paddle_profiling.kernels(lambda: paddle.matmul(x, x)) == []
     assert paddle.optimizer.SGD.step is step and not list(tmp_path.iterdir())

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 from torch_models import Block, draw, opened
 
-from onnxdiff.devices.repeats import repeat_notes
+from onnxdiff.core.mode import Mode
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.sides.mode import Mode
+from onnxdiff.judge.devices.repeats import repeat_notes
 
 X = draw(4, 256)
 pytestmark = pytest.mark.usefixtures("no_export")
@@ -27,16 +27,16 @@ def racing(loses):
 
 @pytest.mark.parametrize(("loses", "cause"), [(False, "rounding"), (True, "kernel")])
 def test_only_the_unsteady_call_is_named(loses, cause):
-    with opened(racing(loses), X) as (side, audited):
-        [note] = repeat_notes(side, audited, "b", 3)
+    with opened(racing(loses), X) as (side, evaluator):
+        [note] = repeat_notes(side, evaluator, "b", 3)
     assert (note.cause, note.side, note.a, note.b.op) == (cause, "b", None, "Total.apply")
     assert "of 3 repeats" in note.evidence and "use_deterministic_algorithms" in note.fix
 
 
 def test_dropout_and_running_statistics_are_steady():
     model = nn.Sequential(nn.BatchNorm1d(256), nn.Dropout(0.5, inplace=True))
-    with opened(model, X, mode=Mode(train=True)) as (side, audited):
-        assert repeat_notes(side, audited, "a", 2) == ()
+    with opened(model, X, mode=Mode(train=True)) as (side, evaluator):
+        assert repeat_notes(side, evaluator, "a", 2) == ()
 
 
 def test_a_side_that_cannot_be_run_says_so():

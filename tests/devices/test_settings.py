@@ -2,9 +2,9 @@ import paddle
 import pytest
 import torch
 
-from onnxdiff.capture.records import Capture
-from onnxdiff.capture.registry import load_converter
-from onnxdiff.devices.settings import setting_notes
+from onnxdiff.core.capture import Capture
+from onnxdiff.core.registry import load_converter
+from onnxdiff.judge.devices.settings import setting_notes
 
 ON_GPU = {"device": "cuda:0", "gpu": "A100", "compute_capability": "8.0"}
 PADDLE_FLAGS = {

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from onnxdiff.audit.audited import Audited
-from onnxdiff.audit.result import Audit
-from onnxdiff.sides.inputs import Inputs
+from onnxdiff.core.audit import Audit
+from onnxdiff.core.inputs import Inputs
+from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.sides.opening import open_sides
 from onnxdiff.sides.subject import subject
 
@@ -39,4 +39,4 @@ def opened(model, *arrays, device=None, **options):
     """A live side and its capture. The audit is left out, since what is tested here does not rest on it."""
     with open_sides({"a": subject(model, device)}, Inputs(arrays), **options) as (side,):
         capture = side.capture()
-        yield side, Audited(capture, [Audit("clean")] * len(capture.calls), side.replay)
+        yield side, Evaluator(capture, [Audit("clean")] * len(capture.calls), side.replay)

@@ -6,8 +6,8 @@ import pytest
 import safetensors.numpy
 
 from onnxdiff import OnnxdiffError
-from onnxdiff.explaining.log_comparison import compare_logs
-from onnxdiff.explaining.logs import is_log, read_recorded
+from onnxdiff.judge.log_comparison import compare_logs
+from onnxdiff.storage.logs import is_log, read_recorded
 
 X = np.random.default_rng(0).standard_normal((4, 50), dtype="float32")
 

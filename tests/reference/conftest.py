@@ -2,8 +2,8 @@ import numpy as np
 import onnx.parser
 import pytest
 
+from onnxdiff.core.protos import tensor_type
 from onnxdiff.reference.normalise import normalise
-from onnxdiff.reference.protos import tensor_type
 
 
 @pytest.fixture

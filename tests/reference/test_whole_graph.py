@@ -3,7 +3,8 @@ import onnx
 import onnxruntime
 import pytest
 
-from onnxdiff.capture.records import Call, Capture, Place, Value
+from onnxdiff.core.capture import Call, Capture, Value
+from onnxdiff.core.place import Place
 from onnxdiff.reference import whole_graph
 
 

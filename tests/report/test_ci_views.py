@@ -8,10 +8,10 @@ import jsonschema
 import pytest
 from markdown_it import MarkdownIt
 
-from onnxdiff.capture.records import Place
+from onnxdiff.core.place import Place
+from onnxdiff.core.report import Cause, Coverage, Finding, RegionResult, Report, SideSummary
 from onnxdiff.report.junit import to_junit
 from onnxdiff.report.markdown import to_markdown
-from onnxdiff.report.model import Cause, Coverage, Finding, RegionResult, Report, SideSummary
 from onnxdiff.report.reading import from_json
 
 SCHEMA = json.loads(files("onnxdiff.report").joinpath("schema.json").read_text())

@@ -5,12 +5,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from onnxdiff.capture.records import Place
-from onnxdiff.match.layout import Layout
+from onnxdiff.core.encoding import short_number
+from onnxdiff.core.layout import Layout
+from onnxdiff.core.place import Place
+from onnxdiff.judge.error_profile import bounded_profile, sampled_profile
+from onnxdiff.judge.sources import quoted_sources
 from onnxdiff.reference.bounded import Bounded
-from onnxdiff.report.encoding import short_number
-from onnxdiff.report.profile import bounded_profile, sampled_profile
-from onnxdiff.report.sources import quoted_sources
 
 MODEL = """class Other:
     def __init__(self):

@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from onnxdiff.capture.records import Place
-from onnxdiff.explaining.log_comparison import compare_logs
-from onnxdiff.report.joining import joined
-from onnxdiff.report.model import Coverage, Finding, RegionResult, Report, SideSummary, StepResult
+from onnxdiff.commands.joining import joined
+from onnxdiff.core.place import Place
+from onnxdiff.core.report import Coverage, Finding, RegionResult, Report, SideSummary, StepResult
+from onnxdiff.judge.log_comparison import compare_logs
 from onnxdiff.report.page import render
 
 HOSTILE = "</script><script>window.injected = true</script><img src=x onerror='injected = 1'><!-- \"卷积\" &amp;"

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from onnxdiff.capture.records import Place
-from onnxdiff.report.model import Coverage, Finding, RegionResult, Report, SideSummary
+from onnxdiff.core.place import Place
+from onnxdiff.core.report import Coverage, Finding, RegionResult, Report, SideSummary
 from onnxdiff.report.terminal import print_report, to_text
 
 A = Place("pool", "paddle.nn.AvgPool2D", str(Path.cwd() / "model_paddle.py"), 19)

@@ -10,9 +10,9 @@ import paddle
 import pytest
 import torch
 
-from onnxdiff.reproducers import rehearsal
+from onnxdiff.reproducers import verification
 from onnxdiff.reproducers.drafting import MENDED
-from onnxdiff.reproducers.rehearse import rehearse
+from onnxdiff.reproducers.script_runner import run_script
 
 
 class PaddleBranches(paddle.nn.Layer):
@@ -124,7 +124,7 @@ def written(tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch, np.printoptions():
             patch.setattr(sys, "excepthook", sys.excepthook)
             if not fresh:
-                patch.setattr(rehearsal, "run_scripts", lambda scripts: list(map(rehearse, scripts)))
+                patch.setattr(verification, "run_scripts", lambda scripts: list(map(run_script, scripts)))
             return Written(command(*args, reproducers=folder, **options), folder)
 
     return run

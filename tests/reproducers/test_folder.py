@@ -6,8 +6,8 @@ import sys
 import numpy as np
 import pytest
 
+from onnxdiff.core.report import Coverage, Finding, Report
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.report.model import Coverage, Finding, Report
 from onnxdiff.reproducers.measuring import Measurement
 from onnxdiff.reproducers.script import Draft, function
 from onnxdiff.reproducers.writing import _write

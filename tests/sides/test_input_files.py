@@ -4,9 +4,9 @@ import pytest
 import safetensors.numpy
 
 from onnxdiff import OnnxdiffError
-from onnxdiff.capture.converter import Traits
-from onnxdiff.sides.fitting import fitted
-from onnxdiff.sides.inputs import Inputs, plain, read_inputs
+from onnxdiff.core.converter import Traits
+from onnxdiff.core.inputs import Inputs, plain, read_inputs
+from onnxdiff.recording.fitting import fitted
 
 
 @pytest.fixture(autouse=True)

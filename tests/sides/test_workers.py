@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 from onnxdiff import OnnxdiffError
+from onnxdiff.core.inputs import Inputs
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.sides.inputs import Inputs
 from onnxdiff.sides.names import find_model
 from onnxdiff.sides.opening import open_sides
 from onnxdiff.sides.subject import Subject, subject

@@ -3,13 +3,15 @@ import numpy as np
 import pytest
 from onnx import parser
 
-from onnxdiff.audit.audit import audit_capture
-from onnxdiff.capture.records import Call, Capture, Place, Readout, Remark, Value
-from onnxdiff.comparison import Options, compare_sides
+from onnxdiff.commands.compare import compare_sides
+from onnxdiff.commands.plan import Options
+from onnxdiff.core.capture import Call, Capture, Readout, Remark, Value
+from onnxdiff.core.inputs import Inputs
+from onnxdiff.core.place import Place
+from onnxdiff.evaluation.audit import audit_capture
 from onnxdiff.reference.normalise import normalise
-from onnxdiff.sides.inputs import Inputs
-from onnxdiff.stored.schema import RunOptions
-from onnxdiff.stored.writing import write_capture
+from onnxdiff.storage.schema import RunOptions
+from onnxdiff.storage.writing import write_capture
 
 
 def _fragment(signature, body, inputs, output):

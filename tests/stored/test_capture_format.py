@@ -12,11 +12,11 @@ import safetensors
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from onnxdiff.capture.store import same_bits
+from onnxdiff.core.inputs import Inputs
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.sides.inputs import Inputs
-from onnxdiff.stored.reading import read_capture
-from onnxdiff.stored.side import StoredSide, check_comparable, check_inputs, inputs_of
+from onnxdiff.recording.store import same_bits
+from onnxdiff.sides.capture_side import StoredSide, check_comparable, check_inputs, inputs_of
+from onnxdiff.storage.reading import read_capture
 
 # Every later release must open this folder. Never write it again: add one for each new format.
 FORMAT_1 = Path(__file__).with_name("format-1")

@@ -12,14 +12,14 @@ from typer.testing import CliRunner
 
 import onnxdiff
 from onnxdiff.cli.capture import capture as capture_command
+from onnxdiff.commands.capture import capture
+from onnxdiff.commands.record import record
+from onnxdiff.commands.series import compare_series
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.sides.capture_side import StoredSide, inputs_of, mode_of
 from onnxdiff.sides.opening import open_sides
 from onnxdiff.sides.subject import Subject
-from onnxdiff.stored.capturing import capture
-from onnxdiff.stored.loop import record
-from onnxdiff.stored.reading import read_capture
-from onnxdiff.stored.series import compare_series
-from onnxdiff.stored.side import StoredSide, inputs_of, mode_of
+from onnxdiff.storage.reading import read_capture
 
 BATCHES = np.random.default_rng(0).standard_normal((4, 8, 6)).astype(np.float32)
 
@@ -50,9 +50,9 @@ def test_two_captures_give_the_live_findings_with_no_framework(tmp_path):
     script = """
 import sys, pathlib
 sys.modules.update(torch=None, paddle=None)
-from onnxdiff.comparison import Options, compare_sides
-from onnxdiff.stored.reading import read_capture
-from onnxdiff.stored.side import StoredSide
+from onnxdiff.commands.compare import Options, compare_sides
+from onnxdiff.storage.reading import read_capture
+from onnxdiff.sides.capture_side import StoredSide
 sides = [StoredSide(read_capture(pathlib.Path(folder))) for folder in sys.argv[1:]]
 report = compare_sides(*sides, names=("a", "b"), options=Options(), progress=len)
 print([(each.cause, each.a, each.b, each.message) for each in report.findings])

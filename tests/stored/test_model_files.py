@@ -5,13 +5,13 @@ import pytest
 import torch
 from onnx import numpy_helper, parser
 
+from onnxdiff.core.inputs import Inputs
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.reference.whole_graph import save_whole_graph
-from onnxdiff.sides.inputs import Inputs
+from onnxdiff.sides.onnx_side import OnnxSide
 from onnxdiff.sides.opening import open_sides
+from onnxdiff.sides.program_side import PaddleProgramSide
 from onnxdiff.sides.subject import Subject
-from onnxdiff.stored.onnx_side import OnnxSide
-from onnxdiff.stored.paddle_program import PaddleProgramSide
 from onnxdiff_torch.archive import load_archive
 
 X = np.random.default_rng(0).standard_normal((3, 2, 6, 6)).astype(np.float32)

@@ -9,8 +9,8 @@ import paddle.nn.functional as F
 import pytest
 
 import onnxdiff
-from onnxdiff.capture.cache import FragmentCache
-from onnxdiff.capture.registry import load_converter
+from onnxdiff.core.registry import load_converter
+from onnxdiff.recording.cache import FragmentCache
 from onnxdiff.testing import assert_match
 
 pytestmark = pytest.mark.usefixtures("patched")

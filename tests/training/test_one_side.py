@@ -5,11 +5,12 @@ import numpy as np
 import paddle
 from typer.testing import CliRunner
 
-from onnxdiff.audit.audited import Audited
 from onnxdiff.cli import app
-from onnxdiff.sides.inputs import Inputs
-from onnxdiff.sides.opening import Subject, open_sides
-from onnxdiff.training.audit import audit_gradients
+from onnxdiff.core.inputs import Inputs
+from onnxdiff.evaluation.evaluator import Evaluator
+from onnxdiff.evaluation.gradient_audit import audit_gradients
+from onnxdiff.sides.opening import open_sides
+from onnxdiff.sides.subject import Subject
 
 X = np.random.default_rng(0).standard_normal((6, 4, 4), dtype=np.float32)
 MODEL = """
@@ -40,13 +41,13 @@ def loss(output, label):
 def test_one_side_is_audited_alone(pair):
     model, _ = pair(lambda x: paddle.nn.functional.group_norm(x, 2))
     with open_sides({"a": Subject(model)}, Inputs((X,))) as (side,):
-        audited = Audited(side.capture(), side.audit(), side.replay)
-        assert [each.result for each in audit_gradients(audited, side.differentiate).values()] == [
+        evaluator = Evaluator(side.capture(), side.audit(), side.replay)
+        assert [each.result for each in audit_gradients(evaluator, side.differentiate).values()] == [
             "clean",
             "kernel",
             "clean",
         ]
-    assert {each.result for each in audit_gradients(replace(audited, replay=None), None).values()} == {"not judged"}
+    assert {each.result for each in audit_gradients(replace(evaluator, replay=None), None).values()} == {"not judged"}
 
 
 def test_a_crash_in_a_backward_pass_is_counted_as_not_judged(tmp_path, monkeypatch):

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from onnxdiff.core.protos import numpy_type
 from onnxdiff.reference import formats
 from onnxdiff.reference.arithmetic import Function, monotone
-from onnxdiff.reference.bounded import Bounded, gap, is_float
-from onnxdiff.reference.protos import numpy_type
+from onnxdiff.reference.bounded import Bounded, gap
+from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.rules.elementwise import on_integers
 from onnxdiff.reference.rules.step import Rule, Step
 

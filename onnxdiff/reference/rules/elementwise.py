@@ -6,9 +6,10 @@ from functools import reduce
 import numpy as np
 import scipy
 
-from onnxdiff.reference import allowances, formats
+from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.arithmetic import Arithmetic, Function, monotone, scaled
-from onnxdiff.reference.bounded import Bounded, gap, is_float
+from onnxdiff.reference.bounded import Bounded, gap
+from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.rules.step import Rule, Step
 
 _ONE = Bounded(np.array(1.0))
@@ -40,7 +41,7 @@ def _wave(function: Function) -> Rule:
     def rule(step: Step) -> Bounded:
         # The two ends of an interval say nothing about a peak between them.
         y, reach = step.arithmetic.smooth(function, step.x), step.arithmetic.reach(step.x)
-        return Bounded(y.value, np.where(reach > allowances.STRAIGHT, np.maximum(y.radius, reach), y.radius))
+        return Bounded(y.value, np.where(reach > tolerances.STRAIGHT, np.maximum(y.radius, reach), y.radius))
 
     return rule
 
@@ -101,7 +102,7 @@ def _celu(step: Step) -> Bounded:
 def _ramp(arithmetic: Arithmetic, x: Bounded, slope: Bounded, offset: Bounded) -> Bounded:
     line = arithmetic.add(arithmetic.multiply(x, slope), offset)
     ramp = monotone(lambda v: np.clip(v, 0.0, 1.0), line)
-    return arithmetic.result(ramp.value, arithmetic.units(allowances.ARITHMETIC) * ramp.value, ramp.radius)
+    return arithmetic.result(ramp.value, arithmetic.units(tolerances.ARITHMETIC) * ramp.value, ramp.radius)
 
 
 def _hard_swish(step: Step) -> Bounded:
@@ -135,7 +136,7 @@ def _modulo(step: Step) -> Bounded:
     value = function(a.value, b.value)
     incoming = a.radius + scaled(b.error, np.trunc(a.value / b.value))
     wraps = (incoming > 0) & (np.minimum(np.abs(value), gap(np.abs(value), np.abs(b.value))) <= incoming)
-    own = step.arithmetic.units(allowances.ARITHMETIC) * (np.abs(a.value) + np.abs(value))
+    own = step.arithmetic.units(tolerances.ARITHMETIC) * (np.abs(a.value) + np.abs(value))
     return step.arithmetic.result(value, own, incoming + wraps * np.abs(b.value))
 
 

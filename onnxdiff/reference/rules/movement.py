@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from onnxdiff.core.fragment import JOINERS
 from onnxdiff.reference.bounded import Bounded
-from onnxdiff.reference.fragment import JOINERS
 from onnxdiff.reference.rules.step import NoRule, Rule, Step
 
 Given = Mapping[str, Any]

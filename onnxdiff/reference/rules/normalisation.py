@@ -4,7 +4,7 @@ from math import prod
 
 import numpy as np
 
-from onnxdiff.reference import allowances
+from onnxdiff.reference import tolerances
 from onnxdiff.reference.arithmetic import Arithmetic
 from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reference.rules.step import Rule, Step
@@ -25,9 +25,9 @@ def _moments(step: Step, x: Bounded, axes: tuple[int, ...]) -> tuple[Bounded, Bo
     if x.error is not None:
         error = error + (x.error * (2 * np.abs(centred) + x.error)).mean(axes, keepdims=True)
     if arithmetic.native:
-        updates = 2 * arithmetic.units(allowances.ARITHMETIC) * np.abs(mean.value) * np.sqrt(variance.value)
+        updates = 2 * arithmetic.units(tolerances.ARITHMETIC) * np.abs(mean.value) * np.sqrt(variance.value)
         squares = arithmetic.mean(Bounded(np.square(x.value)), axes)
-        limit = allowances.ONE_PASS_VARIANCE * (variance.value + step.attributes.get("epsilon", 1e-5))
+        limit = tolerances.ONE_PASS_VARIANCE * (variance.value + step.attributes.get("epsilon", 1e-5))
         one_pass = squares.radius + 2 * np.abs(mean.value) * arithmetic.mean(Bounded(x.value), axes).radius
         error = error + updates + one_pass * limit / np.maximum(np.maximum(squares.value, limit), 1e-300)
     return mean, arithmetic.result(variance.value, 0.0, error)

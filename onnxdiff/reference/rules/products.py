@@ -7,8 +7,9 @@ from math import prod
 
 import numpy as np
 
-from onnxdiff.reference import allowances, formats
-from onnxdiff.reference.bounded import Bounded, is_float
+from onnxdiff.reference import formats, tolerances
+from onnxdiff.reference.bounded import Bounded
+from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.rules import windows
 from onnxdiff.reference.rules.step import NoRule, Rule, Step
 from onnxdiff.reference.sampling import is_flat
@@ -44,7 +45,7 @@ def _carried(apply: Callable[..., np.ndarray], x: Bounded, other: np.ndarray) ->
         return 0.0
     error, other = _finite(x.error), _finite(other)
     common = np.maximum(np.abs(apply(error, other)), np.abs(apply(np.copysign(error, x.value), other)))
-    carried = np.maximum(allowances.INDEPENDENT * _root_sum_squares(apply, error, other), common)
+    carried = np.maximum(tolerances.INDEPENDENT * _root_sum_squares(apply, error, other), common)
     if error is x.error:
         return carried
     return np.where(apply(1.0 * np.isinf(x.error), np.abs(other)) > 0, np.inf, carried)
@@ -60,10 +61,10 @@ def _accumulation(step: Step, product: Product, a: np.ndarray, b: np.ndarray, y:
         size = np.maximum(size, size.mean(product.mixed, keepdims=True))
     closeness = n * arithmetic.sum_unit
     flat = is_flat(b, closeness, product.summed[1]) and is_flat(a, closeness, product.summed[0])
-    relative = (allowances.DOT + flat * allowances.DRIFT * n) * arithmetic.sum_unit
+    relative = (tolerances.DOT + flat * tolerances.DRIFT * n) * arithmetic.sum_unit
     # A 16-bit kernel may store partial sums, each of about this size.
-    relative += (arithmetic.units(0) / np.sqrt(max(n, 1))) * allowances.HALF_RESULT
-    walk = arithmetic.units(allowances.RANDOM_WALK * np.sqrt(n))
+    relative += (arithmetic.units(0) / np.sqrt(max(n, 1))) * tolerances.HALF_RESULT
+    walk = arithmetic.units(tolerances.RANDOM_WALK * np.sqrt(n))
     return relative * size + walk * np.abs(y) + n * formats.underflow(narrow) * (y != 0)
 
 
@@ -76,8 +77,8 @@ def _multiply(step: Step, product: Product, a: Bounded, b: Bounded) -> Bounded:
         own = _accumulation(step, product, a.value, b.value, y)
     else:
         spread = _root_sum_squares(product.apply, _finite(a.value), _finite(b.value))
-        own = arithmetic.units(allowances.DEFINITION) * (
-            allowances.FOLDED_WEIGHT / allowances.DEFINITION * spread + np.abs(y)
+        own = arithmetic.units(tolerances.DEFINITION) * (
+            tolerances.FOLDED_WEIGHT / tolerances.DEFINITION * spread + np.abs(y)
         )
     incoming = _carried(product.apply, a, b.value) + _carried(lambda e, x: product.apply(x, e), b, a.value)
     if a.error is not None and b.error is not None:
@@ -102,7 +103,7 @@ def _with_bias(step: Step, product: Product, y: Bounded, bias: Bounded) -> Bound
     if not step.arithmetic.native:
         return y
     # A kernel that starts from the bias rounds each term against it, and loses small ones whole.
-    walk = allowances.RANDOM_WALK * np.sqrt(3 * product.terms) * step.arithmetic.sum_unit
+    walk = tolerances.RANDOM_WALK * np.sqrt(3 * product.terms) * step.arithmetic.sum_unit
     return step.arithmetic.result(y.value, walk * np.abs(bias.value), y.radius)
 
 

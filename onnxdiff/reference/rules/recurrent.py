@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy
 
-from onnxdiff.reference import allowances
+from onnxdiff.reference import tolerances
 from onnxdiff.reference.arithmetic import Arithmetic
 from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reference.rules.step import NoRule, Rule, Step
@@ -22,7 +22,7 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Tanh": np.tanh,
     "Relu": lambda x: np.maximum(x, 0.0),
 }
-_COPIES = 1 + allowances.PERTURBED_RUNS
+_COPIES = 1 + tolerances.PERTURBED_RUNS
 
 
 @dataclass(frozen=True)
@@ -43,18 +43,18 @@ class _Copies:
     def linear(self, x: np.ndarray, weight: np.ndarray, magnitude: np.ndarray, bias: np.ndarray) -> np.ndarray:
         y = (x.reshape(-1, x.shape[-1]) @ weight.T).reshape(*x.shape[:-1], -1) + bias
         size = np.abs(x[0]) @ magnitude.T + np.abs(bias)
-        return self.disturb(y, self.arithmetic.units(allowances.DOT) * size)
+        return self.disturb(y, self.arithmetic.units(tolerances.DOT) * size)
 
     def activate(self, name: str, x: np.ndarray) -> np.ndarray:
         y = _ACTIVATIONS[name](x)
         inner = self.arithmetic.native and name != "Relu"  # Fused cells build tanh from a sigmoid.
-        return self.disturb(y, self.arithmetic.units(allowances.ARITHMETIC) * (np.abs(y[0]) + inner))
+        return self.disturb(y, self.arithmetic.units(tolerances.ARITHMETIC) * (np.abs(y[0]) + inner))
 
     def bounded(self, runs: np.ndarray) -> Bounded:
         strayed = np.abs(runs[1:] - runs[0]).max(0)
         usual = np.sqrt(np.square(strayed).mean(-1, keepdims=True))
-        own = self.arithmetic.units(allowances.ARITHMETIC) * np.abs(runs[0])
-        return self.arithmetic.result(runs[0], own, allowances.MEASURED * np.maximum(strayed, usual))
+        own = self.arithmetic.units(tolerances.ARITHMETIC) * np.abs(runs[0])
+        return self.arithmetic.result(runs[0], own, tolerances.MEASURED * np.maximum(strayed, usual))
 
 
 def _direction(step: Step, index: int, backward: bool, names: list[str]) -> list[Bounded]:

@@ -5,9 +5,10 @@ from functools import reduce
 
 import numpy as np
 
-from onnxdiff.reference import allowances
+from onnxdiff.reference import tolerances
 from onnxdiff.reference.arithmetic import Arithmetic, monotone
-from onnxdiff.reference.bounded import Bounded, is_float
+from onnxdiff.reference.bounded import Bounded
+from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.rules import windows
 from onnxdiff.reference.rules.softmax import log_sum_exp
 from onnxdiff.reference.rules.step import NoRule, Rule, Step
@@ -38,7 +39,7 @@ def _product(arithmetic: Arithmetic, x: Bounded, axes: Axes) -> Bounded:
     value = x.value.prod(axes, keepdims=True)
     incoming = (np.abs(x.value) + x.radius).prod(axes, keepdims=True) - np.abs(value)
     count = x.value.size / max(value.size, 1)
-    return arithmetic.result(value, arithmetic.units(allowances.ARITHMETIC + count) * np.abs(value), incoming)
+    return arithmetic.result(value, arithmetic.units(tolerances.ARITHMETIC + count) * np.abs(value), incoming)
 
 
 def _largest(_: Arithmetic, x: Bounded, axes: Axes) -> Bounded:
@@ -82,11 +83,11 @@ def _running_sum(step: Step) -> Bounded:
     y = step.x.rearranged(running)
     if not is_float(y.value.dtype):
         return y
-    own = arithmetic.units(allowances.SUM) * running(np.abs(step.x.value))
+    own = arithmetic.units(tolerances.SUM) * running(np.abs(step.x.value))
     if arithmetic.native:
         measured = np.abs(running(step.x.value.astype(arithmetic.accumulator)) - y.value)
-        own = own + allowances.MEASURED * oriented(np.maximum.accumulate(oriented(measured), axis))
-        own = own + allowances.RANDOM_WALK * arithmetic.sum_unit * np.sqrt(running(np.square(y.value)))
+        own = own + tolerances.MEASURED * oriented(np.maximum.accumulate(oriented(measured), axis))
+        own = own + tolerances.RANDOM_WALK * arithmetic.sum_unit * np.sqrt(running(np.square(y.value)))
     return arithmetic.result(y.value, own, y.radius)
 
 

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from onnxdiff.reference import allowances, formats
-from onnxdiff.reference.bounded import Bounded, gap, is_float
+from onnxdiff.reference import formats, tolerances
+from onnxdiff.reference.bounded import Bounded, gap
+from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.rules.step import NoRule, Rule, Step
 
 Given = Mapping[str, Any]
@@ -41,10 +42,10 @@ def _taps(given: Given, coordinates: np.ndarray, old: int, scale: float) -> Taps
         # The ninth digit only removes float64's own error from a coordinate that is a whole or half number.
         index = _NEAREST[given.get("nearest_mode", "round_prefer_floor")](coordinates.round(9))[:, None]
         return index.clip(0, old - 1).astype(np.int64), np.ones(index.shape)
-    stretch = min(scale, 1.0) if given.get("antialias") else 1.0
-    reach = int(np.ceil((1 if mode == "linear" else 2) / stretch))
+    unmatched = min(scale, 1.0) if given.get("antialias") else 1.0
+    reach = int(np.ceil((1 if mode == "linear" else 2) / unmatched))
     index = np.floor(coordinates)[:, None] + np.arange(1 - reach, reach + 1)
-    d = np.abs(index - coordinates[:, None]) * stretch
+    d = np.abs(index - coordinates[:, None]) * unmatched
     if mode == "linear":
         weights = np.maximum(1 - d, 0.0)
     else:
@@ -68,14 +69,14 @@ def _along(step: Step, x: Bounded, axis: int, new: int, scale: float, rounded_sc
     error = np.zeros(y.shape) if x.error is None else _apply(x.error, axis, index, np.abs(weights))
     if rounded_scale or (arithmetic.native and not formats.is_short(np.array(stride), "float32")):
         unit = formats.unit_roundoff("float32") if rounded_scale else arithmetic.sum_unit
-        slack = 2 * allowances.ARGUMENT * unit * (np.abs(coordinates) + 1)
+        slack = 2 * tolerances.ARGUMENT * unit * (np.abs(coordinates) + 1)
         shifted = [_apply(x.value, axis, *_taps(given, coordinates + s, old, scale)) for s in (-slack, slack)]
         error = error + np.maximum(gap(shifted[0], y), gap(shifted[1], y))
     if given.get("mode", "nearest") == "nearest":
         return Bounded(y, error if error.any() else None)
     # The weights are differences of numbers near 1, so a small weight is no more accurate than a large one.
     size = _apply(np.abs(x.value), axis, index, np.ones(weights.shape) * min(scale, 1.0) ** given.get("antialias", 0))
-    return arithmetic.result(y, arithmetic.units(allowances.DOT) * size, error)
+    return arithmetic.result(y, arithmetic.units(tolerances.DOT) * size, error)
 
 
 def _resize(step: Step) -> Bounded:

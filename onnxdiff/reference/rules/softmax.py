@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnxdiff.reference import allowances
+from onnxdiff.reference import tolerances
 from onnxdiff.reference.arithmetic import Arithmetic, monotone, scaled
 from onnxdiff.reference.bounded import Bounded, gap
 from onnxdiff.reference.rules.step import NoRule, Rule, Step
@@ -32,12 +32,12 @@ def _sum_error(arithmetic: Arithmetic, shifted: np.ndarray, axes: tuple[int, ...
     """The relative error of a sum of exponentials, which is the absolute error of its logarithm."""
     terms = np.exp(shifted)
     own = arithmetic.summation_error(terms, axes) / terms.sum(axes, keepdims=True)
-    return own + arithmetic.units(allowances.FUNCTION)
+    return own + arithmetic.units(tolerances.FUNCTION)
 
 
 def log_sum_exp(arithmetic: Arithmetic, x: Bounded, axes: tuple[int, ...]) -> Bounded:
     y, peak = monotone(lambda array: _log_sum_exp(array, axes), x), _peak(x.value, axes)
-    own = _sum_error(arithmetic, x.value - peak, axes) + arithmetic.units(allowances.ARITHMETIC) * (
+    own = _sum_error(arithmetic, x.value - peak, axes) + arithmetic.units(tolerances.ARITHMETIC) * (
         np.abs(peak) + np.abs(y.value)
     )
     return arithmetic.result(y.value, own, y.radius)
@@ -61,7 +61,7 @@ def _log_softmax(arithmetic: Arithmetic, x: Bounded, axis: int) -> Bounded:
     y, low, high, own = _log_shares(arithmetic, x, axis)
     # Some kernels subtract max + log(sum) in one step, at the size of the logits.
     size = np.abs(y) + arithmetic.native * np.abs(_peak(x.value, axis))
-    own = own + arithmetic.units(allowances.ARITHMETIC) * size
+    own = own + arithmetic.units(tolerances.ARITHMETIC) * size
     return arithmetic.result(y, own, np.maximum(gap(low, y), gap(high, y)))
 
 
@@ -72,7 +72,7 @@ def _softmax(step: Step) -> Bounded:
     own = relative * y
     if arithmetic.native:
         # Kernels clamp the exponent, which shows only far below a rounding of the row's sum of 1.
-        own = own + arithmetic.sum_unit * (2 * allowances.ARGUMENT * scaled(y, log) + arithmetic.sum_unit)
+        own = own + arithmetic.sum_unit * (2 * tolerances.ARGUMENT * scaled(y, log) + arithmetic.sum_unit)
     return arithmetic.result(y, own, np.maximum(gap(np.exp(low), y), gap(np.exp(high), y)))
 
 

@@ -12,7 +12,7 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from onnxdiff.report.model import Report
+from onnxdiff.core.report import Report
 from onnxdiff.report.page.cards import cards
 from onnxdiff.report.page.data import MARKS, script_data
 from onnxdiff.report.wording import headline, location, place_name

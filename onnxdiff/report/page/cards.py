@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnxdiff.capture.records import Place
-from onnxdiff.report.encoding import source_key
-from onnxdiff.report.grouping import numbered
-from onnxdiff.report.model import Finding, Report
+from onnxdiff.core.encoding import source_key
+from onnxdiff.core.grouping import numbered
+from onnxdiff.core.place import Place
+from onnxdiff.core.report import Finding, Report
 from onnxdiff.report.wording import main_place, place_name
 
 
@@ -49,9 +49,9 @@ def _arguments(report: Report, finding: Finding, places: Mapping[str, Place]) ->
     region, extra = report.regions[finding.region], details["regions"][finding.region]
     # Calls of one operation on one line share their place.
     candidates = {side: [n for n, own in enumerate(getattr(region, side)) if own == places.get(side)] for side in "ab"}
-    pairs = [twins for twins in extra["twins"] if all(twins[side] in candidates[side] for side in "ab")]
+    pairs = [pair for pair in extra["twins"] if all(pair[side] in candidates[side] for side in "ab")]
     lone: dict[str, Any] = {"differing": [], **{side: found[-1] for side, found in candidates.items() if found}}
-    chosen = max(pairs, key=lambda twins: len(twins["differing"]), default=lone)
+    chosen = max(pairs, key=lambda pair: len(pair["differing"]), default=lone)
     stated = {s: details["arguments"][extra[s]["calls"][chosen[s]]["arguments"]] for s in "ab" if s in chosen}
     rows = [
         Argument({side: own[meaning] for side, own in stated.items() if meaning in own}, meaning in chosen["differing"])

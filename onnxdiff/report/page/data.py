@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from onnxdiff.capture.records import Place
-from onnxdiff.report.encoding import short_number
-from onnxdiff.report.grouping import numbered
-from onnxdiff.report.model import Report
+from onnxdiff.core.encoding import short_number
+from onnxdiff.core.grouping import numbered
+from onnxdiff.core.place import Place
+from onnxdiff.core.report import Report
 from onnxdiff.report.wording import location
 
 MARKS = {"agrees": "✓", "fault": "✕", "doubt": "?", "ignored": "\N{EN DASH}"}

@@ -1,0 +1,82 @@
+"""The `Converter` protocol, for PaddlePaddle."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from pathlib import Path
+
+import paddle
+
+from onnxdiff.capture.converter import Compiler, Listener
+from onnxdiff_paddle import compiling, export, listening, profiling, state, tensors, training
+from onnxdiff_paddle.autocast import Amp
+
+# Paddle's functions are the whole process's, so all converters share one set of hooks.
+_HOOKS = listening.Hooks()
+
+
+class PaddleConverter:
+    name = "paddle"
+
+    to_array = staticmethod(tensors.to_array)
+    to_tensor = staticmethod(tensors.to_tensor)
+    traits = staticmethod(tensors.traits)
+    assign = staticmethod(tensors.assign)
+    parameters = staticmethod(state.parameters)
+    random_state = staticmethod(state.random_state)
+    set_random_state = staticmethod(state.set_random_state)
+    environment = staticmethod(state.environment)
+    export = staticmethod(export.export)
+    with_backward = staticmethod(training.with_backward)
+    saving_nothing = staticmethod(training.saving_nothing)
+    copy = staticmethod(training.copy)
+    pick = staticmethod(training.pick)
+    backward = staticmethod(training.backward)
+    take_gradient = staticmethod(training.take_gradient)
+    set_gradient = staticmethod(training.set_gradient)
+    optimizer = staticmethod(training.optimizer)
+    kernels = staticmethod(profiling.kernels)
+
+    def __init__(self, amp: Amp | None = None) -> None:
+        self._amp = amp
+
+    def as_in_this_thread(self) -> "PaddleConverter":
+        return self if Amp.now() == Amp() else PaddleConverter(Amp.now())
+
+    @contextmanager
+    def running(self, model: paddle.nn.Layer, *, train: bool, device: str | None) -> Iterator[str]:
+        casting = self._amp.applied() if self._amp else nullcontext()
+        with state.running(model, train=train, device=device) as found, casting:
+            yield found
+
+    def without_gradients(self) -> AbstractContextManager[None]:
+        return paddle.no_grad()
+
+    def compiler(self, backend: str | None) -> Compiler:
+        return compiling.compiler(_HOOKS, backend)
+
+    def prepare(self) -> AbstractContextManager[None]:
+        return _HOOKS.held()
+
+    @contextmanager
+    def listening(self, listener: Listener) -> Iterator[None]:
+        with _HOOKS.held(), listening.listening(listener):
+            yield
+
+    def is_model(self, candidate: object) -> bool:
+        return isinstance(candidate, paddle.nn.Layer)
+
+    def is_tensor(self, candidate: object) -> bool:
+        return isinstance(candidate, paddle.Tensor)
+
+    def modules(self, model: paddle.nn.Layer) -> Mapping[str, paddle.nn.Layer]:
+        return dict(model.named_sublayers(include_self=True))
+
+    def unsaved(self, model: paddle.nn.Layer) -> set[str]:
+        return {
+            f"{path}.{name}".lstrip(".")
+            for path, layer in self.modules(model).items()
+            for name in layer._non_persistable_buffer_names_set
+        }
+
+    def save_weights(self, model: paddle.nn.Layer, path: Path) -> None:
+        paddle.save(model.state_dict(), str(path))

@@ -1,0 +1,203 @@
+"""Hooks that tell the thread's listener what Paddle runs. With no listener they only pass the call on."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+import paddle
+
+from onnxdiff.capture.converter import Listener
+from onnxdiff_paddle import names
+from onnxdiff_paddle.functions import STOP_GRADIENT, describe_function
+from onnxdiff_paddle.layers import describe_layer
+from onnxdiff_paddle.listener import current_listener, listened_to_by
+from onnxdiff_paddle.patches import diverted, replaced
+
+Function = Callable[..., Any]
+
+
+class Hooks:
+    """Installs the hooks for the first holder, and takes them out after the last."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._holders = 0
+        self._installed = ExitStack()
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with self._lock:
+            if not self._holders:
+                self._installed = _install()
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self._installed.close()
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """For a compiler, which would translate the hooks too."""
+        with self._lock:
+            self._installed.close()
+        try:
+            yield
+        finally:
+            with self._lock:
+                if self._holders:
+                    self._installed = _install()
+
+
+@contextmanager
+def listening(listener: Listener) -> Iterator[None]:
+    """A `to_static` function would run as one compiled program, so its Python code runs in its stead."""
+    with static_enabled(False), listened_to_by(listener):
+        yield
+
+
+@contextmanager
+def static_enabled(enabled: bool) -> Iterator[None]:
+    before = paddle.jit.dy2static.program_translator.ProgramTranslator().enable_to_static
+    paddle.jit.enable_to_static(enabled)
+    try:
+        yield
+    finally:
+        paddle.jit.enable_to_static(before)
+
+
+def _install() -> ExitStack:
+    tensor = paddle.Tensor
+    with ExitStack() as stack:
+        enter = stack.enter_context
+        for name in names.tensor_methods():
+            enter(replaced(tensor, name, _call_hook(f"paddle.Tensor.{name}", vars(tensor)[name])))
+        for name in names.COMPUTING_PROPERTIES:
+            if (descriptor := vars(tensor).get(name)) is not None:
+                getter = _call_hook(f"paddle.Tensor.{name}", _getter(descriptor))
+                enter(replaced(tensor, name, property(getter, descriptor.__set__)))
+        flag = vars(tensor)["stop_gradient"]
+        enter(replaced(tensor, "stop_gradient", property(flag.__get__, _stop_gradient_hook(flag.__set__))))
+        for methods, make_hook in (
+            (names.ARRAY_READS, partial(_read_hook, "array")),
+            (names.NUMBER_READS, partial(_read_hook, "number")),
+            (names.UNHEARD_METHODS, _unheard_hook),
+        ):
+            for name in vars(tensor).keys() & set(methods):
+                enter(replaced(tensor, name, make_hook(vars(tensor)[name])))
+        for function, name in names.public_functions().items():
+            enter(diverted(function, partial(_call_hook, name)))
+        for module, attribute, name in list(names.kernels()):
+            enter(replaced(module, attribute, _call_hook(name, vars(module)[attribute])))
+        for forward in names.leaf_forwards():
+            enter(diverted(forward, _leaf_hook))
+        enter(diverted(paddle.nn.Layer.__call__, _module_hook))
+        enter(replaced(paddle.autograd.PyLayer, "apply", classmethod(_apply_py_layer)))
+        return stack.pop_all()
+
+
+def _getter(descriptor: Any) -> Function:
+    return lambda x: descriptor.__get__(x)
+
+
+def _call_hook(name: str, function: Function, *, exportable: bool = True) -> Function:
+    @functools.wraps(function)
+    def hook(*args: Any, **kwargs: Any) -> Any:
+        listener = current_listener()
+        if listener is None:
+            return function(*args, **kwargs)
+        if name.endswith("__"):
+            args = _with_arrays_as_tensors(args, args[0])
+        with listened_to_by(None):
+            described = describe_function(name, function, args, kwargs, exportable=exportable)
+            if described is None:
+                return function(*args, **kwargs)
+        operation, operands = described
+        results = []
+
+        def proceed() -> Any:
+            results.append(function(*args, **kwargs))
+            # A write gives its target, also one that returns nothing, since a replay may have to write to a copy.
+            return operands[0] if operation.writes else results[0]
+
+        listener.call(operation, operands, proceed)
+        return results[0]
+
+    return hook
+
+
+def _with_arrays_as_tensors(value: Any, neighbour: paddle.Tensor) -> Any:
+    """An operator does this itself. Done first, it shows the listener that data came in from NumPy."""
+    if type(value) is tuple:
+        return tuple(_with_arrays_as_tensors(item, neighbour) for item in value)
+    return paddle.to_tensor(value, place=neighbour.place) if isinstance(value, np.ndarray) and value.ndim else value
+
+
+def _stop_gradient_hook(set_flag: Function) -> Function:
+    """Setting the flag of a computed tensor cuts its gradient as `detach` does, so it is a call too."""
+
+    def hook(tensor: paddle.Tensor, stop: bool) -> None:
+        listener = current_listener()
+        if listener is None or not stop or tensor.stop_gradient or tensor.is_leaf:
+            set_flag(tensor, stop)
+        else:
+            listener.call(STOP_GRADIENT, [tensor], lambda: set_flag(tensor, stop) or tensor)
+
+    return hook
+
+
+def _leaf_hook(forward: Function) -> Function:
+    def hook(layer: paddle.nn.Layer, /, *args: Any, **kwargs: Any) -> Any:
+        listener = current_listener()
+        if listener is not None:
+            with listened_to_by(None):
+                described = describe_layer(layer, forward, args, kwargs)
+            if described is not None:
+                return listener.call(*described, lambda: forward(layer, *args, **kwargs))
+        return forward(layer, *args, **kwargs)
+
+    return hook
+
+
+def _module_hook(call: Function) -> Function:
+    def hook(layer: paddle.nn.Layer, /, *args: Any, **kwargs: Any) -> Any:
+        listener = current_listener()
+        if listener is None:
+            return call(layer, *args, **kwargs)
+        return listener.module(layer, args, kwargs, lambda: call(layer, *args, **kwargs))
+
+    return hook
+
+
+def _read_hook(into: Literal["array", "number"], method: Function) -> Function:
+    @functools.wraps(method)
+    def hook(tensor: paddle.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        listener = current_listener()
+        if listener is None:
+            return method(tensor, *args, **kwargs)
+        return listener.read(tensor, into, lambda: method(tensor, *args, **kwargs))
+
+    return hook
+
+
+def _unheard_hook(method: Function) -> Function:
+    return listened_to_by(None)(method)
+
+
+def _apply_py_layer(py_layer: Any, /, *args: Any, **kwargs: Any) -> Any:
+    apply = super(paddle.autograd.PyLayer, py_layer).apply
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return apply(*args, **kwargs)
+
+    # `apply` takes the arguments of `forward`, less the context.
+    forward = inspect.signature(py_layer.forward)
+    run.__signature__ = forward.replace(parameters=list(forward.parameters.values())[1:])  # type: ignore[attr-defined]
+    return _call_hook(f"{py_layer.__name__}.apply", run, exportable=False)(*args, **kwargs)

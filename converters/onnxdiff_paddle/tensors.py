@@ -1,0 +1,93 @@
+"""Tensors to and from NumPy, on any device and with any strides."""
+
+from math import prod
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import paddle
+
+from onnxdiff.capture.converter import Traits
+from onnxdiff_paddle.autocast import Amp
+from onnxdiff_paddle.listener import listened_to_by
+
+_WORTH_SHARING = 1 << 12  # `numpy()` copies, and a recorded run reads each tensor three times.
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("paddle.")
+
+
+def device_of(tensor: paddle.Tensor) -> str:
+    place = tensor.place
+    return f"cuda:{place.gpu_device_id()}" if place.is_gpu_place() else "cpu"
+
+
+def paddle_device(device: str) -> str:
+    return device.replace("cuda", "gpu")
+
+
+def traits(tensor: paddle.Tensor) -> Traits:
+    return Traits(
+        shape=tuple(tensor.shape),
+        dtype=dtype_name(tensor.dtype),
+        device=device_of(tensor),
+        strides=tuple(tensor.strides),
+        # Paddle counts offsets in bytes. An empty tensor has no memory, and so shares none.
+        storage=tensor.data_ptr() - tensor.offset if tensor._is_initialized() and all(tensor.shape) else id(tensor),
+        offset=tensor.offset // tensor.element_size(),
+        requires_grad=not tensor.stop_gradient,
+    )
+
+
+@listened_to_by(None)
+def to_array(tensor: paddle.Tensor) -> np.ndarray:
+    is_plain = tensor.dtype == paddle.float32 and tensor.place.is_cpu_place() and tensor.is_dense()
+    if is_plain and prod(tensor.shape) > _WORTH_SHARING and tensor.is_contiguous() and hasattr(tensor, "__dlpack__"):
+        return np.from_dlpack(tensor.detach())
+    array = tensor.numpy()
+    return array.view(ml_dtypes.bfloat16) if tensor.dtype == paddle.bfloat16 else array
+
+
+@listened_to_by(None)
+@Amp().applied()
+def to_tensor(array: np.ndarray, device: str, like: Traits | None = None) -> paddle.Tensor:
+    storage = _storage_for(array, like) if like else None
+    if like and storage is not None:
+        offset = like.offset * array.itemsize
+        tensor = paddle.as_strided(_copy(storage, device), like.shape, like.strides, offset).detach()
+    else:
+        tensor = _copy(array, device)
+    tensor.stop_gradient = not (like and like.requires_grad)
+    return tensor
+
+
+@listened_to_by(None)
+@Amp().applied()
+def assign(tensor: paddle.Tensor, array: np.ndarray) -> None:
+    """`set_value` may give the tensor new memory, and the weights of a recurrent layer must stay in their block."""
+    values = _copy(array, device_of(tensor)).astype(tensor.dtype).reshape(tensor.shape)
+    with paddle.no_grad():
+        paddle.assign(values, tensor.detach())
+
+
+def _copy(array: np.ndarray, device: str) -> paddle.Tensor:
+    array = np.asarray(array, order="C")
+    # Paddle spells bfloat16 as uint16 in NumPy.
+    array = array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
+    return paddle.to_tensor(array, place=paddle_device(device))
+
+
+def _storage_for(array: np.ndarray, like: Traits) -> np.ndarray | None:
+    """Flat memory that shows the array through `like`'s strides. None if a plain copy does, or if no memory can."""
+    if array.shape != like.shape or not array.size or not array.ndim:
+        return None
+    if not like.offset and like.strides == tuple(int(np.prod(like.shape[axis + 1 :])) for axis in range(array.ndim)):
+        return None
+    last = like.offset + sum((size - 1) * max(stride, 0) for size, stride in zip(like.shape, like.strides, strict=True))
+    storage = np.zeros(last + 1, array.dtype)
+    byte_strides = [stride * array.itemsize for stride in like.strides]
+    view = np.lib.stride_tricks.as_strided(storage[like.offset :], like.shape, byte_strides)
+    view[...] = array
+    # The elements of a broadcast view share memory, so it cannot hold values that were drawn afresh.
+    return storage if view.tobytes() == array.tobytes() else None

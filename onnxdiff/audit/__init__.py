@@ -1,1 +1,0 @@
-"""Check that each call does what its fragment says."""

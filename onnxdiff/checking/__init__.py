@@ -1,1 +1,0 @@
-"""Hold one model against ONNX Runtime and float64."""

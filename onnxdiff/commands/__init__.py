@@ -1,0 +1,1 @@
+"""compare, check, capture and explain, on one skeleton."""

@@ -1,0 +1,66 @@
+"""The pipeline of `explain`: capture, audit, search, report."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from onnxdiff.commands.check import coverage_of
+from onnxdiff.core.report import Finding, Report, SideSummary
+from onnxdiff.errors import NotEvaluable, OnnxdiffError
+from onnxdiff.evaluation.evaluator import Evaluator
+from onnxdiff.explaining.findings import findings_of, notes_of, regions_of
+from onnxdiff.explaining.network import Network
+from onnxdiff.explaining.observed import ObservedOutputs, pair_observed
+from onnxdiff.explaining.residuals import Residuals
+from onnxdiff.explaining.search import find_explanation
+from onnxdiff.judge.single.forward import audit_findings, recording_notes
+from onnxdiff.match.outputs import output_name
+from onnxdiff.sides.side import Side
+
+
+def explain_side(side: Side, observed: Mapping[str, np.ndarray], name: str, progress: Callable[[str], None]) -> Report:
+    progress("Running and exporting the model")
+    capture = side.capture()
+    observation = pair_observed(capture, observed)
+    progress("Auditing every call against ONNX Runtime")
+    evaluator = Evaluator(capture, side.audit(), side.replay)
+    progress("Measuring what rounding can do to the output")
+    try:
+        network = Network(evaluator, [capture.outputs[path] for path in observation.arrays])
+        residuals = Residuals(network, list(observation.arrays.values()))
+        explanation = find_explanation(residuals, progress)
+    except NotEvaluable as error:
+        raise OnnxdiffError(
+            f"The model cannot be run again with other roundings: {error}.\n"
+            "Run `onnxdiff check` on the machine that gave the output, which needs no such run."
+        ) from error
+    findings = tuple(findings_of(residuals, explanation, capture.environment["framework"]))
+    regions = regions_of(residuals, explanation)
+    return Report(
+        "mismatch" if findings else "inconclusive" if explanation.result == "unconfirmed" else "match",
+        findings,
+        (*notes_of(residuals, explanation), *_left_out(evaluator, observation), *_local_notes(evaluator)),
+        coverage_of(regions, evaluator),
+        regions,
+        {"a": SideSummary(name, capture.environment)},
+    )
+
+
+def _left_out(side: Evaluator, observation: ObservedOutputs) -> Iterator[Finding]:
+    if missing := [output_name(path) for path in side.capture.outputs if path not in observation.arrays]:
+        yield Finding("unexplained", f"Nothing was observed for {', '.join(missing)}, which is left out.")
+    if observation.spare:
+        yield Finding("unexplained", f"The model has no output for the observed {', '.join(observation.spare)}.")
+
+
+def _local_notes(side: Evaluator) -> Iterator[Finding]:
+    """What goes wrong on this machine may well have gone wrong in the observed run."""
+    for finding in audit_findings(side):
+        if finding.cause in ("kernel", "precision"):
+            yield replace(finding, message=f"In the run on this machine: {finding.message}", region=None)
+    for call in side.capture.calls:
+        if call.random:
+            message = "This call draws random numbers, and the observed run may have drawn others."
+            yield Finding("unexplained", message, call.place, side="a")
+    yield from recording_notes(side.capture)

@@ -1,0 +1,139 @@
+"""Capture a model's calls inside the user's own loop."""
+
+import os
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxdiff.core.converter import Converter, Model
+from onnxdiff.core.files import check_outputs
+from onnxdiff.core.inputs import Inputs
+from onnxdiff.core.nested import leaves, select
+from onnxdiff.core.registry import converter_for
+from onnxdiff.errors import OnnxdiffError
+from onnxdiff.evaluation.audit import audit_capture
+from onnxdiff.recording import recording
+from onnxdiff.recording.snapshot import drawing_from
+from onnxdiff.storage.schema import RunOptions
+from onnxdiff.storage.steps import step_folder, steps_in
+from onnxdiff.storage.writing import write_capture
+
+_GENERATOR_METHODS = (("get_state", "set_state"), ("getstate", "setstate"))
+
+
+@contextmanager
+def record(model: Any, folder: str | os.PathLike[str], *, every: int = 1) -> Iterator[None]:
+    """Store a capture of the first call of `model(...)` in this block, and of each `every`-th after it.
+
+    >>> with onnxdiff.record(model, "run_torch", every=2):
+    ...     for x, y in batches:
+    ...         train_step(model, x, y)
+
+    The captures are `step-000000`, `step-000002` and so on, in whatever mode the model is in. Each is made by extra
+    runs just before the real call, after which the model and the random generators are put back.
+    """
+    if type(every) is not int or every < 1:
+        raise OnnxdiffError(f"every={every!r} is out of range. Give a whole number from 1 up.")
+    converter, series = converter_for(model), Path(folder).absolute()
+    check_outputs([], [series])
+    if steps_in(series):
+        raise OnnxdiffError(f"{folder} holds steps already, which new ones would mix with. Remove it, or name another.")
+    calls = 0
+
+    def before_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        nonlocal calls
+        step, calls = calls, calls + 1
+        if step % every == 0:
+            _store(converter, model, Inputs(tuple(args), kwargs), series, step)
+
+    with _intercepted(model, before_call):
+        yield
+    if not calls:
+        warnings.warn("onnxdiff.record stored nothing. It hears model(x), and not model.forward(x).", stacklevel=3)
+
+
+@contextmanager
+def _intercepted(model: Model, before_call: Callable[[Sequence[Any], Mapping[str, Any]], None]) -> Iterator[None]:
+    """On the class, so that it comes before the model's own hooks, and no copy or pickle of the model holds it."""
+    kind, inside = type(model), threading.local()
+    own = vars(kind).get("__call__")
+
+    def call(self: Model, /, *args: Any, **kwargs: Any) -> Any:
+        proceed = partial(own, self) if own else super(kind, self).__call__
+        if self is not model or getattr(inside, "call", False):
+            return proceed(*args, **kwargs)
+        inside.call = True
+        try:
+            before_call(args, kwargs)
+            return proceed(*args, **kwargs)
+        finally:
+            inside.call = False
+
+    kind.__call__ = call
+    try:
+        yield
+    finally:
+        if own:
+            kind.__call__ = own
+        else:
+            del kind.__call__
+
+
+def _store(converter: Converter, model: Model, inputs: Inputs, series: Path, step: int) -> None:
+    modes = [(layer, layer.training) for layer in converter.modules(model).values()]
+    # A model without parameters runs where its input is.
+    given = [] if converter.parameters(model) else select([inputs.args, inputs.kwargs], converter.is_tensor)
+    wanted = converter.traits(given[0]).device if given else None
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True)))
+        _keep_own_generators(converter, model, inputs, stack)
+        stack.enter_context(drawing_from(None, converter))
+        stack.enter_context(converter.prepare())
+        device = stack.enter_context(converter.running(model, train=model.training, device=wanted))
+        for layer, training in modes:
+            layer.training = training
+        _swap_statistics(converter, model, stack)
+        made = recording.record(converter, model, inputs.args, inputs.kwargs, device=device, folder=scratch)
+        audits = audit_capture(made.capture, made.replay)
+        options = RunOptions(train=bool(model.training), step=step)
+        write_capture(
+            step_folder(series, step), made.capture, audits, inputs, model=type(model).__name__, options=options
+        )
+
+
+def _swap_statistics(converter: Converter, model: Model, stack: ExitStack) -> None:
+    """Give the extra runs copies of the running statistics.
+
+    Writing the old values back into the real ones would count as a change, and an earlier call's backward pass that is
+    still to come would refuse it. Layers with matrices are left alone: a recurrent one keeps its tensors in one block.
+    """
+    copies: dict[int, Any] = {}
+    for layer in converter.modules(model).values():
+        tables = [table for table in vars(layer).values() if isinstance(table, dict)]
+        held = [(table, key, each) for table in tables for key, each in table.items() if converter.is_tensor(each)]
+        if any(len(tensor.shape) > 1 for *_, tensor in held):
+            continue
+        for table, key, tensor in held:
+            if 0 not in tensor.shape and not (traits := converter.traits(tensor)).requires_grad:
+                copy = converter.to_tensor(converter.to_array(tensor), traits.device, traits)
+                table[key] = copies.setdefault(id(tensor), copy)
+                stack.callback(table.__setitem__, key, tensor)
+
+
+def _keep_own_generators(converter: Converter, model: Model, inputs: Inputs, stack: ExitStack) -> None:
+    """A generator that a layer holds or is passed would be advanced by the extra runs."""
+    holders = [inputs.args, inputs.kwargs, *map(vars, converter.modules(model).values())]
+    for _, held in leaves(holders):
+        if isinstance(held, np.random.Generator):
+            stack.callback(setattr, held.bit_generator, "state", held.bit_generator.state)
+        elif type(held).__name__ in ("Generator", "RandomState", "Random"):
+            for getter, setter in _GENERATOR_METHODS:
+                if hasattr(held, getter):
+                    stack.callback(getattr(held, setter), getattr(held, getter)())

@@ -1,0 +1,157 @@
+"""Which arguments of two calls say the same thing. To teach it a new one, add a row."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from onnxdiff.core.capture import Arguments, Call
+from onnxdiff.core.operations import label
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _opposite(value: Any) -> bool:
+    return not value
+
+
+def _complement(value: Any) -> Any:
+    return round(1 - value, 12) if isinstance(value, int | float) else value
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """An argument that states `meaning` under another name, or in other terms."""
+
+    name: str
+    meaning: str
+    read: Callable[[Any], Any] = _same
+    write: Callable[[Any], Any] = _same
+    framework: str | None = None
+    operation: str | None = None
+
+
+SPELLINGS = (
+    Spelling("dim", "axis"),
+    Spelling("dims", "axis"),
+    Spelling("axes", "axis"),
+    Spelling("dims", "perm", operation="transpose"),
+    Spelling("start_dim", "start_axis"),
+    Spelling("end_dim", "stop_axis"),
+    Spelling("eps", "epsilon"),
+    Spelling("min_val", "min"),
+    Spelling("max_val", "max"),
+    Spelling("lambd", "threshold"),
+    Spelling("exponent", "other"),
+    Spelling("y", "other"),
+    Spelling("size", "shape", operation="reshape"),
+    Spelling("dropout_p", "dropout"),
+    Spelling("correction", "unbiased", bool, int),
+    Spelling("exclusive", "count_include_pad", _opposite, _opposite),
+    Spelling("time_major", "batch_first", _opposite, _opposite),
+    Spelling("direction", "bidirectional", lambda v: v != "forward", lambda v: "bidirect" if v else "forward"),
+    Spelling("approximate", "approximate", lambda v: v in (True, "tanh"), bool, "paddle"),
+    Spelling("approximate", "approximate", lambda v: v == "tanh", lambda v: "tanh" if v else "none", "torch"),
+    Spelling("momentum", "momentum", _complement, _complement, "paddle", "batchnorm"),
+)
+
+# What one framework lets the user choose and the other has built in.
+BUILT_IN: Mapping[tuple[str, str], Arguments] = {
+    ("torch", "hardsigmoid"): {"slope": 1 / 6, "offset": 0.5},
+    ("torch", "interpolate"): {"align_mode": 0},
+    ("torch", "dropout"): {"mode": "upscale_in_train"},
+    ("torch", "conv"): {"padding_mode": "zeros"},
+    ("torch", "selu"): {"scale": 1.0507009873554805, "alpha": 1.6732632423543772},
+    ("paddle", "avgpool"): {"divisor_override": None},
+    ("paddle", "maxpool"): {"dilation": 1},
+    ("paddle", "interpolate"): {"antialias": False},
+}
+
+EXPLANATIONS = {
+    "count_include_pad": "One leaves padding out of the average, and the other counts it.",
+    "batch_first": "One takes the first axis for the batch, and the other for time.",
+    "approximate": "One uses the tanh approximation, and the other the exact form.",
+    "align_mode": "They sample other positions.",
+    "unbiased": "One divides by n - 1, and the other by n.",
+    "ceil_mode": "One keeps a last, partial window, and the other drops it.",
+}
+
+# These change how a result is stored or labelled, or are judged in another phase.
+_PLACEMENT = ("data_format", "data_layout", "device", "dtype", "inplace", "memory_format", "non_blocking", "out")
+_EXTRAS = ("cudnn_enable", "cudnn_enabled", "name", "need_weights", "return_indices", "return_mask", "use_cudnn")
+IRRELEVANT = frozenset({*_PLACEMENT, *_EXTRAS, "momentum", "requires_grad", "sparse"})
+
+
+@dataclass(frozen=True)
+class Stated:
+    """How one call states a meaning. Without a spelling, its framework has the value built in."""
+
+    value: Any
+    written: Any
+    spelling: Spelling | None
+
+    def __str__(self) -> str:
+        if self.spelling:
+            return f"{self.spelling.name}={self.written!r}"
+        return f"a fixed {self.value:.7g}" if isinstance(self.value, float) else f"a fixed {self.value!r}"
+
+
+@dataclass(frozen=True)
+class Difference:
+    meaning: str
+    a: Stated
+    b: Stated
+
+    def correction(self, side: str) -> dict[str, Any]:
+        """The argument that would give this side the other's meaning, if it has one."""
+        own, other = (self.a, self.b) if side == "a" else (self.b, self.a)
+        if own.spelling is None:
+            return {}
+        value = other.value
+        if isinstance(value, list) and len(set(map(repr, value))) == 1 and not isinstance(own.written, list):
+            value = value[0]
+        return {own.spelling.name: own.spelling.write(value)}
+
+
+def meanings(call: Call) -> dict[str, Stated]:
+    framework, operation = call.place.op.partition(".")[0], label(call.place.op)
+    stated = {name: Stated(value, value, None) for name, value in BUILT_IN.get((framework, operation), {}).items()}
+    for name, value in call.arguments.items():
+        rows = [
+            row
+            for row in SPELLINGS
+            if row.name == name and row.framework in (None, framework) and row.operation in (None, operation)
+        ]
+        spelling = rows[-1] if rows else Spelling(name, name)
+        if value is not None or spelling.meaning not in stated:
+            stated[spelling.meaning] = Stated(value if value is None else spelling.read(value), value, spelling)
+    if "kernel_size" in stated and "stride" in stated and not stated["stride"].value:
+        stated["stride"] = Stated(stated["kernel_size"].value, stated["stride"].written, stated["stride"].spelling)
+    return stated
+
+
+def differences(a: Call, b: Call, rank: int, skipped: frozenset[str] = IRRELEVANT) -> list[Difference]:
+    """`rank` is that of the calls' first operand, by which a negative axis is read."""
+    stated_a, stated_b = meanings(a), meanings(b)
+    return [
+        Difference(meaning, own, stated_b[meaning])
+        for meaning, own in stated_a.items()
+        if meaning in stated_b and meaning not in skipped
+        if not _equal(own.value, stated_b[meaning].value, rank if meaning.endswith("axis") else 0)
+    ]
+
+
+def _equal(a: Any, b: Any, rank: int) -> bool:
+    if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
+        return all(_equal(x, y, rank) for x, y in zip(a, b, strict=True))
+    if isinstance(a, list) and a:
+        return all(_equal(x, b, rank) for x in a)
+    if isinstance(b, list) and b:
+        return all(_equal(a, y, rank) for y in b)
+    if rank and isinstance(a, int) and isinstance(b, int):
+        return a % rank == b % rank
+    if isinstance(a, int | float) and isinstance(b, int | float):
+        return math.isclose(a, b, rel_tol=5e-7)
+    return bool(a == b) or not (a or b)

@@ -1,0 +1,93 @@
+"""What one recorded run consists of. Plain immutable data, with no framework object in it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import prod
+from typing import Any, Literal
+
+import numpy as np
+
+from onnxdiff.core.fragment import Fragment
+from onnxdiff.core.place import Place
+
+Arguments = Mapping[str, Any]
+"""A call's non-tensor arguments by name, as JSON values (tuples are lists, a dtype is its name)."""
+
+
+@dataclass(frozen=True)
+class Value:
+    """One state of one tensor. An in-place write makes a new value."""
+
+    name: str
+    """Unique in its capture. A parameter's is its dotted path in the model."""
+    shape: tuple[int, ...]
+    dtype: str
+    kind: Literal["input", "parameter", "constant", "result"]
+    """Parameters are the registered parameters and buffers. Constants are other tensors older than the run."""
+    requires_grad: bool = False
+
+    @property
+    def size(self) -> int:
+        return prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Call:
+    """One native operation as the user wrote it."""
+
+    index: int
+    place: Place
+    arguments: Arguments
+    inputs: tuple[str, ...]
+    """Value names. The same value may stand twice."""
+    roles: tuple[str, ...]
+    """For each input, the framework's name of that argument or layer attribute, such as `weight` or `tensors.1`."""
+    outputs: tuple[str, ...]
+    fragment: Fragment | None = None
+    """Takes `inputs` and gives `outputs`, both in order. None makes the call opaque."""
+    opaque_reason: str | None = None
+    random: bool = False
+    """The call drew from a random generator."""
+    follows_readout: bool = False
+    """Its layer had already turned a tensor into a Python number, so a float argument may depend on the data."""
+
+
+@dataclass(frozen=True)
+class Readout:
+    """A tensor that Python code turned into a truth value or a number, as a branch on data does."""
+
+    value: str
+    place: Place
+    before_call: int
+    """The index of the next call that was recorded."""
+
+
+@dataclass(frozen=True)
+class Remark:
+    """Something about the recording itself that the report must pass on."""
+
+    message: str
+    place: Place | None = None
+    hides_results: bool = False
+    """The model returns something that was not compared, and that the compared outputs do not depend on."""
+
+
+@dataclass(frozen=True)
+class Capture:
+    """One eager run. Calls stand in the order they ran, and `calls[i].index == i`."""
+
+    calls: tuple[Call, ...]
+    values: Mapping[str, Value]
+    """Includes the parameters that no call used."""
+    tensors: Mapping[str, np.ndarray]
+    """Read-only and memory-mapped, by value name."""
+    inputs: Mapping[str, str]
+    """Value names by path in the arguments: `0`, `1.boxes`, `attention_mask`."""
+    outputs: Mapping[str, str]
+    """Value names by path in the result, in order: `` for a lone tensor, `0`, `logits`, `1.hidden.0`."""
+    environment: Mapping[str, str]
+    """Has `framework`, `version` and `device`, then other library versions and settings."""
+    readouts: tuple[Readout, ...] = ()
+    remarks: tuple[Remark, ...] = ()
+    state: Mapping[str, str] = field(default_factory=dict)
+    """For each parameter that the run wrote to, the name of its last value."""

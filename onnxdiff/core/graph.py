@@ -1,0 +1,84 @@
+"""A capture as a graph of the calls that lead to the compared outputs."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import networkx as nx
+
+from onnxdiff.core.capture import Call, Capture
+from onnxdiff.core.operations import label
+
+
+class Graph:
+    def __init__(self, capture: Capture, outputs: Iterable[str]) -> None:
+        self.capture = capture
+        self.outputs = tuple(outputs)
+        self.producer = {value: call for call in capture.calls for value in call.outputs}
+        flow = nx.DiGraph()
+        flow.add_node("outputs")
+        for call in capture.calls:
+            flow.add_edges_from((self.producer[v].index, call.index) for v in call.inputs if v in self.producer)
+        flow.add_edges_from((self.producer[v].index, "outputs") for v in self.outputs if v in self.producer)
+        used = sorted(nx.ancestors(flow, "outputs"))
+        self.flow: nx.DiGraph = flow.subgraph(used).copy()
+        self.calls = tuple(capture.calls[index] for index in used)
+        self.consumers: dict[str, list[Call]] = defaultdict(list)
+        for call in self.calls:
+            for value in dict.fromkeys(call.inputs):
+                self.consumers[value].append(call)
+        self.parameter_views = {name for name, value in capture.values.items() if value.kind == "parameter"}
+        """Parameters, and what is made of parameters alone by moving or casting elements."""
+        for call in self.calls:
+            if call.inputs and (moves(call) or casts(call)) and self.parameter_views.issuperset(call.inputs):
+                self.parameter_views.update(call.outputs)
+
+    def size(self, value: str) -> int:
+        return self.capture.values[value].size
+
+    def shape(self, value: str) -> tuple[int, ...]:
+        return self.capture.values[value].shape
+
+    def used_outputs(self, call: Call) -> list[str]:
+        return [value for value in call.outputs if self.consumers[value] or value in self.outputs]
+
+    def data_inputs(self, call: Call) -> list[str]:
+        return [value for value in call.inputs if value not in self.parameter_views]
+
+    def rearranges(self, call: Call) -> bool:
+        """Whether the call gives back the elements of its one input, each once."""
+        return (
+            moves(call)
+            and len(call.inputs) == len(call.outputs) == 1
+            and self.size(call.inputs[0]) == self.size(call.outputs[0])
+        )
+
+    def computes(self, call: Call) -> bool:
+        """Whether the call does more than pass on the elements of one tensor. A concatenation does."""
+        if self.parameter_views.issuperset(call.outputs):
+            return False
+        return not moves(call) or len(set(call.inputs)) > 1
+
+    def next_computing(self, call: Call) -> Iterator[Call]:
+        """The calls that compute with this call's results, looking through those that only move them."""
+        waiting = list(call.outputs)
+        while waiting:
+            for consumer in self.consumers[waiting.pop()]:
+                if self.computes(consumer):
+                    yield consumer
+                else:
+                    waiting.extend(consumer.outputs)
+
+
+def moves(call: Call) -> bool:
+    return call.fragment is not None and call.fragment.moves_only
+
+
+def casts(call: Call) -> bool:
+    return call.fragment is not None and set(call.fragment.op_types) == {"Cast"}
+
+
+def alike(a: Call, b: Call) -> bool:
+    """Whether two calls are the same operation, by name or by their ONNX nodes. Their arguments may differ."""
+    if label(a.place.op) == label(b.place.op):
+        return True
+    return a.fragment is not None and b.fragment is not None and a.fragment.op_types == b.fragment.op_types != ()

@@ -1,0 +1,156 @@
+"""Hold each call against its fragment, and say whose fault a difference is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from onnxdiff.core.audit import Audit
+from onnxdiff.core.capture import Call, Capture
+from onnxdiff.core.fragment import Fragment
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.evaluation.random_inputs import well_conditioned_inputs
+from onnxdiff.evaluation.screen import screen
+from onnxdiff.reference import emulation, formats, tolerances
+from onnxdiff.reference.bounded import Bounded, exact
+from onnxdiff.reference.deviation import deviation
+from onnxdiff.reference.evaluate import evaluate
+from onnxdiff.reference.formats import is_float
+from onnxdiff.reference.runtime import run_fragment
+from onnxdiff.sides.side import Replay
+
+Arrays = Sequence[np.ndarray]
+_FORMAT_NAMES = {"tf32": "TF32", "float16": "float16", "bfloat16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """How a call's results compare with the reference's, by the worst of them."""
+
+    excess: float
+    description: str = ""
+    vacuous: bool = False
+    comparable: bool = True
+
+    @property
+    def agrees(self) -> bool:
+        return self.excess <= 1
+
+
+def audit_capture(capture: Capture, replay: Replay | None) -> tuple[Audit, ...]:
+    """One audit for each call. Without `replay`, a kernel's fault cannot be told from the exporter's."""
+    return tuple(audit_call(capture, call, replay) for call in capture.calls)
+
+
+def audit_call(capture: Capture, call: Call, replay: Replay | None) -> Audit:
+    fragment = call.fragment
+    if fragment is None:
+        return Audit("opaque", detail=call.opaque_reason or "The call has no ONNX form.")
+    inputs, native = ([np.asarray(capture.tensors[name]) for name in names] for names in (call.inputs, call.outputs))
+    try:
+        runtime = run_fragment(fragment, inputs)
+    except NotEvaluable:
+        runtime = None
+    if runtime is not None and not call.random and (excess := screen(fragment, inputs, native, runtime)) is not None:
+        return Audit("clean", excess)
+    try:
+        reference = evaluate(fragment, [exact(x) for x in inputs], native=True)
+    except NotEvaluable as error:
+        return Audit("opaque", detail=f"Its ONNX form cannot be evaluated: {error}.")
+    outcome = _compare(native, reference)
+    if call.random and not outcome.agrees:
+        return Audit("opaque", detail="The call draws random numbers, which its ONNX form does not repeat.")
+    if not outcome.agrees:
+        return _emulated(fragment, inputs, native, outcome) or _blame(
+            outcome, _on_random_inputs(capture, call, fragment, replay)
+        )
+    if outcome.vacuous:
+        on_random = _on_random_inputs(capture, call, fragment, replay)
+        if on_random is None or on_random.vacuous or not on_random.agrees:
+            return Audit("opaque", outcome.excess, "Rounding can change its result too much to check its ONNX form.")
+    if runtime is not None and not (second := _compare(runtime, reference)).agrees:
+        detail = f"The call agrees with the float64 reference, and ONNX Runtime does not. {second.description}"
+        return Audit("runtime", outcome.excess, detail)
+    return Audit("clean", outcome.excess)
+
+
+def _kind(dtype: np.dtype) -> str:
+    return "floats" if is_float(dtype) else {"b": "booleans", "c": "complex numbers"}.get(dtype.kind, "integers")
+
+
+def _compare(results: Arrays, reference: Sequence[Bounded]) -> _Outcome:
+    if len(results) != len(reference):
+        return _Outcome(np.inf, f"It gives {len(results)} results, not {len(reference)}.", comparable=False)
+    for result, expected in zip(results, reference, strict=True):
+        found, wanted = (f"{_kind(x.dtype)} of shape {list(x.shape)}" for x in (result, expected.value))
+        if found != wanted:
+            return _Outcome(np.inf, f"It gives {found}, and the ONNX form defines {wanted}.", comparable=False)
+    deviations = [deviation(exact(result), expected) for result, expected in zip(results, reference, strict=True)]
+    if all(each.agrees for each in deviations):
+        excess = max((each.excess for each in deviations), default=0.0)
+        return _Outcome(excess, vacuous=any(each.vacuous > tolerances.MOSTLY for each in deviations))
+    index, worst = max(enumerate(deviations), key=lambda entry: entry[1].excess)
+    which = f"Result {index + 1} of {len(results)}: " if len(results) > 1 else ""
+    times = f" That is up to {worst.excess:,.1f} times what rounding explains." if worst.excess < 1e6 else ""
+    return _Outcome(worst.excess, which + worst.describe() + times)
+
+
+def _emulated(fragment: Fragment, inputs: Arrays, native: Arrays, outcome: _Outcome) -> Audit | None:
+    floats = [result for result in native if is_float(result.dtype)]
+    if not outcome.comparable or not (emulation.can_emulate(fragment) or any(x.dtype.itemsize == 2 for x in floats)):
+        return None
+    # TF32 and float16 have the same precision. Results that all fit a 16-bit format were stored in it.
+    stored = [
+        name
+        for name in ("bfloat16", "float16")
+        if all(np.array_equal(formats.round_to(x, name), x.astype(np.float64), equal_nan=True) for x in floats)
+    ]
+    for name in dict.fromkeys([*stored, *emulation.FORMATS]):
+        try:
+            emulated = emulation.emulate(fragment, [exact(x) for x in inputs], name)
+        except NotEvaluable:
+            continue
+        if name in stored:
+            emulated = tuple(_stored_in(x, name) for x in emulated)
+        left = _compare(native, emulated)
+        close = left.excess <= min(tolerances.EMULATION, outcome.excess / tolerances.EMULATION_GAIN)
+        if (left.agrees and not left.vacuous) or (close and not left.agrees):
+            detail = f"Rounding its operands to {_FORMAT_NAMES[name]} reproduces the result. {outcome.description}"
+            return Audit("precision", outcome.excess, detail, name)
+    return None
+
+
+def _stored_in(x: Bounded, name: str) -> Bounded:
+    if not is_float(x.value.dtype):
+        return x
+    size = np.where(np.isfinite(x.value), np.abs(x.value), 0.0)
+    return Bounded(
+        x.value, x.radius + tolerances.HALF_RESULT * formats.unit_roundoff(name) * size + formats.underflow(name)
+    )
+
+
+def _on_random_inputs(capture: Capture, call: Call, fragment: Fragment, replay: Replay | None) -> _Outcome | None:
+    if replay is None:
+        return None
+    inputs = well_conditioned_inputs(capture, call)
+    try:
+        native = replay(call.index, inputs, contiguous=True)
+        return _compare(native, evaluate(fragment, [exact(x) for x in inputs], native=True))
+    except NotEvaluable:
+        return None
+
+
+def _blame(outcome: _Outcome, on_random: _Outcome | None) -> Audit:
+    if outcome.comparable and on_random is not None and on_random.agrees and not on_random.vacuous:
+        detail = "The kernel is right on ordinary random inputs, and departs from the float64 reference on these."
+        return Audit("kernel", outcome.excess, f"{detail} {outcome.description}")
+    if not outcome.comparable:
+        detail = "The call was exported wrongly."
+    elif on_random is None or on_random.agrees:
+        detail = "The call does not do what its ONNX form says: either the export or the kernel is wrong."
+    else:
+        detail = (
+            "The call does not do what its ONNX form says, on ordinary random inputs either: "
+            "it was exported wrongly, or its kernel is always wrong."
+        )
+    return Audit("exporter", outcome.excess, f"{detail} {outcome.description}")

@@ -1,0 +1,150 @@
+"""The third opinion on one side's gradients: does a call's backward pass give the derivative of its forward pass?
+
+The derivative is a central difference in float64 along a random direction, of the call's fragment if the audit trusts
+it, and otherwise of the call itself. Results that lie at a kink or a tie are given no upstream gradient.
+"""
+
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from onnxdiff.core.capture import Call, Capture
+from onnxdiff.core.mode import LABEL
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.evaluation.backward import TrialBuilder, carries_gradient, rms, seeded
+from onnxdiff.evaluation.evaluator import Evaluator
+from onnxdiff.judge.model_pair import without_dropout
+from onnxdiff.recording.autograd import Differentiate
+from onnxdiff.reference import formats, tolerances
+from onnxdiff.reference.bounded import Bounded
+from onnxdiff.reference.evaluate import evaluate
+from onnxdiff.reference.formats import is_float
+from onnxdiff.reference.sampling import typical_size
+
+_SIGMAS = 6
+_BENDING = ("padding_idx", "scale_grad_by_freq", "max_norm")
+
+
+@dataclass(frozen=True)
+class GradientAudit:
+    result: Literal["clean", "kernel", "custom", "not judged"]
+    """`custom`: the user wrote this backward pass, and it is not the derivative. That may be on purpose."""
+    operand: str = ""
+    """The role of the operand whose gradient is wrong."""
+    detail: str = ""
+
+
+def audit_gradients(side: Evaluator, differentiate: Differentiate | None) -> dict[int, GradientAudit]:
+    """An audit for each call that a gradient can pass through, by call index, on that call's recorded inputs."""
+    flowing = gradient_carriers(side.capture)
+    calls = [call for call in side.capture.calls if not flowing.isdisjoint(call.inputs)]
+    return {call.index: audit_gradient(side, differentiate, call, flowing) for call in calls}
+
+
+def gradient_carriers(capture: Capture) -> set[str]:
+    """The trained parameters, the inputs that are real numbers, and the floats computed from those."""
+    found = {name for name, value in capture.values.items() if value.requires_grad}
+    found |= {v for path, v in capture.inputs.items() if path != LABEL and carries_gradient(capture.tensors[v])}
+    for call in capture.calls:
+        if not found.isdisjoint(call.inputs):
+            found.update(name for name in call.outputs if is_float(capture.values[name].dtype))
+    return found
+
+
+def is_custom(call: Call) -> bool:
+    return call.place.op.endswith(".apply")
+
+
+def bending_arguments(call: Call) -> list[str]:
+    """The arguments by which a built-in call departs from the derivative on purpose, as `name=value`."""
+    given = {name: call.arguments.get(name) for name in _BENDING}
+    return [f"{name}={value}" for name, value in given.items() if value is not None and value is not False]
+
+
+def audit_gradient(
+    side: Evaluator, differentiate: Differentiate | None, call: Call, wanted: Container[str]
+) -> GradientAudit:
+    if differentiate is None or side.replay is None:
+        return GradientAudit("not judged", detail="gradients can only be taken by the framework of a live side")
+    if bending := bending_arguments(call):
+        return GradientAudit("not judged", detail=f"{', '.join(bending)} changes its gradient on purpose")
+    try:
+        with np.errstate(all="ignore"):
+            return _audit(side, differentiate, call, wanted)
+    except NotEvaluable as error:
+        return GradientAudit("not judged", detail=str(error))
+
+
+def _audit(side: Evaluator, differentiate: Differentiate, call: Call, wanted: Container[str]) -> GradientAudit:
+    inputs = [np.asarray(side.capture.tensors[name]) for name in call.inputs]
+    positions = [i for i, name in enumerate(call.inputs) if name in wanted and is_float(inputs[i].dtype)]
+    ends = [i for i, name in enumerate(call.outputs) if is_float(side.capture.values[name].dtype)]
+    ends = [i for i in ends if call.outputs[i] not in side.capture.state.values()]
+    if not positions or not ends:
+        return GradientAudit("clean")
+    wide = [x.astype(np.float64) if is_float(x.dtype) else x for x in inputs]
+    directions = {position: _direction(position, wide[position]) for position in positions}
+    centre = _forward(side, call, wide)
+    upstream = {end: seeded(end, centre[end].shape).astype(np.float64) for end in ends}
+    slopes = {}
+    for position, direction in directions.items():
+        up, down = (
+            _forward(side, call, [*wide[:position], wide[position] + step * direction, *wide[position + 1 :]])
+            for step in (tolerances.STEP, -tolerances.STEP)
+        )
+        for end in ends:
+            first, second = up[end] - down[end], up[end] + down[end] - 2 * centre[end]
+            smooth = np.abs(second) <= tolerances.KINK * np.abs(first) + tolerances.SATURATED * np.abs(centre[end])
+            upstream[end] = np.where(smooth, upstream[end], 0.0)
+            slopes[position, end] = np.where(smooth, first, 0.0) / (2 * tolerances.STEP)
+    builder = TrialBuilder()
+    for position, array in enumerate(inputs):
+        builder.leaf(position, array, wanted=position in positions)
+    builder.call(call, range(len(inputs)), call.outputs, without_dropout(call))
+    trial = builder.build(differentiate, [(call.outputs[end], upstream[end]) for end in ends])
+    found, bounds = trial.run(), None
+    unit = formats.unit_of([*inputs, *(side.capture.tensors[name] for name in call.outputs)])
+    size = sum(_norm(upstream[end] * centre[end]) for end in ends)
+    for position, direction in directions.items():
+        if (gradient := found.arrays[position]) is None:
+            continue  # a cut is part of the definition
+        expected = sum(float(np.vdot(upstream[end], slopes[position, end])) for end in ends)
+        terms = gradient.astype(np.float64) * direction
+        miss = abs(float(terms.sum()) - expected) - tolerances.SATURATED / tolerances.STEP * size
+        if not np.isfinite(miss):
+            raise NotEvaluable("its gradient or its derivative is NaN or infinite here")
+        if miss <= tolerances.GRADIENT_SCREEN * unit * _norm(terms):
+            continue
+        bounds = bounds or trial.bounded()
+        if miss > _SIGMAS * _norm(bounds[position].radius * direction):
+            detail = f"Along a random direction its gradient gives {terms.sum():.7g}; the derivative is {expected:.7g}."
+            role = call.roles[position] if position < len(call.roles) else "input"
+            return GradientAudit("custom" if is_custom(call) else "kernel", role, detail)
+    return GradientAudit("clean")
+
+
+def _norm(array: np.ndarray) -> float:
+    return rms(array) * float(np.sqrt(array.size))
+
+
+def _direction(seed: int, x: np.ndarray) -> np.ndarray:
+    """Each element moves by its own size, but no more than the values' spread, which a normalisation divides by."""
+    finite = x[np.isfinite(x)]
+    usual = typical_size(x) or 1.0
+    reach = min(float(finite.std()), 4 * usual) if finite.size > 1 and finite.std() > 0 else usual
+    size = np.where(np.isfinite(x), np.minimum(np.where(x == 0, usual, np.abs(x)), reach), 0.0)
+    return np.random.default_rng([1, seed]).standard_normal(x.shape) * size
+
+
+def _forward(side: Evaluator, call: Call, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+    inputs = [np.asarray(x) for x in inputs]
+    # A fragment that casts to 16 bits is a staircase with no slope. Autocast leaves a float64 replay alone.
+    halved = any(side.capture.values[name].dtype in ("float16", "bfloat16") for name in call.outputs)
+    if (fragment := side.fragment_for(call, inputs)) is not None and not (halved and "Cast" in fragment.op_types):
+        return [result.value for result in evaluate(fragment, [Bounded(x) for x in inputs], native=False)]
+    results = list(side.run(call, inputs, without_dropout(call)))
+    if any(is_float(result.dtype) and result.dtype != np.float64 for result in results):
+        raise NotEvaluable("it has no ONNX form and does not run in float64")
+    return results

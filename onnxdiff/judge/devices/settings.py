@@ -1,0 +1,160 @@
+"""Point out where two sides run on other devices, or under other settings that change results there."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from onnxdiff.core.capture import Capture
+from onnxdiff.core.report import Cause, Finding, SideName
+
+Environment = Mapping[str, str]
+
+_FIRST_WITH_TF32 = 8  # the compute capability of Ampere
+_OVERRIDE = "NVIDIA_TF32_OVERRIDE"
+_FORMATS = {"tf32": "TF32", "True": "TF32", "bf16": "bfloat16"}
+_SWITCHES = {"True": "on", "1": "on", "False": "off", "0": "off"}
+
+
+@dataclass(frozen=True)
+class _State:
+    meaning: str
+    """Equal where two frameworks mean the same."""
+    source: str = ""
+    """The setting in the framework's own words."""
+
+    def __str__(self) -> str:
+        return f"{self.meaning} ({self.source})" if self.source else self.meaning
+
+
+@dataclass(frozen=True)
+class _Topic:
+    name: str
+    read: Callable[[Environment], _State | None]
+    """None where the environment does not say, or where the setting does nothing on its device."""
+    cause: Cause = "rounding"
+
+
+def setting_notes(a: Capture, b: Capture) -> Sequence[Finding]:
+    environments = a.environment, b.environment
+    return (*_device_notes(*environments), *_dtype_notes(a, b), *_topic_notes(*environments))
+
+
+def on_gpu(environment: Environment) -> bool:
+    return environment.get("device", "").startswith("cuda")
+
+
+def _device_notes(a: Environment, b: Environment) -> Iterator[Finding]:
+    for side, here, there in (("a", a, b), ("b", b, a)):
+        # An .onnx file has no device of its own, so nobody left it anywhere.
+        if here.get("device") == "cpu" and on_gpu(there) and here.get("framework") != "onnxruntime":
+            yield Finding(
+                "rounding",
+                f"Side {side} ran on the CPU, and the other on {there['device']}. Their kernels round differently.",
+                fix=f"If side {side} was left on the CPU by mistake, move it, or pass --device-{side} cuda.",
+            )
+
+
+def _dtype_notes(a: Capture, b: Capture) -> Iterator[Finding]:
+    """Such a pair can match while its outputs are a percent apart, and a stray autocast must not pass in silence."""
+    for dtype in ("float16", "bfloat16"):
+        in_a, in_b = (
+            [call.place for call in capture.calls if any(capture.values[name].dtype == dtype for name in call.outputs)]
+            for capture in (a, b)
+        )
+        if bool(in_a) != bool(in_b):
+            side: SideName = "a" if in_a else "b"
+            yield Finding(
+                "precision",
+                f"Only side {side} computes in {dtype}, from here on. Its calls in {dtype} are judged by that dtype's "
+                "bound, which hides a fault as small as its rounding.",
+                next(iter(in_a), None),
+                next(iter(in_b), None),
+                side=side,
+                fix=f"If that is not meant, run side {side} in float32 and without autocast.",
+            )
+
+
+def _topic_notes(a: Environment, b: Environment) -> Iterator[Finding]:
+    for topic in _TOPICS:
+        first, second = topic.read(a), topic.read(b)
+        if first and second and first.meaning != second.meaning:
+            yield Finding(topic.cause, f"The sides differ in {topic.name}. Side a: {first}. Side b: {second}.")
+
+
+def _first(environment: Environment, keys: Sequence[str]) -> tuple[str, str] | None:
+    """The value of the first of these settings that is recorded, and the words for it."""
+    return next(((environment[key], f"{key}={environment[key]}") for key in keys if key in environment), None)
+
+
+def _format(on_cpus: str, *on_gpus: str) -> Callable[[Environment], _State | None]:
+    def read(environment: Environment) -> _State | None:
+        if not on_gpu(environment):
+            if environment.get("device") != "cpu":
+                return None
+            # Next to no CPU has TF32, so allowing it there changes nothing.
+            allowed = environment.get(on_cpus) == "bf16"
+            return _State("bfloat16", f"{on_cpus}=bf16") if allowed else _State("float32", "on the CPU")
+        if environment.get(_OVERRIDE) == "0":
+            return _State("float32", f"{_OVERRIDE}=0")
+        generation = environment.get("compute_capability", "").partition(".")[0]
+        if generation.isdecimal() and int(generation) < _FIRST_WITH_TF32:
+            return _State("float32", "its GPU has no TF32")
+        found = _first(environment, on_gpus)
+        return _State(_FORMATS.get(found[0], "float32"), found[1]) if found else None
+
+    return read
+
+
+def _switch(*keys: str, cpu_too: bool = False) -> Callable[[Environment], _State | None]:
+    """On if any of these settings is."""
+
+    def read(environment: Environment) -> _State | None:
+        found = _first(environment, sorted(keys, key=lambda key: _SWITCHES.get(environment.get(key, "")) != "on"))
+        return (
+            _State(_SWITCHES.get(found[0], found[0]), found[1]) if found and (cpu_too or on_gpu(environment)) else None
+        )
+
+    return read
+
+
+def _of_gpu(key: str) -> Callable[[Environment], _State | None]:
+    return lambda environment: _State(environment[key]) if on_gpu(environment) and key in environment else None
+
+
+def _recurrent_format(environment: Environment) -> _State | None:
+    """Against a CPU, the note on convolutions has said it already."""
+    return _format("", "cudnn.rnn.fp32_precision")(environment) if on_gpu(environment) else None
+
+
+def _like_torch(environment: Environment) -> _State | None:
+    if environment.get("framework") == "torch":
+        return _State("on", "it is torch") if on_gpu(environment) else None
+    return _switch("FLAGS_use_accuracy_compatible_kernel", cpu_too=True)(environment)
+
+
+_TOPICS = (
+    _Topic(
+        "the format that float32 convolutions may use",
+        _format("mkldnn.conv.fp32_precision", "cudnn.conv.fp32_precision", "FLAGS_cudnn_allow_tf32", "cudnn_switch"),
+        "precision",
+    ),
+    _Topic(
+        "the format that float32 matrix products may use",
+        _format(
+            "mkldnn.matmul.fp32_precision", "cuda.matmul.fp32_precision", "FLAGS_cublas_allow_tf32", "cublas_switch"
+        ),
+        "precision",
+    ),
+    _Topic("the format that float32 recurrent layers may use", _recurrent_format, "precision"),
+    _Topic("their GPUs", _of_gpu("gpu")),
+    _Topic("their versions of CUDA", _of_gpu("cuda")),
+    _Topic("their versions of cuDNN", _of_gpu("cudnn")),
+    _Topic("the use of cuDNN", _switch("cudnn.enabled")),
+    _Topic("cuDNN's search for the fastest kernel", _switch("cudnn.benchmark", "FLAGS_cudnn_exhaustive_search")),
+    _Topic(
+        "the use of deterministic kernels",
+        _switch("deterministic_algorithms", "cudnn.deterministic", "FLAGS_cudnn_deterministic"),
+    ),
+    _Topic("the use of kernels that round as torch's do", _like_torch),
+    _Topic("Paddle's use of oneDNN", _switch("FLAGS_use_onednn", "FLAGS_use_mkldnn", cpu_too=True)),
+    _Topic("Paddle's use of strided kernels", _switch("FLAGS_use_stride_kernel", cpu_too=True)),
+)

@@ -1,0 +1,215 @@
+"""Evaluate both sides of a region on the same input."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from onnxdiff.core.capture import Arguments, Call
+from onnxdiff.core.graph import Graph
+from onnxdiff.core.operations import label
+from onnxdiff.core.regions import Region
+from onnxdiff.core.report import SideName
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.evaluation.evaluator import Evaluator
+from onnxdiff.judge.recast import recast_type
+from onnxdiff.match.transfer import TransferredWeights, both_pieces, differing
+from onnxdiff.match.weights import WeightPair
+from onnxdiff.reference.bounded import Bounded, exact
+from onnxdiff.reference.deviation import Deviation, deviation
+from onnxdiff.reference.emulation import emulate
+from onnxdiff.reference.evaluate import evaluate
+from onnxdiff.reference.formats import is_float
+from onnxdiff.reference.opaque import bound_opaque
+
+SIDES: tuple[SideName, SideName] = ("a", "b")
+_RATES = ("dropout", "dropout_p")
+
+
+@dataclass(frozen=True)
+class Setup:
+    values: Literal["reference", "checked", "native", "bare"] = "reference"
+    """Where a call's result comes from.
+
+    reference: its fragment in float64, or a native replay if it has none that the audit trusts.
+    checked: the same, but a fragment must first agree with a native replay on this very input.
+    native: a native replay, with the bound of its fragment.
+    bare: a native replay, with no bound.
+    """
+    data: SideName = "b"
+    """Whose recorded values enter the region."""
+    same_weights: bool = False
+    """A takes B's weights."""
+    recast: bool = True
+    """Where one side holds a weight or an input in a narrower dtype, the other rounds its own alike."""
+    substitutes: Mapping[int, np.ndarray] = field(default_factory=dict)
+    """Other values for some earlier regions, arranged as in B."""
+    carried: Mapping[tuple[SideName, int], Bounded] = field(default_factory=dict)
+    """A side's own result for an earlier region, which merges that region into this one."""
+    overrides: Mapping[tuple[SideName, int], Arguments] = field(default_factory=dict)
+    trusted: frozenset[tuple[SideName, int]] = frozenset()
+    """Calls to evaluate by their fragments, whatever the audit says."""
+    emulated: str | None = None
+    """A format to round the operands of products to."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    deviation: Deviation | None
+    """None where the shapes differ."""
+    shapes: tuple[tuple[int, ...], tuple[int, ...]]
+
+    @property
+    def agrees(self) -> bool:
+        return self.deviation is not None and self.deviation.agrees
+
+    @property
+    def evidence(self) -> str | None:
+        return self.deviation.describe() if self.deviation else None
+
+    @property
+    def relative(self) -> float:
+        if self.deviation is None or (self.deviation.excess == np.inf and not self.deviation.relative):
+            return np.inf
+        return self.deviation.relative
+
+
+class ModelPair:
+    def __init__(
+        self,
+        sides: Mapping[SideName, Evaluator],
+        graphs: Mapping[SideName, Graph],
+        regions: Sequence[Region],
+        weights: Sequence[WeightPair],
+    ) -> None:
+        self.sides, self.graphs, self.regions, self.weights = sides, graphs, regions, weights
+        self.readers: dict[int, list[int]] = defaultdict(list)
+        for region in regions:
+            for source in region.sources:
+                self.readers[source].append(region.index)
+        self._unequal: dict[int, list[WeightPair]] = defaultdict(list)
+        self._recast: dict[tuple[SideName, str], np.dtype] = {}
+        """Weights and inputs that one side holds in a narrower dtype."""
+        for pair in differing(weights, sides["a"].capture, sides["b"].capture):
+            if (dtype := recast_type(*both_pieces(pair, sides["a"].capture, sides["b"].capture))) is None:
+                self._unequal[pair.a.call.index].append(pair)
+            else:
+                self._recast["a", pair.a.piece.parameter] = self._recast["b", pair.b.piece.parameter] = dtype
+        for region in filter(lambda region: region.is_input, regions):
+            if (dtype := recast_type(self.recorded(region, "a"), self.recorded(region, "b"))) is not None:
+                self._recast["a", region.a.output] = self._recast["b", region.b.output] = dtype
+
+    def name(self, side: SideName) -> str:
+        """What the messages call a side."""
+        own, other = (self.sides[s].capture.environment["framework"] for s in (side, opposite(side)))
+        return f"side {side}" if own == other else own.replace("paddle", "Paddle")
+
+    def unequal_weights(self, region: Region) -> list[WeightPair]:
+        return [pair for call in region.a.calls for pair in self._unequal.get(call.index, ())]
+
+    def computing(self, region: Region, side: SideName) -> list[Call]:
+        return [call for call in region.subgraph(side).calls if self.graphs[side].computes(call)]
+
+    def recorded(self, region: Region, side: SideName) -> np.ndarray:
+        return self.sides[side].capture.tensors[region.subgraph(side).output]
+
+    def compare(self, region: Region, setup: Setup) -> Outcome:
+        return self.outcome(region, self.result(region, "a", setup), self.result(region, "b", setup))
+
+    def outcome(self, region: Region, a: Bounded, b: Bounded) -> Outcome:
+        shapes = a.value.shape, b.value.shape
+        if shapes[0] != region.layout.shape or a.value.size != b.value.size:
+            return Outcome(None, shapes)
+        return Outcome(deviation(a, b.rearranged(region.layout.to_a)), shapes)
+
+    def result(self, region: Region, side: SideName, setup: Setup) -> Bounded:
+        """One side's value for the region, in that side's own arrangement."""
+        subgraph, evaluator = region.subgraph(side), self.sides[side]
+        weights = self.weights_for(region, side, setup)
+        computed: dict[str, Bounded] = {}
+
+        def read(reader: int | None, value: str) -> Bounded:
+            if (source := subgraph.feeds.get((reader, value))) is not None:
+                return setup.carried.get((side, source)) or exact(self.feed(source, side, setup))
+            if value not in computed:
+                array = weights[value] if value in weights else evaluator.capture.tensors[value]
+                dtype = self._recast.get((side, value)) if setup.recast else None
+                computed[value] = exact(array if dtype is None else array.astype(dtype))
+            return computed[value]
+
+        replays = any(self.is_replayed(s, call) for s in SIDES for call in region.subgraph(s).calls)
+        for call in subgraph.calls:
+            inputs = [read(call.index, value) for value in call.inputs]
+            overrides = {**without_dropout(call), **setup.overrides.get((side, call.index), {})}
+            if (side, call.index) in setup.trusted and call.fragment:
+                results: Sequence[Bounded] = evaluate(call.fragment, inputs, native=True)
+            else:
+                results = _evaluate(evaluator, call, inputs, overrides, setup, replays)
+            computed.update(zip(call.outputs, results, strict=True))
+        return read(None, subgraph.output)
+
+    def weights_for(self, region: Region, side: SideName, setup: Setup) -> Mapping[str, np.ndarray]:
+        transferred = self.unequal_weights(region) if side == "a" and setup.same_weights else []
+        return TransferredWeights(transferred, self.sides["a"].capture, self.sides["b"].capture)
+
+    def feed(self, source: int, side: SideName, setup: Setup) -> np.ndarray:
+        region = self.regions[source]
+        array = setup.substitutes.get(source, self.recorded(region, "b"))
+        if setup.data == "a":
+            own = self.recorded(region, "a")
+            if own.shape != region.layout.shape:
+                raise NotEvaluable("the two sides' values differ in shape here")
+            array = region.layout.to_b(own, array.shape)
+        elif array.dtype.kind == "f" and array.size and np.isnan(array.max()):
+            # NaN equals NaN, which would let every fault behind it pass.
+            array = np.where(np.isnan(array), np.random.default_rng(source).standard_normal(array.shape), array)
+        own_type = self.recorded(region, side).dtype
+        if not (is_float(own_type) and is_float(array.dtype)):
+            # One side's mask of booleans can be the other's mask of zeros and ones.
+            with np.errstate(invalid="ignore"):
+                array = array.astype(own_type, copy=False)
+        return region.layout.to_a(array) if side == "a" else array
+
+    def is_replayed(self, side: SideName, call: Call) -> bool:
+        return call.fragment is None or self.sides[side].audits[call.index].result in ("opaque", "exporter")
+
+
+def opposite(side: SideName) -> SideName:
+    return "b" if side == "a" else "a"
+
+
+def without_dropout(call: Call) -> dict[str, float]:
+    """The arguments that switch a call's dropout off. Masks are compared apart, by their statistics."""
+    rates = ("p", *_RATES) if "dropout" in label(call.place.op) else _RATES
+    return {name: 0.0 for name in rates if call.random and isinstance(call.arguments.get(name), float)}
+
+
+def _evaluate(
+    side: Evaluator, call: Call, inputs: list[Bounded], overrides: Arguments, setup: Setup, replays: bool
+) -> Sequence[Bounded]:
+    values = [bounded.value for bounded in inputs]
+
+    def native() -> list[Bounded]:
+        return [exact(array) for array in side.run(call, side.in_own_types(call, values), overrides)]
+
+    if setup.values == "bare":
+        return native()
+    fragment = None if overrides else side.fragment_for(call, values)
+    if fragment is not None:
+        try:
+            if setup.emulated:
+                return emulate(fragment, inputs, setup.emulated)
+            if setup.values == "reference" or fragment.moves_only:
+                return evaluate(fragment, inputs, native=replays)
+            expected = evaluate(fragment, inputs, native=True)
+        except NotEvaluable:
+            pass
+        else:
+            if setup.values == "native":
+                return [replace(got, error=bound.error) for got, bound in zip(native(), expected, strict=True)]
+            if all(deviation(got, bound).agrees for got, bound in zip(native(), expected, strict=True)):
+                return evaluate(fragment, inputs, native=replays)
+    dtypes = [side.capture.values[name].dtype for name in call.inputs]
+    return bound_opaque(lambda arrays: tuple(side.run(call, arrays, overrides)), inputs, dtypes)

@@ -1,0 +1,1 @@
+"""Judge one model against ONNX Runtime, float64 and its compiled form."""

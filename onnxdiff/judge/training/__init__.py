@@ -1,0 +1,1 @@
+"""Judge running statistics, gradients and optimizer steps."""

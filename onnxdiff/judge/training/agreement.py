@@ -1,0 +1,133 @@
+"""Whether two sides' gradients differ by more than rounding.
+
+1. Gradients within a few units of their own and their typical size agree.
+2. Otherwise both sides run again in float64. If those runs agree, the definitions do, and what parts the sides is
+   rounding, unless one side's error is far larger than the other's and outside its own bound.
+3. If they do not, or a side cannot run in float64, each side's bound is measured by replays on perturbed inputs.
+"""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from onnxdiff.core.blocks import blocks
+from onnxdiff.core.report import SideName
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.evaluation.backward import rms
+from onnxdiff.judge.model_pair import SIDES, opposite
+from onnxdiff.judge.training.groups import Group, Target
+from onnxdiff.reference import formats, tolerances
+from onnxdiff.reference.bounded import Bounded, gap
+from onnxdiff.reference.deviation import Deviation, deviation
+from onnxdiff.reference.formats import is_float
+from onnxdiff.reference.sampling import typical_size
+from onnxdiff.reference.tolerances import MOSTLY
+
+Arrays = Mapping[Hashable, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    target: Target
+    deviation: Deviation
+    imprecise: SideName | None = None
+    """The side that departs from its own float64 run, where the two float64 runs agree."""
+
+
+def disagreements(group: Group, targets: Sequence[Target] | None = None) -> list[Disagreement]:
+    """Raises `NotEvaluable` where the gradients cannot be taken, or rounding leaves nothing of them."""
+    return weigh(group, group.targets if targets is None else targets)[0]
+
+
+def weigh(group: Group, targets: Sequence[Target]) -> tuple[list[Disagreement], float | None]:
+    """The disagreements, and the largest error as a multiple of the bound that decided on it."""
+    comparison = _Comparison(group)
+    with np.errstate(all="ignore"):
+        results = [comparison.of(target) for target in targets]
+    return [found for found, _ in results if found], max((excess for _, excess in results), default=None)
+
+
+class _Comparison:
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._bounds: dict[SideName, Mapping[Hashable, Bounded]] = {}
+        arrays = [array for trial in group.trials.values() for array in trial.arrays]
+        terms = max((array.size for array in arrays), default=1)
+        # Under autocast the operands are float32, and only the results show what the calls compute in.
+        stored = {side: group.context.models.sides[side].capture.tensors for side in SIDES}
+        results = [stored[side][name] for side in SIDES for call in group.calls(side) for name in call.outputs]
+        unit = formats.unit_of([*arrays, *results])
+        self._fine = min(
+            tolerances.GRADIENT_SCREEN + np.sqrt(terms), tolerances.MOST_GRADIENT_SCREEN
+        ) * formats.unit_of([])
+        self._screen = max(self._fine, 2 * unit)
+
+    def of(self, target: Target) -> tuple[Disagreement | None, float]:
+        group = self._group
+        narrow = {side: group.view(target, side, group.arrived[side]) for side in SIDES}
+        if (excess := _excess(narrow["a"], narrow["b"], self._screen)) <= 1:
+            return None, excess
+        if self._wide is None:
+            return self._measured(target, None)
+        wide = {side: group.view(target, side, self._wide[side]).astype(np.float64) for side in SIDES}
+        noise = {side: rms(narrow[side].astype(np.float64) - wide[side]) for side in SIDES}
+        floor = tolerances.NOISE_LEFT * max(noise.values()) + tolerances.SATURATED * self._slope()
+        if (excess := _excess(wide["a"], wide["b"], self._fine, floor)) > 1:
+            return self._measured(target, None)
+        for side in SIDES:
+            other = noise[opposite(side)] + self._screen / tolerances.GRADIENT_SCREEN * rms(wide[side])
+            broken = (np.isfinite(wide[side]) & np.isfinite(narrow[opposite(side)]) & np.isnan(narrow[side])).any()
+            if broken or noise[side] > tolerances.LOPSIDED * other:
+                return self._measured(target, side)
+        return None, excess
+
+    @cached_property
+    def _wide(self) -> dict[SideName, Arrays] | None:
+        try:
+            trials = {side: trial.widened() for side, trial in self._group.trials.items()}
+            return {side: trial.dense(trial.run()) for side, trial in trials.items()}
+        except NotEvaluable:
+            return None
+
+    def _slope(self) -> float:
+        group = self._group
+        results = [typical_size(group.context.models.recorded(region, "b")) for region in group.exits]
+        operands = [
+            typical_size(x) for x in group.trials["b"].arrays[: len(group.trials["b"].keys)] if is_float(x.dtype)
+        ]
+        return max(results, default=0.0) / (max(operands, default=0.0) or 1.0)
+
+    def _measured(self, target: Target, imprecise: SideName | None) -> tuple[Disagreement | None, float]:
+        found = deviation(self._bounded(target, "a"), self._bounded(target, "b"))
+        if found.agrees and found.vacuous > MOSTLY and imprecise is None:
+            raise NotEvaluable("rounding alone could change it entirely")
+        return None if found.agrees else Disagreement(target, found, imprecise), found.excess
+
+    def _bounded(self, target: Target, side: SideName) -> Bounded:
+        group = self._group
+        value = group.view(target, side, group.arrived[side]).astype(np.float64)
+        if group.arrived[side].keys().isdisjoint(target.keys[side]):
+            return Bounded(value)
+        if side not in self._bounds:
+            self._bounds[side] = group.trials[side].bounded()
+        return Bounded(value, group.view(target, side, {key: x.radius for key, x in self._bounds[side].items()}))
+
+
+def _excess(a: np.ndarray, b: np.ndarray, relative: float, floor: float = 0.0) -> float:
+    if a.dtype.itemsize < 4 or b.dtype.itemsize < 4:
+        a, b = a.astype(np.float32), b.astype(np.float32)
+    typical = typical_size(b)
+    return max((_largest_ratio(x, y, relative * (np.abs(y) + typical) + floor) for x, y in blocks(a, b)), default=0.0)
+
+
+def _largest_ratio(a: np.ndarray, b: np.ndarray, bound: np.ndarray) -> float:
+    if 0 < bound.min() <= bound.max() < np.inf:
+        largest = float((np.abs(a - b) / bound).max())
+    else:
+        distance = gap(a, b)
+        largest = float(
+            np.divide(distance, np.where(np.isfinite(bound), bound, 0.0), out=distance, where=distance != 0).max()
+        )
+    return np.inf if np.isnan(largest) else largest

@@ -1,0 +1,220 @@
+"""Judge the gradients of every region.
+
+A difference counts only where a gradient really flows on at least one side: from an output, to an input or a trained
+parameter. So `no_grad` around a block on one side equals a `detach` after it on the other. Neighbouring regions that
+differ are tried as a whole too, since a straight-through estimator can be spelt in several calls or in one.
+"""
+
+from collections.abc import Callable, Collection, Container
+from dataclasses import dataclass, field
+
+from onnxdiff.core.capture import Value
+from onnxdiff.core.mode import LABEL, LOSS
+from onnxdiff.core.operations import label
+from onnxdiff.core.report import SideName
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.evaluation.backward import carries_gradient
+from onnxdiff.judge.forward import RegionStates
+from onnxdiff.judge.model_pair import SIDES
+from onnxdiff.judge.randomness import draws_freely
+from onnxdiff.judge.training.agreement import disagreements, weigh
+from onnxdiff.judge.training.causes import Causes
+from onnxdiff.judge.training.groups import GradientContext, Group
+from onnxdiff.judge.training.outcome import PhaseResult
+from onnxdiff.judge.training.second_order import takes_gradient
+from onnxdiff.reference.formats import is_float
+
+_MOST_HOPS = 3
+_MOST_STEPS_BACK = 8
+_NOISE = ("rand", "randn", "randlike", "randnlike")  # they take at most a shape from their operand
+
+
+@dataclass
+class _GroupGradients:
+    """What is kept of one group's gradients."""
+
+    indices: frozenset[int]
+    passes: dict[SideName, set[int]]
+    """The earlier regions that a side passes a gradient back to."""
+    live: Container[int]
+    differing: list[set[int]] = field(default_factory=list)
+    """For each gradient that differs, its sources. A parameter's has none."""
+    reason: str | None = None
+    """Why it was not judged."""
+    excess: float | None = None
+    lone: bool = False
+    """It trains a parameter that has no partner."""
+
+
+def judge_backward(context: GradientContext, states: RegionStates, progress: Callable[[str], None]) -> PhaseResult:
+    models, causes, result = context.models, Causes(context), PhaseResult()
+    live: dict[SideName, set[int]] = {side: _live_inputs(context) for side in SIDES}
+    either = set(live["a"])
+    all_gradients = []
+    for indices in _units(context, states):
+        progress(f"Judging the gradients: {max(indices) / len(models.regions):.0%}")
+        group = Group(context, indices, either)
+        all_gradients.append(_group_gradients(group, states, causes, live))
+        either |= {index for index in indices if any(index in live[side] for side in SIDES)}
+    reached = {side: _reached(context, all_gradients, side) for side in SIDES}
+
+    def flows(gradients: _GroupGradients, sources: set[int]) -> bool:
+        return any(
+            not reached[side].isdisjoint(gradients.indices)
+            and (not sources or sources & gradients.passes[side] & live[side])
+            for side in SIDES
+        )
+
+    progress("Looking for causes in the gradients")
+    doubtful = [
+        p for p in all_gradients if any(flows(p, sources) for sources in p.differing) or (p.lone and flows(p, set()))
+    ]
+    suspects = {index for gradients in doubtful for index in gradients.indices}
+    cleared: set[int] = set()
+    for gradients in doubtful:
+        if cleared >= gradients.indices:
+            continue
+        later = _with_later(context, gradients.indices, suspects)
+        widenings = dict.fromkeys([later, _with_earlier(context, gradients.indices), _with_earlier(context, later)])
+        tried = (each for each in widenings if not gradients.lone and each > gradients.indices)
+        if wider := next((each for each in tried if _agrees(Group(context, each, either), states)), None):
+            # An earlier region that is a suspect is still looked at alone.
+            cleared |= wider & later
+            continue
+        group = Group(context, gradients.indices, gradients.live)
+        try:
+            causes.explain(group, [t for t in group.targets if flows(gradients, t.sources)], result)
+        except NotEvaluable as error:
+            gradients.reason = str(error)
+    for gradients in all_gradients:
+        if gradients.excess is not None and flows(gradients, set()):
+            result.excess |= dict.fromkeys(gradients.indices, gradients.excess)
+        if gradients.reason and flows(gradients, set()):
+            result.unjudged |= dict.fromkeys(gradients.indices, f"its gradient: {gradients.reason}")
+    result.findings += causes.ties(states.faults.keys() | states.ignored)
+    return result
+
+
+def _live_inputs(context: GradientContext) -> set[int]:
+    """A model that differentiates by its input manages that input's gradient itself, and may well detach it first."""
+    models, capture = context.models, context.models.sides["b"].capture
+    if any(takes_gradient(call) for side in SIDES for call in models.graphs[side].calls):
+        return set()
+    inputs = {
+        v for path, v in capture.inputs.items() if not path.startswith(LABEL) and carries_gradient(capture.tensors[v])
+    }
+    return {region.index for region in models.regions if region.is_input and region.b.output in inputs}
+
+
+def _units(context: GradientContext, states: RegionStates) -> list[frozenset[int]]:
+    """Each region alone, but for those that agree only as a group."""
+    units = {region.index: frozenset({region.index}) for region in context.models.regions if not region.is_input}
+    for group in states.merged:
+        joined = frozenset().union(*(units[index] for index in group))
+        units |= dict.fromkeys(joined, joined)
+    return sorted(set(units.values()), key=max)
+
+
+def _group_gradients(
+    group: Group, states: RegionStates, causes: Causes, live: dict[SideName, set[int]]
+) -> _GroupGradients:
+    models = group.context.models
+    gradients = _GroupGradients(frozenset(group.indices), {side: set(group.sources) for side in SIDES}, group.live)
+    trains = {
+        side: any(value.requires_grad and value.kind != "result" for value in _operands(group, side)) for side in SIDES
+    }
+    needed = any(trains.values()) or any(source in group.live for source in group.sources)
+    if all(label(call.place.op) in _NOISE for side in SIDES for call in group.calls(side)) and group.calls("a"):
+        gradients.passes = {side: set() for side in SIDES}
+    elif needed and any(map(draws_freely, group.regions)):
+        gradients.reason = "it depends on random draws"
+    elif needed and _is_sound(group.indices, states):
+        try:
+            arrived = group.arrived
+            if not any(takes_gradient(call) for side in SIDES for call in group.calls(side)):
+                gradients.passes = {side: {key for key in arrived[side] if isinstance(key, int)} for side in SIDES}
+                trains = {side: any(isinstance(key, str) for key in arrived[side]) for side in SIDES}
+            comparable = [
+                t for t in group.targets if group.context.setup.same_weights or t.pair not in group.context.unequal
+            ]
+            if len(comparable) < len(group.targets):
+                gradients.reason = "the two sides' weights differ here"
+            found, gradients.excess = weigh(group, comparable)
+            if not found and not gradients.reason and (strict := _as_recorded(group)):
+                found, excess = weigh(strict, strict.targets)
+                if found:
+                    gradients.live, gradients.excess = strict.live, excess
+            gradients.differing = [each.target.sources for each in found]
+            gradients.lone = bool(causes.lone_parameters(group))
+        except NotEvaluable as error:
+            gradients.reason = str(error)
+    for side in SIDES:
+        if trains[side] or gradients.passes[side] & live[side]:
+            live[side] |= {r.index for r in group.regions if is_float(models.recorded(r, side).dtype)}
+    return gradients
+
+
+def _as_recorded(group: Group) -> Group | None:
+    """For a first layer, which in training gives no gradient for its input. A kernel takes another path then."""
+    models = group.context.models
+    live = {source for source in group.sources if source in group.live}
+    flagged = {
+        source
+        for source in live
+        for side in SIDES
+        if models.sides[side].capture.values[models.regions[source].subgraph(side).output].requires_grad
+    }
+    return (
+        Group(group.context, group.indices, flagged) if flagged < live and any(t.pair for t in group.targets) else None
+    )
+
+
+def _operands(group: Group, side: SideName) -> list[Value]:
+    values = group.context.models.sides[side].capture.values
+    return [values[name] for call in group.calls(side) for name in call.inputs]
+
+
+def _is_sound(indices: Collection[int], states: RegionStates) -> bool:
+    """A region that is a finding already, or that the forward pass left out, is not looked at again."""
+    return all(i in states.agreeing and i not in states.faults and i not in states.unjudged for i in indices)
+
+
+def _reached(context: GradientContext, all_gradients: list[_GroupGradients], side: SideName) -> set[int]:
+    """The regions that a gradient from the outputs arrives at. A model with a loss is trained through that alone."""
+    capture = context.models.sides[side].capture
+    ends = {capture.outputs[LOSS]} if LOSS in capture.outputs else set(capture.outputs.values())
+    reached = {region.index for region in context.models.regions if region.subgraph(side).output in ends}
+    for gradients in reversed(all_gradients):
+        if not reached.isdisjoint(gradients.indices):
+            reached |= gradients.passes[side]
+    return reached
+
+
+def _with_later(context: GradientContext, start: frozenset[int], suspects: set[int]) -> frozenset[int]:
+    """These regions, the suspects shortly after them, and what lies between."""
+    models, near = context.models, set(start)
+    for _ in range(_MOST_HOPS):
+        near |= {reader for index in near for reader in models.readers[index]}
+    kept = near & suspects
+    for index in sorted(near, reverse=True):
+        if not kept.isdisjoint(models.readers[index]):
+            kept.add(index)
+    return frozenset(kept)
+
+
+def _with_earlier(context: GradientContext, start: frozenset[int]) -> frozenset[int]:
+    """These regions, back to values that both sides read. One side's variance reads x, and the other's x - mean."""
+    regions, kept = context.models.regions, set(start)
+    for _ in range(_MOST_STEPS_BACK):
+        a, b = ({source for i in kept for source in regions[i].subgraph(side).feeds.values()} - kept for side in SIDES)
+        if not (one_sided := [index for index in a ^ b if not regions[index].is_input]):
+            break
+        kept.add(max(one_sided))
+    return frozenset(kept)
+
+
+def _agrees(group: Group, states: RegionStates) -> bool:
+    try:
+        return _is_sound(group.indices, states) and not disagreements(group)
+    except NotEvaluable:
+        return False

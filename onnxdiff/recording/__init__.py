@@ -1,0 +1,1 @@
+"""Record one eager run of a model, export its calls to ONNX, and replay them."""

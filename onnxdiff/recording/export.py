@@ -1,0 +1,103 @@
+"""Attach an ONNX fragment to each recorded call, exporting each distinct call once."""
+
+import hashlib
+import inspect
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import onnx
+
+from onnxdiff.core.capture import Call
+from onnxdiff.core.converter import Converter, Example, Traits
+from onnxdiff.core.fragment import Fragment
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.recording.aliases import AliasWrite
+from onnxdiff.recording.batch_statistics import statistics_model
+from onnxdiff.recording.cache import FragmentCache
+from onnxdiff.recording.families import family, resized
+from onnxdiff.recording.replay import NativeStep
+from onnxdiff.recording.tape import Tape
+from onnxdiff.reference.normalise import normalise
+
+
+def exported_calls(converter: Converter, tape: Tape, environment: Mapping[str, str]) -> tuple[Call, ...]:
+    sources = [_source_hash(Path(inspect.getfile(each)).parent) for each in (type(converter), normalise)]
+    context = (sorted(environment.items()), onnx.__version__, sources)
+    outcomes: dict[int, Fragment | str] = {}
+    keys: dict[int, str] = {}
+    examples: dict[str, Example] = {}
+    for call, step in zip(tape.calls, tape.steps, strict=True):
+        if isinstance(step, AliasWrite):
+            outcomes[call.index] = _normalised(step.model(), (step.target, step.alias), (step.target,))
+        elif not isinstance(step, NativeStep):
+            outcomes[call.index] = call.opaque_reason or ""
+        elif call.random:
+            outcomes[call.index] = "it draws random numbers"
+        elif step.operation.statistics:
+            model = statistics_model(step.operation.statistics, step.traits, step.unreturned)
+            outcomes[call.index] = _normalised(model, step.traits, step.results)
+        elif step.operation.differentiates:
+            outcomes[call.index] = "it takes a gradient"
+        elif step.operation.key is None:
+            outcomes[call.index] = "it is a custom operation, or has an argument that ONNX cannot hold"
+        else:
+            identity = (context, step.operation.key, _types(step.traits), _types(step.results), step.written)
+            keys[call.index] = key = hashlib.sha256(repr(identity).encode()).hexdigest()
+            if key not in examples:
+                operands = tuple(tape.arrays[name] for name in call.inputs)
+                examples[key] = Example(step.operation, operands, step.traits, step.results, step.outputs, step.written)
+    exported = _export(converter, examples)
+    outcomes |= {index: exported[key] for index, key in keys.items()}
+    return tuple(_attach(call, outcomes[call.index]) for call in tape.calls)
+
+
+def _export(converter: Converter, examples: Mapping[str, Example]) -> dict[str, Fragment | str]:
+    disk = FragmentCache.default()
+    found = {key: entry for key in examples if (entry := disk.get(key)) is not None}
+    missing = {key: example for key, example in examples.items() if key not in found}
+    if missing:
+        for key, entry in _export_by_family(converter, missing).items():
+            found[key] = entry
+            disk.put(key, entry)
+        disk.trim()
+    return found
+
+
+def _export_by_family(converter: Converter, examples: Mapping[str, Example]) -> dict[str, Fragment | str]:
+    heads: dict[Hashable, str] = {}
+    head_of = {key: heads.setdefault(family(example) or key, key) for key, example in examples.items()}
+    found = _export_each(converter, {key: examples[key] for key in heads.values()})
+    for key, example in examples.items():
+        if key not in found and (model := resized(found[head_of[key]], example)):
+            found[key] = _normalised(model, example.traits, example.results)
+    return found | _export_each(converter, {key: example for key, example in examples.items() if key not in found})
+
+
+def _export_each(converter: Converter, examples: Mapping[str, Example]) -> dict[str, Fragment | str]:
+    models = converter.export(list(examples.values())) if examples else []
+    return {
+        key: model if isinstance(model, str) else _normalised(model, example.traits, example.results)
+        for (key, example), model in zip(examples.items(), models, strict=True)
+    }
+
+
+def _normalised(model: onnx.ModelProto, inputs: Sequence[Traits], outputs: Sequence[Traits]) -> Fragment | str:
+    try:
+        return normalise(model, _types(inputs), _types(outputs))
+    except NotEvaluable as error:
+        return str(error)
+
+
+def _attach(call: Call, outcome: Fragment | str) -> Call:
+    return replace(call, fragment=outcome) if isinstance(outcome, Fragment) else replace(call, opaque_reason=outcome)
+
+
+def _types(tensors: Sequence[Traits]) -> list[tuple[tuple[int, ...], str]]:
+    return [(each.shape, each.dtype) for each in tensors]
+
+
+@cache
+def _source_hash(package: Path) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(package.rglob("*.py")))).hexdigest()

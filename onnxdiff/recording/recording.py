@@ -1,0 +1,104 @@
+"""Record one eager run of a model, and check that recording did not change it."""
+
+import gc
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from onnxdiff.core.capture import Capture, Remark
+from onnxdiff.core.converter import Converter, Model
+from onnxdiff.recording.autograd import Differentiate, Differentiator
+from onnxdiff.recording.export import exported_calls
+from onnxdiff.recording.hidden_inputs import settle
+from onnxdiff.recording.replay import Replayer
+from onnxdiff.recording.runs import Loss, Runs
+from onnxdiff.recording.store import StoredTensors, same_bits
+from onnxdiff.sides.side import Replay
+
+
+@dataclass(frozen=True)
+class Recording:
+    capture: Capture
+    replay: Replay
+    differentiate: Differentiate
+    file: Path
+
+
+def record(
+    converter: Converter,
+    model: Model,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    *,
+    device: str,
+    folder: Path,
+    loss: Loss | None = None,
+    plain_run: Literal["before", "after", "none"] = "before",
+    on_export: Callable[[Capture], None] = lambda capture: None,
+    spent: Path | None = None,
+) -> Recording:
+    """Run the model plainly and recorded, from the same state, and leave it and the inputs as they were.
+
+    The caller holds `converter.prepare()` and `converter.running()`, for replays too. The tensors go into a file in
+    `folder`, which must outlive the capture. The model's own exceptions pass through.
+
+    A first run can build layers and fill caches, so the plain one comes first. For a model that has run it may come
+    after `on_export` has started other work, and a capture that is not to be judged needs none. `spent` is the file
+    of an earlier capture that nobody will read again.
+    """
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{uuid.uuid4().hex}.tensors"
+    runs = Runs(converter, model, (tuple(args), dict(kwargs)), device, path, loss, spent)
+    plain, run = None, None if plain_run == "before" else runs.unprepared()
+    if run is None:
+        plain, run = runs.first(), runs.recorded()
+    if run.recorder.unknown_tensors:
+        # One that outlives its run may be older than the run, as a global is. Then the next run meets it again.
+        gc.collect()
+        if survivors := [tensor for reference in run.recorder.unknown_tensors if (tensor := reference()) is not None]:
+            run = runs.recorded(survivors)
+    capture, tape = run.capture, run.tape
+    for guess in run.recorder.guesses:
+        settle(guess, tape)
+        runs.before.restore()
+    calls = exported_calls(converter, tape, capture.environment)
+    capture = _without_idle_constants(replace(capture, calls=calls), tape.arrays)
+    on_export(capture)
+    changes = () if plain_run == "none" else _changes(runs, plain or runs.plain(), capture)
+    capture = replace(capture, remarks=(*runs.remarks, *capture.remarks, *changes))
+    steps = tuple(tape.steps)
+    return Recording(capture, Replayer(steps), Differentiator(converter, capture, steps), path)
+
+
+def _changes(runs: Runs, plain: Mapping[str, np.ndarray], capture: Capture) -> tuple[Remark, ...]:
+    if (gap := _gap(plain, {path: capture.tensors[value] for path, value in capture.outputs.items()})) is None:
+        return ()
+    if _gap(plain, runs.plain()) is not None:
+        why = "Two plain runs differ too: it draws from a generator of its own, or a kernel is nondeterministic."
+    else:
+        why = "Plain runs agree, so they take a fast path that recording turns off. That path was not judged."
+    return (Remark(f"The recorded run differs from a plain run: {gap}. {why}"),)
+
+
+def _without_idle_constants(capture: Capture, stored: StoredTensors) -> Capture:
+    used = {name for call in capture.calls for name in call.inputs}
+    used |= {*capture.outputs.values(), *capture.state.values(), *(each.value for each in capture.readouts)}
+    values = {name: value for name, value in capture.values.items() if value.kind != "constant" or name in used}
+    tensors = StoredTensors(stored.path, {name: stored.slots[name] for name in values})
+    return replace(capture, values=values, tensors=tensors)
+
+
+def _gap(first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray]) -> str | None:
+    """How two runs' outputs differ, in words. None if they are equal bit for bit."""
+    if first.keys() != second.keys() or any(first[path].shape != second[path].shape for path in first):
+        return "the outputs have other shapes"
+    differing = [path for path in first if not same_bits(first[path], second[path])]
+    if not differing:
+        return None
+    with np.errstate(invalid="ignore"):
+        gaps = [np.fmax.reduce(np.abs(first[path].astype(complex) - second[path]), axis=None) for path in differing]
+    return f"the outputs are up to {max(gaps):.3g} apart"

@@ -1,0 +1,69 @@
+"""Run recorded calls again in their own framework, on other inputs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from onnxdiff.core.capture import Arguments
+from onnxdiff.core.converter import Converter, Operation, Tensor, Traits
+from onnxdiff.core.nested import select
+from onnxdiff.errors import NotEvaluable, short_reason
+from onnxdiff.recording.snapshot import RandomState, drawing_from
+from onnxdiff.recording.tape import Step
+
+
+@dataclass(frozen=True)
+class NativeStep:
+    """One call that the converter told of."""
+
+    converter: Converter
+    operation: Operation
+    traits: tuple[Traits, ...]
+    results: tuple[Traits, ...]
+    written: tuple[int, ...]
+    unreturned: tuple[int, ...]
+    """The written operands that follow the returned tensors as outputs."""
+    random_state: RandomState | None
+
+    def outputs(
+        self, operands: Sequence[Tensor], is_tensor: Callable[[Any], bool], overrides: Arguments | None = None
+    ) -> list[Tensor]:
+        returned = select(self.operation.run(operands, overrides or {}), is_tensor)
+        return returned + [operands[position] for position in self.unreturned]
+
+    def __call__(
+        self, inputs: Sequence[np.ndarray], overrides: Arguments | None, contiguous: bool
+    ) -> tuple[np.ndarray, ...]:
+        operands = [
+            self.converter.to_tensor(array, traits.device, _packed(traits) if contiguous else traits)
+            for array, traits in zip(inputs, self.traits, strict=True)
+        ]
+        with drawing_from(self.random_state, self.converter):
+            outputs = self.outputs(operands, self.converter.is_tensor, overrides)
+        return tuple(self.converter.to_array(output) for output in outputs)
+
+
+@dataclass(frozen=True)
+class Replayer:
+    """The `Replay` of one recording."""
+
+    steps: tuple[Step, ...]
+
+    def __call__(
+        self, call: int, inputs: Sequence[np.ndarray], overrides: Arguments | None = None, *, contiguous: bool = False
+    ) -> tuple[np.ndarray, ...]:
+        step = self.steps[call]
+        try:
+            return step(inputs, overrides, contiguous)
+        except NotEvaluable:
+            raise
+        except Exception as error:
+            raise NotEvaluable(short_reason(error)) from error
+
+
+def _packed(traits: Traits) -> Traits:
+    strides = tuple(prod(traits.shape[axis + 1 :]) for axis in range(len(traits.shape)))
+    return replace(traits, strides=strides, offset=0)

@@ -1,0 +1,176 @@
+"""Replay code that the converter cannot see (NumPy, a C++ extension) by running the layer around it again.
+
+The recorder numbers every *sighting* of a tensor: as an operand, a result, a readout, or a layer's argument or result.
+A second run of the layer makes the same sightings in the same order. So it can overwrite the hidden code's inputs at
+theirs, and stop at the one where the hidden code's result first showed.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from onnxdiff.core.capture import Arguments
+from onnxdiff.core.converter import Converter, Model, Operation, Tensor, Traits
+from onnxdiff.core.nested import map_leaves, select
+from onnxdiff.core.place import Place
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.recording.snapshot import Attributes, RandomState, drawing_from
+
+
+class Stored:
+    """Stands for a tensor among a layer's arguments."""
+
+    def __init__(self, value: str, traits: Traits) -> None:
+        self.value = value
+        self.traits = traits
+
+
+@dataclass
+class Read:
+    access: int
+    place: Place
+    used: bool = False
+    """Hidden code has given a tensor since."""
+
+
+@dataclass
+class Invocation:
+    """One run of one layer."""
+
+    path: str
+    layer: Model
+    run: Callable[..., Any]
+    """The layer itself, or a function around the whole model, of which no converter tells."""
+    arguments: tuple[Sequence[Any], Mapping[str, Any]]
+    """With `Stored` for each tensor."""
+    random_state: RandomState
+    start: int
+    """The number of its first sighting."""
+    reads: dict[str, Read] = field(default_factory=dict)
+    """The values that were read out as arrays."""
+    made_number: bool = False
+
+
+@dataclass(frozen=True)
+class Source:
+    """An input of hidden code."""
+
+    value: str
+    access: int | None
+    """Counted from the layer's start. None for a parameter, which is overwritten before the layer runs."""
+
+
+class BaseListener:
+    """The part of a listener that keeps it from listening to itself."""
+
+    busy = False
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        before, self.busy = self.busy, True
+        try:
+            yield
+        finally:
+            self.busy = before
+
+
+@dataclass(frozen=True)
+class LayerStep:
+    converter: Converter
+    arrays: Mapping[str, np.ndarray]
+    invocation: Invocation
+    sources: tuple[Source, ...]
+    parameters: Mapping[str, Tensor]
+    target: int
+    occasion: str
+    """What the target sighting was part of. Anything else there means that the layer took another branch."""
+
+    def __call__(
+        self, inputs: Sequence[np.ndarray], overrides: Arguments | None = None, contiguous: bool = False
+    ) -> tuple[np.ndarray, ...]:
+        recorded = [self.arrays[source.value] for source in self.sources]
+        if overrides or [each.shape for each in inputs] != [each.shape for each in recorded]:
+            raise NotEvaluable("code outside the framework has no arguments, and runs only on the recorded shapes")
+        given = {
+            source: np.asarray(array, like.dtype)
+            for source, array, like in zip(self.sources, inputs, recorded, strict=True)
+        }
+        listener = _Substituter(self, {source.access: array for source, array in given.items()})
+        args, kwargs = map_leaves(self.invocation.arguments, self._revive)
+        with self._leaving_no_trace(), drawing_from(self.invocation.random_state, self.converter):
+            for source, array in given.items():
+                if source.access is None:
+                    self.converter.assign(self.parameters[source.value], array)
+            with suppress(_TargetReached), self.converter.listening(listener):
+                if self.invocation.run is self.invocation.layer:
+                    self.invocation.layer(*args, **kwargs)
+                else:
+                    listener.module(self.invocation.layer, args, kwargs, lambda: self.invocation.run(*args, **kwargs))
+        if listener.taken is None:
+            raise NotEvaluable("the layer takes another branch on these inputs")
+        return (listener.taken,)
+
+    def _revive(self, leaf: Any) -> Any:
+        if isinstance(leaf, Stored):
+            return self.converter.to_tensor(self.arrays[leaf.value], leaf.traits.device, leaf.traits)
+        return leaf
+
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        converter, layer = self.converter, self.invocation.layer
+        attributes = Attributes(converter, layer)
+        saved = [(tensor, np.array(converter.to_array(tensor))) for tensor in converter.parameters(layer).values()]
+        try:
+            yield
+        finally:
+            attributes.restore()
+            for tensor, array in saved:
+                converter.assign(tensor, array)
+
+
+class _TargetReached(BaseException):
+    """Ends the run early. It is no `Exception`, so that the model's own handlers let it through."""
+
+
+class _Substituter(BaseListener):
+    def __init__(self, step: LayerStep, substitutes: Mapping[int | None, np.ndarray]) -> None:
+        self.taken: np.ndarray | None = None
+        self._step = step
+        self._converter = step.converter
+        self._substitutes = substitutes
+        self._accesses = 0
+
+    def call(self, operation: Operation, operands: Sequence[Tensor], proceed: Callable[[], Any]) -> Any:
+        self._see(operands, operation.name)
+        with self.paused():
+            result = proceed()
+        self._see((result, operands), operation.name)
+        return result
+
+    def module(self, module: Model, args: Sequence[Any], kwargs: Mapping[str, Any], proceed: Callable[[], Any]) -> Any:
+        self._see((args, kwargs), "arguments")
+        result = proceed()
+        self._see(result, "result")
+        return result
+
+    def read(self, tensor: Tensor, into: Literal["array", "number"], proceed: Callable[[], Any]) -> Any:
+        self._see(tensor, into)
+        with self.paused():
+            return proceed()
+
+    def remark(self, message: str) -> None:
+        """The recording has it already."""
+
+    def _see(self, tree: Any, occasion: str) -> None:
+        with self.paused():
+            for tensor in select(tree, self._converter.is_tensor):
+                access, self._accesses = self._accesses, self._accesses + 1
+                if access == self._step.target:
+                    if occasion == self._step.occasion:
+                        self.taken = np.array(self._converter.to_array(tensor))
+                    raise _TargetReached
+                if access in self._substitutes:
+                    self._converter.assign(tensor, self._substitutes[access])

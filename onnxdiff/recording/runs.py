@@ -1,0 +1,248 @@
+"""Run one model several times from the same state, plainly or recorded."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxdiff.core.capture import Capture, Remark
+from onnxdiff.core.converter import Converter, GradientSwitch, MemorySwitch, Model, Tensor
+from onnxdiff.core.mode import LABEL, LOSS
+from onnxdiff.core.nested import leaves, map_leaves
+from onnxdiff.errors import OnnxdiffError, OutOfSpace, short_reason
+from onnxdiff.recording.recorder import Recorder
+from onnxdiff.recording.snapshot import Snapshot
+from onnxdiff.recording.store import TensorWriter
+from onnxdiff.recording.tape import Tape
+
+Loss = Callable[[Any, Any], Any]
+
+_OBJECT_DEPTH = 4
+
+
+def run_with_loss(model: Model, loss: Loss | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The model's result. With a loss, its outputs by path, and the loss as one more."""
+    result = model(*args, **{name: value for name, value in kwargs.items() if name != LABEL})
+    return result if loss is None else {**dict(leaves(result)), LOSS: loss(result, kwargs.get(LABEL))}
+
+
+@dataclass(frozen=True)
+class RecordedRun:
+    capture: Capture
+    """It has no calls yet. The ledger has them."""
+    tape: Tape
+    recorder: Recorder
+    grew: bool
+    """The run made new parameters."""
+
+
+class Runs:
+    """Runs of one model on fresh copies of its inputs. Each leaves the model as it was."""
+
+    def __init__(
+        self,
+        converter: Converter,
+        model: Model,
+        arguments: Any,
+        device: str,
+        path: Path,
+        loss: Loss | None = None,
+        spent: Path | None = None,
+    ) -> None:
+        self.remarks: list[Remark] = []
+        self._converter = converter
+        self._model = model
+        self._loss = loss
+        self._arguments = arguments
+        self._device = device
+        self._path = path
+        self._mode: Callable[[], AbstractContextManager[None]] = (
+            converter.saving_nothing if isinstance(converter, MemorySwitch) else nullcontext
+        )
+        self._take_snapshot(spent=spent)
+
+    def first(self) -> dict[str, np.ndarray]:
+        """A plain run, which also finds out whether the model takes gradients itself, or can run only without."""
+        if self._mode is not nullcontext:
+            with suppress(Exception):  # One that is the model's own comes again.
+                return self.plain()
+            self._mode = nullcontext
+        try:
+            return self.plain()
+        except OnnxdiffError:
+            raise
+        except Exception as error:
+            if not isinstance(self._converter, GradientSwitch):
+                raise
+            self._mode = self._converter.without_gradients
+            try:
+                outputs = self.plain()
+            except Exception:
+                outputs = None
+            if outputs is None:
+                raise
+            self.remarks.append(Remark(f"The model runs only with gradients off ({short_reason(error)})."))
+            return outputs
+
+    def unprepared(self) -> RecordedRun | None:
+        """A recorded run with no plain one before it. None for a model that needs `first`, or that fails."""
+        try:
+            run = self.recorded()
+        except OutOfSpace:
+            raise
+        except Exception:
+            return None
+        complete = run.capture.outputs and (LOSS in run.capture.outputs or not self._loss)
+        return run if complete and not run.grew else None
+
+    def plain(self) -> dict[str, np.ndarray]:
+        (args, kwargs), _ = self._fresh_arguments()
+        try:
+            with self._mode():
+                result = self._entry(*args, **kwargs)
+            outputs = {path: np.array(self._converter.to_array(each)) for path, each in self._tensors(result).items()}
+            built_lazily = self._has_grown() and self._may_grow
+        except BaseException:
+            self.before.restore()
+            raise
+        self.before.restore(attributes=not built_lazily)
+        if built_lazily:
+            self._take_snapshot(may_grow=False)
+            return self.plain()
+        if self._loss and LOSS not in outputs:
+            raise OnnxdiffError("loss(output, label) returned no single tensor. Return the loss itself.")
+        if not outputs:
+            raise OnnxdiffError(
+                f"The model's result, of type {type(result).__name__}, has no tensor in it. "
+                "Return a tensor, or tensors in a tuple, list, dict or dataclass."
+            )
+        return outputs
+
+    def recorded(self, older: Sequence[Tensor] = ()) -> RecordedRun:
+        """A recorded run, in which the `older` tensors count as constants."""
+        tape = Tape(self._converter, self._store)
+        for name, tensor in self.before.parameters.items():
+            tape.declare(tensor, "parameter", name)
+        for name, tensor in self.before.constants.items():
+            tape.declare(tensor, "constant", name)
+        (args, kwargs), inside_arguments = self._fresh_arguments()
+        for position, tensor in enumerate([*older, *inside_arguments]):
+            tape.add_value(tensor, "constant", f"constant:{position}")
+        inputs = {
+            path: tape.value_of(tensor) or tape.add_value(tensor, "input", f"input:{path}")
+            for path, tensor in (self._tensors(args) | self._tensors(kwargs)).items()
+        }
+        recorder = Recorder(self._converter, self._model, tape, self.before)
+        try:
+            with self._mode():
+                result = recorder.run(self._model, self._entry, args, kwargs)
+            outputs = {path: value for path, leaf in leaves(result) if (value := tape.value_of(leaf))}
+            state, grew = self._state(tape, recorder), self._has_grown()
+        finally:
+            self.before.restore()
+        capture = Capture(
+            calls=(),
+            values=tape.values,
+            tensors=tape.arrays,
+            inputs=inputs,
+            outputs=outputs,
+            environment={"framework": self._converter.name, **self._converter.environment(), "device": self._device},
+            readouts=tuple(recorder.readouts),
+            remarks=(*recorder.remarks, *self._skipped(result, tape, outputs)),
+            state=state,
+        )
+        return RecordedRun(capture, tape, recorder, grew)
+
+    def _has_grown(self) -> bool:
+        return bool(self._converter.parameters(self._model).keys() - self.before.parameters.keys())
+
+    def _take_snapshot(self, *, may_grow: bool = True, spent: Path | None = None) -> None:
+        self._may_grow = may_grow
+        self._store = TensorWriter(self._path, spent=spent)
+        self.before = Snapshot(self._converter, self._model, self._store)
+
+    def _entry(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The model, with the arrays and numbers in its result made tensors, so that they are compared too."""
+
+        def as_tensor(leaf: Any) -> Any:
+            numeric = (
+                isinstance(leaf, np.ndarray | np.generic | int | float | list)
+                and np.asarray(leaf).dtype.kind in "biufc"
+            )
+            return self._converter.to_tensor(np.asarray(leaf), self._device) if numeric else leaf
+
+        return map_leaves(run_with_loss(self._model, self._loss, args, kwargs), as_tensor, whole=_is_numbers)
+
+    def _fresh_arguments(self) -> tuple[Any, list[Tensor]]:
+        """Copies of the arguments, and the tensors inside those that are no containers, such as a key-value cache."""
+        converter = self._converter
+        copies: dict[int, Tensor] = {}
+        inner: dict[int, Any] = {}
+
+        def fresh(leaf: Any) -> Any:
+            if converter.is_tensor(leaf):
+                if id(leaf) not in copies:
+                    traits = converter.traits(leaf)
+                    copies[id(leaf)] = converter.to_tensor(converter.to_array(leaf), traits.device, traits)
+                return copies[id(leaf)]
+            try:
+                return leaf if callable(leaf) else copy.deepcopy(leaf, inner)
+            except Exception:
+                # What cannot be copied is shared. If the model changes it, the two runs differ and a remark says so.
+                return leaf
+
+        arguments = map_leaves(self._arguments, fresh)
+        return arguments, [each for each in inner.values() if converter.is_tensor(each)]
+
+    def _tensors(self, tree: Any) -> dict[str, Tensor]:
+        return {path: leaf for path, leaf in leaves(tree) if self._converter.is_tensor(leaf)}
+
+    def _state(self, tape: Tape, recorder: Recorder) -> dict[str, str]:
+        state = {}
+        for name, tensor in self._converter.parameters(self._model).items():
+            last = tape.value_of(tensor)
+            if last is None or not tape.holds(tensor, last):
+                recorder.remarks.append(Remark(f"Code outside the framework changed {name}, which was not judged."))
+            elif name in self.before.parameters and recorder.unchanged.get(last, last) != name:
+                state[name] = last
+        return state
+
+    def _skipped(self, result: Any, tape: Tape, outputs: Mapping[str, str]) -> list[Remark]:
+        objects = {
+            path: leaf
+            for path, leaf in leaves(result)
+            if not (leaf is None or isinstance(leaf, str | bytes) or self._converter.is_tensor(leaf))
+        }
+        compared = set(outputs.values())
+        for call in reversed(tape.calls) if objects else ():
+            if not compared.isdisjoint(call.outputs):
+                compared.update(call.inputs)
+        unseen = {value for call in tape.calls for value in call.outputs} - compared
+        return [
+            Remark(
+                f"Output {path} is a {type(leaf).__name__}, and the tensors in it were not compared as outputs. "
+                "To have them compared, return them in a tuple, dict or dataclass.",
+                hides_results=any(tape.value_of(each) in unseen for each in _held(leaf, _OBJECT_DEPTH)),
+            )
+            for path, leaf in objects.items()
+        ]
+
+
+def _held(item: Any, depth: int) -> Iterator[Any]:
+    """The object, what its attributes hold, and so on."""
+    yield item
+    for _, inner in leaves(getattr(item, "__dict__", {})) if depth and not callable(item) else ():
+        yield from _held(inner, depth - 1)
+
+
+def _is_numbers(item: Any) -> bool:
+    """Whether it is a list as `tolist()` makes one."""
+    if type(item) is not list or not item:
+        return False
+    if all(isinstance(each, int | float) for each in item):
+        return True
+    return all(map(_is_numbers, item)) and len({np.shape(each) for each in item}) == 1

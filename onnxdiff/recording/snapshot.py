@@ -1,0 +1,105 @@
+"""Put a model and the random generators back as they were, so that each run starts from the same state."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from onnxdiff.core.converter import Converter, Model, Tensor
+from onnxdiff.core.nested import leaves
+from onnxdiff.recording.store import TensorWriter, same_bits
+
+
+@dataclass(frozen=True)
+class RandomState:
+    """The framework's generators, and the global ones of NumPy and Python, which a forward can draw from too."""
+
+    framework: Any
+    numpy: tuple[Any, ...]
+    python: tuple[Any, ...]
+
+    @classmethod
+    def now(cls, converter: Converter) -> "RandomState":
+        kind, keys, *rest = np.random.get_state()
+        return cls(converter.random_state(), (kind, np.asarray(keys).tobytes(), *rest), random.getstate())
+
+    def restore(self, converter: Converter) -> None:
+        converter.set_random_state(self.framework)
+        kind, keys, position, has_spare, spare = self.numpy
+        np.random.set_state((kind, np.frombuffer(keys, np.uint32), position, has_spare, spare))
+        random.setstate(self.python)
+
+
+@contextmanager
+def drawing_from(state: RandomState | None, converter: Converter) -> Iterator[None]:
+    """Run from this random state, if there is one, and then put the current one back."""
+    current = RandomState.now(converter)
+    if state is not None:
+        state.restore(converter)
+    try:
+        yield
+    finally:
+        current.restore(converter)
+
+
+class Attributes:
+    """Each layer's attributes, and the contents of those that are containers: a forward may count, cache or rebind."""
+
+    def __init__(self, converter: Converter, model: Model) -> None:
+        self._saved: list[tuple[Any, Any]] = []
+        for layer in converter.modules(model).values():
+            for container in (vars(layer), *vars(layer).values()):
+                if isinstance(container, dict):
+                    self._saved.append((container, dict(container)))
+                elif isinstance(container, list):
+                    self._saved.append((container, list(container)))
+
+    def restore(self) -> None:
+        for container, contents in self._saved:
+            if isinstance(container, list):
+                container[:] = contents
+                continue
+            if list(container) != list(contents):
+                container.clear()
+            container.update(contents)
+
+
+class Snapshot:
+    """A model's state before a run. Its tensors' values go into the store, under their dotted paths."""
+
+    def __init__(self, converter: Converter, model: Model, store: TensorWriter) -> None:
+        self._converter = converter
+        self._stored = store.tensors
+        self.parameters = dict(converter.parameters(model))
+        self.constants = _attribute_tensors(converter, model, self.parameters)
+        for name, tensor in (self.parameters | self.constants).items():
+            store.add(name, converter.to_array(tensor))
+        self._attributes = Attributes(converter, model)
+        self._random = RandomState.now(converter)
+
+    def restore(self, *, attributes: bool = True) -> None:
+        if attributes:
+            self._attributes.restore()
+        for name, tensor in (self.parameters | self.constants).items():
+            if not same_bits(self._converter.to_array(tensor), self._stored[name]):
+                self._converter.assign(tensor, self._stored[name])
+        self._random.restore(self._converter)
+
+
+def _attribute_tensors(converter: Converter, model: Model, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Tensors that the layers hold without registering them, directly or in a plain helper object."""
+    seen = {id(tensor) for tensor in parameters.values()}
+    found = {}
+    for path, layer in converter.modules(model).items():
+        for name, leaf in leaves(vars(layer), path):
+            plain = not (converter.is_tensor(leaf) or converter.is_model(leaf) or isinstance(leaf, type | ModuleType))
+            held = {f"{name}.{key}": each for key, each in getattr(leaf, "__dict__", {}).items()} if plain else {}
+            for full_name, each in {name: leaf, **held}.items():
+                if converter.is_tensor(each) and id(each) not in seen and full_name not in parameters:
+                    seen.add(id(each))
+                    found[full_name] = each
+    return found

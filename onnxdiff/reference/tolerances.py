@@ -1,0 +1,103 @@
+"""Every constant of the error bounds, with its reason.
+
+Counts are in units of roundoff: 2^-24 for float32. docs/bounds.md has the margins that they leave.
+"""
+
+PRECISION = {"float64": 53, "float32": 24, "tf32": 11, "float16": 11, "bfloat16": 8}
+"""Significant bits. The unit roundoff is 2 to the minus that."""
+
+ARITHMETIC = 4.0
+"""One sum or product is off by 1. A kernel may also multiply by a rounded reciprocal, or fuse and reorder."""
+FUNCTION = 16.0
+"""Vectorised exp, log, tanh and erf are good to 3.5 ULPs, which is up to 7 units."""
+ARGUMENT = 4.0
+"""A function may scale its argument first, as in 2^(x log2 e), and so sees an argument that is slightly off."""
+STRAIGHT = 0.1
+"""Over a longer interval, a periodic function is not bounded by its values at the two ends."""
+HALF_RESULT = 2.0
+"""A 16-bit kernel computes in float32 and rounds its result once; twice that leaves a margin."""
+
+DEFINITION = 2.0
+"""Replaces any larger count between two float64 evaluations, where only rounded operands can differ."""
+CONSTANT = 4.0
+"""A constant may be typed to seven digits (0.1666667 is 3 units from 1/6) or be folded from a few others."""
+FOLDED_WEIGHT = 8.0
+"""A weight folded in float32 is rounded about four times, independently of the others in its dot product."""
+
+DOT = 16.0
+"""Times |W|·|x|. Honest sums of mixed signs reach 6, and TF32 starts at 170."""
+SUM = 8.0
+"""Times the sum of the magnitudes, for a reduction's partial sums in an order that we do not know."""
+RANDOM_WALK = 2.5
+"""Times sqrt(n) and the size of the partial sums: n roundings of either sign. That is ten standard deviations."""
+DRIFT = 0.5
+"""Times n and the sum, where equal terms all round the same way. This is the worst that a sequential sum can do."""
+MEASURED = 2.0
+"""Times an error that was measured on another honest evaluation."""
+SHORT_SUM = 64
+"""Up to this many terms, the worst case is small enough to grant without looking at the data."""
+FLAT_SHARE = 0.25
+"""An operand is flat when this share of its elements is next to a nearly equal one."""
+INDEPENDENT = 1.5
+"""Times the root of the summed squares of incoming errors. Summing them outright would compound by sqrt(n) a layer."""
+ONE_PASS_VARIANCE = 64.0
+"""E[x²] - E[x]² is honest while the mean is within 8 standard deviations. Beyond that, it is the kernel's fault."""
+
+PERTURBATION = 4.0
+"""How far the inputs of an opaque call are moved, on top of their own error."""
+PERTURBED_RUNS = 4
+"""Random replays. With the median response as a floor, more of them change little."""
+RESPONSE = 4.0
+"""Times the largest response to those few replays, which stand in for all possible ones."""
+OPAQUE = 32.0
+"""Times an opaque result's own and typical size. Nothing is known of its inner terms."""
+
+SCREEN = 8.0
+"""Native and ONNX Runtime results this close, relative to the size of what was summed, need no third opinion."""
+EMULATION = 4.0
+"""Tensor cores truncate as they accumulate, so an emulation may miss the ordinary bound by this factor..."""
+EMULATION_GAIN = 20.0
+"""...provided that it comes this many times closer than the plain evaluation."""
+VACUOUS = 0.1
+"""A bound above this fraction of an element's own and typical size checks nothing."""
+MOSTLY = 0.5
+"""With more than this share of vacuous bounds, agreement does not show that a fragment is right."""
+
+
+# Gradients and updates
+
+GRADIENT_SCREEN = 16.0
+"""Times a gradient's own and typical size. The root of the number of terms is added, up to..."""
+MOST_GRADIENT_SCREEN = 256.0
+"""...this. Gradients that are further apart are looked at again in float64."""
+NOISE_LEFT = 2.0**-12
+"""Of the rounding noise measured in float32, the share that a float64 run may still have. It has 2^-29."""
+SATURATED = 2.0**-44
+"""What float64 loses of a derivative such as 1 - y², relative to the slope y/x that the values' sizes suggest."""
+LOPSIDED = 64.0
+"""A kernel is suspect when its rounding error is this many times the other side's."""
+
+STEP = 2.0**-20
+"""A central difference in float64 over this relative step is good to 1e-9."""
+KINK = 2.0**-8
+"""An element whose second difference is above this share of its first lies at a kink or a tie."""
+NUDGE = 2.0**-10
+"""Moves values off ties and kinks by far more than rounding could move them back."""
+
+VISIBLE = 1e-4
+"""A relative gap between whole gradients from which people start to ask."""
+UNRECORDED = 1e-3
+"""The same between a model's own backward pass and its recorded calls', which differ only in the order of sums."""
+FAINT = 1e-2
+"""A parameter's gradient below this share of the largest may be nothing but rounding, and is measured against that."""
+
+UPDATE = 64.0
+"""Times the largest update so far: a dozen operations on each side, and moments that carry earlier steps' errors."""
+BIAS_CORRECTION = 2.0
+"""Times 1 / (1 - beta). Kept in float32, 1 - beta^t loses that many units."""
+WEIGHT = 8.0
+"""Times the weight, which decay and update each round, on both sides."""
+CLIP_GUARD = 1e-6
+"""torch adds this to the norm that it divides by when it clips, and Paddle does not."""
+SPREAD = 64.0
+"""Times the drift that a few units in the starting weights cause. It is one sample of a chaotic quantity."""

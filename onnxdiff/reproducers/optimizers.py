@@ -1,0 +1,109 @@
+"""A reproducer for optimizers: both take the real gradients of a few elements of one real weight."""
+
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from onnxdiff.core.report import SideName
+from onnxdiff.judge.model_pair import SIDES, ModelPair
+from onnxdiff.judge.training.model_gradients import upstream_gradients
+from onnxdiff.judge.training.transfer import as_in_a
+from onnxdiff.judge.training.updates import Updates
+from onnxdiff.match.outputs import pair_outputs
+from onnxdiff.recording.trainer import StepOutput, Trajectory
+from onnxdiff.reference import formats, tolerances
+from onnxdiff.reproducers.dialects import DIALECTS
+from onnxdiff.reproducers.experiment import NoReproducer
+from onnxdiff.reproducers.expressions import keywords
+from onnxdiff.reproducers.literals import Code, identifier, invocation, literal
+from onnxdiff.reproducers.measuring import Measurement
+from onnxdiff.reproducers.script import Draft, function
+from onnxdiff.sides.side import Side
+
+_ELEMENTS = 4
+
+
+def of_steps(models: ModelPair, sides: Mapping[SideName, Side], count: int) -> Draft:
+    """It takes the steps up to the first one that differs."""
+    frameworks = [models.sides[side].capture.environment["framework"] for side in SIDES]
+    if not DIALECTS.keys() >= set(frameworks):
+        raise NoReproducer("only Paddle's and torch's optimizers can be written out")
+    upstream = upstream_gradients(models, pair_outputs(*(models.sides[side].capture for side in SIDES)))
+    with tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True) as folder:
+        b = sides["b"].train(count, upstream["b"], {})
+        updates = Updates(models, sides["a"], b, Path(folder))
+        if not (misses := updates.misses(updates.plain)):
+            raise NoReproducer("the optimizers agree in a second run")
+        miss, trajectories = min(misses, key=lambda each: (each.step, -each.relative)), (updates.plain, b)
+        taken = [trajectory.steps[: miss.step + 1] for trajectory in trajectories]
+        weights = (updates.weights[0], taken[0][-1].weights, updates.weights[miss.step + 1])
+        start, *ends = (np.array(each[miss.name]).ravel() for each in weights)
+        tolerance = _tolerance(start, ends[1], taken[1])
+        chosen = np.argsort(-np.abs(ends[0] - ends[1]) / np.fmax(tolerance, 1e-300))[:_ELEMENTS]
+        gradients = [as_in_a(models, step.gradients) for step in taken[1]]
+        rows = np.array([each[miss.name].ravel()[chosen] for each in gradients])
+        clipping = "".join(str(trajectory.steps[0].settings.get("clipping")) for trajectory in trajectories)
+        weight, remark = start[chosen], f"Both sides give how far {len(chosen)} elements of {miss.name} move."
+        if "Norm" in clipping:
+            pools = [each.values() if "Global" in clipping else [each[miss.name]] for each in gradients]
+            squares = [sum(np.square(array, dtype=float).sum() for array in pool) for pool in pools]
+            rest = np.sqrt(np.fmax(squares - np.square(rows, dtype=float).sum(1), 0))
+            weight, rows = np.pad(weight, (0, 1)), np.column_stack([rows, rest.astype(rows.dtype)])
+            remark += " A last one holds the norm of all other gradients, for clipping."
+    bodies = map(_body, frameworks, trajectories, taken, [weight.dtype.name] * 2, [len(chosen) < len(weight)] * 2)
+    own, other = (end[chosen] - start[chosen] for end in ends)
+    return Draft(
+        (trajectories[0].optimizer.op, trajectories[1].optimizer.op),
+        frameworks,
+        tuple(function(f"run_{side}()", body) for side, body in zip(SIDES, bodies, strict=True)),
+        {"weight": weight, "gradients": rows},
+        Measurement(own, other, other.shape, tolerance[chosen]),
+        remark=remark,
+    )
+
+
+def _tolerance(start: np.ndarray, end: np.ndarray, steps: Sequence[StepOutput]) -> np.ndarray:
+    """The judge's allowance for one step, for each of these steps."""
+    unit, settings = formats.unit_of([start]), steps[0].settings
+    decay = max((s.value for key in ("beta1", "beta2", "decay") if (s := settings.get(key)) and s.value < 1), default=0)
+    relative = (tolerances.UPDATE + tolerances.BIAS_CORRECTION / (1 - decay)) * unit
+    start, end = start.astype(float), end.astype(float)
+    return len(steps) * (relative * np.abs(end - start) + tolerances.WEIGHT * unit * np.abs(start))
+
+
+def _body(framework: str, trajectory: Trajectory, steps: Sequence[StepOutput], dtype: str, padded: bool) -> str:
+    syntax, rates = DIALECTS[framework], [step.settings["learning_rate"].value for step in steps]
+    named: dict[str, Any] = {}
+    for meaning, setting in steps[0].settings.items():
+        if meaning == "clipping":
+            named["grad_clip"] = _clipping(setting.name)
+        elif setting.name.startswith("betas["):
+            named["betas"] = [*named.get("betas", ()), setting.value]
+        else:
+            named[setting.name] = setting.value
+    kind = ".".join(map(identifier, trajectory.optimizer.op.split(".")))
+    if len(set(rates)) > 1:
+        loop = [f'for gradient, rate in zip(data["gradients"], {literal(rates)}):', f"    {syntax.set_rate}"]
+    else:
+        loop = ['for gradient in data["gradients"]:']
+    moved = f'{syntax.array.format("weight")} - data["weight"]'
+    lines = [
+        *([syntax.device.format('"cpu"')] if framework == "paddle" else []),
+        syntax.parameter.format('data["weight"]', dtype=literal(dtype)),
+        f"optimizer = {invocation(kind, [syntax.parameters, *keywords(named)])}",
+        *loop,
+        f"    weight.grad = {syntax.tensor.format('gradient')}",
+        "    optimizer.step()",
+        f"return ({moved})[:-1]" if padded else f"return {moved}",
+    ]
+    return "\n".join(lines)
+
+
+def _clipping(description: str) -> Code:
+    if not (found := re.fullmatch(r"grad_clip=(ClipGradBy[A-Za-z]+)\(([-+.\de]+)\)", description)):
+        raise NoReproducer("an optimizer clips or changes its gradients by the model's own code")
+    return Code(f"paddle.nn.{found[1]}({found[2]})")

@@ -1,0 +1,119 @@
+"""An `.onnx` file as one side of a comparison. Its nodes are the calls, and ONNX Runtime is its framework."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from onnxdiff.core.audit import Audit
+from onnxdiff.core.capture import Arguments, Call, Capture
+from onnxdiff.core.fragment import Fragment
+from onnxdiff.core.inputs import Inputs
+from onnxdiff.errors import NotEvaluable, OnnxdiffError
+from onnxdiff.evaluation.random_inputs import well_conditioned_inputs
+from onnxdiff.recording.store import TensorWriter
+from onnxdiff.reference import tolerances
+from onnxdiff.reference.bounded import exact
+from onnxdiff.reference.deviation import Deviation, deviation
+from onnxdiff.reference.evaluate import evaluate
+from onnxdiff.sides.forward_only import ForwardOnly
+from onnxdiff.storage import untrusted
+from onnxdiff.storage.limits import Refused
+from onnxdiff.storage.onnx_file import read_onnx
+from onnxdiff.storage.onnx_inputs import fed
+from onnxdiff.storage.onnx_step import NodeStep
+from onnxdiff.storage.onnx_walk import Walk
+
+
+class OnnxSide(ForwardOnly):
+    """The values go into `folder`, which must outlive the side. Places and errors name `shown`, or else the file."""
+
+    def __init__(self, path: Path, inputs: Inputs, *, folder: Path, shown: Path | None = None) -> None:
+        self._file = read_onnx(path)
+        self._path, self._inputs, self._folder = shown or path, inputs, folder
+        self._steps: Sequence[NodeStep | None] = ()
+        self._capture: Capture | None = None
+
+    def capture(self) -> Capture:
+        import onnxruntime
+
+        model, path = self._file.model, self._path
+        outputs = _outputs(model)
+        try:
+            walk = Walk(self._file, path.absolute(), TensorWriter(self._folder / f"{uuid.uuid4().hex}.tensors"))
+            inputs = {key: walk.add(*given, "input") for key, given in fed(self._file, self._inputs, path).items()}
+            results = dict(zip(outputs, walk.run(list(outputs.values())), strict=True))
+        except (Refused, TypeError, LookupError, *untrusted.ONNX_ERRORS) as error:
+            cause = f"it has a value that is no tensor of numbers ({error!r})" if isinstance(error, KeyError) else error
+            raise OnnxdiffError(
+                f"Cannot run {path} on {self._inputs}: {cause}\nCheck the file and the inputs."
+            ) from error
+        environment = {"framework": "onnxruntime", "version": onnxruntime.__version__, "device": "cpu"}
+        environment["producer"] = f"{model.producer_name} {model.producer_version}".strip()
+        self._steps = walk.steps
+        self._capture = Capture(tuple(walk.calls), walk.values, walk.tensors, inputs, results, environment)
+        return self._capture
+
+    def audit(self) -> tuple[Audit, ...]:
+        capture = self._capture or self.capture()
+        return tuple(self._audit(capture, call) for call in capture.calls)
+
+    def replay(
+        self, call: int, inputs: Sequence[np.ndarray], overrides: Arguments | None = None, *, contiguous: bool = False
+    ) -> tuple[np.ndarray, ...]:
+        if (step := self._steps[call]) is None:
+            raise NotEvaluable(f"{self._path.name} cannot repeat this node")
+        return step.run(inputs, overrides)
+
+    def use_inputs(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+
+    def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
+        self._file = replace(self._file, stored={**self._file.stored, **weights})
+
+    def save_weights(self, path: Path) -> None:
+        raise OnnxdiffError(f"{self._path} has no checkpoint to save. Put the model that takes the weights first.")
+
+    def _audit(self, capture: Capture, call: Call) -> Audit:
+        """Straight against float64: the usual first opinion, ONNX Runtime's, is the one on trial here."""
+        if call.fragment is None:
+            return Audit("opaque", detail=call.opaque_reason or "")
+        inputs, results = ([capture.tensors[name] for name in names] for names in (call.inputs, call.outputs))
+        try:
+            worst = _worst(call.fragment, inputs, results)
+            if worst is None or (worst.agrees and worst.vacuous <= tolerances.MOSTLY):
+                return Audit("clean", worst.excess if worst else 0.0)
+            drawn = well_conditioned_inputs(capture, call)
+            on_random = _worst(call.fragment, drawn, self.replay(call.index, drawn))
+        except NotEvaluable as error:
+            return Audit("opaque", detail=f"The float64 reference cannot check it: {error}.")
+        if on_random is None or not on_random.agrees or on_random.vacuous > tolerances.MOSTLY:
+            return Audit("opaque", worst.excess, "The float64 reference cannot confirm what ONNX Runtime computes.")
+        if worst.agrees:
+            return Audit("clean", worst.excess)
+        detail = "ONNX Runtime is right on ordinary random inputs, and departs from the float64 reference on these."
+        return Audit("kernel", worst.excess, f"{detail} {worst.describe()}")
+
+
+def _worst(fragment: Fragment, inputs: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> Deviation | None:
+    expected = evaluate(fragment, [exact(array) for array in inputs], native=True)
+    if [array.shape for array in results] != [each.value.shape for each in expected]:
+        raise NotEvaluable("its results have other shapes")
+    found = (deviation(exact(array), each) for array, each in zip(results, expected, strict=True))
+    return max(found, key=lambda each: (not each.agrees, each.vacuous, each.excess), default=None)
+
+
+def _outputs(model: onnx.ModelProto) -> dict[str, str]:
+    """The graph's outputs by the paths that a live model's would have."""
+    names = [value.name for value in model.graph.output]
+    own = {name[len("output.") :]: name for name in names if f"{name}.".startswith("output.") and ":" not in name}
+    if model.producer_name == "onnxdiff" and own:
+        # Such a graph also exposes the result of every call.
+        return own
+    if len(names) == 1:
+        return {"": names[0]}
+    by_position = len(set(names)) < len(names) or any(name.isdigit() for name in names)
+    return {str(position) if by_position else name: name for position, name in enumerate(names)}

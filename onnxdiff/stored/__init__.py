@@ -1,1 +1,0 @@
-"""Sides that are files: stored captures, series of them, and exported models."""

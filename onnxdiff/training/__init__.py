@@ -1,1 +1,0 @@
-"""The phases after the forward pass: running statistics, gradients and optimizer steps."""
