@@ -8,23 +8,18 @@ from typing import TYPE_CHECKING, Any
 from onnxdiff.errors import OnnxdiffError
 
 if TYPE_CHECKING:
-    from onnxdiff.commands.api import compare
-    from onnxdiff.commands.capture import capture
-    from onnxdiff.commands.check_api import check
-    from onnxdiff.commands.explain_api import explain
+    from onnxdiff.commands.api import capture, check, compare, explain
     from onnxdiff.commands.record import record
-    from onnxdiff.core.report import Finding, Report
+    from onnxdiff.core.report import Finding
+    from onnxdiff.report.model import Report
 
 __all__ = ["Finding", "OnnxdiffError", "Report", "capture", "check", "compare", "explain", "record"]
 
 # Imported at first use, so that `import onnxdiff` and `onnxdiff --help` load no heavy library.
 _HOMES = {
     "Finding": "onnxdiff.core.report",
-    "Report": "onnxdiff.core.report",
-    "capture": "onnxdiff.commands.capture",
-    "check": "onnxdiff.commands.check_api",
-    "compare": "onnxdiff.commands.api",
-    "explain": "onnxdiff.commands.explain_api",
+    "Report": "onnxdiff.report.model",
+    **dict.fromkeys(("capture", "check", "compare", "explain"), "onnxdiff.commands.api"),
     "record": "onnxdiff.commands.record",
 }
 

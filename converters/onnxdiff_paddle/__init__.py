@@ -1,7 +1,10 @@
-"""Records and exports PaddlePaddle models for onnxdiff."""
+"""Records and exports PaddlePaddle models. `description` can be imported without the framework."""
 
-from onnxdiff_paddle.adapter import PaddleConverter
+from importlib import import_module
+from typing import Any
 
-converter = PaddleConverter()
 
-__all__ = ["converter"]
+def __getattr__(name: str) -> Any:
+    if name != "converter":
+        raise AttributeError(name)
+    return import_module(f"{__name__}.adapter").converter

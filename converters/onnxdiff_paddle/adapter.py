@@ -80,3 +80,6 @@ class PaddleConverter:
 
     def save_weights(self, model: paddle.nn.Layer, path: Path) -> None:
         paddle.save(model.state_dict(), str(path))
+
+
+converter = PaddleConverter()

@@ -1,4 +1,4 @@
-"""Which listener, if any, hears the current thread."""
+"""Which listener, if any, records the current thread."""
 
 import threading
 from collections.abc import Iterator

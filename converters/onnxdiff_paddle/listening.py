@@ -88,7 +88,7 @@ def _install() -> ExitStack:
         for methods, make_hook in (
             (names.ARRAY_READS, partial(_read_hook, "array")),
             (names.NUMBER_READS, partial(_read_hook, "number")),
-            (names.UNHEARD_METHODS, _unheard_hook),
+            (names.UNRECORDED_METHODS, _unrecorded_hook),
         ):
             for name in vars(tensor).keys() & set(methods):
                 enter(replaced(tensor, name, make_hook(vars(tensor)[name])))
@@ -187,7 +187,7 @@ def _read_hook(into: Literal["array", "number"], method: Function) -> Function:
     return hook
 
 
-def _unheard_hook(method: Function) -> Function:
+def _unrecorded_hook(method: Function) -> Function:
     return listened_to_by(None)(method)
 
 

@@ -33,7 +33,7 @@ _COMPUTING_MODULES = (
 ARRAY_READS = ("numpy", "tolist", "__array__", "__dlpack__")
 NUMBER_READS = ("item", "__bool__", "__nonzero__", "__int__", "__index__", "__float__", "__complex__")
 # These look at values without letting them into the computation.
-UNHEARD_METHODS = ("__repr__", "__str__", "__format__", "__deepcopy__", "backward")
+UNRECORDED_METHODS = ("__repr__", "__str__", "__format__", "__deepcopy__", "backward")
 COMPUTING_PROPERTIES = ("T", "mT", "data")
 
 _BINARY = "add sub mul div truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
@@ -54,7 +54,7 @@ _BOOKKEEPING = frozenset(
     retain_grads rows sdp_kernel set_printoptions set_string_list set_tensor set_vocab sparse_dim stride value
     array_length array_read array_write detach_
     """.split()  # noqa: SIM905
-).union(ARRAY_READS, NUMBER_READS, UNHEARD_METHODS)
+).union(ARRAY_READS, NUMBER_READS, UNRECORDED_METHODS)
 
 _COMPOSITE_MODULES = ("paddle.nn.layer.layers", "paddle.nn.layer.container", "paddle.nn.layer.transformer")
 _COMPOSITE_LAYERS = (paddle.nn.RNN, paddle.nn.BiRNN)

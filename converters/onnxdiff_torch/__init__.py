@@ -1,7 +1,10 @@
-"""The PyTorch converter."""
+"""Records and exports PyTorch models. `description` can be imported without the framework."""
 
-from onnxdiff_torch.adapter import TorchConverter
+from importlib import import_module
+from typing import Any
 
-converter = TorchConverter()
 
-__all__ = ["converter"]
+def __getattr__(name: str) -> Any:
+    if name != "converter":
+        raise AttributeError(name)
+    return import_module(f"{__name__}.adapter").converter

@@ -38,7 +38,7 @@ class TorchConverter:
         return TorchConverter(state) if (state := autocast_state()) else self
 
     def prepare(self) -> AbstractContextManager[None]:
-        # From before the import, so that a model file's `squash = Squash.apply` is heard too.
+        # From before the import, so that a model file's `squash = Squash.apply` is recorded too.
         return patched()
 
     def is_model(self, candidate: object) -> bool:
@@ -157,3 +157,6 @@ def _device(name: str) -> torch.device:
         raise OnnxdiffError(f"torch finds {count} CUDA devices, so it cannot run on {name}. Choose another device.")
     torch.cuda.init()
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+converter = TorchConverter()

@@ -1,26 +1,29 @@
 """All that a converter imports from onnxdiff. These names keep working in every release."""
 
-from onnxdiff.cli.options import Model
 from onnxdiff.core.capture import Arguments
 from onnxdiff.core.converter import (
     BackwardSwitch,
     Compiler,
     Compiling,
     Converter,
+    Differentiable,
     Example,
     GradientSwitch,
     KernelProfiler,
     Listener,
     MemorySwitch,
+    Model,
     Operation,
     Optimizer,
     Setting,
     Statistics,
     Tensor,
     ThreadSettings,
+    Trainable,
     Traits,
 )
 from onnxdiff.core.fragment import OPSET
+from onnxdiff.core.framework import Framework, LayerSyntax, SavedProgram, Syntax
 from onnxdiff.core.nested import leaves, map_leaves, select
 from onnxdiff.core.registry import not_installed
 from onnxdiff.errors import NotEvaluable, OnnxdiffError, short_reason
@@ -33,9 +36,12 @@ __all__ = [
     "Compiler",
     "Compiling",
     "Converter",
+    "Differentiable",
     "Example",
+    "Framework",
     "GradientSwitch",
     "KernelProfiler",
+    "LayerSyntax",
     "Listener",
     "MemorySwitch",
     "Model",
@@ -43,10 +49,13 @@ __all__ = [
     "OnnxdiffError",
     "Operation",
     "Optimizer",
+    "SavedProgram",
     "Setting",
     "Statistics",
+    "Syntax",
     "Tensor",
     "ThreadSettings",
+    "Trainable",
     "Traits",
     "leaves",
     "map_leaves",

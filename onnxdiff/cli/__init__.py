@@ -5,21 +5,47 @@ import io
 import os
 import signal
 import sys
-from typing import Annotated
+from inspect import Signature
+from typing import Annotated, Any
 
 import typer
 
 import onnxdiff
 from onnxdiff.cli.accept import accept
-from onnxdiff.cli.capture import capture
-from onnxdiff.cli.check import check
-from onnxdiff.cli.compare import compare
-from onnxdiff.cli.explain import explain
+from onnxdiff.cli.flags import flags_of
 from onnxdiff.cli.show import show
+from onnxdiff.cli.status import reporting_errors
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (compare, check, capture, explain, show, accept):
-    app.command()(command)
+_STATUS = "Exit status: 0 match, 1 mismatch, 2 an error, 3 inconclusive."
+_HELP = {
+    "compare": f"Compare two models, and name the cause of each difference.\n\n{_STATUS}",
+    "check": f"Hold every call of one model against ONNX Runtime and float64.\n\n{_STATUS}",
+    "capture": "Store one run of a model in a folder, which can then stand for that model on any machine.\n\n"
+    "Exit status: 0 written, 2 an error.",
+    "explain": "Find which layers' reduced precision reproduces an output that was recorded anywhere.\n\n"
+    "Exit status: 0 rounding accounts for it, 1 reduced precision or nothing does, 2 an error, 3 inconclusive.",
+}
+
+
+def _add_command(name: str) -> None:
+    def command(**given: Any) -> None:
+        with reporting_errors(verbose=given["verbose"]):
+            from onnxdiff.cli.run import run_command  # `--help` need not wait for NumPy.
+
+            status = run_command(name, given)
+        raise typer.Exit(status)
+
+    parameters = [flag.parameter for flag in flags_of(name)]
+    command.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {each.name: each.annotation for each in parameters}
+    app.command(name, help=_HELP[name])(command)
+
+
+for _name in _HELP:
+    _add_command(_name)
+app.command()(show)
+app.command()(accept)
 
 
 def _show_version(wanted: bool) -> None:

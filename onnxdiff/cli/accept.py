@@ -1,4 +1,4 @@
-"""`onnxdiff accept REPORT --output FILE`"""
+"""`onnxdiff accept`: write a report's findings into a file of accepted differences."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from onnxdiff.cli.status import reporting_errors
-from onnxdiff.core.files import check_outputs, replacing
-from onnxdiff.core.text import printable
+from onnxdiff.core.files import check_outputs, write_text
+from onnxdiff.core.text import counted, printable
 
 
 def accept(
@@ -22,9 +22,7 @@ def accept(
 
         check_outputs([output], read=[report])
         found = read_report(report)
-        text = extended(output, found, reason)
-        with replacing(output) as draft:
-            draft.write_text(text, encoding="utf-8")
+        write_text(output, extended(output, found, reason))
         count = len(found.findings)
         advice = " Give each new entry its reason." if count and not reason else ""
-        print(f"{printable(str(output))} accepts the report's {count} finding{'s' * (count != 1)}.{advice}")
+        print(f"{printable(str(output))} accepts the report's {counted(count, 'finding')}.{advice}")

@@ -1,4 +1,4 @@
-"""`--random-input [NAME=]8x3x224x224[:dtype[:low..high]]`"""
+"""Draw the arrays of `--random-input [NAME=]8x3x224x224[:dtype[:low..high]]`."""
 
 import re
 from collections.abc import Sequence

@@ -1,24 +1,21 @@
-"""`onnxdiff show REPORT`"""
+"""`onnxdiff show`: show a saved report again."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option, echo
 
-from onnxdiff.cli.options import EveryRegion
 from onnxdiff.cli.status import reporting_errors
-from onnxdiff.core.files import check_outputs, replacing
+from onnxdiff.core.files import check_outputs, write_text
+from onnxdiff.core.report import ReportData
 from onnxdiff.core.text import printable
 from onnxdiff.errors import OnnxdiffError
-
-if TYPE_CHECKING:
-    from onnxdiff.core.report import Report
 
 
 def show(
     report: Annotated[Path, Argument(metavar="REPORT", help="A report that --json wrote.")],
     html: Annotated[Path | None, Option(metavar="FILE", help="Write the report as one HTML page instead.")] = None,
-    every_region: EveryRegion = False,
+    every_region: Annotated[bool, Option("--all", help="Add a table of every region.")] = False,
 ) -> None:
     """Show a saved report again, without running the models.
 
@@ -31,16 +28,14 @@ def show(
         check_outputs([html] if html else [], read=[report])
         found = read_report(report)
         if html:
-            text = _page(found, report)
-            with replacing(html) as draft:
-                draft.write_text(text, encoding="utf-8", errors="backslashreplace")
+            write_text(html, _page(found, report))
         if every_region or not html:
             print_report(found, every_region=every_region)
         else:
             echo(f"Wrote {printable(str(html))}.", err=True)
 
 
-def _page(report: "Report", path: Path) -> str:
+def _page(report: ReportData, path: Path) -> str:
     from onnxdiff.report.page import render
 
     try:

@@ -1,21 +1,25 @@
-"""`onnxdiff.compare`"""
+"""The Python functions `compare`, `check`, `capture` and `explain`."""
 
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from onnxdiff.commands.plan import Comparison, Options
+from onnxdiff.commands.options import Options, Request
+from onnxdiff.commands.skeleton import execute, report_of
 from onnxdiff.core.inputs import Inputs
-from onnxdiff.core.mode import LABEL, Mode, Recipe
+from onnxdiff.core.mode import LABEL, Recipe
+from onnxdiff.core.registry import converter_names, load_converter
+from onnxdiff.core.report import SIDES
+from onnxdiff.core.result import Result
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.sides.subject import subject
-
-if TYPE_CHECKING:
-    from onnxdiff.core.report import Report
+from onnxdiff.report.model import Report
+from onnxdiff.storage.logs import flattened, read_recorded
 
 Name = str | os.PathLike[str]
 
@@ -49,7 +53,7 @@ def compare(
     reproducers: Name | None = None,
     timeout: float | None = None,
     verbose: bool = False,
-) -> "Report":
+) -> Report:
     """Run two models on the same inputs, and name the cause of each difference.
 
     >>> report = onnxdiff.compare(paddle_model, torch_model, x, sync_weights=True)
@@ -72,39 +76,116 @@ def compare(
 
     Raises `OnnxdiffError` where the models cannot be run.
     """
-    from onnxdiff.commands.acceptance.policy import read_policy
-
-    recipe_a, recipe_b = map(Recipe, _one_each("loss", loss), _one_each("optimizer", optimizer))
-    comparison = Comparison(
-        subject(a, device_a or device, recipe_a, python_a),
-        subject(b, device_b or device, recipe_b, python_b),
-        _as_inputs(inputs, {**(kwargs or {}), **({} if label is None else {LABEL: label})}),
-        Options(
-            sync_weights=sync_weights,
-            pairs=tuple(pairs.items() if isinstance(pairs, Mapping) else pairs),
-            ignore=_patterns(ignore),
-            only=_patterns(only),
-            mode=Mode(train, backward, steps),
-            repeat=repeat,
-            save_onnx=_path(save_onnx),
-            save_weights=_path(save_weights),
-            reproducers=_path(reproducers),
-            details=True,
-            policy=read_policy(allow, accept),
-        ),
-        timeout=timeout,
-        verbose=verbose,
-    )
-    comparison.check()
-    return comparison.run(lambda step: print(step, file=sys.stderr) if verbose else None)
+    options = Options.of(locals())
+    recipes = map(Recipe, _one_each("loss", loss), _one_each("optimizer", optimizer))
+    subjects = dict(zip(SIDES, map(options.subject, SIDES, (a, b), recipes), strict=True))
+    return report_of(_execute(Request("compare", subjects, options, _as_inputs(inputs, kwargs, label))))
 
 
-def _patterns(given: str | Iterable[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
+def check(
+    model: Any,
+    inputs: Any = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    train: bool = False,
+    backward: bool = False,
+    label: Any = None,
+    loss: Callable[[Any, Any], Any] | None = None,
+    reference: Name | None = None,
+    update_reference: bool = False,
+    compiled: bool = False,
+    backend: str | None = None,
+    repeat: int = 0,
+    ignore: str | Iterable[str] = (),
+    only: str | Iterable[str] = (),
+    allow: str | Iterable[str] = (),
+    accept: Name | None = None,
+    device: str | None = None,
+    python: Name | None = None,
+    reproducers: Name | None = None,
+    timeout: float | None = None,
+    verbose: bool = False,
+) -> Report:
+    """Hold every call of one model against ONNX Runtime and float64, and say who is wrong where they differ.
+
+    >>> report = onnxdiff.check(model, x, backward=True, reference="golden")
+    >>> assert report.verdict == "match", report
+
+    `backward` also holds each call's gradient against the derivative of its result. `reference` is a capture or an
+    `.onnx` file to compare with, and `update_reference` writes it instead. `compiled` also holds the compiled model
+    against the eager one, under torch's `backend`. Findings whose cause is in `allow`, or that the TOML file `accept`
+    lists, become notes. The other arguments are as in `compare`, with one `loss`.
+
+    Raises `OnnxdiffError` where the model cannot be run, or the reference not read or written.
+    """
+    options = Options.of(locals())
+    subjects = {SIDES[0]: options.subject("a", model, Recipe(loss))}
+    return report_of(_execute(Request("check", subjects, options, _as_inputs(inputs, kwargs, label))))
 
 
-def _path(given: Name | None) -> Path | None:
-    return None if given is None else Path(given)
+def capture(
+    model: Any,
+    inputs: Any,
+    output: Name,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    train: bool = False,
+    backward: bool = False,
+    steps: int = 0,
+    label: Any = None,
+    loss: Callable[[Any, Any], Any] | None = None,
+    optimizer: Callable[[Any], Any] | None = None,
+    device: str | None = None,
+    python: Name | None = None,
+    timeout: float | None = None,
+    verbose: bool = False,
+) -> Path:
+    """Run a model, audit it, and store both in the folder `output`, which can then stand for the model.
+
+    >>> onnxdiff.capture(torch_model, x, "golden")
+    >>> report = onnxdiff.compare(paddle_model, "golden")
+
+    The arguments are as in `compare`, with one `loss` and `optimizer` for a live model. An earlier capture in `output`
+    is replaced, and any other folder with files in it is refused. `steps` makes it a series, as `record` writes one.
+
+    Raises `OnnxdiffError` where the model cannot be run or the folder not written.
+    """
+    options = Options.of(locals())
+    subjects = {SIDES[0]: options.subject("a", model, Recipe(loss, optimizer))}
+    _execute(Request("capture", subjects, options, _as_inputs(inputs, kwargs, label)))
+    return Path(output)
+
+
+def explain(
+    model: Any,
+    inputs: Any,
+    observed: Any,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    allow: str | Iterable[str] = (),
+    accept: Name | None = None,
+    verbose: bool = False,
+) -> Report:
+    """Find which layers' reduced precision reproduces an output that was recorded anywhere.
+
+    >>> report = onnxdiff.explain(model, x, np.load("output_on_a100.npy"))
+    >>> [finding.a.module for finding in report.findings]
+    ['conv2', 'linear1']
+
+    `observed` is an array or a tensor, several of them nested as the model returns them, or the name of an .npy, .npz,
+    .safetensors or reprod_log file. The other arguments are those of `check`.
+    """
+    options = Options.of(locals())
+    if isinstance(observed, str | os.PathLike):
+        arrays = read_recorded(Path(observed))
+    else:
+        arrays = flattened(Inputs((observed,)).map(_as_array).args[0])
+    subjects = {SIDES[0]: options.subject("a", model)}
+    return report_of(_execute(Request("explain", subjects, options, _as_inputs(inputs, kwargs), observed=arrays)))
+
+
+def _execute(request: Request) -> Result:
+    return execute(replace(request, progress=partial(print, file=sys.stderr)) if request.options.verbose else request)
 
 
 def _one_each(name: str, pair: Any) -> Sequence[Any]:
@@ -113,7 +194,8 @@ def _one_each(name: str, pair: Any) -> Sequence[Any]:
     return pair
 
 
-def _as_inputs(inputs: Any, kwargs: Mapping[str, Any]) -> Inputs:
+def _as_inputs(inputs: Any, kwargs: Mapping[str, Any] | None, label: Any = None) -> Inputs:
+    kwargs = {**(kwargs or {}), **({} if label is None else {LABEL: label})}
     if isinstance(inputs, Mapping):
         if twice := sorted(inputs.keys() & kwargs.keys()):
             raise OnnxdiffError(f"The input {twice[0]} is given twice. Leave one of them out.")
@@ -125,8 +207,6 @@ def _as_inputs(inputs: Any, kwargs: Mapping[str, Any]) -> Inputs:
 
 def _as_array(argument: Any) -> Any:
     """A tensor of any framework as an array, and anything else as it is."""
-    from onnxdiff.core.registry import converter_names, load_converter
-
     if isinstance(argument, np.floating):
         return np.asarray(argument)
     packages = {kind.__module__.partition(".")[0] for kind in type(argument).__mro__}

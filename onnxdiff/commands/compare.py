@@ -1,114 +1,92 @@
-"""The pipeline of `compare`: capture, audit, match, judge, report."""
+"""The pipeline of `compare`: record, audit, match, judge."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from onnxdiff.commands.plan import Options
+from onnxdiff.commands.options import Finished, Request
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.graph import Graph
-from onnxdiff.core.mode import LOSS
-from onnxdiff.core.report import Report, SideName
+from onnxdiff.core.mode import LOSS, Mode
+from onnxdiff.core.report import SIDES, SideName
+from onnxdiff.core.result import Result, expected
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.judge.assembly import assemble
+from onnxdiff.judge.details import region_details
 from onnxdiff.judge.devices.kernels import with_kernel_names
-from onnxdiff.judge.devices.repeats import repeat_notes
+from onnxdiff.judge.devices.repeats import judge_repeats
 from onnxdiff.judge.devices.settings import setting_notes
 from onnxdiff.judge.forward import judge_forward
-from onnxdiff.judge.model_pair import SIDES, ModelPair
-from onnxdiff.judge.selection import Selection
+from onnxdiff.judge.model_pair import ModelPair
+from onnxdiff.judge.selection import Selection, check_selection
+from onnxdiff.judge.training.modes import mode_notes
 from onnxdiff.judge.training.phases import judge_training
 from onnxdiff.match.outputs import OutputPair, pair_outputs
-from onnxdiff.match.selection import check_selection
 from onnxdiff.match.transfer import TransferredWeights, differing
 from onnxdiff.match.walk import find_regions
-from onnxdiff.match.weights import Pairing, pair_weights
+from onnxdiff.match.weights import pair_weights
 from onnxdiff.reference.whole_graph import save_whole_graph
+from onnxdiff.reproducers.writing import write_reproducers
+from onnxdiff.sides.auditing import audited
 from onnxdiff.sides.side import Side, both
 
 
-@dataclass(frozen=True)
-class _Paired:
-    outputs: list[OutputPair]
-    a: Graph
-    b: Graph
-    weights: Pairing
-
-
-def compare_sides(
-    a: Side, b: Side, *, names: tuple[str, str], options: Options, progress: Callable[[str], None]
-) -> Report:
-    sides: dict[SideName, Side] = {"a": a, "b": b}
-    selection = Selection(options.ignore, options.only)
+def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
+    options, progress, (a, b) = request.options, request.progress, sides.values()
     progress("Running and exporting both models")
     capture_a, capture_b = both(a.trace if options.sync_weights else a.capture, b.capture)
     if (LOSS in capture_a.outputs) != (LOSS in capture_b.outputs):
         raise OnnxdiffError("Only one side has a loss. Give both a loss(output, label), or neither.")
-    check_selection(capture_a, capture_b, options.pairs, selection)
-    paired = _pair(capture_a, capture_b, options)
+    check_selection(capture_a, capture_b, options.pairs, Selection(options.ignore, options.only))
 
     def sync_and_audit() -> Evaluator:
         if not options.sync_weights:
-            return Evaluator(capture_a, a.audit(), a.replay)
-        a.load_weights(TransferredWeights(differing(paired.weights.pairs, capture_a, capture_b), capture_a, capture_b))
-        return Evaluator(a.capture(), a.audit(), a.replay)
+            return audited(a, capture_a)
+        pairs = pair_weights(*_graphs(capture_a, capture_b, pair_outputs(capture_a, capture_b)), options.pairs).pairs
+        a.load_weights(TransferredWeights(differing(pairs, capture_a, capture_b), capture_a, capture_b))
+        return audited(a, a.capture())
 
     progress("Auditing every call against ONNX Runtime")
-    side_a, side_b = both(sync_and_audit, lambda: Evaluator(capture_b, b.audit(), b.replay))
-    if options.sync_weights:
-        paired = _pair(side_a.capture, capture_b, options)
-    progress("Matching the graphs")
-    regions = find_regions(paired.a, paired.b, (side_a, side_b), paired.weights, paired.outputs, options.pairs)
-    models = ModelPair({"a": side_a, "b": side_b}, {"a": paired.a, "b": paired.b}, regions, paired.weights.pairs)
-    judgement = judge_forward(models, selection, progress)
-    judgement, steps = judge_training(models, judgement, sides, paired.outputs, options.mode, progress)
+    runs = both(sync_and_audit, lambda: audited(b, capture_b))
+    finished = compare_runs(*runs, request, sides)
+    notes = mode_notes(*(each.model for each in request.subjects.values()), mode=request.mode)
     if options.save_weights:
         a.save_weights(options.save_weights)
     if options.save_onnx:
         progress("Writing the ONNX graphs")
-        _save_graphs({"a": side_a.capture, "b": capture_b}, options.save_onnx)
-    report = assemble(models, judgement, paired.outputs, names, selection, synced=options.sync_weights)
-    report = _with_devices(replace(report, steps=steps), sides, models, options.repeat, progress)
-    if options.policy:
-        report = options.policy.apply(report)
+        options.save_onnx.mkdir(parents=True, exist_ok=True)
+        for side, each in zip(SIDES, runs, strict=True):
+            save_whole_graph(each.capture, options.save_onnx / f"{side}.onnx")
+    return replace(finished, result=finished.result + Result(notes=tuple(notes)))
+
+
+def compare_runs(
+    a: Evaluator, b: Evaluator, request: Request, sides: Mapping[SideName, Side] | None = None
+) -> Finished:
+    """Without `sides`, nothing is asked of the models that the evaluators cannot do."""
+    options, progress, sides = request.options, request.progress, sides or {}
+    mode = request.mode if sides else Mode(request.mode.train)
+    selection, outputs = Selection(options.ignore, options.only), pair_outputs(a.capture, b.capture)
+    progress("Matching the graphs")
+    graphs = _graphs(a.capture, b.capture, outputs)
+    pairing = pair_weights(*graphs, options.pairs)
+    regions = find_regions(*graphs, (a, b), pairing, outputs, options.pairs)
+    models = ModelPair({"a": a, "b": b}, dict(zip(SIDES, graphs, strict=True)), regions, pairing.pairs, outputs)
+
+    forward = judge_forward(models, selection, progress)
+    result = expected(mode, repeats=bool(options.repeat and sides))
+    result += judge_training(models, forward, sides, mode, selection, progress)
+    result = assemble(models, forward, result, request.names, selection, synced=options.sync_weights)
+    devices = Result(notes=tuple(setting_notes(a.capture, b.capture)))
+    for name, side in sides.items() if options.repeat else ():
+        progress(f"Repeating the calls of side {name}")
+        devices += judge_repeats(side, models.sides[name], name, options.repeat, selection)
+    result = with_kernel_names(devices + result, sides, models.sides)
     if options.details:
-        from onnxdiff.judge.details import region_details
-
-        report = replace(report, details=region_details(models, judgement))
-    if options.reproducers:
-        from onnxdiff.reproducers.writing import write_reproducers
-
-        differentiate = {name: side.differentiate for name, side in sides.items()}
-        report = write_reproducers(models, judgement, report, options.reproducers, progress, differentiate, sides)
-    return report
+        result = replace(result, details=region_details(models, forward, result))
+    return Finished(result, lambda left, folder: write_reproducers(models, forward, left, folder, progress, sides))
 
 
-def _with_devices(
-    report: Report, sides: Mapping[SideName, Side], models: ModelPair, repeat: int, progress: Callable[[str], None]
-) -> Report:
-    said = [*setting_notes(*(models.sides[side].capture for side in SIDES))]
-    for side in SIDES if repeat else ():
-        progress(f"Repeating the calls of side {side}")
-        said += repeat_notes(sides[side], models.sides[side], side, repeat)
-    unsteady = [each for each in said if each.cause == "kernel"]
-    report = replace(
-        report,
-        verdict="mismatch" if unsteady else report.verdict,
-        findings=(*unsteady, *report.findings),
-        notes=(*(each for each in said if each.cause != "kernel"), *report.notes),
-    )
-    return with_kernel_names(report, sides, models.sides)
-
-
-def _pair(a: Capture, b: Capture, options: Options) -> _Paired:
-    outputs = pair_outputs(a, b)
+def _graphs(a: Capture, b: Capture, outputs: Sequence[OutputPair]) -> tuple[Graph, Graph]:
     shared = [(pair.a, pair.b) for pair in outputs if pair.a is not None and pair.b is not None]
-    graph_a, graph_b = Graph(a, (value for value, _ in shared)), Graph(b, (value for _, value in shared))
-    return _Paired(outputs, graph_a, graph_b, pair_weights(graph_a, graph_b, options.pairs))
-
-
-def _save_graphs(captures: Mapping[SideName, Capture], folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    for side in SIDES:
-        save_whole_graph(captures[side], folder / f"{side}.onnx")
+    return Graph(a, (value for value, _ in shared)), Graph(b, (value for _, value in shared))

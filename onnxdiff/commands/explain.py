@@ -1,12 +1,12 @@
-"""The pipeline of `explain`: capture, audit, search, report."""
+"""The pipeline of `explain`: record, audit, search."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-import numpy as np
-
-from onnxdiff.commands.check import coverage_of
-from onnxdiff.core.report import Finding, Report, SideSummary
+from onnxdiff.commands.options import Finished, Request
+from onnxdiff.core.mode import output_name
+from onnxdiff.core.report import Finding, Observation, SideName
+from onnxdiff.core.result import Result, observed
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.explaining.findings import findings_of, notes_of, regions_of
@@ -14,17 +14,20 @@ from onnxdiff.explaining.network import Network
 from onnxdiff.explaining.observed import ObservedOutputs, pair_observed
 from onnxdiff.explaining.residuals import Residuals
 from onnxdiff.explaining.search import find_explanation
-from onnxdiff.judge.single.forward import audit_findings, recording_notes
-from onnxdiff.match.outputs import output_name
+from onnxdiff.judge.assembly import recording_remarks
+from onnxdiff.judge.details import source_lines
+from onnxdiff.judge.single.forward import audit_findings, summary
+from onnxdiff.sides.auditing import audited
 from onnxdiff.sides.side import Side
 
 
-def explain_side(side: Side, observed: Mapping[str, np.ndarray], name: str, progress: Callable[[str], None]) -> Report:
+def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
+    side, progress = sides["a"], request.progress
     progress("Running and exporting the model")
     capture = side.capture()
-    observation = pair_observed(capture, observed)
+    observation = pair_observed(capture, request.observed)
     progress("Auditing every call against ONNX Runtime")
-    evaluator = Evaluator(capture, side.audit(), side.replay)
+    evaluator = audited(side, capture)
     progress("Measuring what rounding can do to the output")
     try:
         network = Network(evaluator, [capture.outputs[path] for path in observation.arrays])
@@ -35,16 +38,12 @@ def explain_side(side: Side, observed: Mapping[str, np.ndarray], name: str, prog
             f"The model cannot be run again with other roundings: {error}.\n"
             "Run `onnxdiff check` on the machine that gave the output, which needs no such run."
         ) from error
-    findings = tuple(findings_of(residuals, explanation, capture.environment["framework"]))
-    regions = regions_of(residuals, explanation)
-    return Report(
-        "mismatch" if findings else "inconclusive" if explanation.result == "unconfirmed" else "match",
-        findings,
-        (*notes_of(residuals, explanation), *_left_out(evaluator, observation), *_local_notes(evaluator)),
-        coverage_of(regions, evaluator),
-        regions,
-        {"a": SideSummary(name, capture.environment)},
-    )
+    notes = (*notes_of(residuals, explanation), *_left_out(evaluator, observation), *_local_notes(evaluator))
+    doubt = "no emulation comes closer than chance would" if explanation.result == "unconfirmed" else None
+    result = Result(notes=notes, regions=regions_of(residuals, explanation)) + summary(evaluator, request.names[0])
+    findings = findings_of(residuals, explanation, evaluator.framework)
+    result += observed(Observation("output", "the observed output"), findings, doubt)
+    return Finished(replace(result, details={"sources": source_lines(result, {"a": evaluator})}))
 
 
 def _left_out(side: Evaluator, observation: ObservedOutputs) -> Iterator[Finding]:
@@ -63,4 +62,4 @@ def _local_notes(side: Evaluator) -> Iterator[Finding]:
         if call.random:
             message = "This call draws random numbers, and the observed run may have drawn others."
             yield Finding("unexplained", message, call.place, side="a")
-    yield from recording_notes(side.capture)
+    yield from recording_remarks(side.capture, "a").notes

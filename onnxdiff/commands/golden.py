@@ -1,82 +1,57 @@
 """`--reference`: hold a model against its golden run. The model is side a, and the golden run side b."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import cast
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from onnxdiff.commands.acceptance.waiving import DOUBT
-from onnxdiff.commands.compare import compare_sides
+from onnxdiff.commands.compare import compare_runs
 from onnxdiff.commands.golden_substitutes import Changed, Substitutes
-from onnxdiff.commands.plan import Options
-from onnxdiff.core.audit import Audit
+from onnxdiff.commands.options import Request
 from onnxdiff.core.capture import Capture
-from onnxdiff.core.mode import LOSS, Mode
+from onnxdiff.core.mode import LOSS
 from onnxdiff.core.operations import short_name
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Finding, RegionResult, Report
+from onnxdiff.core.report import Finding, Observation, RegionResult
+from onnxdiff.core.result import Result, doubted, observed
 from onnxdiff.evaluation.evaluator import Evaluator
-from onnxdiff.judge.single.part import Part
 from onnxdiff.report.wording import main_place
-from onnxdiff.sides.forward_only import ForwardOnly
-from onnxdiff.sides.side import Replay, Side
+from onnxdiff.sides.auditing import audited
+from onnxdiff.sides.side import Side
 
 _UPDATE = "If the change is meant, pass --update-reference."
+_UNCHANGED = Observation("call", "the calls that the reference cannot run again")
 _OF_AN_AUDIT = ("kernel", "precision", "exporter", "runtime")
 
 
-@dataclass(frozen=True)
-class _Finished(ForwardOnly):
-    """A side that has run and been audited already."""
-
-    run: Evaluator
-    replay: Replay | None
-
-    def capture(self) -> Capture:
-        return self.run.capture
-
-    def audit(self) -> Sequence[Audit]:
-        return self.run.audits
-
-
-def compare_with_golden(
-    live: Evaluator,
-    reference: Side,
-    own: Part,
-    *,
-    names: tuple[str, str],
-    train: bool,
-    only: tuple[str, ...],
-    progress: Callable[[str], None],
-) -> tuple[Part, Report]:
-    """What the comparison adds to the model's `own` audit, and the comparison itself. It takes no gradients."""
-    progress("Reading the reference")
-    golden = Evaluator(reference.capture(), reference.audit(), reference.replay)
+def with_golden(own: Result, live: Evaluator, reference: Side, request: Request) -> Result:
+    """The model's `own` audit with what the comparison adds to it. It takes no gradients."""
+    request.progress("Reading the reference")
+    golden = audited(reference, reference.capture())
     if (LOSS in live.capture.outputs) != (LOSS in golden.capture.outputs):
         live, golden = (replace(side, capture=without_loss(side.capture)) for side in (live, golden))
-    substitutes = Substitutes(live, golden, recomputed=golden.capture.environment["framework"] == "onnxruntime")
-    a, b = cast(Side, _Finished(live, live.replay)), cast(Side, _Finished(golden, substitutes.replay))
-    report = compare_sides(a, b, names=names, options=Options(only=only, mode=Mode(train)), progress=progress)
-    return _with_opaque_changes(_new_in(report, own), substitutes.changed, report.verdict == "inconclusive"), report
+    substitutes = Substitutes(live, golden, recomputed=golden.framework.name == "onnxruntime")
+    request = replace(request, options=replace(request.options, details=False))
+    compared = compare_runs(live, replace(golden, replay=substitutes.replay), request).result
+    added = _with_opaque_changes(_new_in(compared, own), substitutes.changed)
+    return _with_drift(own, added.regions) + added
 
 
-def _new_in(report: Report, own: Part) -> Part:
+def _new_in(compared: Result, own: Result) -> Result:
     said = {_identity(item.cause, item.a) for item in (*own.findings, *own.notes)}
-    findings = [x for x in report.findings if x.cause not in _OF_AN_AUDIT or _identity(x.cause, x.a) not in said]
-    regions, notes = list(report.regions), []
-    for note in report.notes:
+    findings = [x for x in compared.findings if x.cause not in _OF_AN_AUDIT or _identity(x.cause, x.a) not in said]
+    regions, notes = list(compared.regions), []
+    for note in compared.notes:
         if _is_change(note):
             findings.append(note)
             if note.region is not None:
                 regions[note.region] = replace(regions[note.region], result=note.cause)
         elif not (note.side and _is_said(note, said)):
             notes.append(note)
-    return Part(tuple(regions), tuple(map(_with_advice, findings)), tuple(notes))
+    return replace(compared, regions=tuple(regions), findings=tuple(map(_with_advice, findings)), notes=tuple(notes))
 
 
-def _with_opaque_changes(part: Part, changes: Sequence[Changed], inconclusive: bool) -> Part:
+def _with_opaque_changes(result: Result, changes: Sequence[Changed]) -> Result:
     """The judge lets a small gap pass after a part that it could not judge. A golden run must not."""
-    regions, findings, notes = list(part.regions), list(part.findings), list(part.notes)
-    doubt = False
+    regions, findings, doubt = list(result.regions), [], False
     for change in changes:
         unjudged = [i for i, x in enumerate(regions) if x.result == "not judged" and change.golden.place in x.b]
         if unjudged and change.live:
@@ -85,18 +60,21 @@ def _with_opaque_changes(part: Part, changes: Sequence[Changed], inconclusive: b
                 regions[index] = replace(regions[index], result="definition", excess=change.excess, reason=None)
         elif unjudged:
             doubt = True
-    explained = len(findings) > len(part.findings) and all(region.result != "not judged" for region in regions)
-    if doubt or (inconclusive and not explained):
+    entries = result.observations
+    if findings and all(region.result != "not judged" for region in regions):
+        entries = tuple(replace(x, status="differs", doubt=None) if x.doubt else x for x in entries)
+    result = replace(result, regions=tuple(regions), observations=entries) + observed(_UNCHANGED, findings)
+    if doubt or any(entry.doubt for entry in entries):
         message = "The model differs from the reference in a part that could not be judged."
-        notes.append(Finding("unexplained", message, fix=_UPDATE, kind=DOUBT))
-    return Part(tuple(regions), tuple(findings), tuple(notes))
+        result += doubted(_UNCHANGED, Finding("unexplained", message, fix=_UPDATE))
+    return result
 
 
 def without_loss(capture: Capture) -> Capture:
     return replace(capture, outputs={path: value for path, value in capture.outputs.items() if path != LOSS})
 
 
-def with_drift(own: Part, compared: Sequence[RegionResult]) -> Part:
+def _with_drift(own: Result, compared: Sequence[RegionResult]) -> Result:
     """Each call that the audit could not judge, with how far the two runs are apart there."""
 
     def drifts(place: Place) -> Iterator[float]:

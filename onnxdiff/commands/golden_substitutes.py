@@ -1,4 +1,4 @@
-"""A golden run cannot repeat the calls that ONNX does not describe. The live model's own calls can do it for them.
+"""Let the live model's calls run in place of those that a golden run cannot repeat.
 
 A live call stands in once it has given the golden call's recorded results on that call's recorded operands. A name
 proves nothing: the code behind a custom operator can change while its name stays.
@@ -10,22 +10,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxdiff.core.arrays import gap, is_float
 from onnxdiff.core.capture import Arguments, Call, Capture
 from onnxdiff.core.graph import Graph
+from onnxdiff.core.program import without_dropout
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
-from onnxdiff.judge.model_pair import without_dropout
-from onnxdiff.reference.bounded import Bounded, exact, gap
+from onnxdiff.reference import tolerances
+from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.deviation import deviation
-from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.opaque import bound_opaque
 from onnxdiff.reference.runtime import run_fragment
 from onnxdiff.reference.sampling import typical_size
-from onnxdiff.reference.tolerances import MOSTLY
 
 _MOST_TRIED = 4
-_MOST_RECOMPUTED = 2.0**-14
-"""Relative to their size, how far ONNX Runtime's values may be from the golden run's before that is no rounding."""
 
 
 @dataclass(frozen=True)
@@ -49,13 +47,13 @@ class Substitutes:
         own, stored = _by_signature(live.capture), _by_signature(golden.capture)
         for signature, calls in stored.items():
             for call in calls:
-                if golden.audits[call.index].result in ("opaque", "exporter"):
+                if not golden.audits[call.index].confirms_fragment:
                     self._settle(call, _likeliest(call, calls, own.get(signature, [])))
 
     def replay(
         self, call: int, inputs: Sequence[np.ndarray], overrides: Arguments | None = None, *, contiguous: bool = False
     ) -> tuple[np.ndarray, ...]:
-        """The golden side's `Replay`. A stand-in was tried with its own arguments, and vouches for no others."""
+        """The golden side's `Replay`. A substitute was tried with its own arguments, and vouches for no others."""
         golden, fragment = self._golden, self._golden.capture.calls[call].fragment
         counterpart = self._substitutes.get(call)
         if counterpart and self._live.replay and (overrides or {}) == without_dropout(counterpart):
@@ -98,7 +96,7 @@ class Substitutes:
             return None
         operands = [self._operand(now[x], then[y]) for x, y in zip(counterpart.inputs, call.inputs, strict=True)]
         dtypes = [self._live.capture.values[name].dtype for name in counterpart.inputs]
-        results = bound_opaque(lambda arrays: tuple(self._live.run(counterpart, arrays)), operands, dtypes)
+        results = bound_opaque(lambda arrays: tuple(self._live.native(counterpart, arrays)), operands, dtypes)
         if [result.shape for result in results] != [then[name].shape for name in call.outputs]:
             return Changed(call, counterpart, "Its results have other shapes.")
         # The golden run rounded too, by no more than this one may.
@@ -106,7 +104,7 @@ class Substitutes:
             deviation(x, Bounded(exact(then[y]).value, x.error)) for x, y in zip(results, call.outputs, strict=True)
         ]
         worst = max(found, key=lambda each: each.excess)
-        if worst.agrees and any(each.vacuous > MOSTLY for each in found):
+        if worst.agrees and any(each.vacuous > tolerances.MOSTLY for each in found):
             raise NotEvaluable("rounding alone could change its result entirely")
         return None if worst.agrees else Changed(call, counterpart, worst.describe(), worst.excess)
 
@@ -114,7 +112,7 @@ class Substitutes:
         if not (self._recomputed and is_float(then.dtype)):
             return exact(then)
         value = exact(then).value
-        reach = min(float(gap(exact(now).value, value).max(initial=0)), _MOST_RECOMPUTED * typical_size(value))
+        reach = min(float(gap(exact(now).value, value).max(initial=0)), tolerances.RECOMPUTED * typical_size(value))
         return Bounded(value, np.full(value.shape, reach))
 
 

@@ -56,7 +56,7 @@ def record(model: Any, folder: str | os.PathLike[str], *, every: int = 1) -> Ite
     with _intercepted(model, before_call):
         yield
     if not calls:
-        warnings.warn("onnxdiff.record stored nothing. It hears model(x), and not model.forward(x).", stacklevel=3)
+        warnings.warn("onnxdiff.record stored nothing. It records model(x), and not model.forward(x).", stacklevel=3)
 
 
 @contextmanager

@@ -16,6 +16,6 @@ class Audit:
     """The format whose emulation reproduces the call: `tf32`, `float16` or `bfloat16`."""
 
     @property
-    def describes_call(self) -> bool:
-        """Whether the fragment can stand in for the native call."""
-        return self.result in ("clean", "runtime")
+    def confirms_fragment(self) -> bool:
+        """Whether the fragment says what the call is meant to compute. No other fragment is ever trusted."""
+        return self.result not in ("opaque", "exporter")

@@ -4,13 +4,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, TypeVar, cast, runtime_checkable
 
 import numpy as np
 import onnx
 
 from onnxdiff.core.capture import Arguments
+from onnxdiff.errors import NotEvaluable
 
+T = TypeVar("T")
 Tensor = Any
 Model = Any
 
@@ -135,6 +137,8 @@ class Listener(Protocol):
 
 
 class Converter(Protocol):
+    """The required core. The protocols below it are optional."""
+
     name: str
     """The framework's import name."""
 
@@ -185,6 +189,14 @@ class Converter(Protocol):
     def export(self, examples: Sequence[Example]) -> list[onnx.ModelProto | str]:
         """For each example, a model with its operands as inputs and its results as outputs, or why there is none."""
 
+    def environment(self) -> Mapping[str, str]:
+        """`version`, the exporter's version, and the settings that change results."""
+
+
+@runtime_checkable
+class Differentiable(Protocol):
+    """Optional. Without it, gradients are not judged."""
+
     def copy(self, tensor: Tensor) -> Tensor:
         """A copy that can be written to, and that passes its gradient back."""
 
@@ -197,13 +209,15 @@ class Converter(Protocol):
     def take_gradient(self, tensor: Tensor) -> np.ndarray | None:
         """Remove a leaf's gradient, and give it."""
 
+
+@runtime_checkable
+class Trainable(Protocol):
+    """Optional. Without it, optimizer steps are not judged."""
+
     def set_gradient(self, tensor: Tensor, gradient: Tensor | None) -> None: ...
 
     def optimizer(self, made: Any, scheduler: Any) -> Optimizer | None:
         """None if `made` is no optimizer of this framework."""
-
-    def environment(self) -> Mapping[str, str]:
-        """`version`, the exporter's version, and the settings that change results."""
 
 
 @runtime_checkable
@@ -261,3 +275,10 @@ class MemorySwitch(Protocol):
 
     def saving_nothing(self) -> AbstractContextManager[None]:
         """Leave gradients on, and drop what is saved for them. Taking a gradient that needs it raises."""
+
+
+def optional_part(converter: Converter, protocol: Callable[..., T]) -> T:
+    """One of the converter's optional parts."""
+    if not isinstance(converter, cast(type, protocol)):
+        raise NotEvaluable(f"the converter for {converter.name} is not {protocol.__name__.lower()}")
+    return cast(T, converter)

@@ -18,7 +18,3 @@ def short_number(number: float | None) -> float | str | None:
     if not math.isfinite(number):
         return str(float(number))
     return float(number) if 1 < number < 1.001 else float(f"{number:.4g}")
-
-
-def cut(text: str, longest: int) -> str:
-    return text if len(text) <= longest else f"{text[: longest - 1]}…"

@@ -59,3 +59,8 @@ def _check_writable(output: Path, folder: Path) -> None:
         tempfile.TemporaryFile(dir=next(path for path in (folder, *folder.parents) if path.exists())).close()
     except OSError as error:
         raise OnnxdiffError(f"Cannot write {output}: {error.strerror}. Choose another place.") from error
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -1,4 +1,4 @@
-"""One fault made in many places is shown once."""
+"""Group the findings that are one fault made in many places."""
 
 from collections.abc import Iterable, Sequence
 

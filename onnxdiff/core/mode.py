@@ -45,3 +45,7 @@ class Recipe:
 
 EVAL_ONLY = Mode()
 NO_RECIPE = Recipe()
+
+
+def output_name(path: str) -> str:
+    return "loss" if path == LOSS else f"output.{path}" if path else "output"

@@ -5,14 +5,16 @@ that value from earlier regions' values. If every claim holds, the outputs are e
 a poor choice can blur where a fault is, but cannot hide it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from onnxdiff.core.capture import Call
 from onnxdiff.core.layout import Layout
+from onnxdiff.core.program import Instruction, Key, Program
 
 Edge = tuple[int | None, str]
-"""A value where one call reads it, or with None where it is the cone's own output."""
+"""A value where one call reads it, or with None where it is the subgraph's own output."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,10 @@ class Subgraph:
     """In the order they ran. Two regions can share calls, as q, k and v share a packed product."""
     feeds: Mapping[Edge, int]
     """The earlier region that gives each value that enters. Other operands are parameters and constants."""
+
+    @cached_property
+    def program(self) -> Program:
+        return Program.of(self.calls, [self.output], self.feeds)
 
 
 @dataclass(frozen=True)
@@ -45,3 +51,17 @@ class Region:
 
     def subgraph(self, side: str) -> Subgraph:
         return self.a if side == "a" else self.b
+
+
+def joint_program(regions: Sequence[Region], side: str, ends: Sequence[Region]) -> Program:
+    """One side of several regions in order. A call that two of them share runs in each, on that region's operands."""
+    keys: dict[Key, Key] = {}
+    instructions = []
+    for region in regions:
+        program = region.subgraph(side).program
+        own = keys | {key: (region.index, key) for each in program.instructions for key in each.results}
+        for each in program.instructions:
+            operands, results = (tuple(own.get(key, key) for key in group) for group in (each.operands, each.results))
+            instructions.append(Instruction(each.call, operands, results))
+        keys[region.index] = own.get(program.outputs[0], program.outputs[0])
+    return Program(tuple(instructions), tuple(keys[region.index] for region in ends))

@@ -1,9 +1,11 @@
 """Find converters through the `onnxdiff.converters` entry points, each named as its framework is imported."""
 
 import sys
+from functools import cache
 from importlib.metadata import entry_points
 
 from onnxdiff.core.converter import Converter, Model, ThreadSettings
+from onnxdiff.core.framework import Framework
 from onnxdiff.errors import OnnxdiffError
 
 _GROUP = "onnxdiff.converters"
@@ -39,3 +41,13 @@ def not_installed(package: str, framework: str) -> OnnxdiffError:
         f"{package} is not installed, and {framework} models need it. "
         f"In a clone of onnxdiff, run: pip install '.[{framework}]'"
     )
+
+
+@cache
+def frameworks() -> dict[str, Framework]:
+    """The descriptions in the `onnxdiff.frameworks` entry points. Loading one imports no framework."""
+    return {entry.name: entry.load() for entry in entry_points(group="onnxdiff.frameworks")}
+
+
+def framework_named(name: str) -> Framework:
+    return frameworks().get(name) or Framework(name, name)

@@ -1,6 +1,6 @@
-"""The result of a run. Every view is made from a `Report` and adds no judgement of its own."""
+"""What a report holds. Every view is made from it and adds no judgement of its own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -84,19 +84,18 @@ class StepResult:
 
 
 @dataclass(frozen=True)
-class TrainingErrors:
-    """The sizes that the later phases measured, for the plots. Regions go by the matcher's indexes."""
+class Observation:
+    """Something that the user could observe. It is unknown until evidence, or an option that names it, settles it."""
 
-    gradient_excess: Mapping[int, float] = field(default_factory=dict)
-    """A region's largest gradient error on equal input, as a multiple of its bound."""
-    gradient_drift: Mapping[int, float] = field(default_factory=dict)
-    """How far the two whole models' gradients of a region's weights are apart, relative to their size."""
-    update_excess: Sequence[float] = ()
-    """Each step's largest update error on equal weights and gradients, as a multiple of its bound."""
+    kind: Literal["output", "readout", "state", "gradient", "update", "call"]
+    name: str
+    status: Literal["unknown", "agrees", "differs", "waived"] = "unknown"
+    doubt: str | None = None
+    """Why a part of it could not be judged."""
 
 
 @dataclass(frozen=True, repr=False)
-class Report:
+class ReportData:
     verdict: Verdict
     findings: tuple[Finding, ...]
     notes: tuple[Finding, ...]
@@ -106,25 +105,18 @@ class Report:
     steps: tuple[StepResult, ...] = ()
     details: Mapping[str, Any] | None = None
     """What only the HTML page shows. Its form is private, and may change from release to release."""
+    observations: tuple[Observation, ...] = ()
+    """What the verdict rests on."""
 
-    def to_json(self) -> str:
-        """The text that `--json` writes."""
-        from onnxdiff.report.json_view import to_json
 
-        return to_json(self)
+SIDES: tuple[SideName, SideName] = ("a", "b")
 
-    def __str__(self) -> str:
-        from onnxdiff.report.terminal import to_text
 
-        return to_text(self)
+def opposite(side: SideName) -> SideName:
+    return "b" if side == "a" else "a"
 
-    def __repr__(self) -> str:
-        return str(self)
 
-    def _repr_html_(self) -> str:
-        from onnxdiff.report.page import notebook_html
-
-        return notebook_html(self)
-
-    def __bool__(self) -> bool:
-        raise TypeError('A report has three possible verdicts and no truth value. Test report.verdict == "match".')
+def finding_at(side: SideName, place: Place | None, cause: Cause, message: str, **more: Any) -> Finding:
+    """A finding that has a place on one side only, and is that side's."""
+    a, b = (place, None) if side == "a" else (None, place)
+    return Finding(cause, message, a, b, side=side, **more)

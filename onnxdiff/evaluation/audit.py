@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxdiff.core.arrays import is_float
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Call, Capture
 from onnxdiff.core.fragment import Fragment
+from onnxdiff.core.program import Replay
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.random_inputs import well_conditioned_inputs
 from onnxdiff.evaluation.screen import screen
@@ -15,12 +17,9 @@ from onnxdiff.reference import emulation, formats, tolerances
 from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.deviation import deviation
 from onnxdiff.reference.evaluate import evaluate
-from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.runtime import run_fragment
-from onnxdiff.sides.side import Replay
 
 Arrays = Sequence[np.ndarray]
-_FORMAT_NAMES = {"tf32": "TF32", "float16": "float16", "bfloat16": "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -115,7 +114,9 @@ def _emulated(fragment: Fragment, inputs: Arrays, native: Arrays, outcome: _Outc
         left = _compare(native, emulated)
         close = left.excess <= min(tolerances.EMULATION, outcome.excess / tolerances.EMULATION_GAIN)
         if (left.agrees and not left.vacuous) or (close and not left.agrees):
-            detail = f"Rounding its operands to {_FORMAT_NAMES[name]} reproduces the result. {outcome.description}"
+            detail = (
+                f"Rounding its operands to {formats.FORMAT_NAMES[name]} reproduces the result. {outcome.description}"
+            )
             return Audit("precision", outcome.excess, detail, name)
     return None
 

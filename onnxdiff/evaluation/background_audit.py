@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Capture
+from onnxdiff.core.program import Replay
 from onnxdiff.evaluation.audit import audit_call
-from onnxdiff.sides.side import Replay
 
 _MOST_THREADS = 4
 
@@ -25,7 +25,7 @@ class BackgroundAudit:
         # From the far end, so that this thread takes the calls that the others have not begun.
         for call, background in zip(reversed(self._capture.calls), reversed(self._audits), strict=True):
             audit = None if background.cancel() else background.result()
-            if audit is None or (call.fragment and audit.result in ("exporter", "opaque")):
+            if audit is None or (call.fragment and not audit.confirms_fragment):
                 audit = audit_call(self._capture, call, replay)
             found.append(audit)
         return tuple(reversed(found))

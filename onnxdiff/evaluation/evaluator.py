@@ -1,47 +1,136 @@
-"""A capture with its audit, and the means to run its calls again."""
+"""Run the calls of one audited capture again: by their fragments where those are trusted, and else natively."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Arguments, Call, Capture
 from onnxdiff.core.fragment import Fragment
+from onnxdiff.core.framework import Framework
+from onnxdiff.core.program import BackwardPass, Differentiate, Gradients, Instruction, Key, Replay
+from onnxdiff.core.registry import framework_named
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.sides.side import Replay
+from onnxdiff.reference.bounded import Bounded, exact
+from onnxdiff.reference.deviation import deviation
+from onnxdiff.reference.emulation import emulate
+from onnxdiff.reference.evaluate import evaluate, move
+from onnxdiff.reference.opaque import bound_opaque
+from onnxdiff.reference.runtime import run_fragment
 
+Method = Literal["reference", "checked", "native", "bare"]
+"""Where a call's result comes from.
 
-class _Shaped(Protocol):
-    @property
-    def shape(self) -> tuple[int, ...]: ...
+reference: its fragment in float64, or a native replay if it has no trusted one.
+checked: the same, but a fragment must first agree with a native replay on this very input.
+native: a native replay, with the bound of its fragment.
+bare: a native replay, with no bound.
+"""
+Arrays = Sequence[np.ndarray]
 
 
 @dataclass(frozen=True)
 class Evaluator:
+    """Every method raises `NotEvaluable` where the side cannot do what is asked."""
+
     capture: Capture
     audits: Sequence[Audit]
-    replay: Replay | None
+    replay: Replay | None = None
+    differentiate: Differentiate | None = None
+    live: bool = False
+    """It is a model that runs here, so the source files that its calls name are its own."""
 
-    def fragment_for(self, call: Call, inputs: Sequence[_Shaped]) -> Fragment | None:
-        """The fragment, if it says what the call is meant to compute on inputs of these shapes."""
-        trusted = self.audits[call.index].result not in ("opaque", "exporter")
-        shapes = [self.capture.values[name].shape for name in call.inputs]
-        return call.fragment if trusted and shapes == [array.shape for array in inputs] else None
+    @property
+    def framework(self) -> Framework:
+        return framework_named(self.capture.environment["framework"])
 
-    def in_own_types(self, call: Call, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
-        with np.errstate(all="ignore"):
-            return [
-                array.astype(self.capture.tensors[name].dtype, copy=False)
-                for name, array in zip(call.inputs, inputs, strict=True)
-            ]
+    def trusts(self, call: Call) -> bool:
+        return call.fragment is not None and self.audits[call.index].confirms_fragment
 
-    def run(self, call: Call, inputs: Sequence[np.ndarray], overrides: Arguments | None = None) -> Sequence[np.ndarray]:
-        """The call's native results."""
+    def fragment_for(self, call: Call, inputs: Sequence[np.ndarray | Bounded] | None = None) -> Fragment | None:
+        """The trusted fragment, unless the inputs have other shapes than the recorded ones."""
+        fits = inputs is None or [self.capture.values[name].shape for name in call.inputs] == [x.shape for x in inputs]
+        return call.fragment if fits and self.trusts(call) else None
+
+    def runtime_fragment(self, call: Call, inputs: Arrays | None = None) -> Fragment | None:
+        """The same, if ONNX Runtime gets it right too."""
+        return None if self.audits[call.index].result == "runtime" else self.fragment_for(call, inputs)
+
+    def native(self, call: Call, inputs: Arrays, overrides: Arguments | None = None) -> Arrays:
         if self.replay is None:
-            raise NotEvaluable(f"{call.place.op} can only be run by its framework, and this side is not live")
+            raise NotEvaluable(f"{call.place.op} can only be run by its framework, and this side is a stored capture")
         results = self.replay(call.index, inputs, overrides)
         if len(results) != len(call.outputs):
             raise NotEvaluable(f"{call.place.op} gives another number of results on these inputs")
         return results
+
+    def plain(self, each: Instruction, inputs: Arrays) -> Arrays:
+        """Quickly, in the call's own dtypes and with no bound."""
+        inputs = self._in_own_types(each.call, inputs)
+        if not each.overrides and (fragment := self.runtime_fragment(each.call, inputs)):
+            with suppress(NotEvaluable):
+                return move(fragment, inputs) if fragment.moves_only else run_fragment(fragment, inputs)
+        return self.native(each.call, inputs, each.overrides)
+
+    def bounded(
+        self,
+        each: Instruction,
+        inputs: Sequence[Bounded],
+        method: Method = "reference",
+        *,
+        against_native: bool = False,
+        emulated: str | None = None,
+    ) -> Sequence[Bounded]:
+        """`against_native` widens a float64 result's bound to a kernel's. `emulated` is a format for products."""
+        call, values = each.call, [bounded.value for bounded in inputs]
+
+        def native() -> list[Bounded]:
+            return [exact(array) for array in self.native(call, self._in_own_types(call, values), each.overrides)]
+
+        if method == "bare":
+            return native()
+        if not each.overrides and (fragment := self.fragment_for(call, values)):
+            try:
+                if emulated:
+                    return emulate(fragment, inputs, emulated)
+                if method == "reference" or fragment.moves_only:
+                    return evaluate(fragment, inputs, native=against_native)
+                expected = evaluate(fragment, inputs, native=True)
+            except NotEvaluable:
+                pass
+            else:
+                if method == "native":
+                    return [replace(got, error=bound.error) for got, bound in zip(native(), expected, strict=True)]
+                if all(deviation(got, bound).agrees for got, bound in zip(native(), expected, strict=True)):
+                    return evaluate(fragment, inputs, native=against_native)
+        dtypes = [self.capture.values[name].dtype for name in call.inputs]
+        return bound_opaque(lambda arrays: tuple(self.native(call, arrays, each.overrides)), inputs, dtypes)
+
+    def gradients(self, request: BackwardPass) -> Gradients:
+        if self.differentiate is None:
+            raise NotEvaluable("only a live model can take a gradient, and this side is a file")
+        return self.differentiate(request)
+
+    def dense_gradients(self, request: BackwardPass) -> dict[Key, np.ndarray]:
+        """The wanted gradients, with zeros where none arrives."""
+        found = self.gradients(request).arrays
+        return {key: found[key] if key in found else np.zeros_like(request.leaves[key]) for key in request.wanted}
+
+    def bounded_gradients(self, request: BackwardPass) -> dict[Key, Bounded]:
+        """The wanted gradients, each with how far another honest implementation may be from it. This takes 8 runs."""
+        results = bound_opaque(
+            lambda arrays: tuple(self.dense_gradients(request.on(arrays)).values()),
+            [exact(x) for x in request.arrays],
+            [x.dtype.name for x in request.arrays],
+        )
+        return dict(zip(request.wanted, results, strict=True))
+
+    def _in_own_types(self, call: Call, inputs: Arrays) -> list[np.ndarray]:
+        with np.errstate(all="ignore"):
+            return [
+                array.astype(self.capture.values[name].dtype, copy=False)
+                for name, array in zip(call.inputs, inputs, strict=True)
+            ]

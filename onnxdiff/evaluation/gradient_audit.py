@@ -10,20 +10,18 @@ from typing import Literal
 
 import numpy as np
 
+from onnxdiff.core.arrays import blocks, is_float, rms
 from onnxdiff.core.capture import Call, Capture
 from onnxdiff.core.mode import LABEL
+from onnxdiff.core.program import BackwardPass, Instruction, Program, without_dropout
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.evaluation.backward import TrialBuilder, carries_gradient, rms, seeded
 from onnxdiff.evaluation.evaluator import Evaluator
-from onnxdiff.judge.model_pair import without_dropout
-from onnxdiff.recording.autograd import Differentiate
+from onnxdiff.evaluation.random_inputs import seeded
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reference.evaluate import evaluate
-from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.sampling import typical_size
 
-_SIGMAS = 6
 _BENDING = ("padding_idx", "scale_grad_by_freq", "max_norm")
 
 
@@ -34,13 +32,6 @@ class GradientAudit:
     operand: str = ""
     """The role of the operand whose gradient is wrong."""
     detail: str = ""
-
-
-def audit_gradients(side: Evaluator, differentiate: Differentiate | None) -> dict[int, GradientAudit]:
-    """An audit for each call that a gradient can pass through, by call index, on that call's recorded inputs."""
-    flowing = gradient_carriers(side.capture)
-    calls = [call for call in side.capture.calls if not flowing.isdisjoint(call.inputs)]
-    return {call.index: audit_gradient(side, differentiate, call, flowing) for call in calls}
 
 
 def gradient_carriers(capture: Capture) -> set[str]:
@@ -63,21 +54,19 @@ def bending_arguments(call: Call) -> list[str]:
     return [f"{name}={value}" for name, value in given.items() if value is not None and value is not False]
 
 
-def audit_gradient(
-    side: Evaluator, differentiate: Differentiate | None, call: Call, wanted: Container[str]
-) -> GradientAudit:
-    if differentiate is None or side.replay is None:
+def audit_gradient(side: Evaluator, call: Call, wanted: Container[str]) -> GradientAudit:
+    if not side.live:
         return GradientAudit("not judged", detail="gradients can only be taken by the framework of a live side")
     if bending := bending_arguments(call):
         return GradientAudit("not judged", detail=f"{', '.join(bending)} changes its gradient on purpose")
     try:
         with np.errstate(all="ignore"):
-            return _audit(side, differentiate, call, wanted)
+            return _audit(side, call, wanted)
     except NotEvaluable as error:
         return GradientAudit("not judged", detail=str(error))
 
 
-def _audit(side: Evaluator, differentiate: Differentiate, call: Call, wanted: Container[str]) -> GradientAudit:
+def _audit(side: Evaluator, call: Call, wanted: Container[str]) -> GradientAudit:
     inputs = [np.asarray(side.capture.tensors[name]) for name in call.inputs]
     positions = [i for i, name in enumerate(call.inputs) if name in wanted and is_float(inputs[i].dtype)]
     ends = [i for i, name in enumerate(call.outputs) if is_float(side.capture.values[name].dtype)]
@@ -99,16 +88,14 @@ def _audit(side: Evaluator, differentiate: Differentiate, call: Call, wanted: Co
             smooth = np.abs(second) <= tolerances.KINK * np.abs(first) + tolerances.SATURATED * np.abs(centre[end])
             upstream[end] = np.where(smooth, upstream[end], 0.0)
             slopes[position, end] = np.where(smooth, first, 0.0) / (2 * tolerances.STEP)
-    builder = TrialBuilder()
-    for position, array in enumerate(inputs):
-        builder.leaf(position, array, wanted=position in positions)
-    builder.call(call, range(len(inputs)), call.outputs, without_dropout(call))
-    trial = builder.build(differentiate, [(call.outputs[end], upstream[end]) for end in ends])
-    found, bounds = trial.run(), None
+    each = Instruction(call, tuple(range(len(inputs))), call.outputs, without_dropout(call))
+    program = Program((each,), tuple(call.outputs[end] for end in ends))
+    request = BackwardPass.of(program, inputs.__getitem__, positions.__contains__, upstream.values())
+    found, bounds = side.gradients(request), None
     unit = formats.unit_of([*inputs, *(side.capture.tensors[name] for name in call.outputs)])
     size = sum(_norm(upstream[end] * centre[end]) for end in ends)
     for position, direction in directions.items():
-        if (gradient := found.arrays[position]) is None:
+        if (gradient := found.arrays.get(position)) is None:
             continue  # a cut is part of the definition
         expected = sum(float(np.vdot(upstream[end], slopes[position, end])) for end in ends)
         terms = gradient.astype(np.float64) * direction
@@ -117,8 +104,8 @@ def _audit(side: Evaluator, differentiate: Differentiate, call: Call, wanted: Co
             raise NotEvaluable("its gradient or its derivative is NaN or infinite here")
         if miss <= tolerances.GRADIENT_SCREEN * unit * _norm(terms):
             continue
-        bounds = bounds or trial.bounded()
-        if miss > _SIGMAS * _norm(bounds[position].radius * direction):
+        bounds = bounds or side.bounded_gradients(request)
+        if miss > tolerances.SIGMAS * _norm(bounds[position].radius * direction):
             detail = f"Along a random direction its gradient gives {terms.sum():.7g}; the derivative is {expected:.7g}."
             role = call.roles[position] if position < len(call.roles) else "input"
             return GradientAudit("custom" if is_custom(call) else "kernel", role, detail)
@@ -144,7 +131,12 @@ def _forward(side: Evaluator, call: Call, inputs: Sequence[np.ndarray]) -> list[
     halved = any(side.capture.values[name].dtype in ("float16", "bfloat16") for name in call.outputs)
     if (fragment := side.fragment_for(call, inputs)) is not None and not (halved and "Cast" in fragment.op_types):
         return [result.value for result in evaluate(fragment, [Bounded(x) for x in inputs], native=False)]
-    results = list(side.run(call, inputs, without_dropout(call)))
+    results = list(side.native(call, inputs, without_dropout(call)))
     if any(is_float(result.dtype) and result.dtype != np.float64 for result in results):
         raise NotEvaluable("it has no ONNX form and does not run in float64")
     return results
+
+
+def carries_gradient(array: np.ndarray) -> bool:
+    """Whether a model's input is one to differentiate by. Whole numbers are a mask or ids, whatever their dtype."""
+    return is_float(array.dtype) and not all((x == np.rint(x)).all() for (x,) in blocks(array))

@@ -4,11 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from onnxdiff.core.blocks import blocks, equal
+from onnxdiff.core.arrays import blocks, equal, is_float
 from onnxdiff.core.fragment import MOVERS, Fragment
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.reference import formats, tolerances
-from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.runtime import run_fragment
 
 _SUMS = {"Conv", "ConvTranspose", "MatMul", "Gemm", "BatchNormalization", "AveragePool", "GlobalAveragePool"}

@@ -1,11 +1,12 @@
-"""Among many plans, one comes somewhat closer to any gap. An explanation must come closer than that."""
+"""Test whether an explanation comes closer than the best of many plans would by chance."""
 
 from dataclasses import replace
 from math import comb, log
 
+from onnxdiff.core.arrays import rms
 from onnxdiff.explaining.modes import FAMILIES
 from onnxdiff.explaining.network import Plan
-from onnxdiff.explaining.residuals import Residuals, rms
+from onnxdiff.explaining.residuals import Residuals
 
 LEAST_GAIN = log(1.4)
 _LEAST_GAIN_OF_WEIGHTS = log(1.1)  # they make half of the squared error, where activations make the other half

@@ -4,18 +4,18 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from onnxdiff.commands.acceptance.waiving import DOUBT
+from onnxdiff.core.arrays import gap, rms
+from onnxdiff.core.framework import Framework
 from onnxdiff.core.operations import short_name
 from onnxdiff.core.place import Place
 from onnxdiff.core.report import Finding, RegionResult
+from onnxdiff.core.text import listed
 from onnxdiff.explaining.chance import weights_only
 from onnxdiff.explaining.network import Plan
-from onnxdiff.explaining.residuals import Residuals, rms
+from onnxdiff.explaining.residuals import Residuals
 from onnxdiff.explaining.search import Explanation
-from onnxdiff.judge.switches import FORMAT_NAMES, switch
-from onnxdiff.reference.bounded import gap
+from onnxdiff.reference.formats import FORMAT_NAMES
 
-_MOST_NAMES = 6
 _TOO_FAINT = "its part in this output is too faint to tell its precision; a larger batch gives more to go on"
 
 
@@ -37,7 +37,7 @@ def regions_of(residuals: Residuals, explanation: Explanation) -> tuple[RegionRe
     return (*layers, RegionResult((), (), explanation.result, excess))
 
 
-def findings_of(residuals: Residuals, explanation: Explanation, framework: str) -> Iterator[Finding]:
+def findings_of(residuals: Residuals, explanation: Explanation, framework: Framework) -> Iterator[Finding]:
     plan, layers = explanation.plan, residuals.network.layers
     if explanation.result == "unexplained":
         closest = (
@@ -58,7 +58,7 @@ def findings_of(residuals: Residuals, explanation: Explanation, framework: str) 
     named = [layer for layer in layers if layer in plan and layer not in explanation.undecided]
     for layer in named:
         mode = plan[layer]
-        name, fix = FORMAT_NAMES[mode.format], switch(framework, layer.op, mode.format)
+        name, fix = FORMAT_NAMES[mode.format], framework.full_precision(layer.op, mode.format)
         what = "operands and result" if mode.stores else "operands"
         message = f"The observed run computed {short_name(layer.op)} in {name}: its {what} were rounded to that format."
         kind = f"{layer.op} {name}"
@@ -68,7 +68,7 @@ def findings_of(residuals: Residuals, explanation: Explanation, framework: str) 
     if not named:
         layer, mode = next(iter(plan.items()))
         message = f"The observed run used {_formats(plan)}, but this output does not tell in which layers."
-        fix = switch(framework, layer.op, mode.format)
+        fix = framework.full_precision(layer.op, mode.format)
         yield Finding("precision", message, side="a", fix=fix, evidence=evidence, region=len(layers))
 
 
@@ -83,7 +83,6 @@ def notes_of(residuals: Residuals, explanation: Explanation) -> Iterator[Finding
             f"The observed output is off by {size}. That is a size that {cause} could give, "
             "but no emulation comes closer than chance would.",
             fix="Record the output for a larger batch, or run `onnxdiff check` on the machine that gave it.",
-            kind=DOUBT,
         )
     if likely := [layer for layer in explanation.undecided if layer in plan]:
         yield Finding("precision", f"The best fit also has {_names(likely)} in {_formats(plan)}, which is not certain.")
@@ -117,6 +116,4 @@ def _formats(plan: Plan) -> str:
 
 
 def _names(layers: Sequence[Place]) -> str:
-    names = [layer.module or short_name(layer.op) for layer in layers]
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+    return listed([layer.module or short_name(layer.op) for layer in layers])

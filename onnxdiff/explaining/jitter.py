@@ -5,8 +5,8 @@ from math import prod
 import ml_dtypes
 import numpy as np
 
+from onnxdiff.core.arrays import is_float
 from onnxdiff.core.fragment import MOVERS
-from onnxdiff.reference.formats import is_float
 
 EXACT = MOVERS | {
     *("Abs", "Cast", "Ceil", "Clip", "Floor", "Max", "MaxPool", "Min", "Neg", "Pad", "ReduceMax", "ReduceMin"),

@@ -17,7 +17,7 @@ class ReducedPrecision:
     reach: Literal["weights", "operands", "result", "onward"] = "operands"
     """`result` rounds the bias and the result too. `onward` also keeps the calls after it in the format, as autocast
     does. `weights` is for measuring only: it is the part of the effect that does not depend on the layers before."""
-    decoy: float = 1.0
+    scale: float = 1.0
     """Values are scaled by this while they are rounded, which gives errors of the right size that are unrelated."""
 
     @property
@@ -27,8 +27,8 @@ class ReducedPrecision:
     def round(self, array: np.ndarray) -> np.ndarray:
         if array.dtype != np.float32:
             return array
-        if self.decoy != 1:
-            return np.asarray(self._round(np.asarray(array * np.float32(self.decoy))) / np.float32(self.decoy))
+        if self.scale != 1:
+            return np.asarray(self._round(np.asarray(array * np.float32(self.scale))) / np.float32(self.scale))
         return self._round(array)
 
     def _round(self, array: np.ndarray) -> np.ndarray:

@@ -4,20 +4,23 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
+from onnxdiff.core.arrays import is_float, rms
 from onnxdiff.core.capture import Call
 from onnxdiff.core.fragment import Fragment
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.operations import label
 from onnxdiff.core.place import Place
+from onnxdiff.core.program import Instruction, Program
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.explaining.jitter import EXACT, Jitter
 from onnxdiff.explaining.modes import ReducedPrecision
 from onnxdiff.explaining.products import PRODUCTS, RECURRENT, round_matrices, run_products
-from onnxdiff.reference.formats import is_float, unit_roundoff
+from onnxdiff.reference.formats import unit_roundoff
 from onnxdiff.reference.runtime import run_fragment
 
 Plan = Mapping[Place, ReducedPrecision]
@@ -47,12 +50,12 @@ class Network:
             self._calibrate(call)
         self._products = {call.index for call in graph.calls if self._is_product(call)}
         self.layers = tuple(dict.fromkeys(call.place for call in graph.calls if call.index in self._products))
-        self._last_use = {name: call.index for call in graph.calls for name in call.inputs}
+        last_use = {name: call.index for call in graph.calls for name in call.inputs}
         self._kept = set(outputs) | {
             name
             for call in graph.calls
             for name in call.outputs
-            if not self._products.isdisjoint(range(call.index + 1, self._last_use.get(name, 0) + 1))
+            if not self._products.isdisjoint(range(call.index + 1, last_use.get(name, 0) + 1))
         }
         self._anchor: _Values | None = None
 
@@ -72,21 +75,17 @@ class Network:
             old = self._anchor
             changed = (n for n, c in enumerate(calls) if plan.get(c.place) != old.plan.get(c.place))
             run, calls = _Values(plan, dict(old.values), dict(old.narrow)), calls[next(changed, len(calls)) :]
-        for call in calls:
-            with np.errstate(all="ignore"):
-                self._step(run, call, jitter)
-            for name in call.inputs:
-                wanted = self._kept if keep else self._graph.outputs
-                if self._last_use[name] == call.index and name not in wanted:
-                    run.values.pop(name, None)
+        wanted = list(self._kept if keep else self._graph.outputs)
+        with np.errstate(all="ignore"):
+            found = Program.of(calls, wanted).run(partial(self._step, run, jitter), partial(self._read, run))
+        run.values = dict(zip(wanted, found, strict=True))
         return run
 
     def _read(self, run: _Values, name: str) -> np.ndarray:
         return run.values[name] if name in self._graph.producer else self._side.capture.tensors[name]
 
-    def _step(self, run: _Values, call: Call, jitter: Jitter | None) -> None:
-        inputs = [self._read(run, name) for name in call.inputs]
-        fragment = self._fragments[call.index]
+    def _step(self, run: _Values, jitter: Jitter | None, each: Instruction, inputs: list[np.ndarray]) -> Arrays:
+        call, fragment = each.call, self._fragments[each.call.index]
         if call.index in self._products:
             mode = run.plan.get(call.place)
             results = self._product(call, inputs, mode, jitter)
@@ -97,11 +96,11 @@ class Network:
         if jitter and not (fragment and EXACT.issuperset(fragment.op_types)):
             errors = self._measured[call.index] or [0.0] * len(results)
             results = tuple(map(jitter.of_call, results, errors))
-        for name, result in zip(call.outputs, results, strict=True):
-            run.values[name] = mode.round(result) if mode and mode.stores else result
+        for name in call.outputs:
             run.narrow.pop(name, None)
             if mode and mode.reach == "onward":
                 run.narrow[name] = mode
+        return tuple(map(mode.round, results)) if mode and mode.stores else results
 
     def _plain(self, call: Call, inputs: Sequence[np.ndarray]) -> Arrays:
         if fragment := self._fragments[call.index]:
@@ -109,7 +108,7 @@ class Network:
         recorded = self._side.capture.tensors
         if all(np.array_equal(x, recorded[name]) for x, name in zip(inputs, call.inputs, strict=True)):
             return tuple(recorded[name] for name in call.outputs)
-        return tuple(np.array(result) for result in self._side.run(call, inputs))
+        return tuple(np.array(result) for result in self._side.native(call, inputs))
 
     def _product(
         self, call: Call, inputs: Sequence[np.ndarray], mode: ReducedPrecision | None, jitter: Jitter | None
@@ -122,7 +121,7 @@ class Network:
         results = self._plain(call, round_matrices(inputs, fixed, mode) if mode else inputs)
         if mode and jitter and fragment and not RECURRENT.isdisjoint(fragment.op_types):
             # The hidden state is rounded at every step, out of reach, so that part counts as noise.
-            return tuple(jitter.of_call(x, unit_roundoff(mode.format) * _rms(x) / 4) for x in results)
+            return tuple(jitter.of_call(x, unit_roundoff(mode.format) * rms(x) / 4) for x in results)
         return results
 
     def _is_product(self, call: Call) -> bool:
@@ -136,15 +135,10 @@ class Network:
         """Choose how to run the call, and measure how far its two honest kernels are apart."""
         tensors, result = self._side.capture.tensors, self._side.audits[call.index].result
         self._fragments[call.index] = None
-        if call.fragment and result in ("clean", "kernel", "precision"):
+        if fragment := self._side.runtime_fragment(call):
             with suppress(NotEvaluable), np.errstate(all="ignore"):
-                ours = run_fragment(call.fragment, [tensors[name] for name in call.inputs])
-                self._fragments[call.index] = call.fragment
+                ours = run_fragment(fragment, [tensors[name] for name in call.inputs])
+                self._fragments[call.index] = fragment
                 if result == "clean":
                     pairs = zip(ours, (tensors[name] for name in call.outputs), strict=True)
-                    self._measured[call.index] = [_rms(a - b) if is_float(a.dtype) else 0.0 for a, b in pairs]
-
-
-def _rms(array: np.ndarray) -> float:
-    finite = array[np.isfinite(array)].astype(np.float64)
-    return float(np.sqrt(np.square(finite).mean())) if finite.size else 0.0
+                    self._measured[call.index] = [rms(a - b) if is_float(a.dtype) else 0.0 for a, b in pairs]

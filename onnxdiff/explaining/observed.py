@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxdiff.core.capture import Capture
+from onnxdiff.core.mode import output_name
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.match.outputs import output_name
 
 
 @dataclass(frozen=True)

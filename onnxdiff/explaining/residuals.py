@@ -7,16 +7,14 @@ from itertools import combinations
 import ml_dtypes
 import numpy as np
 
+from onnxdiff.core.arrays import gap, is_float, real, rms
 from onnxdiff.explaining.modes import ReducedPrecision
 from onnxdiff.explaining.network import Arrays, Network, Plan
-from onnxdiff.reference.bounded import gap, real
-from onnxdiff.reference.formats import is_float
+from onnxdiff.reference import tolerances
 
 _DRAWS = 4
 _MOST_DRAWS = 16  # for the few elements that a rare jump reaches
-_SLACK = 0.25  # a residual may typically be e to this times the jitter's
-_OUTLIER = 6.0  # and at one element, this many times the largest jitter seen there
-_DECOYS = (1.137, 1.291, 1.423, 1.579, 1.733, 1.871)
+_CONTROL_SCALES = (1.137, 1.291, 1.423, 1.579, 1.733, 1.871)
 _FAR = 1e30  # stands for NaN against a number
 _REMEMBERED_ELEMENTS = 1 << 25
 
@@ -68,11 +66,11 @@ class Residuals:
         """Whether the residual is no more than rounding. With `in_place`, a jump only excuses its own elements."""
         residual = np.abs(self.residual(plan))
         draws = [self.noise(plan, draw) for draw in range(_DRAWS)]
-        if log_size(residual) > max(map(log_size, draws)) + _SLACK + 1 / np.sqrt(residual.size):
+        if log_size(residual) > max(map(log_size, draws)) + tolerances.RESIDUAL + 1 / np.sqrt(residual.size):
             return False
         envelope = np.max(draws, axis=0)
         for draw in range(_DRAWS, _MOST_DRAWS):
-            allowed = _OUTLIER * (envelope + np.median(envelope))
+            allowed = tolerances.OUTLIER * (envelope + np.median(envelope))
             if (residual <= allowed).all() if in_place else (np.sort(residual) <= np.sort(allowed)).all():
                 return True
             envelope = np.maximum(envelope, self.noise(plan, draw))
@@ -81,7 +79,10 @@ class Residuals:
     @cached_property
     def freedom(self) -> float:
         """How many independent numbers the output amounts to: two unrelated errors have a squared cosine of 1 in it."""
-        plans = (dict.fromkeys(self.network.layers, ReducedPrecision("tf32", "away", decoy=decoy)) for decoy in _DECOYS)
+        plans = (
+            dict.fromkeys(self.network.layers, ReducedPrecision("tf32", "away", scale=scale))
+            for scale in _CONTROL_SCALES
+        )
         signs = [np.sign(effect) for effect in map(self.effect, plans) if effect.any()]
         squares = [(a @ b) ** 2 / ((a @ a) * (b @ b)) for a, b in combinations(signs, 2)]
         return 1 / max(float(np.mean(squares)), 1 / self.observed.size) if squares else 1.0
@@ -93,10 +94,6 @@ class Residuals:
 
 def log_size(vector: np.ndarray) -> float:
     return float(np.log1p(np.square(vector)).mean() / 2)
-
-
-def rms(vector: np.ndarray) -> float:
-    return float(np.sqrt(np.square(vector).mean()))
 
 
 def _flat(arrays: Arrays | Sequence[np.ndarray]) -> np.ndarray:

@@ -7,11 +7,12 @@ from typing import Literal
 
 import numpy as np
 
+from onnxdiff.core.arrays import rms
 from onnxdiff.core.place import Place
 from onnxdiff.explaining.chance import LEAST_GAIN, beats_chance, stays_possible
 from onnxdiff.explaining.modes import FAMILIES, ReducedPrecision
 from onnxdiff.explaining.network import Plan
-from onnxdiff.explaining.residuals import Residuals, log_size, rms
+from onnxdiff.explaining.residuals import Residuals, log_size
 from onnxdiff.explaining.responses import Responses, measure
 
 _TRIED_A_STEP = 8  # layers whose switching is tried by a real run; the linear model picks them

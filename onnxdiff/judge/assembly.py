@@ -1,60 +1,49 @@
-"""Gather a judgement and what it did not cover into a `Report`."""
+"""Add what no region covers to a comparison's result, and number its regions as the report does."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from onnxdiff.commands.acceptance.waiving import DOUBT
-from onnxdiff.core.report import Coverage, Finding, Report, SideName, SideSummary
+from onnxdiff.core.capture import Capture
+from onnxdiff.core.mode import output_name
+from onnxdiff.core.report import SIDES, Coverage, Finding, Observation, SideName, SideSummary, finding_at, opposite
+from onnxdiff.core.result import Result, doubted
+from onnxdiff.core.text import listed
+from onnxdiff.judge.blame import place_of
 from onnxdiff.judge.forward import Judgement
-from onnxdiff.judge.model_pair import SIDES, ModelPair, opposite
+from onnxdiff.judge.model_pair import ModelPair
 from onnxdiff.judge.selection import Selection
-from onnxdiff.match.outputs import OutputPair, output_name
-
-_MOST_NAMES = 4
+from onnxdiff.match.outputs import OutputPair
 
 
 def assemble(
-    models: ModelPair,
-    judgement: Judgement,
-    outputs: Sequence[OutputPair],
-    names: tuple[str, str],
-    selection: Selection,
-    *,
-    synced: bool,
-) -> Report:
-    # The models' inputs are regions to the matcher, but nothing a user would count.
-    shown = [
-        region.index for region in models.regions if not region.is_input or region.index in judgement.states.faults
-    ]
-    position = {index: place for place, index in enumerate(shown)}
-    regions = tuple(judgement.regions[index] for index in shown)
-    lone = [pair for pair in outputs if pair.a is None or pair.b is None]
-    unwanted = [pair for pair in lone if selection.leaves_out_output(pair.path)]
-    findings = [*judgement.findings, *_lone_outputs(models, [pair for pair in lone if pair not in unwanted])]
-    results = [region.result for region in regions]
-    coverage = Coverage(
-        regions=len(regions) + len(unwanted),
-        judged=len(regions) - results.count("not judged") - results.count("ignored"),
-        not_judged=results.count("not judged"),
-        ignored=results.count("ignored") + len(unwanted),
-        calls={side: len(models.sides[side].capture.calls) for side in SIDES},
-        opaque_calls={side: sum(models.is_replayed(side, c) for c in models.graphs[side].calls) for side in SIDES},
-        unused_calls={side: len(models.sides[side].capture.calls) - len(models.graphs[side].calls) for side in SIDES},
-        unpaired_parameters={side: _unpaired(models, side, used_only=not synced) for side in SIDES},
-    )
+    models: ModelPair, forward: Judgement, result: Result, names: Sequence[str], selection: Selection, *, synced: bool
+) -> Result:
+    position = {region.index: place for place, region in enumerate(forward.shown(models))}
 
     def renumbered(items: Sequence[Finding]) -> tuple[Finding, ...]:
         return tuple(item if item.region is None else replace(item, region=position.get(item.region)) for item in items)
 
-    remarks = [*_remarks(models), *(_crossed_names(models) if synced else ())]
-    in_doubt = judgement.in_doubt or any(remark.kind == DOUBT for remark in remarks)
-    return Report(
-        "mismatch" if findings else "inconclusive" if in_doubt else "match",
-        renumbered(findings),
-        renumbered([*judgement.notes, *remarks]),
-        coverage,
-        regions,
-        {s: SideSummary(name, models.sides[s].capture.environment) for s, name in zip(SIDES, names, strict=True)},
+    lone = [pair for pair in models.outputs if pair.a is None or pair.b is None]
+    unwanted = [pair for pair in lone if selection.leaves_out_output(pair.path)]
+    entries = (Observation("output", output_name(x.path), "waived" if x in unwanted else "differs") for x in lone)
+    result += Result(tuple(entries), tuple(_lone_outputs(models, [pair for pair in lone if pair not in unwanted])))
+    for side in SIDES:
+        result += recording_remarks(models.sides[side].capture, side)
+    coverage = Coverage(
+        regions=len(unwanted),
+        ignored=len(unwanted),
+        calls={side: len(models.sides[side].capture.calls) for side in SIDES},
+        opaque_calls={s: sum(not models.sides[s].trusts(call) for call in models.graphs[s].calls) for s in SIDES},
+        unused_calls={side: len(models.sides[side].capture.calls) - len(models.graphs[side].calls) for side in SIDES},
+        unpaired_parameters={side: _unpaired(models, side, used_only=not synced) for side in SIDES},
+    )
+    return replace(
+        result,
+        findings=renumbered(result.findings),
+        notes=renumbered([*result.notes, *(_crossed_names(models) if synced else ())]),
+        regions=tuple(result.regions[index] for index in position),
+        coverage=coverage,
+        sides={s: SideSummary(name, models.sides[s].capture.environment) for s, name in zip(SIDES, names, strict=True)},
     )
 
 
@@ -62,16 +51,10 @@ def _lone_outputs(models: ModelPair, lone: Sequence[OutputPair]) -> Iterator[Fin
     for side in SIDES:
         if own := [pair for pair in lone if getattr(pair, opposite(side)) is None]:
             names = [output_name(pair.path) for pair in own]
-            call = models.graphs[side].producer.get(getattr(own[0], side))
-            places = {side: call.place if call else None}
-            more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-            yield Finding(
-                "definition",
-                f"Only {models.name(side)} returns {', '.join(names[:_MOST_NAMES])}{more}.",
-                places.get("a"),
-                places.get("b"),
-                fix=f"Return the same values on both sides, or pass --ignore {names[0]}.",
-            )
+            place = place_of(models.graphs[side].producer.get(getattr(own[0], side)))
+            message = f"Only {models.name(side)} returns {listed(names, 4)}."
+            fix = f"Return the same values on both sides, or pass --ignore {names[0]}."
+            yield replace(finding_at(side, place, "definition", message, fix=fix), side=None)
 
 
 def _unpaired(models: ModelPair, side: SideName, *, used_only: bool) -> tuple[str, ...]:
@@ -85,12 +68,13 @@ def _unpaired(models: ModelPair, side: SideName, *, used_only: bool) -> tuple[st
     )
 
 
-def _remarks(models: ModelPair) -> Iterator[Finding]:
-    for side in SIDES:
-        for remark in models.sides[side].capture.remarks:
-            places = {side: remark.place}
-            kind = DOUBT if remark.hides_results else remark.message
-            yield Finding("unexplained", remark.message, places.get("a"), places.get("b"), side=side, kind=kind)
+def recording_remarks(capture: Capture, side: SideName) -> Result:
+    result = Result()
+    for remark in capture.remarks:
+        note = finding_at(side, remark.place, "unexplained", remark.message, kind=remark.message)
+        hidden = Observation("output", f"the objects that side {side} returns")
+        result += doubted(hidden, note) if remark.hides_results else Result(notes=(note,))
+    return result
 
 
 def _crossed_names(models: ModelPair) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""Which call of a differing region is the one that differs."""
+"""Align the two sides' calls in a region, and find the one that differs."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from onnxdiff.core.graph import alike
 from onnxdiff.core.operations import label
 from onnxdiff.core.place import Place
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import SideName
-from onnxdiff.judge.model_pair import SIDES, ModelPair
+from onnxdiff.core.report import SIDES, SideName
+from onnxdiff.judge.model_pair import ModelPair
 from onnxdiff.match.alignment import align
 
 
@@ -66,7 +66,7 @@ def align_calls(models: ModelPair, region: Region, cleared: Container[tuple[Side
     """Calls that only move elements count only when there are no others, as do calls that an agreeing region clears."""
     computing = {side: models.computing(region, side) for side in SIDES}
     only_moves = not any(computing.values())
-    # A call that moves nothing, as dropout does in eval mode, still has its twin where the other side's computes.
+    # A call that moves nothing, as dropout does in eval mode, still has a counterpart where the other side's computes.
     wanted = {label(call.place.op) for calls in computing.values() for call in calls}
     listed = {
         side: [call for call in region.subgraph(side).calls if only_moves or label(call.place.op) in wanted]

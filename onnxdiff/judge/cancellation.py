@@ -1,4 +1,4 @@
-"""Two sides may differ at one value and agree again a little later: they only spell one thing differently."""
+"""Find differences that later calls cancel, where the sides only spell one thing differently."""
 
 import heapq
 from collections import Counter
@@ -6,13 +6,13 @@ from collections.abc import Hashable, Mapping
 from dataclasses import replace
 
 from onnxdiff.core.regions import Region
+from onnxdiff.core.report import SIDES
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.judge.model_pair import SIDES, ModelPair, Setup
+from onnxdiff.judge.model_pair import ModelPair, Setup
+from onnxdiff.reference import tolerances
 
 _MOST_REGIONS = 12
 _MOST_FAILURES = 3
-_EXACT = 1e-12  # what float64 leaves of a difference that cancels
-_COLLAPSE = 1e-2
 
 
 class CancellationSearch:
@@ -57,9 +57,9 @@ def cancelling(models: ModelPair, start: Region, agreeing: Mapping[int, bool], s
             return set()
         outcome = models.outcome(region, a, b)
         incoming = max((gaps.get(source, 0.0) for source in region.sources), default=0.0)
-        if region is not start and outcome.agrees and outcome.relative <= _COLLAPSE * incoming:
+        if region is not start and outcome.agrees and outcome.relative <= tolerances.COLLAPSE * incoming:
             compensated = not all(agreeing[index] for index in merged - {start.index})
-            if compensated or outcome.relative <= _EXACT + 4 * models.compare(region, setup).relative:
+            if compensated or outcome.relative <= tolerances.CANCELLED + 4 * models.compare(region, setup).relative:
                 continue
         if region.output is not None or not models.readers[region.index] or _is_output(models, region):
             return set()

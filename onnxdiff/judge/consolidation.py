@@ -1,14 +1,15 @@
-"""One fault can show in several regions. Make it one finding."""
+"""Merge the findings that one fault causes in several regions."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from onnxdiff.core.operations import label
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import Finding, SideName
+from onnxdiff.core.report import SIDES, Finding, SideName, opposite
+from onnxdiff.core.text import sentence
 from onnxdiff.judge.blame import align_calls, layout_origin
-from onnxdiff.judge.definitions import listed, sentence
-from onnxdiff.judge.model_pair import SIDES, ModelPair, opposite
+from onnxdiff.judge.definitions import call_names
+from onnxdiff.judge.model_pair import ModelPair
 
 _MOST_HOPS = 4  # regions that a misplaced call may have slipped past
 
@@ -94,8 +95,8 @@ def _moved(models: ModelPair, region: Region, first: Finding, later: Region) -> 
     early, late = align_calls(models, region).unmatched(side), align_calls(models, later).unmatched(opposite(side))
     places = {side: early[-1].place, opposite(side): late[-1].place}
     message = (
-        f"{models.name(side)} calls {listed(early)} earlier than {models.name(opposite(side))} calls {listed(late)}, "
-        "and in this other order, or with these arguments, the result differs."
+        f"{models.name(side)} calls {call_names(early)} earlier than {models.name(opposite(side))} calls "
+        f"{call_names(late)}, and in this other order, or with these arguments, the result differs."
     )
     fix = "Make the call at the same point, with the same arguments, on both sides."
     return replace(

@@ -2,20 +2,18 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
 
 from onnxdiff.core.arguments import EXPLANATIONS
 from onnxdiff.core.capture import Call
+from onnxdiff.core.mode import output_name
 from onnxdiff.core.operations import label, short_name
-from onnxdiff.core.place import Place
+from onnxdiff.core.place import Place, short_location
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import Finding, SideName
+from onnxdiff.core.report import SIDES, Finding, SideName, opposite
+from onnxdiff.core.text import listed, sentence
 from onnxdiff.judge.blame import AlignedCalls, CallPair, permutes, place_of
 from onnxdiff.judge.fixes import Fix, suggested_fixes
-from onnxdiff.judge.model_pair import SIDES, ModelPair, Outcome, opposite
-from onnxdiff.match.outputs import output_name
-
-_MOST_NAMES = 6
+from onnxdiff.judge.model_pair import ModelPair, Outcome
 
 
 def definition_finding(
@@ -53,7 +51,7 @@ def definition_finding(
 
 
 def wiring_finding(models: ModelPair, region: Region, outcome: Outcome) -> Finding:
-    """The calls are right, but one of them is handed another tensor than its twin."""
+    """The calls are right, but one of them is handed another tensor than its counterpart."""
     a, b = (_source_name(models, region, side) for side in SIDES)
     verb = "returns" if region.output is not None else "passes on"
     places = _readers(models, region)
@@ -110,19 +108,8 @@ def describe_fix(models: ModelPair, fix: Fix) -> str:
     return f"Pass {fix} to {models.name(fix.side)}'s {name}."
 
 
-def sentence(text: str) -> str:
-    """Start with a capital, unless the first word is `torch`, which is a name."""
-    return text if text.startswith("torch") else text[0].upper() + text[1:]
-
-
-def listed(calls: Sequence[Call]) -> str:
-    names = [short_name(call.place.op) for call in calls]
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
-
-
-def location(place: Place) -> str:
-    return f"{Path(place.file).name}:{place.line}" if place.file and place.line else place.module or "the model"
+def call_names(calls: Sequence[Call]) -> str:
+    return listed([short_name(call.place.op) for call in calls])
 
 
 def _unverified_advice(models: ModelPair, aligned: AlignedCalls) -> str:
@@ -138,7 +125,8 @@ def _differing_calls(models: ModelPair, region: Region, aligned: AlignedCalls) -
     if aligned.only_moves and all(map(aligned.calls, SIDES)):
         return (
             sentence(
-                f"{a}'s {listed(aligned.calls_a)} and {b}'s {listed(aligned.calls_b)} arrange the values differently."
+                f"{a}'s {call_names(aligned.calls_a)} and {b}'s {call_names(aligned.calls_b)} "
+                "arrange the values differently."
             ),
             "Compare the shapes, the order of the axes and the indices of these calls.",
         )
@@ -146,18 +134,19 @@ def _differing_calls(models: ModelPair, region: Region, aligned: AlignedCalls) -
         return _differing_operands(models, region, aligned)
     if Counter(label(c.place.op) for c in aligned.calls_a) == Counter(label(c.place.op) for c in aligned.calls_b):
         return (
-            f"The order differs: {a} runs {listed(aligned.calls_a)}, and {b} runs {listed(aligned.calls_b)}.",
+            f"The order differs: {a} runs {call_names(aligned.calls_a)}, and {b} runs {call_names(aligned.calls_b)}.",
             f"Run them in {b}'s order.",
         )
     if all(only.values()):
         return (
             sentence(
-                f"{a} calls {listed(only['a'])} where {b} calls {listed(only['b'])}, which computes something else."
+                f"{a} calls {call_names(only['a'])} where {b} calls {call_names(only['b'])}, "
+                "which computes something else."
             ),
-            f"Make {a} compute what {b}'s {listed(only['b'])} does.",
+            f"Make {a} compute what {b}'s {call_names(only['b'])} does.",
         )
     side: SideName = "a" if only["a"] else "b"
-    names = listed(only[side])
+    names = call_names(only[side])
     return (
         f"Only {models.name(side)} calls {names} here.",
         f"Remove {names} from {a}, or call it in {b} too." if side == "a" else f"Call {names} in {a} too.",
@@ -200,7 +189,7 @@ def _source_name(models: ModelPair, region: Region, side: SideName) -> str:
     graph, subgraph = models.graphs[side], region.subgraph(side)
     value = next((value for _, value in subgraph.feeds), subgraph.output)
     if call := graph.producer.get(value):
-        return f"the result of {short_name(call.place.op)} at {location(call.place)}"
+        return f"the result of {short_name(call.place.op)} at {short_location(call.place)}"
     return f"the {graph.capture.values[value].kind} {value.removeprefix('input:')}"
 
 
@@ -225,7 +214,7 @@ def _branch_remark(models: ModelPair, aligned: AlignedCalls) -> str:
             if calls and calls[0].index - 2 <= readout.before_call <= calls[-1].index:
                 value = capture.tensors[readout.value]
                 shown = f"{value.item():.6g}" if value.size == 1 and value.dtype.kind == "f" else value.tolist()
-                seen.append(f"{models.name(side)} read {shown} at {location(readout.place)}")
+                seen.append(f"{models.name(side)} read {shown} at {short_location(readout.place)}")
                 break
     if not seen:
         return ""

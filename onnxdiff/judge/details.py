@@ -3,23 +3,25 @@
 The page does without any key of `Report.details` that is missing.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
 from onnxdiff.core.arguments import meanings
 from onnxdiff.core.capture import Call
-from onnxdiff.core.encoding import cut, short_number
+from onnxdiff.core.encoding import short_number
 from onnxdiff.core.grouping import grouped
-from onnxdiff.core.place import Place
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import Finding, SideName, TrainingErrors
+from onnxdiff.core.report import SIDES, SideName
+from onnxdiff.core.result import Result
+from onnxdiff.core.text import cut
 from onnxdiff.errors import NotEvaluable
+from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.judge.blame import align_calls
 from onnxdiff.judge.error_profile import bounded_profile, sampled_profile
 from onnxdiff.judge.forward import Judgement
-from onnxdiff.judge.model_pair import SIDES, ModelPair
+from onnxdiff.judge.model_pair import ModelPair
 from onnxdiff.judge.randomness import draws_freely
 from onnxdiff.judge.sources import quoted_sources
 
@@ -29,9 +31,9 @@ _LONGEST_ARGUMENT = 120
 _Stated = tuple[tuple[str, str], ...]
 
 
-def region_details(models: ModelPair, judgement: Judgement) -> dict[str, Any]:
+def region_details(models: ModelPair, judgement: Judgement, result: Result) -> dict[str, Any]:
     """`regions` runs parallel to the report's, and their calls point into `arguments`. The sides must still be open."""
-    position = _positions(models, judgement)
+    position = {region.index: place for place, region in enumerate(judgement.shown(models))}
     evaluated = _worth_evaluating(models, judgement)
     arguments: dict[_Stated, int] = {}
 
@@ -60,42 +62,37 @@ def region_details(models: ModelPair, judgement: Judgement) -> dict[str, Any]:
         }
         for region in (models.regions[index] for index in position)
     ]
-    remarks = [(side, x.place) for side in SIDES for x in models.sides[side].capture.remarks if x.place]
-    places = [*_places([*judgement.findings, *judgement.notes]), *_lone_outputs(models), *remarks]
     return {
         "regions": regions,
         "arguments": [dict(stated) for stated in arguments],
-        # A capture names files of another time or machine. What lies under those names here is not its code.
-        "sources": quoted_sources((side, place) for side, place in places if models.sides[side].replay),
-        **_training_details(judgement.training, position),
+        "sources": source_lines(result, models.sides),
+        **_training_details(result.errors, position),
     }
 
 
-def source_details(findings: Iterable[Finding]) -> dict[str, Any]:
-    """The source lines alone, for a report of one live model."""
-    return {"sources": quoted_sources(_places(findings))}
+def source_lines(result: Result, sides: Mapping[SideName, Evaluator]) -> dict[str, Any]:
+    """A file names source files of another time or machine. What lies under those names here is not its code."""
+    live = [name for name, side in sides.items() if side.live]
+    items = (*result.findings, *result.notes)
+    return quoted_sources((side, place) for item in items for side in live if (place := getattr(item, side)))
 
 
-def _training_details(errors: TrainingErrors, shown: Iterable[int]) -> dict[str, Any]:
-    excess, drift = errors.gradient_excess, errors.gradient_drift
+def _training_details(errors: Mapping[str, Mapping[int, float]], shown: Iterable[int]) -> dict[str, Any]:
+    excess, drift = errors.get("gradient excess", {}), errors.get("gradient drift", {})
     return {
         "gradients": [
             [short_number(excess.get(index)), short_number(drift.get(index))] for index in shown if excess or drift
         ],
-        "updates": [short_number(each) for each in errors.update_excess],
+        "updates": [short_number(each) for each in errors.get("update excess", {}).values()],
     }
-
-
-def _positions(models: ModelPair, judgement: Judgement) -> dict[int, int]:
-    """From the matcher's indexes to the report's, which skip the models' inputs."""
-    shown = [r.index for r in models.regions if not r.is_input or r.index in judgement.states.faults]
-    return {index: position for position, index in enumerate(shown)}
 
 
 def _worth_evaluating(models: ModelPair, judgement: Judgement) -> set[int]:
     """The first fault of each kind. One fault can repeat in every layer, so repeats count only while they are small."""
     faults = judgement.states.faults
-    firsts = [index for group in grouped(judgement.findings) if (index := group[0].region) in faults][:_MOST_KINDS]
+    firsts = [index for group in grouped(judgement.result.findings) if (index := group[0].region) in faults][
+        :_MOST_KINDS
+    ]
     repeats = [index for index in faults if index not in firsts][:_MOST_REPEATS]
     sizes = accumulate(models.recorded(models.regions[index], "b").size for index in repeats)
     small = [index for index, size in zip(repeats, sizes, strict=True) if size <= _ELEMENTS_OF_REPEATS]
@@ -137,15 +134,3 @@ def _call_pairs(models: ModelPair, region: Region) -> list[dict[str, Any]]:
 def _stated(call: Call) -> _Stated:
     """Each argument in its framework's words, under the meaning that both frameworks share."""
     return tuple((meaning, cut(str(stated), _LONGEST_ARGUMENT)) for meaning, stated in meanings(call).items())
-
-
-def _places(findings: Iterable[Finding]) -> Iterator[tuple[SideName, Place]]:
-    return ((side, place) for finding in findings for side in SIDES if (place := getattr(finding, side)))
-
-
-def _lone_outputs(models: ModelPair) -> Iterator[tuple[SideName, Place]]:
-    """An output that only one side returns is a finding too, though no region holds it."""
-    for side, graph in models.graphs.items():
-        for value in graph.capture.outputs.values():
-            if value not in graph.outputs and value in graph.producer:
-                yield side, graph.producer[value].place

@@ -3,20 +3,18 @@
 from dataclasses import replace
 
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import Finding, SideName
+from onnxdiff.core.report import SIDES, Finding, SideName
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.blame import align_calls, layout_origin
 from onnxdiff.judge.definitions import definition_finding, has_other_sources, layout_finding, wiring_finding
 from onnxdiff.judge.fixes import Fix, find_fix
 from onnxdiff.judge.kernels import always_wrong_kernel, kernel_finding, off_calls, shows_natively
 from onnxdiff.judge.masks import inverted_mask_finding
-from onnxdiff.judge.model_pair import SIDES, ModelPair, Outcome, Setup
+from onnxdiff.judge.model_pair import ModelPair, Outcome, Setup
 from onnxdiff.judge.precision import emulated_finding
 from onnxdiff.judge.weight_changes import WeightChanges
 from onnxdiff.judge.weights import weights_finding
-
-# A number read from a tensor carries that run's rounding into the argument that it becomes.
-_READOUT_SLACK = 1e-4
+from onnxdiff.reference import tolerances
 
 
 class Diagnosis:
@@ -90,6 +88,6 @@ class Diagnosis:
 
 def _is_readout_rounding(fix: Fix) -> bool:
     return fix.call.follows_readout and all(
-        isinstance(value, float) and abs(value - fix.call.arguments[name]) <= _READOUT_SLACK * abs(value)
+        isinstance(value, float) and abs(value - fix.call.arguments[name]) <= tolerances.READOUT * abs(value)
         for name, value in fix.arguments.items()
     )

@@ -4,21 +4,19 @@ from collections.abc import Container, Iterator, Mapping
 
 import numpy as np
 
-from onnxdiff.core.blocks import blocks
+from onnxdiff.core.arrays import blocks, gap, real
+from onnxdiff.core.mode import output_name
 from onnxdiff.core.operations import family, label, short_name
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import Finding
+from onnxdiff.core.report import SIDES, Finding
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.blame import align_calls, place_of
-from onnxdiff.judge.model_pair import SIDES, ModelPair, Setup
-from onnxdiff.match.outputs import output_name
-from onnxdiff.reference.bounded import exact, gap, real
+from onnxdiff.judge.model_pair import ModelPair, Setup
+from onnxdiff.reference import tolerances
+from onnxdiff.reference.bounded import exact
 
-_NOISE = 2.0**-22
-_VISIBLE = 1e-4  # where people start to ask
 _LEAST_GAIN = 8
 _MOST_AMPLIFIERS = 3
-_UNJUDGED_GAIN = 64  # what a part that could not be judged may do to an incoming difference without raising doubt
 
 _HOW = {
     "rounding": "it jumps where a rounding error crosses an integer",
@@ -59,17 +57,19 @@ def drift(models: ModelPair, region: Region) -> float | None:
 def gain(region: Region, drifts: Mapping[int, float | None]) -> float:
     incoming = max((drifts[source] or 0.0 for source in region.sources), default=0.0)
     own = drifts[region.index]
-    return np.inf if own is None else 0.0 if incoming == np.inf else own / max(incoming, _NOISE)
+    return np.inf if own is None else 0.0 if incoming == np.inf else own / max(incoming, tolerances.NOISE)
 
 
 def raises_doubt(region: Region, drifts: Mapping[int, float | None]) -> bool:
     """For a region that was not judged: whether more comes out of it than the incoming difference accounts for."""
-    return gain(region, drifts) > _UNJUDGED_GAIN
+    return gain(region, drifts) > tolerances.UNJUDGED_GAIN
 
 
 def amplifiers(models: ModelPair, drifts: Mapping[int, float | None], sound: Container[int]) -> list[Region]:
     """Of the regions that agree and have no fault behind them, those where the gap grows most."""
-    grown = [r for r in models.regions if r.index in sound and (drifts[r.index] or 0) > _VISIBLE and not r.is_input]
+    grown = [
+        r for r in models.regions if r.index in sound and (drifts[r.index] or 0) > tolerances.VISIBLE and not r.is_input
+    ]
     ranked = sorted(grown, key=lambda region: gain(region, drifts), reverse=True)[:_MOST_AMPLIFIERS]
     chosen = [region for region in ranked if gain(region, drifts) >= _LEAST_GAIN] or grown[:1]
     return sorted(chosen, key=lambda region: region.index)
@@ -122,7 +122,7 @@ def output_notes(models: ModelPair, sound: Container[int]) -> Iterator[Finding]:
     for region in models.regions:
         if region.index in sound and region.a.output in paths and region.b.output in models.graphs["b"].outputs:
             a, b = real(models.recorded(region, "a")), real(models.recorded(region, "b"))
-            if a.shape == b.shape and _VISIBLE < (largest := gap(a, b).max(initial=0)) < np.inf:
+            if a.shape == b.shape and tolerances.VISIBLE < (largest := gap(a, b).max(initial=0)) < np.inf:
                 scale = np.abs(b[np.isfinite(b)]).max()
                 name = output_name(paths[region.a.output])
                 yield Finding(

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxdiff.core.arrays import gap, real, rms
 from onnxdiff.core.layout import Layout
-from onnxdiff.reference.bounded import Bounded, gap, real
+from onnxdiff.reference.bounded import Bounded
 
 _LEVELS = len(ascii_lowercase)
 _ALPHABET = np.array(list(f".{ascii_lowercase}{ascii_uppercase}!"))
@@ -53,7 +54,7 @@ def _profile(
     distance = gap(a, b)
     finite = np.isfinite(distance)
     differs = finite & (distance > 0)
-    size = _rms(b) or _rms(a) or 1.0
+    size = rms(b) or rms(a) or 1.0
     halves = np.ceil(2 * (np.log10(distance[differs]) - math.log10(size))).astype(int)
     top = int(halves.max()) if halves.size else 0
     codes = np.where(finite, 0, _NONFINITE).astype(np.uint8)
@@ -69,12 +70,6 @@ def _profile(
         "counts": {str(_ALPHABET[code]): int(counts[code]) for code in np.flatnonzero(counts)},
         "maps": [_map(codes, axes, cells) for axes in planes] if codes.size > 1 and codes.any() else [],
     }
-
-
-def _rms(array: np.ndarray) -> float:
-    sizes = np.abs(array[np.isfinite(array)])
-    largest = float(sizes.max(initial=0))
-    return largest and largest * float(np.sqrt(np.square(sizes / largest).mean()))
 
 
 def _map(codes: np.ndarray, axes: Sequence[int], cells: int) -> dict[str, Any]:

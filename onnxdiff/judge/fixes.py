@@ -13,16 +13,16 @@ from onnxdiff.core.arguments import IRRELEVANT
 from onnxdiff.core.capture import Arguments, Call
 from onnxdiff.core.layout import Layout
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import SideName
+from onnxdiff.core.report import SIDES, SideName, opposite
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.blame import AlignedCalls
-from onnxdiff.judge.model_pair import SIDES, ModelPair, Outcome, Setup, opposite
+from onnxdiff.judge.model_pair import ModelPair, Outcome, Setup
+from onnxdiff.reference import tolerances
 from onnxdiff.reference.bounded import Bounded
 
 _MOST_FLAGS = 8
 _MOST_NUMBERS = 4
 _FIT_STEPS = 10
-_LEAST_GAIN = 4  # a difference that was within the native bound all along must shrink, not just stay within it
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class _Search:
         if self._before.deviation is None and region.layout.keeps_order:
             region = replace(region, layout=Layout.flat(results["b"].value.shape))
         after = self._models.outcome(region, results["a"], results["b"])
-        return after.agrees and after.relative * _LEAST_GAIN <= self._before.relative
+        return after.agrees and after.relative * tolerances.FIX_GAIN <= self._before.relative
 
     def fitted(self, side: SideName, call: Call, name: str) -> Iterator[Fix]:
         """Secant steps on the number's logarithm, then its roundings from the shortest on."""
@@ -131,7 +131,7 @@ class _Search:
                 result = self._models.result(self._region, side, replace(self._setup, values="native"))
             except NotEvaluable:  # A capture cannot be replayed, but its audited fragments can stand for it.
                 calls = self._region.subgraph(side).calls
-                sound = {(side, call.index) for call in calls if not self._models.is_replayed(side, call)}
+                sound = {(side, call.index) for call in calls if self._models.sides[side].trusts(call)}
                 result = self._models.result(self._region, side, replace(self._setup, trusted=frozenset(sound)))
             self._targets[side] = Bounded(result.value, None if result.error is None else 2 * result.error)
         return self._targets[side]

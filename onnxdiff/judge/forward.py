@@ -1,10 +1,12 @@
 """Judge the forward pass: every region on equal input, and then the cause of each one that differs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from onnxdiff.core.mode import output_name
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import Finding, RegionResult, SideName, TrainingErrors
+from onnxdiff.core.report import SIDES, Finding, Observation, RegionResult, SideName
+from onnxdiff.core.result import Result
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge import drift
 from onnxdiff.judge.blame import align_calls, place_of
@@ -13,14 +15,14 @@ from onnxdiff.judge.consolidation import consolidate, distinct
 from onnxdiff.judge.diagnosis import Diagnosis
 from onnxdiff.judge.kernels import export_notes, off_calls
 from onnxdiff.judge.latent import idle_notes, latent_notes
-from onnxdiff.judge.model_pair import SIDES, ModelPair, Setup
+from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.judge.nonfinite import nonfinite_notes, one_sided
 from onnxdiff.judge.randomness import distribution_finding, draws_freely, dropout_finding
 from onnxdiff.judge.screening import is_identical
 from onnxdiff.judge.selection import Selection
 from onnxdiff.judge.weight_changes import WeightChanges
 from onnxdiff.judge.weights import independent_start, weights_finding
-from onnxdiff.reference.tolerances import MOSTLY
+from onnxdiff.reference import tolerances
 
 
 @dataclass
@@ -39,14 +41,16 @@ class RegionStates:
 
 @dataclass(frozen=True)
 class Judgement:
-    findings: tuple[Finding, ...]
-    notes: tuple[Finding, ...]
-    regions: tuple[RegionResult, ...]
-    """One for each region, the models' inputs included."""
-    in_doubt: bool
+    """The forward pass's result, with what the later phases build on."""
+
+    result: Result
+    """It has one region for each of the matcher's, the models' inputs included."""
     states: RegionStates
     setup: Setup
-    training: TrainingErrors = field(default_factory=TrainingErrors)
+
+    def shown(self, models: ModelPair) -> list[Region]:
+        """The regions of the report. The models' inputs are regions to the matcher, but nothing a user would count."""
+        return [region for region in models.regions if not region.is_input or region.index in self.states.faults]
 
 
 def judge_forward(models: ModelPair, selection: Selection, progress: Callable[[str], None]) -> Judgement:
@@ -66,29 +70,52 @@ def judge_forward(models: ModelPair, selection: Selection, progress: Callable[[s
         if not drift.accounted_for(models, region):
             states.unjudged[region.index] = "replaying its calls does not give what they gave in the recorded run"
     findings = [*filter(None, [independent]), *consolidate(models, dict(sorted(states.faults.items())))]
-    nonfinite = list(nonfinite_notes(models))
+    nonfinite = [note for side in SIDES for note in nonfinite_notes(models.graphs[side], side, models.name(side))]
     if not findings and not states.ignored and (side := one_sided(models)):
         findings.append(_nonfinite_finding(nonfinite, side))
-    doubt = any(drift.raises_doubt(models.regions[index], drifts) for index in states.unjudged)
+    doubts = {index: why for index, why in states.unjudged.items() if drift.raises_doubt(models.regions[index], drifts)}
     agreeing = [r for r in models.regions if states.agreeing.get(r.index) and r.index not in states.faults]
     blamed = {(side, call.index) for index in states.faults for side, call in off_calls(models, models.regions[index])}
     notes = [
         *nonfinite,
         *(drift.amplifier_note(models, r, drifts) for r in amplifiers if r.index not in states.unjudged),
-        *([] if doubt else drift.output_notes(models, sound)),
+        *([] if doubts else drift.output_notes(models, sound)),
         *_silent_differences(models, changes, agreeing, states, setup),
         *latent_notes(models, agreeing, setup),
         *export_notes(models, blamed),
         *idle_notes(models),
     ]
     results = tuple(_result(region, states, drifts[region.index]) for region in models.regions)
-    return Judgement(tuple(findings), tuple(distinct(notes)), results, doubt, states, setup)
+    entries = _observations(models, states, doubts, differing=bool(findings) and not states.faults)
+    return Judgement(Result(entries, tuple(findings), tuple(distinct(notes)), results), states, setup)
+
+
+def _observations(
+    models: ModelPair, states: RegionStates, doubts: Mapping[int, str], *, differing: bool
+) -> tuple[Observation, ...]:
+    """Each output is what the regions that lead to it make it."""
+    found: dict[int, Observation] = {}
+    for region in models.regions:
+        before = [found[source] for source in region.sources]
+        doubt = next(filter(None, [doubts.get(region.index), *(each.doubt for each in before)]), None)
+        differs = differing or region.index in states.faults or any(each.status == "differs" for each in before)
+        found[region.index] = Observation(
+            "output", "", "differs" if differs else "unknown" if doubt else "agrees", doubt
+        )
+        if region.index in states.ignored and found[region.index].status == "agrees":
+            found[region.index] = Observation("output", "", "waived")
+    ends = {(region.a.output, region.b.output): region.index for region in models.regions}
+    return tuple(
+        replace(found[ends[pair.a, pair.b]], name=output_name(pair.path))
+        for pair in models.outputs
+        if pair.a and pair.b
+    )
 
 
 def _outputs_differ(models: ModelPair, drifts: dict[int, float | None]) -> bool:
     """Weights with nothing in common can still be one model, with its channels in another order."""
     ends = [drifts[region.index] for region in models.regions if region.a.output in models.graphs["a"].outputs]
-    return any(gap is None or gap > 1e-4 for gap in ends)
+    return any(gap is None or gap > tolerances.VISIBLE for gap in ends)
 
 
 def _evaluate(models: ModelPair, region: Region, setup: Setup, selection: Selection, states: RegionStates) -> None:
@@ -103,7 +130,7 @@ def _evaluate(models: ModelPair, region: Region, setup: Setup, selection: Select
         else:
             finding = dropout_finding(models, region)
             outcome = models.compare(region, setup)
-            if outcome.agrees and outcome.deviation and outcome.deviation.vacuous > MOSTLY:
+            if outcome.agrees and outcome.deviation and outcome.deviation.vacuous > tolerances.MOSTLY:
                 raise NotEvaluable("rounding alone could change its result entirely")
             states.agreeing[region.index] = outcome.agrees
             if outcome.deviation:

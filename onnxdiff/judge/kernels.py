@@ -1,19 +1,19 @@
-"""What the audits mean once there is a second side to ask."""
+"""Turn failed audits into findings and notes, with the other side as a second opinion."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from onnxdiff.core.audit import Audit
+from onnxdiff.core.arrays import gap, real
 from onnxdiff.core.capture import Call
 from onnxdiff.core.operations import short_name
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import Finding, SideName
+from onnxdiff.core.report import SIDES, Finding, SideName, finding_at, opposite
+from onnxdiff.core.text import sentence
 from onnxdiff.errors import NotEvaluable
+from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.judge.blame import AlignedCalls, align_calls, place_of
-from onnxdiff.judge.definitions import sentence
-from onnxdiff.judge.model_pair import SIDES, ModelPair, Setup, opposite
-from onnxdiff.judge.switches import FORMAT_NAMES, switch
-from onnxdiff.reference.bounded import gap, real
+from onnxdiff.judge.model_pair import ModelPair, Setup
+from onnxdiff.reference.formats import FORMAT_NAMES
 
 _SHARED = 100  # how much closer two results of one faulty kernel are to each other than to the truth
 
@@ -56,7 +56,10 @@ def kernel_finding(models: ModelPair, region: Region, side: SideName, call: Call
     counterpart = next((getattr(t, opposite(side)) for t in aligned.call_pairs if getattr(t, side) is call), None)
     other = counterpart or next(iter(reversed(aligned.calls(opposite(side)))), None)
     places = {side: call.place, opposite(side): place_of(other)}
-    message, fix = audit_words(models.name(side), call, audit)
+    if audit.result == "exporter":  # The other side has borne the export out.
+        message, fix = _wrong_kernel(models.name(side), short_name(call.place.op))
+    else:
+        message, fix = audit_words(models.name(side), models.sides[side], call)
     both = len({found for found, _ in off_calls(models, region)}) > 1
     return Finding(
         "precision" if audit.result == "precision" else "kernel",
@@ -71,11 +74,26 @@ def kernel_finding(models: ModelPair, region: Region, side: SideName, call: Call
     )
 
 
-def audit_words(owner: str, call: Call, audit: Audit) -> tuple[str, str]:
-    name = short_name(call.place.op)
+def audit_words(owner: str, side: Evaluator, call: Call) -> tuple[str, str]:
+    """The message and the fix for a call that failed its audit."""
+    name, audit = short_name(call.place.op), side.audits[call.index]
+    if audit.result == "exporter":
+        return (
+            f"The ONNX export of {name} does not compute what the call does.",
+            f"Write {name} in calls that export rightly. If the model is never exported, pass --allow exporter.",
+        )
+    if audit.result == "runtime":
+        return (
+            f"ONNX Runtime gets {name} wrong here. The call itself agrees with float64.",
+            "Try another version of ONNX Runtime. If the model never runs there, pass --allow runtime.",
+        )
     if audit.precision:
-        fix = switch(call.place.op.partition(".")[0], call.place.op, audit.precision)
+        fix = side.framework.full_precision(call.place.op, audit.precision)
         return sentence(f"{owner} ran {name} in {FORMAT_NAMES[audit.precision]}."), fix
+    return _wrong_kernel(owner, name)
+
+
+def _wrong_kernel(owner: str, name: str) -> tuple[str, str]:
     return (
         sentence(f"{owner}'s {name} kernel gives a wrong result on this data, by more than rounding allows."),
         f"Write {name} out in simpler calls or run it in float64, and report the bug to the framework.",
@@ -109,19 +127,11 @@ def export_notes(models: ModelPair, faulty: set[tuple[SideName, int]]) -> Iterat
             name = short_name(call.place.op)
             if audit.result in ("clean", "opaque") or (side, call.index) in faulty:
                 continue
-            if audit.result == "runtime":
-                message = f"ONNX Runtime gets {name} wrong here. The call itself agrees with float64."
-            elif audit.result == "exporter":
+            message = audit_words(models.name(side), models.sides[side], call)[0]
+            if audit.result == "exporter":
                 how = "it was replayed natively" if models.sides[side].replay else "only a live model can judge it"
-                message = f"The ONNX export of {name} does not compute what the call does, so {how}."
-            else:
+                message = f"{message[:-1]}, so {how}."
+            elif audit.result != "runtime":
                 message = f"{name} is off its ONNX form on this data, but the other side computes the same."
-            yield Finding(
-                audit.result,
-                message,
-                side=side,
-                evidence=audit.detail or None,
-                kind=f"{side} {call.place.op}",
-                a=call.place if side == "a" else None,
-                b=call.place if side == "b" else None,
-            )
+            kind = f"{side} {call.place.op}"
+            yield finding_at(side, call.place, audit.result, message, evidence=audit.detail or None, kind=kind)

@@ -1,18 +1,18 @@
-"""What this input does not show: definitions that differ elsewhere, and parts of the model that it leaves idle."""
+"""Write notes on what this input does not show: definitions that differ elsewhere, and idle parts of the model."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from onnxdiff.core.arrays import real
 from onnxdiff.core.operations import family, short_name
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import Finding
+from onnxdiff.core.report import SIDES, Finding
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.blame import AlignedCalls, align_calls, place_of
-from onnxdiff.judge.definitions import differing_arguments, listed
-from onnxdiff.judge.model_pair import SIDES, ModelPair, Setup
-from onnxdiff.reference.bounded import real
+from onnxdiff.judge.definitions import call_names, differing_arguments
+from onnxdiff.judge.model_pair import ModelPair, Setup
 
 _SCALES = (1.0, 30.0, 1e-3)
 _LEAST_TELLING_SIZE = 8  # fewer values than this may well be all zero, or all equal, in an ordinary input
@@ -80,13 +80,13 @@ def _differs(models: ModelPair, region: Region, scale: float, setup: Setup) -> b
                 drawn[name] = np.abs(values) if array.min() == 0 < array.max() else values
             substitutes[source] = drawn[name]
     try:
-        trial = replace(setup, substitutes=substitutes)
-        if not substitutes or models.compare(region, trial).agrees:
+        attempt = replace(setup, substitutes=substitutes)
+        if not substitutes or models.compare(region, attempt).agrees:
             return False
     except NotEvaluable:
         return False
     try:
-        return not models.compare(region, replace(trial, values="checked")).agrees
+        return not models.compare(region, replace(attempt, values="checked")).agrees
     except NotEvaluable:  # A capture cannot confirm it, and a note needs no more than the fragments.
         return True
 
@@ -102,7 +102,9 @@ def _differs_at_other_sizes(models: ModelPair, aligned: AlignedCalls) -> bool:
         if operand is None or operand.ndim < 3:
             return False
         try:
-            shapes.append(evaluator.run(call, [np.pad(operand, [(0, 0)] * 2 + [(0, 1)] * (operand.ndim - 2))])[0].shape)
+            shapes.append(
+                evaluator.native(call, [np.pad(operand, [(0, 0)] * 2 + [(0, 1)] * (operand.ndim - 2))])[0].shape
+            )
         except NotEvaluable:
             return False
     same_now = len({models.graphs[side].shape(aligned.calls(side)[0].outputs[0]) for side in SIDES}) == 1
@@ -112,7 +114,7 @@ def _differs_at_other_sizes(models: ModelPair, aligned: AlignedCalls) -> bool:
 def _contrast(models: ModelPair, aligned: AlignedCalls) -> str:
     if aligned.same_spelling:
         return differing_arguments(models, aligned.differing[0])
-    a, b = (listed(aligned.unmatched(side)) for side in SIDES)
+    a, b = (call_names(aligned.unmatched(side)) for side in SIDES)
     if a and b:
         return f"The definitions differ: {models.name('a')} calls {a} where {models.name('b')} calls {b}."
     return f"Only {models.name('a' if a else 'b')} calls {a or b} here."

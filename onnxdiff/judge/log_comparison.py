@@ -1,19 +1,20 @@
-"""Two logs of values as A and B. With no graph, a gap can be measured but not attributed."""
+"""Compare two logs of values. With no graph, a gap can be measured but not attributed."""
 
 from pathlib import Path
 
 import numpy as np
 
+from onnxdiff.core.arrays import gap, is_float, real
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Coverage, Finding, RegionResult, Report, SideSummary
-from onnxdiff.reference.bounded import exact, gap, real
+from onnxdiff.core.report import SIDES, Finding, Observation, RegionResult, SideSummary
+from onnxdiff.core.result import Result, doubted, observed
+from onnxdiff.reference import tolerances
+from onnxdiff.reference.bounded import exact
 from onnxdiff.reference.deviation import deviation
-from onnxdiff.reference.formats import is_float, unit_roundoff
+from onnxdiff.reference.formats import unit_roundoff
 from onnxdiff.reference.sampling import typical_size
 from onnxdiff.storage.logs import read_recorded
 
-_ROUNDING = 64  # units of roundoff: what a few honest layers add up to
-_BEYOND_PRECISION = 0.05  # of the RMS size, which is more than bfloat16 loses in a deep network
 _UNDECIDED = "magnified rounding, reduced precision and a fault can all give a gap of this size"
 _ADVICE = Finding(
     "unexplained",
@@ -23,31 +24,25 @@ _ADVICE = Finding(
 )
 
 
-def compare_logs(path_a: str | Path, path_b: str | Path) -> Report:
+def compare_logs(path_a: str | Path, path_b: str | Path) -> Result:
     """`match` only where every key agrees to a few roundings. A gap too small to prove a fault is `inconclusive`."""
     a, b = read_recorded(Path(path_a)), read_recorded(Path(path_b))
-    regions, findings, notes = [], [], []
-    for index, key in enumerate({**a, **b}):
+    result = Result()
+    for key in {**a, **b}:
         places = [(Place(key, "log", None, None),) if key in log else () for log in (a, b)]
         excess, drift, message, is_fault = _compare_key(key, a.get(key), b.get(key))
         place_a, place_b = (next(iter(found), None) for found in places)
+        entry, finding = Observation("output", key), Finding("unexplained", message, place_a, place_b, region=0)
+        region = RegionResult(places[0], places[1], "rounding", excess, drift)
         if is_fault:
-            regions.append(RegionResult(places[0], places[1], "unexplained", excess, drift))
-            findings.append(Finding("unexplained", message, place_a, place_b, region=index))
+            result += Result(regions=(region,)) + observed(entry, [finding])
         elif excess is not None and excess <= 1:
-            regions.append(RegionResult(places[0], places[1], "rounding", excess, drift))
+            result += Result(regions=(region,)) + observed(entry)
         else:
-            regions.append(RegionResult(places[0], places[1], "not judged", excess, drift, _UNDECIDED))
-            notes.append(Finding("unexplained", message, place_a, place_b, region=index))
+            result += Result(regions=(region,)) + doubted(entry, finding) + Result(unjudged={0: _UNDECIDED})
     environment = {"framework": "log", "version": "", "device": ""}
-    return Report(
-        "mismatch" if findings else "inconclusive" if notes else "match",
-        tuple(findings),
-        (*notes, _ADVICE),
-        Coverage(len(regions), len(regions) - len(notes), len(notes)),
-        tuple(regions),
-        {"a": SideSummary(str(path_a), environment), "b": SideSummary(str(path_b), environment)},
-    )
+    sides = {side: SideSummary(str(path), environment) for side, path in zip(SIDES, (path_a, path_b), strict=True)}
+    return result + Result(notes=(_ADVICE,), sides=sides)
 
 
 def _compare_key(key: str, a: np.ndarray | None, b: np.ndarray | None) -> tuple[float | None, float | None, str, bool]:
@@ -70,7 +65,7 @@ def _compare_key(key: str, a: np.ndarray | None, b: np.ndarray | None) -> tuple[
     worst = float((distance[distance > 0] / sizes[distance > 0]).max())
     # A float64 in a log is as a rule a Python float that a float32 model computed.
     units = [unit_roundoff(v.dtype.name if v.itemsize == 2 else "float32") for v in (a, b) if is_float(v.dtype)]
-    excess = worst / (_ROUNDING * min(max(units), 2.0**-14)) if units else np.inf
+    excess = worst / (tolerances.LOGGED * min(max(units), 2.0**-14)) if units else np.inf
     overall = deviation(exact(x), exact(y)).relative
     message = f"{key} differs by up to {worst:.2g} of its scale ({distance.max():.3g}), and by {overall:.2g} in RMS."
-    return excess, worst, message, overall > _BEYOND_PRECISION
+    return excess, worst, message, overall > tolerances.BEYOND_PRECISION

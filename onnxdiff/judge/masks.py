@@ -1,4 +1,4 @@
-"""A mask that means the opposite on the two sides, as True does in their attention layers."""
+"""Detect a boolean mask that means the opposite on the two sides."""
 
 from dataclasses import replace
 

@@ -1,43 +1,32 @@
 """Evaluate both sides of a region on the same input."""
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 import numpy as np
 
+from onnxdiff.core.arrays import is_float
 from onnxdiff.core.capture import Arguments, Call
 from onnxdiff.core.graph import Graph
-from onnxdiff.core.operations import label
+from onnxdiff.core.program import Instruction, without_dropout
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import SideName
+from onnxdiff.core.report import SIDES, SideName, opposite
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.evaluation.evaluator import Evaluator
+from onnxdiff.evaluation.evaluator import Evaluator, Method
 from onnxdiff.judge.recast import recast_type
+from onnxdiff.match.outputs import OutputPair
 from onnxdiff.match.transfer import TransferredWeights, both_pieces, differing
 from onnxdiff.match.weights import WeightPair
 from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.deviation import Deviation, deviation
-from onnxdiff.reference.emulation import emulate
 from onnxdiff.reference.evaluate import evaluate
-from onnxdiff.reference.formats import is_float
-from onnxdiff.reference.opaque import bound_opaque
-
-SIDES: tuple[SideName, SideName] = ("a", "b")
-_RATES = ("dropout", "dropout_p")
 
 
 @dataclass(frozen=True)
 class Setup:
-    values: Literal["reference", "checked", "native", "bare"] = "reference"
-    """Where a call's result comes from.
-
-    reference: its fragment in float64, or a native replay if it has none that the audit trusts.
-    checked: the same, but a fragment must first agree with a native replay on this very input.
-    native: a native replay, with the bound of its fragment.
-    bare: a native replay, with no bound.
-    """
+    values: Method = "reference"
     data: SideName = "b"
     """Whose recorded values enter the region."""
     same_weights: bool = False
@@ -83,8 +72,10 @@ class ModelPair:
         graphs: Mapping[SideName, Graph],
         regions: Sequence[Region],
         weights: Sequence[WeightPair],
+        outputs: Sequence[OutputPair],
     ) -> None:
         self.sides, self.graphs, self.regions, self.weights = sides, graphs, regions, weights
+        self.outputs = outputs
         self.readers: dict[int, list[int]] = defaultdict(list)
         for region in regions:
             for source in region.sources:
@@ -103,8 +94,8 @@ class ModelPair:
 
     def name(self, side: SideName) -> str:
         """What the messages call a side."""
-        own, other = (self.sides[s].capture.environment["framework"] for s in (side, opposite(side)))
-        return f"side {side}" if own == other else own.replace("paddle", "Paddle")
+        own, other = (self.sides[s].framework.title for s in (side, opposite(side)))
+        return f"side {side}" if own == other else own
 
     def unequal_weights(self, region: Region) -> list[WeightPair]:
         return [pair for call in region.a.calls for pair in self._unequal.get(call.index, ())]
@@ -126,29 +117,27 @@ class ModelPair:
 
     def result(self, region: Region, side: SideName, setup: Setup) -> Bounded:
         """One side's value for the region, in that side's own arrangement."""
-        subgraph, evaluator = region.subgraph(side), self.sides[side]
-        weights = self.weights_for(region, side, setup)
-        computed: dict[str, Bounded] = {}
+        replays = not all(self.sides[s].trusts(call) for s in SIDES for call in region.subgraph(s).calls)
+        read = self.reader(region, side, setup)
 
-        def read(reader: int | None, value: str) -> Bounded:
-            if (source := subgraph.feeds.get((reader, value))) is not None:
-                return setup.carried.get((side, source)) or exact(self.feed(source, side, setup))
-            if value not in computed:
-                array = weights[value] if value in weights else evaluator.capture.tensors[value]
-                dtype = self._recast.get((side, value)) if setup.recast else None
-                computed[value] = exact(array if dtype is None else array.astype(dtype))
-            return computed[value]
+        def leaf(key: str | int) -> Bounded:
+            if isinstance(key, int):
+                return setup.carried.get((side, key)) or exact(read(key))
+            dtype = self._recast.get((side, key)) if setup.recast else None
+            return exact(read(key) if dtype is None else read(key).astype(dtype))
 
-        replays = any(self.is_replayed(s, call) for s in SIDES for call in region.subgraph(s).calls)
-        for call in subgraph.calls:
-            inputs = [read(call.index, value) for value in call.inputs]
-            overrides = {**without_dropout(call), **setup.overrides.get((side, call.index), {})}
-            if (side, call.index) in setup.trusted and call.fragment:
-                results: Sequence[Bounded] = evaluate(call.fragment, inputs, native=True)
-            else:
-                results = _evaluate(evaluator, call, inputs, overrides, setup, replays)
-            computed.update(zip(call.outputs, results, strict=True))
-        return read(None, subgraph.output)
+        def step(each: Instruction, inputs: list[Bounded]) -> Sequence[Bounded]:
+            if (side, each.call.index) in setup.trusted and each.call.fragment:
+                return evaluate(each.call.fragment, inputs, native=True)
+            return self.sides[side].bounded(each, inputs, setup.values, against_native=replays, emulated=setup.emulated)
+
+        program = region.subgraph(side).program.overriding(without_dropout)
+        return program.overriding(lambda call: setup.overrides.get((side, call.index), {})).run(step, leaf)[0]
+
+    def reader(self, region: Region, side: SideName, setup: Setup) -> Callable[[str | int], np.ndarray]:
+        """Gives the leaves of the side's program for this region."""
+        stored = ChainMap(cast(Any, self.weights_for(region, side, setup)), cast(Any, self.sides[side].capture.tensors))
+        return lambda key: self.feed(key, side, setup) if isinstance(key, int) else stored[key]
 
     def weights_for(self, region: Region, side: SideName, setup: Setup) -> Mapping[str, np.ndarray]:
         transferred = self.unequal_weights(region) if side == "a" and setup.same_weights else []
@@ -171,45 +160,3 @@ class ModelPair:
             with np.errstate(invalid="ignore"):
                 array = array.astype(own_type, copy=False)
         return region.layout.to_a(array) if side == "a" else array
-
-    def is_replayed(self, side: SideName, call: Call) -> bool:
-        return call.fragment is None or self.sides[side].audits[call.index].result in ("opaque", "exporter")
-
-
-def opposite(side: SideName) -> SideName:
-    return "b" if side == "a" else "a"
-
-
-def without_dropout(call: Call) -> dict[str, float]:
-    """The arguments that switch a call's dropout off. Masks are compared apart, by their statistics."""
-    rates = ("p", *_RATES) if "dropout" in label(call.place.op) else _RATES
-    return {name: 0.0 for name in rates if call.random and isinstance(call.arguments.get(name), float)}
-
-
-def _evaluate(
-    side: Evaluator, call: Call, inputs: list[Bounded], overrides: Arguments, setup: Setup, replays: bool
-) -> Sequence[Bounded]:
-    values = [bounded.value for bounded in inputs]
-
-    def native() -> list[Bounded]:
-        return [exact(array) for array in side.run(call, side.in_own_types(call, values), overrides)]
-
-    if setup.values == "bare":
-        return native()
-    fragment = None if overrides else side.fragment_for(call, values)
-    if fragment is not None:
-        try:
-            if setup.emulated:
-                return emulate(fragment, inputs, setup.emulated)
-            if setup.values == "reference" or fragment.moves_only:
-                return evaluate(fragment, inputs, native=replays)
-            expected = evaluate(fragment, inputs, native=True)
-        except NotEvaluable:
-            pass
-        else:
-            if setup.values == "native":
-                return [replace(got, error=bound.error) for got, bound in zip(native(), expected, strict=True)]
-            if all(deviation(got, bound).agrees for got, bound in zip(native(), expected, strict=True)):
-                return evaluate(fragment, inputs, native=replays)
-    dtypes = [side.capture.values[name].dtype for name in call.inputs]
-    return bound_opaque(lambda arrays: tuple(side.run(call, arrays, overrides)), inputs, dtypes)

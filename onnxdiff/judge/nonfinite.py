@@ -4,30 +4,25 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from onnxdiff.core.arrays import real
 from onnxdiff.core.capture import Call, Capture
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.operations import short_name
-from onnxdiff.core.report import Finding, SideName
+from onnxdiff.core.report import SIDES, Finding, SideName, finding_at
+from onnxdiff.core.text import sentence
 from onnxdiff.judge.blame import place_of
-from onnxdiff.judge.definitions import sentence
-from onnxdiff.judge.model_pair import SIDES, ModelPair
-from onnxdiff.reference.bounded import real
+from onnxdiff.judge.model_pair import ModelPair
 
 
-def nonfinite_notes(models: ModelPair) -> Iterator[Finding]:
-    for side in SIDES:
-        if found := _origin(models.graphs[side]):
-            call, value = found
-            what = "NaN" if np.isnan(real(models.sides[side].capture.tensors[value])).any() else "Inf"
-            if call:
-                message = (
-                    f"{models.name(side)}'s {short_name(call.place.op)} first makes the {what} that reaches the output."
-                )
-            else:
-                kind = models.sides[side].capture.values[value].kind
-                message = f"{models.name(side)}'s {kind} {value} holds the {what} that reaches the output."
-            places = {side: place_of(call)}
-            yield Finding("unexplained", sentence(message), places.get("a"), places.get("b"), side=side)
+def nonfinite_notes(graph: Graph, side: SideName, owner: str) -> Iterator[Finding]:
+    if found := _origin(graph):
+        call, value = found
+        what = "NaN" if np.isnan(real(graph.capture.tensors[value])).any() else "Inf"
+        source = (
+            f"{short_name(call.place.op)} first makes" if call else f"{graph.capture.values[value].kind} {value} holds"
+        )
+        message = sentence(f"{owner}'s {source} the {what} that reaches the output.")
+        yield finding_at(side, place_of(call), "unexplained", message)
 
 
 def one_sided(models: ModelPair) -> SideName | None:

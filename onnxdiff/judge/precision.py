@@ -1,24 +1,22 @@
-"""Reduced precision inside a call that has no audit, such as a custom operator, shows against the other side."""
+"""Detect reduced precision in a call that has no audit, by emulating it on the other side."""
 
 from dataclasses import replace
 
 from onnxdiff.core.operations import short_name
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import Finding, SideName
+from onnxdiff.core.report import SIDES, Finding, SideName, opposite
+from onnxdiff.core.text import sentence
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.blame import place_of
-from onnxdiff.judge.definitions import sentence
-from onnxdiff.judge.model_pair import SIDES, ModelPair, Outcome, Setup, opposite
-from onnxdiff.judge.switches import FORMAT_NAMES, switch
+from onnxdiff.judge.model_pair import ModelPair, Outcome, Setup
+from onnxdiff.reference import tolerances
 from onnxdiff.reference.emulation import FORMATS, can_emulate
-from onnxdiff.reference.tolerances import EMULATION_GAIN
-
-_LARGEST_ERROR = 0.05  # bfloat16 gives about a tenth of this
+from onnxdiff.reference.formats import FORMAT_NAMES
 
 
 def emulated_finding(models: ModelPair, region: Region, outcome: Outcome, setup: Setup) -> Finding | None:
     """A finding for the side whose result is what the other side's calls give in a narrower format."""
-    if outcome.relative > _LARGEST_ERROR:
+    if outcome.relative > tolerances.BEYOND_PRECISION:
         return None
     for side in SIDES:
         own, other = models.computing(region, side), models.computing(region, opposite(side))
@@ -26,14 +24,13 @@ def emulated_finding(models: ModelPair, region: Region, outcome: Outcome, setup:
         if own and products and (precision := _reproducing(models, region, side, outcome, setup)):
             call = next((call for call in own if call.fragment and can_emulate(call.fragment)), own[-1])
             places = {side: call.place, opposite(side): place_of(products[0])}
-            framework = models.sides[side].capture.environment["framework"]
             return Finding(
                 "precision",
                 sentence(f"{models.name(side)} ran {short_name(call.place.op)} in {FORMAT_NAMES[precision]}."),
                 places["a"],
                 places["b"],
                 side=side,
-                fix=switch(framework, products[0].place.op, precision),
+                fix=models.sides[side].framework.full_precision(products[0].place.op, precision),
                 evidence=outcome.evidence,
                 kind=f"{side} {call.place.op} {precision}",
                 region=region.index,
@@ -51,7 +48,9 @@ def _reproducing(models: ModelPair, region: Region, side: SideName, before: Outc
     except NotEvaluable:
         return None
     close = [
-        name for name, after in afters.items() if after.agrees and after.relative * EMULATION_GAIN <= before.relative
+        name
+        for name, after in afters.items()
+        if after.agrees and after.relative * tolerances.EMULATION_GAIN <= before.relative
     ]
     # TF32 and float16 have the same precision, so only a cast can tell them apart.
     types = {

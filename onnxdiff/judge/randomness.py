@@ -1,4 +1,4 @@
-"""Random calls are compared by their statistics. Different draws are never a finding."""
+"""Compare random calls by their statistics. Different draws are never a finding."""
 
 from dataclasses import dataclass
 
@@ -7,15 +7,16 @@ import numpy as np
 from onnxdiff.core.capture import Call
 from onnxdiff.core.operations import label, short_name
 from onnxdiff.core.place import Place
+from onnxdiff.core.program import without_dropout
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import Finding, SideName
+from onnxdiff.core.report import SIDES, Finding, SideName, opposite
+from onnxdiff.core.text import sentence
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.blame import align_calls
-from onnxdiff.judge.definitions import listed, sentence
-from onnxdiff.judge.model_pair import SIDES, ModelPair, opposite, without_dropout
+from onnxdiff.judge.definitions import call_names
+from onnxdiff.judge.model_pair import ModelPair
+from onnxdiff.reference import tolerances
 
-_SIGMAS = 6  # two honest samples lie this far apart about once in 500 million comparisons
-_CHANCE = 1e-8
 _TELLING_DRAWS = 1024  # with fewer, only one operation with equal arguments is taken to agree
 
 
@@ -55,7 +56,7 @@ def distribution_finding(models: ModelPair, region: Region) -> Finding | None:
         if not drawing[opposite(side)]:
             if any(_draws(each, opposite(side)) and not _draws(each, side) for each in models.regions):
                 raise NotEvaluable("the two sides draw their random numbers in other ways")
-            message = f"Only {models.name(side)} draws random numbers here, in {listed(drawing[side])}."
+            message = f"Only {models.name(side)} draws random numbers here, in {call_names(drawing[side])}."
             return Finding(
                 "definition",
                 message,
@@ -95,7 +96,7 @@ def _same_call(models: ModelPair, region: Region, a: Call, b: Call) -> bool:
 
 def _same_mean(a: np.ndarray, b: np.ndarray) -> bool:
     # A small sample's own spread can be small by chance, so it is given more room.
-    room = _SIGMAS * (1 + 16 / max(a.size, 1))
+    room = tolerances.SIGMAS * (1 + 16 / max(a.size, 1))
     return a.size < 16 or bool(abs(a.mean() - b.mean()) <= room * np.sqrt((a.var() + b.var()) / a.size))
 
 
@@ -103,7 +104,9 @@ def _same_shape(a: np.ndarray, b: np.ndarray) -> bool:
     """Kolmogorov and Smirnov's test, for two samples of one size."""
     points = np.concatenate([a, b])
     below_a, below_b = (np.searchsorted(np.sort(sample), points, "right") for sample in (a, b))
-    return bool(2 * np.exp(-(float(np.abs(below_a - below_b).max(initial=0)) ** 2) / max(a.size, 1)) > _CHANCE)
+    return bool(
+        2 * np.exp(-(float(np.abs(below_a - below_b).max(initial=0)) ** 2) / max(a.size, 1)) > tolerances.CHANCE
+    )
 
 
 def _last_place(region: Region, side: SideName) -> Place | None:
@@ -179,4 +182,4 @@ def _shared(mask: np.ndarray, axis: int, rate: float) -> bool:
     lines = int(np.prod([mask.shape[other] for other in free if other != axis]))
     seen = np.ma.count(mask) / mask.size
     length = max(1.0, seen * mask.shape[axis])
-    return bool((rate**length + (1 - rate) ** length) ** lines < _CHANCE)
+    return bool((rate**length + (1 - rate) ** length) ** lines < tolerances.CHANCE)

@@ -1,9 +1,8 @@
-"""A model in a narrower dtype holds its weights and takes its inputs rounded. That is its dtype, and no fault."""
+"""Recognise a weight or an input that is just the other side's in a narrower dtype."""
 
 import numpy as np
 
-from onnxdiff.match.transfer import same_values
-from onnxdiff.reference.formats import is_float
+from onnxdiff.core.arrays import is_float, same_values
 
 
 def recast_type(a: np.ndarray, b: np.ndarray) -> np.dtype | None:

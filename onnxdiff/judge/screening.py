@@ -7,7 +7,6 @@ from onnxdiff.core.report import SideName
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.match.identity import corresponding_operands, is_plain, same_stored
-from onnxdiff.match.running import run_subgraph
 
 
 def is_identical(models: ModelPair, region: Region, setup: Setup) -> bool:
@@ -51,7 +50,4 @@ def _has_one_form(models: ModelPair, region: Region, setup: Setup) -> bool:
 
 
 def _in_runtime(models: ModelPair, region: Region, side: SideName, setup: Setup) -> np.ndarray:
-    weights = models.weights_for(region, side, setup)
-    return run_subgraph(
-        models.sides[side], region.subgraph(side), lambda source: models.feed(source, side, setup), weights
-    )
+    return region.subgraph(side).program.run(models.sides[side].plain, models.reader(region, side, setup))[0]

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from textwrap import dedent
 
-from onnxdiff.core.encoding import cut, source_key
+from onnxdiff.core.encoding import source_key
 from onnxdiff.core.place import Place
 from onnxdiff.core.report import SideName
+from onnxdiff.core.text import cut
 
 _CONTEXT = 2
 _LONGEST_CONSTRUCTOR = 6

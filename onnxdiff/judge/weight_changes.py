@@ -1,4 +1,4 @@
-"""What happened to a weight on its way from one side to the other."""
+"""Work out how a weight differs from its partner: transposed, rounded, never loaded and so on."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
@@ -9,9 +9,10 @@ from itertools import combinations
 import ml_dtypes
 import numpy as np
 
+from onnxdiff.core.arrays import same_values
 from onnxdiff.core.report import SideName
 from onnxdiff.judge.model_pair import ModelPair
-from onnxdiff.match.transfer import both_pieces, same_values
+from onnxdiff.match.transfer import both_pieces
 from onnxdiff.match.weights import WeightPair, fingerprint
 
 _SAMPLE = 1 << 16

@@ -5,17 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxdiff.core.arrays import is_float, real
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.place import Place
 from onnxdiff.match.transfer import both_pieces
 from onnxdiff.match.weights import WeightPair
-from onnxdiff.reference.bounded import real
-from onnxdiff.reference.formats import is_float, unit_roundoff
+from onnxdiff.reference import tolerances
+from onnxdiff.reference.formats import unit_roundoff
 
 # A bias before a normalisation or a softmax has a gradient of pure rounding, which Adam scales up to full steps.
 # The two sides' steps are then unrelated, and the running mean behind it follows. A fault leaves the steps in line.
 _IN_LINE = 0.9
-_ROUNDINGS_PER_STEP = 4
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def update_gap(
         if moves[0] and pair.a.kind == "mean" and noisy:
             continue
         unit = max((unit_roundoff(each.dtype.name) for each in stored if is_float(each.dtype)), default=0.0)
-        rounding = _ROUNDINGS_PER_STEP * steps**0.5 * unit * _norm(y)
+        rounding = tolerances.ROUNDINGS_PER_STEP * steps**0.5 * unit * _norm(y)
         with np.errstate(invalid="ignore"):
             gaps.append(_gap(pair, max(_distance(x - x0, y - y0) - rounding, 0.0), moves[1]))
     return max(gaps, key=lambda gap: gap.size, default=None)

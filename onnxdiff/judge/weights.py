@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import Finding
-from onnxdiff.judge.definitions import sentence
+from onnxdiff.core.text import sentence
 from onnxdiff.judge.model_pair import ModelPair, Outcome
 from onnxdiff.judge.weight_changes import WeightChanges
 from onnxdiff.match.weights import WeightPair

@@ -5,7 +5,7 @@ from onnxdiff.core.graph import alike
 from onnxdiff.core.layout import Layout, natural_layouts
 from onnxdiff.core.operations import COMMUTATIVE, label
 from onnxdiff.match.similarity import near
-from onnxdiff.match.unmatched import MOST_TRIALS, Unmatched, carried
+from onnxdiff.match.unmatched import MOST_ATTEMPTS, Unmatched, carried
 
 _ACTIVATION_NODES = {"Relu", "Clip", "Sigmoid", "Tanh", "HardSwish", "HardSigmoid", "LeakyRelu", "Erf", "Softmax"}
 
@@ -20,7 +20,7 @@ def join_aligned(unmatched: Unmatched) -> bool:
 
     candidates = [
         (a, b)
-        for a, b in unmatched.aligned[:MOST_TRIALS]
+        for a, b in unmatched.aligned[:MOST_ATTEMPTS]
         if _ends_alike(unmatched, a, b) and _same_operands(unmatched, a, b)
     ]
     return any(_join(unmatched, a, b) for a, b in sorted(candidates, key=newest_source, reverse=True))

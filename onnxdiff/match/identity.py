@@ -1,13 +1,13 @@
-"""Two calls that have one ONNX form compute the same of equal operands, so neither needs to be run to see that."""
+"""Recognise calls with one ONNX form and equal operands, which agree without being run."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
+from onnxdiff.core.arrays import same_bits
 from onnxdiff.core.capture import Call
 from onnxdiff.core.regions import Region
 from onnxdiff.evaluation.evaluator import Evaluator
-from onnxdiff.recording.store import same_bits
 
 
 def corresponding_operands(sides: tuple[Evaluator, Evaluator], a: Call, b: Call) -> list[tuple[str, str]] | None:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from onnxdiff.core.capture import Capture
-from onnxdiff.core.mode import LOSS
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,3 @@ def pair_outputs(a: Capture, b: Capture) -> list[OutputPair]:
         partner = path if path in shared else spare.pop(0) if spare else None
         pairs.append(OutputPair(path, value, None if partner is None else b.outputs[partner]))
     return pairs + [OutputPair(path, None, b.outputs[path]) for path in spare]
-
-
-def output_name(path: str) -> str:
-    return "loss" if path == LOSS else f"output.{path}" if path else "output"

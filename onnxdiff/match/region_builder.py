@@ -1,6 +1,6 @@
 """The regions found so far, and the parts of the graphs that they leave open."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import Graph
@@ -20,8 +20,8 @@ class Frontier:
     def region_at(self, reader: int | None, value: str) -> int | None:
         return self.by_edge.get((reader, value), self.by_value.get(value))
 
-    def open_calls(self, edges: Iterable[Edge]) -> tuple[list[Call], dict[Edge, int]]:
-        """The calls between these edges and the regions behind them, and the edges where those regions enter."""
+    def open_calls(self, edges: Iterable[Edge], known: Container[str] = ()) -> tuple[list[Call], dict[Edge, int]]:
+        """The calls between these edges and the regions or `known` values behind them, and where regions enter."""
         calls: dict[int, Call] = {}
         feeds: dict[Edge, int] = {}
         waiting = list(edges)
@@ -29,7 +29,7 @@ class Frontier:
             edge = waiting.pop()
             if (region := self.region_at(*edge)) is not None:
                 feeds[edge] = region
-            elif (call := self.graph.producer.get(edge[1])) and call.index not in calls:
+            elif (call := self.graph.producer.get(edge[1])) and call.index not in calls and edge[1] not in known:
                 calls[call.index] = call
                 waiting.extend((call.index, value) for value in call.inputs)
         return [calls[index] for index in sorted(calls)], feeds

@@ -9,8 +9,8 @@ from functools import lru_cache
 
 import numpy as np
 
+from onnxdiff.core.arrays import real
 from onnxdiff.core.layout import Layout
-from onnxdiff.reference.bounded import real
 
 _SAMPLE = 1024
 _NEAR = 3e-3  # above TF32's error, far below what two different operations give

@@ -18,7 +18,6 @@ from onnxdiff.match.cross_evaluation import CrossEvaluator
 from onnxdiff.match.identity import corresponding_operands, is_plain, same_stored
 from onnxdiff.match.lookup import Lookup
 from onnxdiff.match.region_builder import RegionBuilder
-from onnxdiff.match.running import run_subgraph
 from onnxdiff.match.similarity import SAME, Similarity, is_uniform, near
 from onnxdiff.match.weights import Pairing
 
@@ -95,19 +94,21 @@ class Matching:
         if not similarity.rivals:
             return similarity.layout
 
-        def random_feed(source: int) -> np.ndarray:
-            name = self.links.regions[source].b.output
+        def leaf_b(key: str | int) -> np.ndarray:
+            name = self.links.regions[key].b.output if isinstance(key, int) else key
             array = self.b.capture.tensors[name]
-            if array.dtype.kind != "f":
+            if array.dtype.kind != "f" or name == key:
                 return array
             return np.random.default_rng(zlib.crc32(name.encode())).uniform(0.1, 1, array.shape).astype(array.dtype)
 
-        def arranged_feed(source: int) -> np.ndarray:
-            return self.links.regions[source].layout.to_a(random_feed(source))
+        def leaf_a(key: str | int) -> np.ndarray:
+            if isinstance(key, int):
+                return self.links.regions[key].layout.to_a(leaf_b(key))
+            return self._weights[key] if key in self._weights else self.a.capture.tensors[key]
 
         with suppress(NotEvaluable):
-            result_a = run_subgraph(self._sides[0], self.links.a.subgraph(a), arranged_feed, self._weights)
-            result_b = run_subgraph(self._sides[1], self.links.b.subgraph(b), random_feed, {})
+            [result_a] = self.links.a.subgraph(a).program.run(self._sides[0].plain, leaf_a)
+            [result_b] = self.links.b.subgraph(b).program.run(self._sides[1].plain, leaf_b)
             similarity = near(result_a, result_b, (similarity.layout, *similarity.rivals)) or similarity
         return next((layout for layout in similarity.rivals if layout.keeps_order), similarity.layout)
 

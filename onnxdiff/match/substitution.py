@@ -1,35 +1,35 @@
-"""Give A one of B's values on trial. If a later value then comes out equal, the fault is what leads to those two."""
+"""Locate a fault by giving A one of B's values, and seeing whether a later value then comes out equal."""
 
 from collections.abc import Iterator
 from itertools import islice
 
 import numpy as np
 
+from onnxdiff.core.arrays import real
 from onnxdiff.core.graph import alike
 from onnxdiff.core.layout import Layout, natural_layouts, possible_layouts
 from onnxdiff.core.operations import COMMUTATIVE, label
 from onnxdiff.match.cross_evaluation import CrossEvaluator
 from onnxdiff.match.similarity import is_uniform, near
-from onnxdiff.match.unmatched import MOST_TRIALS, Unmatched
-from onnxdiff.reference.bounded import real
+from onnxdiff.match.unmatched import MOST_ATTEMPTS, Unmatched
 
-_MOST_CALLS_IN_A_TRIAL = 24  # more than a written-out attention or normalisation has
+_MOST_CALLS_IN_AN_ATTEMPT = 24  # more than a written-out attention or normalisation has
 
 
 def try_values(unmatched: Unmatched) -> bool:
-    trials = (
+    attempts = (
         (a, b, layout)
         for a, b, aligned in _candidates(unmatched)
         for layout in unmatched.layouts(a, b) + _reshapings(unmatched, a, b, aligned)
     )
-    return any(_try(unmatched, *trial) for trial in trials)
+    return any(_try(unmatched, *attempt) for attempt in attempts)
 
 
 def _candidates(unmatched: Unmatched) -> Iterator[tuple[str, str, bool]]:
     """Pairs of operands, nearest to the regions first. One call for another comes before one call for none."""
     aligned = {
         pair
-        for a, b in unmatched.aligned[:MOST_TRIALS]
+        for a, b in unmatched.aligned[:MOST_ATTEMPTS]
         for pair in zip(unmatched.a.graph.data_inputs(a), unmatched.b.graph.data_inputs(b), strict=False)
     }
 
@@ -43,7 +43,7 @@ def _candidates(unmatched: Unmatched) -> Iterator[tuple[str, str, bool]]:
 
     sizes = {value: size_a(value) for value in unmatched.a.operands()}
     others = [(a, b) for b in unmatched.b.operands() for a, size in sizes.items() if size == unmatched.b.graph.size(b)]
-    for pair in sorted({*aligned, *islice(sorted(others, key=distance), MOST_TRIALS)}, key=distance):
+    for pair in sorted({*aligned, *islice(sorted(others, key=distance), MOST_ATTEMPTS)}, key=distance):
         if _keeps_anchors_together(unmatched, *pair):
             yield *pair, pair in aligned
 
@@ -82,7 +82,7 @@ def _try(unmatched: Unmatched, a: str, b: str, layout: Layout) -> bool:
     matching = unmatched.matching
     other = unmatched.b.graph.capture.tensors[b]
     affected, results = unmatched.a.after(a)
-    affected = affected[:_MOST_CALLS_IN_A_TRIAL]
+    affected = affected[:_MOST_CALLS_IN_AN_ATTEMPT]
     readers = [call for call in affected if a in call.inputs]
     arrays = [matching.cross.read(reader.index, a) for reader in readers]
     if all(x is not None and x.shape == layout.shape and near(x, other, [layout]) for x in arrays):

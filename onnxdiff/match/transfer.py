@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
-from onnxdiff.core.blocks import blocks
+from onnxdiff.core.arrays import same_values
 from onnxdiff.core.capture import Capture
 from onnxdiff.match.weights import WeightPair
 
@@ -14,12 +14,6 @@ def both_pieces(pair: WeightPair, a: Capture, b: Capture) -> tuple[np.ndarray, n
     """The two sides' values for a pair that fits, in one arrangement."""
     assert pair.layout is not None
     return pair.a.piece.read(a.tensors), pair.layout.to_a(pair.b.piece.read(b.tensors))
-
-
-def same_values(a: np.ndarray, b: np.ndarray) -> bool:
-    return a.shape == b.shape and all(
-        (x == y).all() or ((x == y) | ((x != x) & (y != y))).all() for x, y in blocks(a, b)
-    )
 
 
 def differing(pairs: Iterable[WeightPair], a: Capture, b: Capture) -> list[WeightPair]:

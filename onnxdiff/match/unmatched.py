@@ -14,7 +14,7 @@ from onnxdiff.match.region_builder import Frontier
 from onnxdiff.match.similarity import nearest
 from onnxdiff.match.state import Matching
 
-MOST_TRIALS = 40
+MOST_ATTEMPTS = 40
 _MOST_LAYOUTS = 6
 _MOST_OPERANDS = 64
 _RELATED = 0.4  # a distance below this is no accident, so it tells the layout even of values that differ

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.layout import Layout
+from onnxdiff.core.place import is_inside
 from onnxdiff.core.regions import Region
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.match.aligned_calls import join_aligned, join_anchors
@@ -19,7 +20,7 @@ from onnxdiff.match.state import Matching
 from onnxdiff.match.substitution import try_values
 from onnxdiff.match.transfer import TransferredWeights, differing
 from onnxdiff.match.unmatched import Unmatched
-from onnxdiff.match.weights import Pairing, is_inside
+from onnxdiff.match.weights import Pairing
 
 
 def find_regions(

@@ -18,6 +18,7 @@ import numpy as np
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.layout import Layout, natural_layouts, squeezed
 from onnxdiff.core.operations import label
+from onnxdiff.core.place import is_inside
 from onnxdiff.match.alignment import align
 from onnxdiff.match.order import ordered_uses, structural_order
 from onnxdiff.match.packing import Packing, find_packing, matrix_sizes
@@ -59,10 +60,6 @@ def pair_weights(a: Graph, b: Graph, pinned_modules: Sequence[tuple[str, str]] =
         uses_b = [use for use in uses_b if use not in pinned_b]
     pairs += _pair(a, uses_a, b, uses_b, movable=True)
     return Pairing(tuple(sorted(pairs, key=lambda pair: pair.a.call.index)), rank_a, rank_b)
-
-
-def is_inside(module: str, outer: str) -> bool:
-    return f"{module}.".startswith(f"{outer}.")
 
 
 def fingerprint(array: np.ndarray) -> Hashable | None:

@@ -3,51 +3,18 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
-from typing import Protocol
 
 import numpy as np
 
-from onnxdiff.core.capture import Arguments, Capture
-from onnxdiff.core.converter import Converter, Tensor, Traits
+from onnxdiff.core.arrays import is_float
+from onnxdiff.core.capture import Arguments, Call, Capture
+from onnxdiff.core.converter import Converter, Differentiable, Tensor, Traits, optional_part
+from onnxdiff.core.program import BackwardPass, Gradients, Instruction, Key
 from onnxdiff.errors import NotEvaluable, short_reason
 from onnxdiff.recording.aliases import AliasWrite
 from onnxdiff.recording.replay import NativeStep
 from onnxdiff.recording.snapshot import drawing_from
 from onnxdiff.recording.tape import Step, Tape
-from onnxdiff.reference.formats import is_float
-
-
-@dataclass(frozen=True)
-class Instruction:
-    call: int
-    operands: tuple[int, ...]
-    """Slots. A program's leaves take the first slots, and each instruction's results the next."""
-    overrides: Arguments
-
-
-@dataclass(frozen=True)
-class Program:
-    wanted: tuple[bool, ...]
-    """For each leaf, whether it takes a gradient."""
-    instructions: tuple[Instruction, ...]
-    ends: tuple[int, ...]
-    """The slots that are given an upstream gradient."""
-
-
-@dataclass(frozen=True)
-class Gradients:
-    arrays: tuple[np.ndarray | None, ...]
-    """One for each leaf. None where no gradient arrives."""
-    cuts: tuple[int, ...] = ()
-    """The calls whose operands take a gradient and whose results pass none back."""
-
-
-class Differentiate(Protocol):
-    def __call__(self, program: Program, arrays: Sequence[np.ndarray]) -> Gradients:
-        """Run a program natively, forward and backward, or raise `NotEvaluable`.
-
-        The arrays are its leaves and then its upstream gradients. They may be in other float types than recorded.
-        """
 
 
 @dataclass(frozen=True)
@@ -58,47 +25,48 @@ class Differentiator:
     capture: Capture
     steps: tuple[Step, ...]
 
-    def __call__(self, program: Program, arrays: Sequence[np.ndarray]) -> Gradients:
+    def __call__(self, request: BackwardPass) -> Gradients:
         try:
-            return self._run(program, arrays)
+            return self._run(request)
         except NotEvaluable:
             raise
         except Exception as error:
             raise NotEvaluable(short_reason(error)) from error
 
-    def _run(self, program: Program, arrays: Sequence[np.ndarray]) -> Gradients:
-        converter, count = self.converter, len(program.wanted)
-        leaves = [self._leaf(program, slot, arrays[slot]) for slot in range(count)]
-        slots, cuts = list(leaves), []
-        for instruction in program.instructions:
-            step, operands = self.steps[instruction.call], [slots[slot] for slot in instruction.operands]
-            if isinstance(step, NativeStep | AliasWrite):
-                results = chained(converter, step, operands, instruction.overrides)
+    def _run(self, request: BackwardPass) -> Gradients:
+        converter, cuts = self.converter, []
+        leaves = {key: self._leaf(request, key) for key in request.leaves}
+
+        def run(each: Instruction, operands: list[Tensor]) -> list[Tensor]:
+            if isinstance(step := self.steps[each.call.index], NativeStep | AliasWrite):
+                results = chained(converter, step, operands, each.overrides)
             else:
-                results = self._outside(instruction, operands)
-            floats = [each for each in results if is_float(converter.traits(each).dtype)]
+                results = self._outside(each.call, operands)
+            floats = [x for x in results if is_float(converter.traits(x).dtype)]
             if floats and self._takes_gradient(operands) and not self._takes_gradient(floats):
-                cuts.append(instruction.call)
-            slots += results
-        ends = [(slots[slot], upstream) for slot, upstream in zip(program.ends, arrays[count:], strict=True)]
-        return Gradients(tuple(backward(converter, ends, leaves)), tuple(cuts))
+                cuts.append(each.call.index)
+            return results
+
+        ends = zip(request.program.run(run, leaves.__getitem__), request.upstream, strict=True)
+        found = zip(leaves, backward(converter, list(ends), list(leaves.values())), strict=True)
+        return Gradients({key: array for key, array in found if array is not None}, tuple(cuts))
 
     def _takes_gradient(self, tensors: Sequence[Tensor]) -> bool:
         return any(self.converter.traits(each).requires_grad for each in tensors)
 
-    def _leaf(self, program: Program, slot: int, array: np.ndarray) -> Tensor:
+    def _leaf(self, request: BackwardPass, key: Key) -> Tensor:
+        array = request.leaves[key]
         strides = tuple(prod(array.shape[axis + 1 :]) for axis in range(array.ndim))
         like = Traits(array.shape, array.dtype.name, self.capture.environment["device"], strides, 0, 0, False)
-        reader = next((each for each in program.instructions if slot in each.operands), None)
-        if reader and isinstance(step := self.steps[reader.call], NativeStep):
-            recorded = step.traits[reader.operands.index(slot)]
+        reader = next((each for each in request.program.instructions if key in each.operands), None)
+        if reader and isinstance(step := self.steps[reader.call.index], NativeStep):
+            recorded = step.traits[reader.operands.index(key)]
             # The elements of a broadcast view share memory, and could not each have a gradient.
             like = replace(like, device=recorded.device) if 0 in recorded.strides else recorded
-        return self.converter.to_tensor(array, like.device, replace(like, requires_grad=program.wanted[slot]))
+        return self.converter.to_tensor(array, like.device, replace(like, requires_grad=key in request.wanted))
 
-    def _outside(self, instruction: Instruction, operands: Sequence[Tensor]) -> list[Tensor]:
+    def _outside(self, call: Call, operands: Sequence[Tensor]) -> list[Tensor]:
         """What passes through NumPy comes back without a gradient. An extension's operator may have one."""
-        call = self.capture.calls[instruction.call]
         if self._takes_gradient(operands) and any(self.capture.values[name].requires_grad for name in call.outputs):
             raise NotEvaluable("the gradient of code outside the framework's own functions cannot be replayed")
         arrays = self.steps[call.index]([self.converter.to_array(each) for each in operands], None, False)
@@ -117,8 +85,8 @@ def backward(
                 converter.to_tensor(array.astype(traits.dtype, copy=False).reshape(traits.shape), traits.device)
             )
     if outputs:
-        converter.backward(outputs, upstream)
-    return [converter.take_gradient(leaf) for leaf in leaves]
+        optional_part(converter, Differentiable).backward(outputs, upstream)
+    return [optional_part(converter, Differentiable).take_gradient(leaf) for leaf in leaves]
 
 
 def chained(
@@ -126,8 +94,11 @@ def chained(
 ) -> list[Tensor]:
     """A call's results, tied to its operands for the backward pass. The operands stay as they are."""
     if isinstance(step, AliasWrite):
-        return [converter.pick(operands, step.sources())]
-    operands = [converter.copy(each) if index in step.written else each for index, each in enumerate(operands)]
+        return [optional_part(converter, Differentiable).pick(operands, step.sources())]
+    operands = [
+        optional_part(converter, Differentiable).copy(each) if index in step.written else each
+        for index, each in enumerate(operands)
+    ]
     with drawing_from(step.random_state, converter):
         return step.outputs(operands, converter.is_tensor, overrides)
 

@@ -1,4 +1,4 @@
-"""The ONNX form of a normalisation that takes its statistics from its input. Exporters write inference instead."""
+"""Build the ONNX form of a train-mode normalisation, which exporters write as inference."""
 
 from collections.abc import Sequence
 from math import prod

@@ -1,4 +1,4 @@
-"""A network makes the same few calls at many sizes, and an exporter takes 50 ms for each. One export serves all."""
+"""Share one export among calls that differ only in size, since each export takes 50 ms."""
 
 from collections.abc import Hashable
 

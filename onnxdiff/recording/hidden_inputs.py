@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from onnxdiff.core.arrays import same_bits
 from onnxdiff.core.capture import Arguments, Call
 from onnxdiff.core.nested import select
 from onnxdiff.errors import NotEvaluable, short_reason
 from onnxdiff.recording.rerun import Invocation, LayerStep, Source, Stored
-from onnxdiff.recording.store import same_bits
 from onnxdiff.recording.tape import Step, Tape
 
 _MOST_TRIED_ALONE = 16
@@ -33,7 +33,7 @@ def guess_inputs(
     parameters: Iterable[str],
     overwritten: str | None,
 ) -> tuple[tuple[Source, ...], tuple[tuple[Source, ...], ...]]:
-    """The certain sources and the candidates, given the values sighted since the layer began."""
+    """The certain sources and the candidates, given the values accessed since the layer began."""
     first: dict[str, Source] = {}
     for access, value in enumerate(accessed):
         first.setdefault(value, Source(value, access))

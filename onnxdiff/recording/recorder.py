@@ -22,7 +22,7 @@ from onnxdiff.recording.tape import Tape
 
 
 class Recorder(BaseListener):
-    """Makes its sightings in the same order as the listener in `rerun`."""
+    """Makes its accesses in the same order as the listener in `rerun`."""
 
     def __init__(self, converter: Converter, model: Model, tape: Tape, before: Snapshot) -> None:
         self.readouts: list[Readout] = []

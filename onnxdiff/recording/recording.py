@@ -9,15 +9,16 @@ from typing import Any, Literal
 
 import numpy as np
 
+from onnxdiff.core.arrays import same_bits
 from onnxdiff.core.capture import Capture, Remark
 from onnxdiff.core.converter import Converter, Model
-from onnxdiff.recording.autograd import Differentiate, Differentiator
+from onnxdiff.core.program import Differentiate, Replay
+from onnxdiff.recording.autograd import Differentiator
 from onnxdiff.recording.export import exported_calls
 from onnxdiff.recording.hidden_inputs import settle
 from onnxdiff.recording.replay import Replayer
 from onnxdiff.recording.runs import Loss, Runs
-from onnxdiff.recording.store import StoredTensors, same_bits
-from onnxdiff.sides.side import Replay
+from onnxdiff.recording.store import StoredTensors
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Replay code that the converter cannot see (NumPy, a C++ extension) by running the layer around it again.
 
-The recorder numbers every *sighting* of a tensor: as an operand, a result, a readout, or a layer's argument or result.
-A second run of the layer makes the same sightings in the same order. So it can overwrite the hidden code's inputs at
+The recorder numbers every *access* to a tensor: as an operand, a result, a readout, or a layer's argument or result.
+A second run of the layer makes the same accesses in the same order. So it can overwrite the hidden code's inputs at
 theirs, and stop at the one where the hidden code's result first showed.
 """
 
@@ -48,7 +48,7 @@ class Invocation:
     """With `Stored` for each tensor."""
     random_state: RandomState
     start: int
-    """The number of its first sighting."""
+    """The number of its first access."""
     reads: dict[str, Read] = field(default_factory=dict)
     """The values that were read out as arrays."""
     made_number: bool = False
@@ -86,7 +86,7 @@ class LayerStep:
     parameters: Mapping[str, Tensor]
     target: int
     occasion: str
-    """What the target sighting was part of. Anything else there means that the layer took another branch."""
+    """What the target access was part of. Anything else there means that the layer took another branch."""
 
     def __call__(
         self, inputs: Sequence[np.ndarray], overrides: Arguments | None = None, contiguous: bool = False

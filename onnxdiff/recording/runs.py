@@ -33,7 +33,7 @@ def run_with_loss(model: Model, loss: Loss | None, args: Sequence[Any], kwargs: 
 @dataclass(frozen=True)
 class RecordedRun:
     capture: Capture
-    """It has no calls yet. The ledger has them."""
+    """It has no calls yet. The tape has them."""
     tape: Tape
     recorder: Recorder
     grew: bool

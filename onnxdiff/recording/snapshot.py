@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from onnxdiff.core.arrays import same_bits
 from onnxdiff.core.converter import Converter, Model, Tensor
 from onnxdiff.core.nested import leaves
-from onnxdiff.recording.store import TensorWriter, same_bits
+from onnxdiff.recording.store import TensorWriter
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_*)
 import numpy as np
 
-from onnxdiff.core.blocks import equal
+from onnxdiff.core.arrays import bytes_of
 from onnxdiff.errors import OutOfSpace
 
 _ALIGNMENT = 64
@@ -110,17 +110,3 @@ class TensorWriter:
                 self._end = file.tell()
         except OSError as error:
             raise OutOfSpace(folder, error.strerror) from error
-
-
-def same_bits(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether two arrays are identical, so that NaN equals itself and 0.0 differs from -0.0."""
-    if first.shape != second.shape or first.dtype != second.dtype:
-        return False
-    if first.nbytes <= _SMALL:
-        return first.tobytes() == second.tobytes()
-    word = np.uint8 if first.nbytes % 8 else np.uint64
-    return equal(bytes_of(first).view(word), bytes_of(second).view(word))
-
-
-def bytes_of(array: np.ndarray) -> np.ndarray:
-    return np.require(array, requirements="C").ravel().view(np.uint8)

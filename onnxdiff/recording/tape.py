@@ -8,11 +8,12 @@ from typing import Any, Literal
 
 import numpy as np
 
+from onnxdiff.core.arrays import same_bits
 from onnxdiff.core.capture import Arguments, Call, Value
 from onnxdiff.core.converter import Converter, Tensor, Traits
 from onnxdiff.core.place import Place
 from onnxdiff.recording.aliases import AliasWrite
-from onnxdiff.recording.store import TensorWriter, same_bits
+from onnxdiff.recording.store import TensorWriter
 
 Kind = Literal["input", "parameter", "constant", "result"]
 Step = Callable[[Sequence[np.ndarray], Arguments | None, bool], tuple[np.ndarray, ...]]

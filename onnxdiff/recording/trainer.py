@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxdiff.core.converter import BackwardSwitch, Converter, Model, Optimizer, Setting
+from onnxdiff.core.converter import BackwardSwitch, Converter, Model, Optimizer, Setting, Trainable, optional_part
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import Recipe
 from onnxdiff.core.nested import leaves
@@ -85,7 +85,7 @@ class Trainer:
             visit(steps)
 
     def follow(self, step_inputs: Sequence[StepInput], changes: Mapping[str, Any]) -> Trajectory:
-        """Take one step from each lesson, with some settings changed. The optimizer keeps its own state."""
+        """Take one step from each input, with some settings changed. The optimizer keeps its own state."""
         with leaving_no_trace(self.converter, self.model, self.folder):
             optimizer, taken = self._optimizer(), []
             for meaning, value in changes.items():
@@ -112,13 +112,15 @@ class Trainer:
         converter, trained, settings = self.converter, self._trained(), optimizer.settings()
         for name in trained.keys() & gradients.keys():
             device = converter.traits(trained[name]).device
-            converter.set_gradient(trained[name], converter.to_tensor(gradients[name], device))
+            optional_part(converter, Trainable).set_gradient(
+                trained[name], converter.to_tensor(gradients[name], device)
+            )
         try:
             optimizer.step(loss)
         except Exception as error:
             raise user_error("The optimizer's step fails", error, "Check that step() runs with no argument.") from error
         for tensor in trained.values():
-            converter.set_gradient(tensor, None)
+            optional_part(converter, Trainable).set_gradient(tensor, None)
         weights = self._stored({name: converter.to_array(tensor) for name, tensor in trained.items()})
         return StepOutput(loss, self._stored(gradients) if keep else {}, weights, settings)
 
@@ -130,7 +132,7 @@ class Trainer:
         except Exception as error:
             raise user_error("optimizer(model) fails", error, advice) from error
         parts = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
-        if (optimizer := self.converter.optimizer(*parts)) is None:
+        if (optimizer := optional_part(self.converter, Trainable).optimizer(*parts)) is None:
             raise OnnxdiffError(f"optimizer(model) returned a {type(parts[0]).__name__}. {advice}")
         return optimizer
 
@@ -165,7 +167,7 @@ def leaving_no_trace(converter: Converter, model: Model, folder: Path) -> Iterat
         yield
     finally:
         for tensor in before.parameters.values():
-            if converter.traits(tensor).requires_grad:
+            if converter.traits(tensor).requires_grad and isinstance(converter, Trainable):
                 converter.set_gradient(tensor, None)
         before.restore()
         path.unlink(missing_ok=True)

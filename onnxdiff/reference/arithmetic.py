@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from onnxdiff.core.arrays import gap
 from onnxdiff.reference import formats, tolerances
-from onnxdiff.reference.bounded import Bounded, gap
+from onnxdiff.reference.bounded import Bounded
 
 Function = Callable[..., np.ndarray]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxdiff.reference.formats import is_float
+from onnxdiff.core.arrays import is_float
 
 _LARGEST_WIDENED = 1 << 22
 
@@ -39,21 +39,3 @@ def exact(array: np.ndarray) -> Bounded:
     keep = array.dtype == np.float32 and array.size > _LARGEST_WIDENED
     with np.errstate(invalid="ignore"):
         return Bounded(array) if keep else Bounded(array).widened()
-
-
-def gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """|a - b| in float64: zero for two NaNs or equal infinities, infinite for NaN against anything else."""
-    with np.errstate(all="ignore"):
-        if a.dtype.kind in "biu" and b.dtype.kind in "biu":
-            return np.maximum(np.abs(np.subtract(a, b, dtype=np.float64)), a != b)
-        distance = np.asarray(np.abs(a - b), np.float64)
-        odd = np.isnan(distance)
-        if odd.any():
-            distance = np.where(odd, np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, np.inf), distance)
-        return distance
-
-
-def real(array: np.ndarray) -> np.ndarray:
-    """Numbers to compare by, for any dtype."""
-    with np.errstate(all="ignore"):
-        return (array.real + array.imag / 2 if np.iscomplexobj(array) else array).astype(np.float64)

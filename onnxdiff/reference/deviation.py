@@ -5,8 +5,9 @@ from functools import cached_property
 
 import numpy as np
 
+from onnxdiff.core.arrays import gap
 from onnxdiff.reference import formats, tolerances
-from onnxdiff.reference.bounded import Bounded, gap
+from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reference.pattern import describe_difference
 from onnxdiff.reference.sampling import typical_size
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from onnxdiff.core.arrays import gap
 from onnxdiff.core.fragment import Fragment
 from onnxdiff.reference import formats
-from onnxdiff.reference.bounded import Bounded, gap
+from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reference.evaluate import evaluate
 from onnxdiff.reference.rules import products
 

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from onnxdiff.core import protos
+from onnxdiff.core.arrays import is_float
 from onnxdiff.core.fragment import MOVERS, Fragment
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.reference import formats
@@ -14,7 +15,6 @@ from onnxdiff.reference.arithmetic import Arithmetic, constant
 from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.estimate import estimate
 from onnxdiff.reference.folding import RANDOM
-from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.rules import RULES
 from onnxdiff.reference.rules.movement import MOVES
 from onnxdiff.reference.rules.step import NoRule, Step

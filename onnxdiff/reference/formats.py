@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import ml_dtypes
 import numpy as np
 
+from onnxdiff.core.arrays import is_float
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.reference.tolerances import PRECISION
 
@@ -54,5 +55,4 @@ def unit_of(arrays: Iterable[np.ndarray]) -> float:
     return max(map(unit_roundoff, {"float32", *(x.dtype.name for x in arrays if is_float(x.dtype))}))
 
 
-def is_float(dtype: np.dtype | str) -> bool:
-    return np.dtype(dtype).kind == "f" or np.dtype(dtype) == ml_dtypes.bfloat16
+FORMAT_NAMES = {"tf32": "TF32", "float16": "float16", "bfloat16": "bfloat16"}

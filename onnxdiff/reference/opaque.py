@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from onnxdiff.core.arrays import gap, is_float
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.arithmetic import Arithmetic
-from onnxdiff.reference.bounded import Bounded, gap
-from onnxdiff.reference.formats import is_float
+from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reference.sampling import is_flat, typical_size
 
 Function = Callable[[Sequence[np.ndarray]], tuple[np.ndarray, ...]]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from onnxdiff.reference.bounded import gap
+from onnxdiff.core.arrays import gap
 
 _FEWEST_FOR_A_PATTERN = 3
 _WIDEST_BORDER = 3

@@ -1,4 +1,4 @@
-"""Every constant of the error bounds, with its reason.
+"""Every tolerance by which a result is judged, with its reason.
 
 Counts are in units of roundoff: 2^-24 for float32. docs/bounds.md has the margins that they leave.
 """
@@ -63,7 +63,6 @@ VACUOUS = 0.1
 MOSTLY = 0.5
 """With more than this share of vacuous bounds, agreement does not show that a fragment is right."""
 
-
 # Gradients and updates
 
 GRADIENT_SCREEN = 16.0
@@ -85,7 +84,7 @@ NUDGE = 2.0**-10
 """Moves values off ties and kinks by far more than rounding could move them back."""
 
 VISIBLE = 1e-4
-"""A relative gap between whole gradients from which people start to ask."""
+"""A relative gap between outputs or whole gradients from which people start to ask."""
 UNRECORDED = 1e-3
 """The same between a model's own backward pass and its recorded calls', which differ only in the order of sums."""
 FAINT = 1e-2
@@ -101,3 +100,59 @@ CLIP_GUARD = 1e-6
 """torch adds this to the norm that it divides by when it clips, and Paddle does not."""
 SPREAD = 64.0
 """Times the drift that a few units in the starting weights cause. It is one sample of a chaotic quantity."""
+
+# Whole runs
+
+LAST_BITS = 2.0**-20
+"""Two runs this close, relative to their values' size, leave no room for a fault in a part that was not judged."""
+
+READOUT = 1e-4
+"""A number read from a tensor carries that run's rounding into the argument that it becomes."""
+
+NOISE = 2.0**-22
+"""The least relative gap that counts as coming into a region."""
+
+UNJUDGED_GAIN = 64
+"""What a part that could not be judged may do to an incoming difference without raising doubt."""
+
+CANCELLED = 1e-12
+"""What float64 leaves of a difference that cancels."""
+
+COLLAPSE = 1e-2
+"""A difference that cancels shrinks to this share of itself within one region."""
+
+FIX_GAIN = 4
+"""A fix must shrink a difference by this factor, not just stay within a bound that was wide all along."""
+
+BEYOND_PRECISION = 0.05
+"""Of the RMS size: more than bfloat16 loses, even in a deep network."""
+
+LOGGED = 64
+"""Units of roundoff between two logged values: what a few honest layers add up to."""
+
+SIGMAS = 6
+"""Two honest samples lie this many deviations apart about once in 500 million comparisons."""
+
+CHANCE = 1e-8
+"""A pattern of random draws that is less likely than this is no accident."""
+
+SAME_RATE = 1e-5
+"""Between two momenta that were measured from running statistics."""
+
+RECOMPUTED = 2.0**-14
+"""Relative to their size, how far ONNX Runtime's values may be from a golden run's before that is no rounding."""
+
+UPDATES_ALIKE = 0.01
+"""Of an update's size. Rounding gives far less over a few steps, and another rate or optimizer far more."""
+
+ROUNDINGS_PER_STEP = 4
+"""How often one training step rounds a stored weight."""
+
+TRANSLATION = 2e-5
+"""Between an inference program and its translation: about ten times what rounding gives in a deep network."""
+
+RESIDUAL = 0.25
+"""In `explain`, a residual may typically be e to this times the jitter's..."""
+
+OUTLIER = 6.0
+"""...and at one element, this many times the largest jitter seen there."""

@@ -1,1 +1,1 @@
-"""The result of a run, and its views."""
+"""The views of a report: terminal, JSON, JUnit, Markdown and HTML."""

@@ -11,15 +11,17 @@ import numpy as np
 
 from onnxdiff.core.files import shown_path
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Report
+from onnxdiff.core.report import ReportData
 
 FORMAT = 1
 
 
-def to_json(report: Report) -> str:
+def to_json(report: ReportData) -> str:
     """Strict JSON: a number that is not finite is written as the string "inf", "-inf" or "nan"."""
     dump = partial(json.dumps, ensure_ascii=False, allow_nan=False)
-    text = dump({"format": FORMAT, **_plain(replace(report, details=None))}, indent=1)
+    plain = {"format": FORMAT, **_plain(replace(report, details=None))}
+    plain["details"] = plain.pop("details")
+    text = dump(plain, indent=1)
     # The details are the last field. Nobody reads them, and indenting would triple their size.
     details = dump(report.details and dict(report.details), separators=(",", ":"))
     return text.removesuffix("null\n}") + details + "\n}\n"

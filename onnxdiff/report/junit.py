@@ -4,12 +4,12 @@ from collections import Counter
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from onnxdiff.core.files import shown_path
-from onnxdiff.core.report import Report
+from onnxdiff.core.report import ReportData
 from onnxdiff.core.text import printable
 from onnxdiff.report.wording import cause_in_phase, headline, locations, main_place, paragraphs, place_name
 
 
-def to_junit(report: Report) -> str:
+def to_junit(report: ReportData) -> str:
     """Test names hold no line numbers, so that a CI server can follow a test from one commit to the next."""
     title = printable(" vs ".join(side.model for side in report.sides.values()))
     suite = Element("testsuite", name=f"onnxdiff {title}")

@@ -4,16 +4,15 @@ import re
 from collections.abc import Iterator, Sequence
 
 from onnxdiff.core.grouping import grouped
-from onnxdiff.core.report import Finding, Report
-from onnxdiff.core.text import printable
+from onnxdiff.core.report import Finding, ReportData
+from onnxdiff.core.text import listed, printable
 from onnxdiff.report.wording import cause_in_phase, headline, locations, main_place, paragraphs, place_name
 
 # A comment on GitHub holds 65,536 characters.
 _MOST_GROUPS = 20
-_MOST_NAMES = 6
 
 
-def to_markdown(report: Report) -> str:
+def to_markdown(report: ReportData) -> str:
     blocks = [f"### onnxdiff: {report.verdict}", f"{headline(report).capitalize()}."]
     for name, side in report.sides.items():
         running_on = " ".join(side.environment.get(key, "") for key in ("framework", "version", "device"))
@@ -40,8 +39,7 @@ def _entries(findings: Sequence[Finding]) -> Iterator[str]:
 
 
 def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(map(_code, names[:_MOST_NAMES])) + more
+    return listed([*map(_code, names)])
 
 
 def _text(text: str) -> str:

@@ -12,9 +12,9 @@ from rich.text import Text
 
 from onnxdiff.core.grouping import grouped, numbered
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Finding, RegionResult, Report, StepResult
-from onnxdiff.core.text import printable
-from onnxdiff.report.wording import location
+from onnxdiff.core.report import Finding, RegionResult, ReportData, StepResult
+from onnxdiff.core.text import counted, listed, printable
+from onnxdiff.report.wording import doubts, headline, location, main_place, place_name
 
 _VERDICT_STYLE = {"match": "bold green", "mismatch": "bold red", "inconclusive": "bold yellow"}
 _MOST_LISTED = 6
@@ -26,11 +26,11 @@ class _Line:
     indent: int = 0
 
 
-def to_text(report: Report, *, every_region: bool = False) -> str:
+def to_text(report: ReportData, *, every_region: bool = False) -> str:
     return "\n".join((" " * line.indent + line.text.plain).rstrip() for line in _lines(report, every_region))
 
 
-def print_report(report: Report, *, every_region: bool = False) -> None:
+def print_report(report: ReportData, *, every_region: bool = False) -> None:
     """In colour and wrapped on a terminal, and as `to_text` elsewhere."""
     if sys.stdout.isatty():
         console = Console(highlight=False)
@@ -43,7 +43,7 @@ def print_report(report: Report, *, every_region: bool = False) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _lines(report: Report, every_region: bool) -> Iterator[_Line]:
+def _lines(report: ReportData, every_region: bool) -> Iterator[_Line]:
     yield from _head(report)
     for number, group in numbered(report.findings):
         yield from _entry(f"{number}.", group, "bold red")
@@ -57,12 +57,8 @@ def _lines(report: Report, every_region: bool) -> Iterator[_Line]:
         yield from [_line(), *_table(report.regions)]
 
 
-def _head(report: Report) -> Iterator[_Line]:
-    coverage = report.coverage
-    found = _count(len(report.findings), "finding") if report.findings else "no finding"
-    left_out = [f"{n} {what}" for n, what in [(coverage.not_judged, "not judged"), (coverage.ignored, "ignored")] if n]
-    summary = f"  {found} in {_count(coverage.regions, 'region')}, {', '.join(left_out) or 'all judged'}"
-    yield _line((report.verdict.upper(), _VERDICT_STYLE[report.verdict]), summary)
+def _head(report: ReportData) -> Iterator[_Line]:
+    yield _line((report.verdict.upper(), _VERDICT_STYLE[report.verdict]), f"  {headline(report)}")
     for name, side in report.sides.items():
         running_on = " ".join(side.environment.get(key, "?") for key in ("framework", "version", "device"))
         provider = side.environment.get("reference", "")
@@ -82,32 +78,31 @@ def _entry(label: str, group: Sequence[Finding], style: str) -> Iterator[_Line]:
     if first.fix:
         yield _line(("Fix (verified): " if first.verified else "Fix: ", "green"), first.fix, indent=3)
     if others:
-        yield _line(f"The same in {_count(len(others), 'more place')}:", indent=3)
+        yield _line(f"The same in {counted(len(others), 'more place')}:", indent=3)
         for other in others[:_MOST_LISTED]:
             yield _line((f"{_subject(other):<39}   {_locations(other)}", "dim"), indent=5)
         if len(others) > _MOST_LISTED:
             yield _line((f"and {len(others) - _MOST_LISTED} more, which the JSON report lists", "dim"), indent=5)
 
 
-def _closing(report: Report) -> Iterator[_Line]:
+def _closing(report: ReportData) -> Iterator[_Line]:
     agreeing = sum(region.result == "rounding" for region in report.regions)
     if agreeing:
-        yield _line(f"{agreeing} of {_count(len(report.regions), 'region')} agree{'s' * (agreeing == 1)} to rounding.")
+        yield _line(f"{agreeing} of {counted(len(report.regions), 'region')} agree{'s' * (agreeing == 1)} to rounding.")
     unjudged: dict[str, list[str]] = {}
     for region in report.regions:
         if region.result == "not judged":
             unjudged.setdefault(region.reason or "no reason is known", []).append(_region_name(region))
     for reason, names in unjudged.items():
-        yield _line(("Not judged: ", "yellow"), f"{_listed(names)}: {reason}")
+        yield _line(("Not judged: ", "yellow"), f"{listed(names)}: {reason}")
     if ignored := [_region_name(region) for region in report.regions if region.result == "ignored"]:
-        yield _line(("Ignored: ", "yellow"), _listed(ignored))
+        yield _line(("Ignored: ", "yellow"), listed(ignored))
     for side, parameters in report.coverage.unpaired_parameters.items():
         if parameters:
-            yield _line((f"Parameters of {side} with no partner: ", "yellow"), _listed(parameters))
-    if report.verdict == "inconclusive" and not report.coverage.not_judged:
-        yield _line("Nothing was found, but a note tells of a part that could not be judged.")
-    elif report.verdict == "inconclusive":
+            yield _line((f"Parameters of {side} with no partner: ", "yellow"), listed(parameters))
+    if report.verdict == "inconclusive":
         yield _line("Nothing was found, but what could not be judged may hide a difference.")
+        yield from (_line(line, indent=3) for line in doubts(report))
 
 
 def _steps(steps: Sequence[StepResult]) -> Iterator[_Line]:
@@ -131,38 +126,24 @@ def _table(regions: Sequence[RegionResult]) -> Iterator[_Line]:
 def _calls(places: Sequence[Place]) -> str:
     if not places:
         return "-"
-    return f"{_name(places[0])}{f' +{len(places) - 1}' if len(places) > 1 else ''} {location(places[0])}".rstrip()
+    return f"{place_name(places[0])}{f' +{len(places) - 1}' if len(places) > 1 else ''} {location(places[0])}".rstrip()
 
 
 def _subject(finding: Finding) -> str:
-    place = (finding.b if finding.side == "b" else finding.a) or finding.a or finding.b
-    return _name(place) if place else ""
+    place = main_place(finding)
+    return place_name(place) if place else ""
 
 
 def _region_name(region: RegionResult) -> str:
     place = next(iter(region.a + region.b), None)
-    return f"{_name(place)} {location(place)}".rstrip() if place else "the outputs"
-
-
-def _name(place: Place) -> str:
-    operation = place.op.rpartition(".")[2]
-    return f"{place.module} ({operation})" if place.module else operation
+    return f"{place_name(place)} {location(place)}".rstrip() if place else "the outputs"
 
 
 def _locations(finding: Finding) -> str:
     places = {"a": finding.a, "b": finding.b}
     return "   ".join(
-        f"{side}: {location(place) or _name(place)}" for side, place in places.items() if place is not None
+        f"{side}: {location(place) or place_name(place)}" for side, place in places.items() if place is not None
     )
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_LISTED} more" if len(names) > _MOST_LISTED else ""
-    return ", ".join(names[:_MOST_LISTED]) + more
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def _line(*parts: str | tuple[str, str], indent: int = 0) -> _Line:

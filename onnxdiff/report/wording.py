@@ -2,14 +2,15 @@
 
 from onnxdiff.core.files import shown_path
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Finding, Report
+from onnxdiff.core.report import Finding, ReportData
+from onnxdiff.core.text import counted, listed
 
 
-def headline(report: Report) -> str:
+def headline(report: ReportData) -> str:
     coverage, count = report.coverage, len(report.findings)
     left_out = [f"{n} {what}" for n, what in [(coverage.not_judged, "not judged"), (coverage.ignored, "ignored")] if n]
-    found = f"{count or 'no'} finding{'s' * (count > 1)}"
-    return f"{found} in {coverage.regions} region{'s' * (coverage.regions != 1)}, {', '.join(left_out) or 'all judged'}"
+    found = counted(count, "finding") if count else "no finding"
+    return f"{found} in {counted(coverage.regions, 'region')}, {', '.join(left_out) or 'all judged'}"
 
 
 def cause_in_phase(finding: Finding) -> str:
@@ -41,3 +42,12 @@ def locations(finding: Finding) -> list[str]:
 def paragraphs(finding: Finding) -> list[str]:
     fix = finding.fix and f"Fix{' (verified)' * finding.verified}: {finding.fix}"
     return [line for text in (finding.message, finding.evidence, fix) if text for line in text.split("\n")]
+
+
+def doubts(report: ReportData) -> list[str]:
+    """A line for each reason why something is unknown."""
+    unknown: dict[str, list[str]] = {}
+    for entry in report.observations:
+        if entry.status == "unknown":
+            unknown.setdefault(entry.doubt or "no phase has judged it", []).append(entry.name)
+    return [f"Unknown: {listed(names)}: {doubt}" for doubt, names in unknown.items()]

@@ -5,22 +5,25 @@ from collections.abc import Hashable, Mapping
 
 import numpy as np
 
+from onnxdiff.core.framework import LayerSyntax
+from onnxdiff.core.program import Instruction
+from onnxdiff.core.registry import frameworks
 from onnxdiff.core.text import printable
-from onnxdiff.reproducers import custom, dialects
-from onnxdiff.reproducers.experiment import Backward, Leaf, ScriptSide, Step
+from onnxdiff.reproducers import custom, names
+from onnxdiff.reproducers.experiment import Backward, Leaf, ScriptSide
 from onnxdiff.reproducers.expressions import bound, expression, keywords
 from onnxdiff.reproducers.literals import identifier, invocation, literal
 from onnxdiff.reproducers.script import storable
 
-_TAKEN = frozenset({"data", "np", "paddle", "torch", "abs", "float", "self"})
+_TAKEN = frozenset({"data", "np", "abs", "float", "self"})
 
 
 class Body:
     def __init__(self, scripted: ScriptSide, arrays: Mapping[str, np.ndarray]) -> None:
         self._scripted, self._arrays, self._capture = scripted, arrays, scripted.side.capture
-        self._syntax = dialects.DIALECTS[scripted.framework]
+        self._syntax = scripted.syntax
         self._names: dict[Hashable, str] = {}
-        self._taken = set(_TAKEN)
+        self._taken = {*_TAKEN, *frameworks()}
         self._gradient_holders: dict[Hashable, str] = {}
         self.opening = self._opening()
         self.loads: dict[str, str] = {}
@@ -46,7 +49,7 @@ class Body:
         )
         lines = [f"{source}\n" for source in dict.fromkeys(sources)]
         device = self._capture.environment.get("device", "cpu")
-        if device != "cpu" or scripted.framework == "paddle":  # Paddle would take a GPU if it saw one.
+        if device != "cpu" or syntax.always_names_device:
             lines.append(syntax.device.format(literal(device.replace("cuda", syntax.accelerator))))
         return lines
 
@@ -90,25 +93,28 @@ class Body:
                     self.calls.append(f"{self._names[key]} = {name}.clone()  # A leaf cannot be written in place.")
         return self._names[key]
 
-    def _step(self, step: Step) -> None:
+    def _step(self, step: Instruction) -> None:
         call = step.call
-        if self._scripted.framework == "paddle" and (layer := dialects.layer_of(call.place.op)):
-            source = self._paddle_layer(step, layer)
+        if self._syntax.layers and (layer := re.fullmatch(r"\w+\.nn\.([A-Z]\w*)", call.place.op)):
+            source = self._layer(step, layer[1], self._syntax.layers)
         else:
-            source = expression(self._capture, call, step.overrides, [self._operand(key) for key in step.operands])
+            source = expression(
+                self._syntax, self._capture, call, step.overrides, [self._operand(key) for key in step.operands]
+            )
         written = self._written(step)
         self._names.update(written)
         returned = [name for name in call.outputs if name not in written]
         read = {self._scripted.output, *(key for each in self._scripted.steps for key in each.operands)}
         targets = [self._fresh("y") if name in read else "_" for name in returned]
         self._names.update(zip(returned, targets, strict=True))
-        pattern = dialects.NESTED_RESULTS.get(call.place.op, ", ".join(["{}"] * len(targets)))
+        pattern = self._syntax.nested_results.get(call.place.op, ", ".join(["{}"] * len(targets)))
         self.calls.append(f"{pattern.format(*targets)} = {source}" if set(targets) - {"_"} else source)
-        if step.cuts_gradient and call.place.op.rpartition(".")[2] not in dialects.DETACHING:
+        backward = self._scripted.backward
+        if backward and call.index in backward.cuts and call.place.op.rpartition(".")[2] not in names.DETACHING:
             cut = [name for name in targets if name != "_"]
             self.calls += [f"{name} = {name}.detach()  # The model makes this call without gradients." for name in cut]
 
-    def _written(self, step: Step) -> dict[str, str]:
+    def _written(self, step: Instruction) -> dict[str, str]:
         """The outputs that are no results but new states of operands."""
         call, state = step.call, self._capture.state
         if call.place.op.endswith("__setitem__"):
@@ -119,17 +125,17 @@ class Body:
             if state.get(name) in call.outputs
         }
 
-    def _paddle_layer(self, step: Step, kind: str) -> str:
+    def _layer(self, step: Instruction, kind: str, syntax: LayerSyntax) -> str:
         call = step.call
         operands = dict(zip(call.roles, step.operands, strict=True))
-        held = {role: key for role, key in operands.items() if dialects.PADDLE_LAYER_TENSORS.fullmatch(role)}
+        held = {role: key for role, key in operands.items() if syntax.tensors.fullmatch(role)}
         passed = {role: self._operand(key) for role, key in operands.items() if role not in held}
         arguments = {**call.arguments, **step.overrides}
         training = arguments.pop("training", True)
-        of_call = dialects.PADDLE_FORWARD_ARGUMENTS | ({"output_size"} if "Transpose" in kind else set())
+        of_call = syntax.forward_arguments(kind)
         forward = {name: value for name, value in arguments.items() if name in of_call and value is not None}
         built = {name: value for name, value in arguments.items() if name not in of_call}
-        for name, (layers, roles) in dialects.PADDLE_OPTIONAL_TENSORS.items():
+        for name, (layers, roles) in syntax.optional_tensors.items():
             if layers.fullmatch(kind) and roles.isdisjoint(held):
                 built[name] = False
         layer = self._fresh("layer")
@@ -166,6 +172,6 @@ def _origin(leaf: Leaf) -> str:
     return f"  # {printable(leaf.origin)}" if leaf.origin else ""
 
 
-def _writes(step: Step) -> bool:
+def _writes(step: Instruction) -> bool:
     in_place = re.search(r"[^_]_$|\.__(setitem|i(add|sub|mul|truediv))__$", step.call.place.op)
     return bool(in_place or step.call.arguments.get("inplace"))

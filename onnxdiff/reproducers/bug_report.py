@@ -10,7 +10,6 @@ import onnx
 from onnxdiff.core.report import Finding
 from onnxdiff.core.text import printable
 from onnxdiff.reproducers.body import Body
-from onnxdiff.reproducers.dialects import DIALECTS
 from onnxdiff.reproducers.measuring import Measurement
 from onnxdiff.reproducers.script import DATA, SCRIPT, Draft, function
 
@@ -25,7 +24,7 @@ def bug_report(finding: Finding, draft: Draft, measurement: Measurement) -> str 
     if finding.cause not in ("kernel", "exporter") or scripted is None or place is None:
         return None
     if finding.cause == "exporter":
-        title = f"The {DIALECTS[scripted.framework].exporter} export of `{place.op}` computes something else"
+        title = f"The {scripted.syntax.exporter} export of `{place.op}` computes something else"
         actual, expected = other, own
     else:
         title = f"`{place.op}` gives a wrong {'gradient' if scripted.backward else 'result'}"

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from onnxdiff.core.program import Instruction
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.reproducers.arrangement import rescaled
-from onnxdiff.reproducers.dialects import FEATURE_ARGUMENTS, RESHAPES, SHAPE_ARGUMENTS
-from onnxdiff.reproducers.experiment import Experiment, ScriptSide, Step, Stored
+from onnxdiff.reproducers.experiment import Experiment, ScriptSide, Stored
 from onnxdiff.reproducers.measuring import Arrays, leaf_value, replayed
+from onnxdiff.reproducers.names import FEATURE_ARGUMENTS, RESHAPES, SHAPE_ARGUMENTS
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def cropped(experiment: Experiment, crop: Crop) -> Experiment:
 
 
 def _adapted(scripted: ScriptSide, old: Arrays, new: Arrays, crop: Crop) -> ScriptSide:
-    """Runs the track on the old and the new arrays as far as its last reshape, to see what reaches each."""
+    """Runs the side on the old and the new arrays as far as its last reshape, to see what reaches each."""
     steps = [_with_features(step, crop) if crop.axes is None else step for step in scripted.steps]
     last = max((index for index, step in enumerate(steps) if _shape_argument(step)), default=-1)
     if last < 0:
@@ -64,11 +65,11 @@ def _adapted(scripted: ScriptSide, old: Arrays, new: Arrays, crop: Crop) -> Scri
     return replace(scripted, steps=tuple(steps))
 
 
-def _run(scripted: ScriptSide, step: Step, values: dict[Hashable, np.ndarray]) -> None:
+def _run(scripted: ScriptSide, step: Instruction, values: dict[Hashable, np.ndarray]) -> None:
     values.update(zip(step.call.outputs, replayed(scripted, step, [values[key] for key in step.operands]), strict=True))
 
 
-def _with_features(step: Step, crop: Crop) -> Step:
+def _with_features(step: Instruction, crop: Crop) -> Instruction:
     def resized(value: Any) -> Any:
         if isinstance(value, list):
             return [resized(each) for each in value]
@@ -79,13 +80,13 @@ def _with_features(step: Step, crop: Crop) -> Step:
     return replace(step, overrides={**step.overrides, **{k: v for k, v in changes.items() if v != arguments[k]}})
 
 
-def _shape_argument(step: Step) -> str | None:
+def _shape_argument(step: Instruction) -> str | None:
     if step.call.place.op.rpartition(".")[2] not in RESHAPES:
         return None
     return next((name for name in SHAPE_ARGUMENTS if isinstance(step.call.arguments.get(name), list)), None)
 
 
-def _with_shape(step: Step, name: str, shape: tuple[int, ...]) -> Step:
+def _with_shape(step: Instruction, name: str, shape: tuple[int, ...]) -> Instruction:
     written = {**step.call.arguments, **step.overrides}[name]
     if len(written) != len(shape) or not all(isinstance(size, int) for size in written):
         raise NotEvaluable("the shape of a reshape is itself computed")

@@ -4,7 +4,6 @@ import difflib
 import textwrap
 from collections.abc import Iterable
 
-from onnxdiff.core.fragment import OPSET
 from onnxdiff.core.report import Finding
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.reproducers.body import Body
@@ -15,17 +14,12 @@ from onnxdiff.reproducers.shrinking import shrunk
 
 MENDED = "# mended: "
 
-_EXPORT = f"""\
-options = dict(dynamo=True, optimize=False, opset_version={OPSET}, verbose=False)
-exported = torch.onnx.export(Calls().eval(), inputs(), **options)
-return exported(*inputs())[0].numpy()  # torch runs it in ONNX Runtime."""
 
-
-def first_that_shows(finding: Finding, candidates: Iterable[Experiment], trials: int) -> Draft:
+def first_that_shows(finding: Finding, candidates: Iterable[Experiment], attempts: int) -> Draft:
     reason = "one run of its calls alone shows no difference beyond rounding"
     for candidate in candidates:
         try:
-            if found := shrunk(candidate, trials):
+            if found := shrunk(candidate, attempts):
                 return _drafted(finding, *found)
         except NotEvaluable as error:
             reason = str(error)
@@ -36,8 +30,8 @@ def _drafted(finding: Finding, experiment: Experiment, measurement: Measurement)
     sides, arrangement = {"a": experiment.a, "b": experiment.b}, experiment.arrangement
     stored = {f"result_{name}": side.result.value for name, side in sides.items() if isinstance(side, Stored)}
     names, remark = (experiment.a.name, experiment.b.name), ""
-    if finding.cause == "exporter" and experiment.scripted_sides[0].framework == "torch":
-        functions, names = _exporting(experiment), (names[0], "its ONNX export")
+    if finding.cause == "exporter" and (export := experiment.scripted_sides[0].syntax.own_export):
+        functions, names = _exporting(experiment, *export), (names[0], "its ONNX export")
     else:
         functions = tuple(function(f"run_{name}()", _body(experiment, name)) for name in sides)
         remark = "One side's result is stored, so only a change to the other side shows here." if stored else ""
@@ -77,16 +71,16 @@ def _commented(line: str) -> str:
     return line.removesuffix(code) + MENDED + code
 
 
-def _exporting(experiment: Experiment) -> tuple[str, ...]:
-    """torch can run its own export, so this script also tells when a later release has mended it."""
+def _exporting(experiment: Experiment, base: str, export: str) -> tuple[str, ...]:
+    """The framework runs its own export, so this script also tells when a later release has mended it."""
     body = Body(experiment.scripted_sides[0], experiment.arrays)
     forward = function(
         f"forward({', '.join(['self', *body.loads])})", "\n".join([*body.calls, f"return {body.result}"])
     )
     loads = [*body.opening, *body.loads.values(), f"return ({', '.join(body.loads)}{',' * (len(body.loads) == 1)})"]
     return (
-        f"class Calls(torch.nn.Module):\n{textwrap.indent(forward, '    ')}",
+        f"class Calls({base}):\n{textwrap.indent(forward, '    ')}",
         function("inputs()", "\n".join(loads)),
         function("run_a()", "return Calls()(*inputs()).cpu().numpy()"),
-        function("run_b()", _EXPORT),
+        function("run_b()", export),
     )

@@ -1,16 +1,16 @@
 """What a reproducer does, as data: arrays, each side's calls on them, and how the two results line up."""
 
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from onnxdiff.core.capture import Arguments, Call
+from onnxdiff.core.framework import Framework, Syntax
+from onnxdiff.core.program import Instruction, Program
 from onnxdiff.evaluation.evaluator import Evaluator
-from onnxdiff.recording.autograd import Differentiate
 from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reproducers.arrangement import Arrangement
-from onnxdiff.reproducers.dialects import DIALECTS
 
 
 class NoReproducer(Exception):
@@ -31,22 +31,13 @@ class Leaf:
 
 
 @dataclass(frozen=True)
-class Step:
-    call: Call
-    operands: tuple[Hashable, ...]
-    """Keys of leaves, or outputs of earlier steps."""
-    overrides: Arguments = field(default_factory=dict)
-    cuts_gradient: bool = False
-
-
-@dataclass(frozen=True)
 class Backward:
-    """Makes a track's result the gradient of one of its leaves."""
+    """Makes a side's result the gradient of one of its leaves."""
 
-    differentiate: Differentiate | None
-    """None where only the script takes the gradient."""
     upstream: Leaf
     leaf: Hashable
+    cuts: Collection[int] = ()
+    """The calls that the model makes without gradients."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +46,7 @@ class ScriptSide:
 
     side: Evaluator
     leaves: Mapping[Hashable, Leaf]
-    steps: tuple[Step, ...]
+    steps: tuple[Instruction, ...]
     output: Hashable
     backward: Backward | None = None
     contiguous: bool = True
@@ -63,11 +54,24 @@ class ScriptSide:
 
     @property
     def framework(self) -> str:
-        return self.side.capture.environment["framework"]
+        return self.side.framework.name
+
+    @property
+    def syntax(self) -> Syntax:
+        return syntax_of(self.side.framework)
+
+    @property
+    def program(self) -> Program:
+        return Program(self.steps, (self.output,))
+
+    @property
+    def evaluator(self) -> Evaluator:
+        assert self.side.replay is not None
+        return replace(self.side, replay=partial(self.side.replay, contiguous=self.contiguous))
 
     @property
     def name(self) -> str:
-        return DIALECTS[self.framework].title
+        return self.side.framework.title
 
 
 @dataclass(frozen=True)
@@ -92,3 +96,9 @@ class Experiment:
     @property
     def scripted_sides(self) -> list[ScriptSide]:
         return [side for side in (self.a, self.b) if isinstance(side, ScriptSide)]
+
+
+def syntax_of(framework: Framework) -> Syntax:
+    if framework.syntax is None:
+        raise NoReproducer(f"the calls of {framework.title} cannot be written out")
+    return framework.syntax

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxdiff.core.capture import Arguments, Call, Capture
-from onnxdiff.reproducers import custom, dialects
+from onnxdiff.core.framework import Framework, Syntax
+from onnxdiff.reproducers import custom, names
+from onnxdiff.reproducers.experiment import syntax_of
 from onnxdiff.reproducers.literals import Code, identifier, index, invocation, literal
 
 
@@ -15,7 +17,7 @@ def is_hidden(call: Call) -> bool:
     return (call.opaque_reason or "").startswith("code outside")
 
 
-def obstacle(framework: str, call: Call) -> str | None:
+def obstacle(framework: Framework, call: Call) -> str | None:
     """Why no script can make this call."""
     op = call.place.op
     if is_hidden(call):
@@ -23,13 +25,13 @@ def obstacle(framework: str, call: Call) -> str | None:
     if custom.is_custom(call):
         return (
             None
-            if custom.definition(framework, call)
+            if custom.definition(framework.name, call)
             else f"the source of {op} was not found, or needs more of the model's code"
         )
-    if op.startswith("torch.ops.") and not op.startswith("torch.ops.aten."):
+    if (foreign := syntax_of(framework).foreign_operators) and re.match(foreign, op):
         return f"{op} is an operator of another library"
-    if not re.fullmatch(rf"{framework}(\.[A-Za-z_]\w*)+", op, re.ASCII) or len(call.roles) != len(call.inputs):
-        return f"'{op}' is no plain call of {dialects.DIALECTS[framework].title}"
+    if not re.fullmatch(rf"{framework.name}(\.[A-Za-z_]\w*)+", op, re.ASCII) or len(call.roles) != len(call.inputs):
+        return f"'{op}' is no plain call of {framework.title}"
     return None
 
 
@@ -46,35 +48,29 @@ def bound(arguments: Arguments, roles: Sequence[str], operands: Sequence[str]) -
 def keywords(named: Arguments) -> list[str]:
     """Tensors first, and what is None last."""
     order = sorted(
-        named, key=lambda k: (named[k] is None, not isinstance(named[k], Code), k not in dialects.LEADING_ARGUMENTS)
+        named, key=lambda k: (named[k] is None, not isinstance(named[k], Code), k not in names.LEADING_ARGUMENTS)
     )
     return [f"{identifier(name)}={literal(named[name])}" for name in order]
 
 
-def expression(capture: Capture, call: Call, overrides: Arguments, operands: Sequence[str]) -> str:
-    """For any call but a Paddle layer's. An assignment to a subscript gives a statement."""
-    framework = capture.environment["framework"]
-    op, roles = dialects.STAND_INS.get(call.place.op, call.place.op), list(call.roles)
-    if op in dialects.TORCH_PACKED_WEIGHTS:
-        weights = [at for at, role in enumerate(roles) if role.startswith(("weight_", "bias_"))]
-        roles = [f"params.{weights.index(at)}" if at in weights else role for at, role in enumerate(roles)]
-    if layer := dialects.layer_of(op):
-        op = dialects.torch_function(layer)
+def expression(syntax: Syntax, capture: Capture, call: Call, overrides: Arguments, operands: Sequence[str]) -> str:
+    """For any call but that of a layer that must be built. An assignment to a subscript gives a statement."""
+    op, roles = syntax.as_written(call.place.op, list(call.roles))
     named = bound({**call.arguments, **overrides}, roles, operands)
-    if framework == "torch" and isinstance(dtype := named.get("dtype"), str) and dtype.isidentifier():
-        named["dtype"] = Code(f"torch.{identifier(dtype)}")
+    if isinstance(dtype := named.get("dtype"), str) and dtype.isidentifier():
+        named["dtype"] = Code(syntax.dtype.format(identifier(dtype)))
     owner, _, name = op.rpartition(".")
     if custom.is_custom(call):
         return invocation(f"{identifier(owner)}.apply", [literal(value) for value in _in_custom_order(call, named)])
     if not owner.endswith(".Tensor"):
         return invocation(op, _argument_list(name, named))
     receiver = named.pop(next(iter(named)))
-    if name in dialects.PROPERTIES[framework] and not named:
+    if name in syntax.properties and not named:
         return f"{receiver}.{name}"
     if name in ("__getitem__", "__setitem__"):
         subscript = f"{receiver}[{_subscript(capture, call, named['index'])}]"
         return f"{subscript} = {literal(named['value'])}" if "value" in named else subscript
-    plain = dialects.TORCH_OPERATOR_METHODS.get(name) if framework == "torch" else None
+    plain = syntax.operator_methods.get(name)
     if (
         plain is not None
         and "other" in named
@@ -102,7 +98,7 @@ def _argument_list(function: str, named: dict[str, Any]) -> list[str]:
     numbered = sorted((name for name in named if re.fullmatch(r"arg\d+", name)), key=lambda name: int(name[3:]))
     leading: list[str] = [name for name in ("input", "x") if name in named and name == next(iter(named))]
     leading += [name for name in ("other", "y") if leading and [name] == list(named)[1:2]]
-    order = dialects.BY_POSITION.get(function, (*leading, *numbered))
+    order = names.BY_POSITION.get(function, (*leading, *numbered))
     given = [name for name in order if name.lstrip("*") in named]
     positional = ["*" * name.startswith("*") + literal(named[name.lstrip("*")]) for name in given]
     return positional + keywords({k: v for k, v in named.items() if k not in given and f"*{k}" not in given})
@@ -124,12 +120,12 @@ def _subscript(capture: Capture, call: Call, entries: Any) -> str:
 
 def _operator(method: str, receiver: str, others: list[str]) -> str:
     name = method.strip("_")
-    if name in dialects.UNARY_OPERATORS and not others:
-        return dialects.UNARY_OPERATORS[name].format(receiver)
+    if name in names.UNARY_OPERATORS and not others:
+        return names.UNARY_OPERATORS[name].format(receiver)
     if len(others) == 1:
         other = f"({others[0]})" if others[0].startswith("-") else others[0]
-        if name in dialects.BINARY_OPERATORS:
-            return f"{receiver} {dialects.BINARY_OPERATORS[name]} {other}"
-        if name.startswith("r") and name[1:] in dialects.BINARY_OPERATORS:
-            return f"{other} {dialects.BINARY_OPERATORS[name[1:]]} {receiver}"
+        if name in names.BINARY_OPERATORS:
+            return f"{receiver} {names.BINARY_OPERATORS[name]} {other}"
+        if name.startswith("r") and name[1:] in names.BINARY_OPERATORS:
+            return f"{other} {names.BINARY_OPERATORS[name[1:]]} {receiver}"
     return invocation(f"{receiver}.{method}", others)

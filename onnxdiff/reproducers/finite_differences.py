@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxdiff.core.arrays import is_float
 from onnxdiff.core.capture import Call
 from onnxdiff.core.regions import Subgraph
 from onnxdiff.core.report import Finding
-from onnxdiff.evaluation.backward import seeded
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.evaluation.gradient_audit import gradient_carriers
+from onnxdiff.evaluation.random_inputs import seeded
 from onnxdiff.reference import formats, tolerances
-from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.sampling import typical_size
 from onnxdiff.reproducers.body import Body
 from onnxdiff.reproducers.experiment import Backward, Leaf, NoReproducer
@@ -52,7 +52,7 @@ def of_derivative(side: Evaluator, call: Call, finding: Finding) -> Draft:
     array = builder.arrays[name]
     positions = np.sort(np.random.default_rng(0).permutation(array.size)[:_ELEMENTS])
     step = tolerances.STEP * (float(array.std()) or typical_size(array) or 1.0)
-    backward = replace(scripted, leaves=flagged, backward=Backward(None, upstream, operand))
+    backward = replace(scripted, leaves=flagged, backward=Backward(upstream, operand))
     bodies = {
         "run_a()": Body(backward, builder.arrays).text(),
         "forward(data)": Body(replace(scripted, leaves=wide), builder.arrays).text(),

@@ -7,25 +7,25 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxdiff.core.arrays import same_bits
 from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import moves
 from onnxdiff.core.layout import Layout
+from onnxdiff.core.program import Instruction, without_dropout
 from onnxdiff.core.regions import Region, Subgraph
-from onnxdiff.core.report import Finding, SideName
-from onnxdiff.errors import NotEvaluable
+from onnxdiff.core.report import SIDES, Finding, SideName
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.judge.blame import align_calls
 from onnxdiff.judge.cancellation import cancelling
 from onnxdiff.judge.fixes import find_fix
-from onnxdiff.judge.model_pair import SIDES, ModelPair, Setup, without_dropout
-from onnxdiff.recording.store import same_bits
+from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.reference.bounded import exact
 from onnxdiff.reference.deviation import deviation
 from onnxdiff.reference.evaluate import evaluate
 from onnxdiff.reproducers.arrangement import Arrangement
-from onnxdiff.reproducers.dialects import DIALECTS, FROM_DATA
-from onnxdiff.reproducers.experiment import Experiment, Leaf, NoReproducer, ScriptSide, Step, Stored
+from onnxdiff.reproducers.experiment import Experiment, Leaf, NoReproducer, ScriptSide, Stored
 from onnxdiff.reproducers.expressions import is_hidden, obstacle
+from onnxdiff.reproducers.names import FROM_DATA
 from onnxdiff.reproducers.spans import joined
 from onnxdiff.reproducers.trimming import trimmed
 
@@ -58,7 +58,7 @@ class ExperimentBuilder:
     ) -> ScriptSide:
         """`given` has the leaves that exist already, by source or by value. `own` replaces recorded parameters."""
         leaves: dict[Hashable, Leaf] = {}
-        steps: list[Step] = []
+        steps: list[Instruction] = []
         computed: set[str] = set()
 
         def key_of(reader: int | None, name: str, role: str) -> Hashable:
@@ -78,7 +78,7 @@ class ExperimentBuilder:
             if not _is_table(call):
                 roles = [*call.roles, *[""] * len(call.inputs)]
                 operands = tuple(key_of(call.index, name, role) for name, role in zip(call.inputs, roles, strict=False))
-                steps.append(Step(call, operands, without_dropout(call)))
+                steps.append(Instruction(call, operands, call.outputs, without_dropout(call)))
                 computed.update(call.outputs)
         output = key_of(None, subgraph.output, "")
         return ScriptSide(side, leaves, tuple(steps), output)
@@ -137,7 +137,7 @@ def experiment_of(
 ) -> Experiment:
     """Both sides of a region on one input. The `strided` side makes its views again, from its own recorded values.
 
-    `prefix` marks the weights that A borrows, where it cannot read them from B's arrays.
+    `prefix` marks the weights that A takes from B, where it cannot read them from B's arrays.
     """
     builder = builder or ExperimentBuilder()
     sides: dict[SideName, ScriptSide | Stored] = {}
@@ -147,7 +147,7 @@ def experiment_of(
         evaluator, subgraph = models.sides[side], region.subgraph(side)
         if reason := why_not(evaluator, subgraph):
             reasons.append(reason)
-            result = models.result(region, side, replace(setup, values="native") if _is_live(evaluator) else setup)
+            result = models.result(region, side, replace(setup, values="native") if evaluator.replay else setup)
             sides[side] = Stored(result, f"{models.name(side)} (stored)")
             continue
         subgraph = _with_views(evaluator, subgraph) if side == strided else subgraph
@@ -209,29 +209,15 @@ def _stem(role: str, otherwise: str) -> str:
 
 def why_not(side: Evaluator, subgraph: Subgraph) -> str | None:
     """A side that is not live came from a file, and what a file says is never turned into code."""
-    framework = side.capture.environment["framework"]
-    if framework not in DIALECTS or not _is_live(side):
+    framework = side.framework
+    if framework.syntax is None or not side.live:
         return "only the calls of a live Paddle or torch model can be written out"
     return next(filter(None, (obstacle(framework, call) for call in subgraph.calls if not _is_table(call))), None)
 
 
-def _is_live(side: Evaluator) -> bool:
-    """A stored side refuses every replay, also that of its smallest call."""
-    capture = side.capture
-    plain = [call for call in capture.calls if call.fragment] or capture.calls
-    if not plain:
-        return False
-    call = min(plain, key=lambda each: sum(capture.values[name].size for name in each.inputs))
-    try:
-        side.run(call, [capture.tensors[name] for name in call.inputs])
-    except NotEvaluable:
-        return False
-    return True
-
-
 def _with_views(side: Evaluator, subgraph: Subgraph) -> Subgraph:
-    """The cone with the calls before it that only move elements, since they set its operands' strides."""
-    framework, calls = side.capture.environment["framework"], {call.index: call for call in subgraph.calls}
+    """The subgraph with the calls before it that only move elements, since they set its operands' strides."""
+    framework, calls = side.framework, {call.index: call for call in subgraph.calls}
     needed = {name for call in subgraph.calls for name in call.inputs}
     for call in reversed(side.capture.calls[: max(calls, default=0)]):
         if moves(call) and not needed.isdisjoint(call.outputs) and not obstacle(framework, call):

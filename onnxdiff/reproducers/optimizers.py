@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from onnxdiff.core.report import SideName
-from onnxdiff.judge.model_pair import SIDES, ModelPair
-from onnxdiff.judge.training.model_gradients import upstream_gradients
+from onnxdiff.core.framework import Syntax
+from onnxdiff.core.report import SIDES, SideName
+from onnxdiff.judge.model_pair import ModelPair
+from onnxdiff.judge.training.model_gradients import paired_upstream
 from onnxdiff.judge.training.transfer import as_in_a
 from onnxdiff.judge.training.updates import Updates
-from onnxdiff.match.outputs import pair_outputs
 from onnxdiff.recording.trainer import StepOutput, Trajectory
 from onnxdiff.reference import formats, tolerances
-from onnxdiff.reproducers.dialects import DIALECTS
-from onnxdiff.reproducers.experiment import NoReproducer
+from onnxdiff.reproducers.experiment import NoReproducer, syntax_of
 from onnxdiff.reproducers.expressions import keywords
 from onnxdiff.reproducers.literals import Code, identifier, invocation, literal
 from onnxdiff.reproducers.measuring import Measurement
@@ -29,10 +28,8 @@ _ELEMENTS = 4
 
 def of_steps(models: ModelPair, sides: Mapping[SideName, Side], count: int) -> Draft:
     """It takes the steps up to the first one that differs."""
-    frameworks = [models.sides[side].capture.environment["framework"] for side in SIDES]
-    if not DIALECTS.keys() >= set(frameworks):
-        raise NoReproducer("only Paddle's and torch's optimizers can be written out")
-    upstream = upstream_gradients(models, pair_outputs(*(models.sides[side].capture for side in SIDES)))
+    syntaxes = [syntax_of(models.sides[side].framework) for side in SIDES]
+    upstream = paired_upstream(models)
     with tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True) as folder:
         b = sides["b"].train(count, upstream["b"], {})
         updates = Updates(models, sides["a"], b, Path(folder))
@@ -54,11 +51,11 @@ def of_steps(models: ModelPair, sides: Mapping[SideName, Side], count: int) -> D
             rest = np.sqrt(np.fmax(squares - np.square(rows, dtype=float).sum(1), 0))
             weight, rows = np.pad(weight, (0, 1)), np.column_stack([rows, rest.astype(rows.dtype)])
             remark += " A last one holds the norm of all other gradients, for clipping."
-    bodies = map(_body, frameworks, trajectories, taken, [weight.dtype.name] * 2, [len(chosen) < len(weight)] * 2)
+    bodies = map(_body, syntaxes, trajectories, taken, [weight.dtype.name] * 2, [len(chosen) < len(weight)] * 2)
     own, other = (end[chosen] - start[chosen] for end in ends)
     return Draft(
         (trajectories[0].optimizer.op, trajectories[1].optimizer.op),
-        frameworks,
+        [models.sides[side].framework.name for side in SIDES],
         tuple(function(f"run_{side}()", body) for side, body in zip(SIDES, bodies, strict=True)),
         {"weight": weight, "gradients": rows},
         Measurement(own, other, other.shape, tolerance[chosen]),
@@ -75,8 +72,8 @@ def _tolerance(start: np.ndarray, end: np.ndarray, steps: Sequence[StepOutput]) 
     return len(steps) * (relative * np.abs(end - start) + tolerances.WEIGHT * unit * np.abs(start))
 
 
-def _body(framework: str, trajectory: Trajectory, steps: Sequence[StepOutput], dtype: str, padded: bool) -> str:
-    syntax, rates = DIALECTS[framework], [step.settings["learning_rate"].value for step in steps]
+def _body(syntax: Syntax, trajectory: Trajectory, steps: Sequence[StepOutput], dtype: str, padded: bool) -> str:
+    rates = [step.settings["learning_rate"].value for step in steps]
     named: dict[str, Any] = {}
     for meaning, setting in steps[0].settings.items():
         if meaning == "clipping":
@@ -92,7 +89,7 @@ def _body(framework: str, trajectory: Trajectory, steps: Sequence[StepOutput], d
         loop = ['for gradient in data["gradients"]:']
     moved = f'{syntax.array.format("weight")} - data["weight"]'
     lines = [
-        *([syntax.device.format('"cpu"')] if framework == "paddle" else []),
+        *([syntax.device.format('"cpu"')] if syntax.always_names_device else []),
         syntax.parameter.format('data["weight"]', dtype=literal(dtype)),
         f"optimizer = {invocation(kind, [syntax.parameters, *keywords(named)])}",
         *loop,

@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from onnxdiff.core.regions import Region
+from onnxdiff.core.report import SIDES
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.judge.model_pair import SIDES, ModelPair, Setup
+from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.reproducers.body import Body
 from onnxdiff.reproducers.cropping import Crop, cropped
-from onnxdiff.reproducers.dialects import DIALECTS
 from onnxdiff.reproducers.experiment import Experiment
 from onnxdiff.reproducers.forward import both_scripted, experiment_of
 from onnxdiff.reproducers.measuring import measure
@@ -28,7 +28,7 @@ tolerance = 6 * np.hypot(error_a, error_b) + 1e-5 * np.abs(b)  # What chance and
 
 def of_draws(models: ModelPair, region: Region) -> Draft:
     experiment = _smaller(experiment_of(models, region, Setup(same_weights=True)))
-    # Staging switches dropout off.
+    # An experiment switches dropout off.
     a, b = (replace(x, steps=tuple(replace(s, overrides={}) for s in x.steps)) for x in both_scripted(experiment))
     frameworks = sorted({a.framework, b.framework})
     bodies = (
@@ -40,7 +40,7 @@ def of_draws(models: ModelPair, region: Region) -> Draft:
         (*bodies, _STATISTICS),
         experiment.arrays,
         None,
-        "\n".join([*(DIALECTS[name].seed for name in frameworks), _EVALUATION]),
+        "\n".join([*sorted({a.syntax.seed, b.syntax.seed}), _EVALUATION]),
         "Random draws differ in any case, so this compares their statistics.",
     )
 

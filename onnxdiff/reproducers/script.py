@@ -8,8 +8,8 @@ from string import Template
 
 import numpy as np
 
+from onnxdiff.core.place import short_location
 from onnxdiff.core.report import Finding
-from onnxdiff.judge.definitions import location
 from onnxdiff.reproducers.experiment import ScriptSide
 from onnxdiff.reproducers.literals import comment, literal
 from onnxdiff.reproducers.measuring import Measurement
@@ -72,7 +72,7 @@ class Draft:
     def script(self, finding: Finding) -> str:
         places = {"a": finding.a, "b": finding.b}
         lines = [f"{finding.cause}: {finding.message}"]
-        lines += [f"{side}: {location(at)}  {at.module}".rstrip() for side, at in places.items() if at]
+        lines += [f"{side}: {short_location(at)}  {at.module}".rstrip() for side, at in places.items() if at]
         lines += [f"Fix: {finding.fix}" if finding.fix else "", self.remark]
         return _TEMPLATE.substitute(
             signature=SIGNATURE,

@@ -14,12 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from onnxdiff.core.arrays import is_float
+from onnxdiff.core.program import Instruction
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.reference.formats import is_float
 from onnxdiff.reproducers.cropping import Crop, cropped
-from onnxdiff.reproducers.dialects import FEATURE_ARGUMENTS, GROUP_ARGUMENTS, RECURRENT_ROLE, WINDOW_ARGUMENTS
-from onnxdiff.reproducers.experiment import Experiment, Step, Stored
+from onnxdiff.reproducers.experiment import Experiment, Stored
 from onnxdiff.reproducers.measuring import Measurement, measure, within
+from onnxdiff.reproducers.names import FEATURE_ARGUMENTS, GROUP_ARGUMENTS, RECURRENT_ROLE, WINDOW_ARGUMENTS
 
 _KEPT = 1 / 4  # of the largest difference: less would be hard to see, and might be another one
 _UNCHANGED = 1e-3  # of that difference
@@ -27,7 +28,7 @@ _MOST_RETREATS = 3
 _Found = tuple[Experiment, Measurement]
 
 
-def shrunk(experiment: Experiment, trials: int) -> _Found | None:
+def shrunk(experiment: Experiment, attempts: int) -> _Found | None:
     """With its bounded measurement. None if even the whole experiment shows no difference."""
     whole = measure(experiment, bounded=False)
     if not whole.differs:
@@ -36,7 +37,7 @@ def shrunk(experiment: Experiment, trials: int) -> _Found | None:
         experiment = replace(experiment, mended=None)
     if experiment.mended is None and not (whole := measure(experiment, bounded=True)).differs:
         return None
-    history = _Search(experiment, whole, trials).run() if all(x.contiguous for x in experiment.scripted_sides) else []
+    history = _Search(experiment, whole, attempts).run() if all(x.contiguous for x in experiment.scripted_sides) else []
     for smaller in history[::-1][:_MOST_RETREATS]:
         try:
             found = measure(smaller, bounded=True)
@@ -63,8 +64,8 @@ def _is_mended(experiment: Experiment, broken: Measurement, tolerance: np.ndarra
 
 
 class _Search:
-    def __init__(self, experiment: Experiment, whole: Measurement, trials: int) -> None:
-        self._now, self._seen, self._trials = experiment, whole, trials
+    def __init__(self, experiment: Experiment, whole: Measurement, attempts: int) -> None:
+        self._now, self._seen, self._attempts = experiment, whole, attempts
         self._wanted = _largest(whole) * _KEPT
         self._history: list[Experiment] = []
         steps = [step for scripted in experiment.scripted_sides for step in scripted.steps]
@@ -123,7 +124,7 @@ class _Search:
         lengths |= {self._least * 2**power for power in (0, 1, 2, 4)}
         for length in sorted(each for each in lengths if each < crop.size):
             for start in dict.fromkeys(self._starts(crop.size, length, axis)):
-                if self._trials > 0 and self._accepts(replace(crop, start=start, length=length)):
+                if self._attempts > 0 and self._accepts(replace(crop, start=start, length=length)):
                     return True
         return False
 
@@ -140,7 +141,7 @@ class _Search:
         yield size - length
 
     def _accepts(self, crop: Crop) -> bool:
-        self._trials -= 1
+        self._attempts -= 1
         try:
             smaller = cropped(self._now, crop)
             seen = measure(smaller, bounded=False)
@@ -180,7 +181,7 @@ class _Search:
         return before.ndim == after.ndim and within(after, crop.window(before, after.shape), tolerance)
 
 
-def _has_constant(step: Step) -> bool:
+def _has_constant(step: Instruction) -> bool:
     return any(isinstance(step.call.arguments.get(name), int | float) for name in ("other", "y", "scale"))
 
 

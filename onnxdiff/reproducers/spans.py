@@ -3,8 +3,8 @@
 from collections.abc import Collection
 
 from onnxdiff.core.regions import Region, Subgraph
-from onnxdiff.core.report import Finding
-from onnxdiff.judge.model_pair import SIDES, ModelPair
+from onnxdiff.core.report import SIDES, Finding
+from onnxdiff.judge.model_pair import ModelPair
 
 _MOST_REGIONS = 12
 

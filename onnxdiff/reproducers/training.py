@@ -3,14 +3,14 @@
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import replace
 
+from onnxdiff.core.arrays import is_float
 from onnxdiff.core.layout import Layout
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import SideName
-from onnxdiff.evaluation.backward import seeded
-from onnxdiff.judge.model_pair import SIDES, ModelPair, Setup
+from onnxdiff.core.report import SIDES, SideName
+from onnxdiff.evaluation.random_inputs import seeded
+from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.judge.training.agreement import disagreements
 from onnxdiff.judge.training.groups import GradientContext, Group, Target
-from onnxdiff.reference.formats import is_float
 from onnxdiff.reproducers.arrangement import Arrangement
 from onnxdiff.reproducers.experiment import Backward, Experiment, Leaf, ScriptSide
 from onnxdiff.reproducers.forward import ExperimentBuilder, both_scripted, experiment_of
@@ -73,8 +73,7 @@ def _differentiated(
     read = next(x.leaves[keys[s]] for s, x in zip(SIDES, both_scripted(forward), strict=True) if keys[s] in x.leaves)
     scripted_sides = []
     for side, scripted in zip(SIDES, both_scripted(forward), strict=True):
-        trial = group.trials[side]
-        wanted = dict(zip(trial.keys, trial.program.wanted, strict=True))
+        wanted = group.passes[side].wanted
         seed = Leaf(upstream, models.recorded(region, side).dtype.name, forward.arrangement if side == "a" else None)
         # A side that does not read the tensor gives it a gradient of zero.
         leaves = {keys[side]: replace(read, arrangement=arrangement if side == "a" else None), **scripted.leaves}
@@ -82,9 +81,8 @@ def _differentiated(
         scripted_sides.append(
             replace(
                 scripted,
-                leaves={key: replace(x, takes_gradient=wanted.get(key, False)) for key, x in leaves.items()},
-                steps=tuple(replace(step, cuts_gradient=step.call.index in cuts) for step in scripted.steps),
-                backward=Backward(group.context.differentiate[side], seed, keys[side]),
+                leaves={key: replace(x, takes_gradient=key in wanted) for key, x in leaves.items()},
+                backward=Backward(seed, keys[side], cuts),
             )
         )
     return replace(forward, a=scripted_sides[0], b=scripted_sides[1], arrangement=arrangement)

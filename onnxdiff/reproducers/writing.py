@@ -1,4 +1,4 @@
-"""The pipeline of `--reproducers`: stage, shrink, write, run, and keep what shows its finding."""
+"""The pipeline of `--reproducers`: set up, shrink, write, run, and keep what shows its finding."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -10,14 +10,14 @@ import numpy as np
 
 from onnxdiff.core.files import shown_path
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import Finding, Report, SideName
+from onnxdiff.core.report import Finding, SideName
+from onnxdiff.core.result import Result
 from onnxdiff.errors import NotEvaluable, short_reason
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.judge.forward import Judgement
 from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.judge.randomness import draws_freely, dropout_finding
 from onnxdiff.judge.training.groups import GradientContext
-from onnxdiff.recording.autograd import Differentiate
 from onnxdiff.reproducers.bug_report import BUG_REPORT, bug_report
 from onnxdiff.reproducers.drafting import first_that_shows
 from onnxdiff.reproducers.experiment import Experiment, NoReproducer
@@ -36,24 +36,20 @@ Progress = Callable[[str], None]
 Drafter = Callable[[Finding, int], Draft]
 
 # Crops to try for a finding. One fault in a hundred places gets the full search only in the first few.
-_TRIALS, _TRIALS_FOR_REPEATS, _FIRST_OF_A_KIND = 80, 8, 3
+_ATTEMPTS, _ATTEMPTS_FOR_REPEATS, _FIRST_OF_A_KIND = 80, 8, 3
 
 
 def write_reproducers(
     models: ModelPair,
     judgement: Judgement,
-    report: Report,
+    result: Result,
     folder: Path,
     progress: Progress,
-    differentiate: Mapping[SideName, Differentiate] | None = None,
-    trainers: Mapping[SideName, Side] | None = None,
-) -> Report:
-    """For `compare`. Gives the report with a note for each finding that got none.
-
-    Gradients need `differentiate`, and optimizers' steps `trainers`.
-    """
-    shown = [region for region in models.regions if not region.is_input or region.index in judgement.states.faults]
-    faulty = {shown[each.region].index for each in report.findings if each.region is not None}
+    sides: Mapping[SideName, Side],
+) -> Result:
+    """For `compare`. Adds a note for each finding that got none."""
+    shown = judgement.shown(models)
+    faulty = {shown[each.region].index for each in result.findings if each.region is not None}
 
     def experiments(finding: Finding, region: Region) -> Iterator[Experiment]:
         if finding.phase == "forward":
@@ -63,27 +59,27 @@ def write_reproducers(
             yield from of_regions(models, {region.index}, finding)
         elif finding.phase == "state":
             yield from of_state(models, region)
-        elif differentiate:
+        else:
             unit = {region.index}.union(*(group for group in judgement.states.merged if region.index in group))
-            yield from of_gradients(GradientContext(models, Setup(same_weights=True), differentiate), unit)
+            yield from of_gradients(GradientContext(models, Setup(same_weights=True)), unit)
 
-    def draft(finding: Finding, trials: int) -> Draft:
-        if finding.phase == "step" and trainers:
-            return of_steps(models, trainers, len(report.steps))
+    def draft(finding: Finding, attempts: int) -> Draft:
+        if finding.phase == "step":
+            return of_steps(models, sides, len(result.steps))
         region = _first_unequal(models, finding) if finding.region is None else shown[finding.region]
         if region is None:
             raise NoReproducer("it lies in no single region of the models")
         if finding.phase == "forward" and (draws_freely(region) or dropout_finding(models, region)):
             return of_draws(models, region)
-        return first_that_shows(finding, experiments(finding, region), trials)
+        return first_that_shows(finding, experiments(finding, region), attempts)
 
-    return _write(report, draft, folder, progress)
+    return _write(result, draft, folder, progress)
 
 
-def write_check_reproducers(evaluator: Evaluator, report: Report, folder: Path, progress: Progress) -> Report:
+def write_check_reproducers(evaluator: Evaluator, result: Result, folder: Path, progress: Progress) -> Result:
     """For `check`: the call at fault against stored float64 values, its export or its derivative."""
 
-    def draft(finding: Finding, trials: int) -> Draft:
+    def draft(finding: Finding, attempts: int) -> Draft:
         if finding.cause == "runtime":
             raise NoReproducer("only ONNX Runtime shows it, and a reproducer imports only NumPy and the framework")
         call = next((each for each in evaluator.capture.calls if each.index == finding.region), None)
@@ -91,9 +87,9 @@ def write_check_reproducers(evaluator: Evaluator, report: Report, folder: Path, 
             raise NoReproducer("it lies in no single call of the model")
         if finding.phase == "backward":
             return of_derivative(evaluator, call, finding)
-        return first_that_shows(finding, of_call(evaluator, call), trials)
+        return first_that_shows(finding, of_call(evaluator, call), attempts)
 
-    return _write(report, draft, folder, progress)
+    return _write(result, draft, folder, progress)
 
 
 def _first_unequal(models: ModelPair, finding: Finding) -> Region | None:
@@ -104,18 +100,18 @@ def _first_unequal(models: ModelPair, finding: Finding) -> Region | None:
     return None
 
 
-def _write(report: Report, drafter: Drafter, folder: Path, progress: Progress) -> Report:
+def _write(result: Result, drafter: Drafter, folder: Path, progress: Progress) -> Result:
     reasons: dict[int, str] = {}
     drafts: dict[Path, Draft] = {}
     kinds: Counter[tuple[str, str | int]] = Counter()
     with scratch_in(folder) as scratch:
-        for number, finding in enumerate(report.findings, 1):
-            progress(f"Writing the reproducers: {number} of {len(report.findings)}")
+        for number, finding in enumerate(result.findings, 1):
+            progress(f"Writing the reproducers: {number} of {len(result.findings)}")
             kinds[kind := (finding.cause, finding.kind or number)] += 1
             try:
                 if is_taken(target := folder / str(number)):
                     raise NoReproducer(f"{shown_path(target)} holds something else, which was left as it is")
-                draft = drafter(finding, _TRIALS if kinds[kind] <= _FIRST_OF_A_KIND else _TRIALS_FOR_REPEATS)
+                draft = drafter(finding, _ATTEMPTS if kinds[kind] <= _FIRST_OF_A_KIND else _ATTEMPTS_FOR_REPEATS)
                 _save(draft, finding, scratch / str(number))
                 drafts[scratch / str(number)] = draft
             except (NoReproducer, NotEvaluable) as error:
@@ -131,11 +127,11 @@ def _write(report: Report, drafter: Drafter, folder: Path, progress: Progress) -
             if isinstance(outcome, str):
                 reasons[int(path.name)] = outcome
                 continue
-            if text := bug_report(report.findings[int(path.name) - 1], drafts[path], outcome):
+            if text := bug_report(result.findings[int(path.name) - 1], drafts[path], outcome):
                 (path / BUG_REPORT).write_text(text, encoding="utf-8")
             path.rename(folder / path.name)
-    notes = (_note(number, report.findings[number - 1], reasons[number]) for number in sorted(reasons))
-    return replace(report, notes=(*report.notes, *notes))
+    notes = (_note(number, result.findings[number - 1], reasons[number]) for number in sorted(reasons))
+    return replace(result, notes=(*result.notes, *notes))
 
 
 def _save(draft: Draft, finding: Finding, folder: Path) -> None:

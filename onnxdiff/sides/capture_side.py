@@ -1,18 +1,18 @@
 """A stored capture as one side of a comparison."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 
+from onnxdiff.core.arrays import is_float
 from onnxdiff.core.audit import Audit
-from onnxdiff.core.capture import Arguments, Capture
+from onnxdiff.core.capture import Capture
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import Mode
 from onnxdiff.core.nested import leaves, select
-from onnxdiff.errors import NotEvaluable, OnnxdiffError
-from onnxdiff.reference.formats import is_float
-from onnxdiff.sides.forward_only import ForwardOnly
+from onnxdiff.errors import OnnxdiffError
+from onnxdiff.sides.side import Side
 from onnxdiff.storage.reading import StoredCapture
 from onnxdiff.storage.tagged import Unstored
 
@@ -22,7 +22,9 @@ _NOT_LIVE = (
 )
 
 
-class StoredSide(ForwardOnly):
+class StoredSide(Side):
+    live = replays = False
+
     def __init__(self, stored: StoredCapture) -> None:
         self.stored = stored
 
@@ -31,12 +33,6 @@ class StoredSide(ForwardOnly):
 
     def audit(self) -> tuple[Audit, ...]:
         return self.stored.audits
-
-    def replay(
-        self, call: int, inputs: Sequence[np.ndarray], overrides: Arguments | None = None, *, contiguous: bool = False
-    ) -> tuple[np.ndarray, ...]:
-        op = self.stored.capture.calls[call].place.op
-        raise NotEvaluable(f"{op} can only be run by its framework, and this side is a stored capture")
 
     def use_inputs(self, inputs: Inputs) -> None:
         check_inputs(self.stored, inputs)
@@ -49,7 +45,7 @@ class StoredSide(ForwardOnly):
 
 
 def inputs_of(stored: StoredCapture) -> Inputs:
-    """The arguments that the captured model was given, for a live model that faces it."""
+    """The arguments that the captured model was given, for a live model that is compared with it."""
     if lost := select([stored.inputs.args, stored.inputs.kwargs], lambda leaf: type(leaf) is Unstored):
         raise OnnxdiffError(
             f"The model in {stored.folder} was given an argument of type {lost[0].type_name}, which a capture "
@@ -59,7 +55,7 @@ def inputs_of(stored: StoredCapture) -> Inputs:
 
 
 def mode_of(stored: StoredCapture) -> Mode:
-    """How a model that faces the capture must run."""
+    """How a model that is compared with the capture must run."""
     return Mode(train=stored.options.train, backward=stored.options.backward)
 
 
@@ -77,7 +73,7 @@ def check_comparable(a: StoredCapture, b: StoredCapture) -> None:
 
 
 def check_inputs(stored: StoredCapture, given: Inputs) -> None:
-    """Refuse inputs for a live model that are not those of the capture that it faces."""
+    """Refuse inputs for a live model that are not those of the capture that it is compared with."""
     if difference := _difference(_arguments(stored), _flat(given)):
         raise OnnxdiffError(f"{stored.folder} was captured on other inputs: {difference}. Leave the inputs out.")
 

@@ -12,8 +12,9 @@ from typing import IO, Any
 
 import numpy as np
 
+from onnxdiff.core.arrays import bytes_of
 from onnxdiff.errors import OutOfSpace
-from onnxdiff.recording.store import Slot, StoredTensors, bytes_of, whereabouts
+from onnxdiff.recording.store import Slot, StoredTensors, whereabouts
 
 Packet = tuple[bytes, Path]
 

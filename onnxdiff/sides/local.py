@@ -15,15 +15,15 @@ from onnxdiff.core.converter import Converter, Model
 from onnxdiff.core.files import replacing
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, LABEL, NO_RECIPE, Mode, Recipe
+from onnxdiff.core.program import Replay
 from onnxdiff.errors import OnnxdiffError, OutOfSpace
 from onnxdiff.evaluation.background_audit import BackgroundAudit
-from onnxdiff.recording.autograd import Gradients, Program
 from onnxdiff.recording.failures import cause_of, stack_of, user_error, user_line
 from onnxdiff.recording.fitting import advice_on, fitted
 from onnxdiff.recording.recording import Recording, record
 from onnxdiff.recording.runs import Loss, run_with_loss
-from onnxdiff.recording.trainer import Arrays, StepInput, Trainer, Trajectory, leaving_no_trace
-from onnxdiff.sides.side import Replay
+from onnxdiff.recording.trainer import Trainer, leaving_no_trace
+from onnxdiff.sides.side import Side
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ T = TypeVar("T")
 _ONE_REQUEST = threading.RLock()
 
 
-class LocalSide:
+class LocalSide(Side):
     """Between requests the model, the frameworks and the random generators are as they were found."""
 
     def __init__(
@@ -71,6 +71,7 @@ class LocalSide:
         """New tensors on the model's device. A label is among the keywords, as `LABEL`."""
         return self._native(self._inputs, self.device)
 
+    @property
     def trainer(self) -> Trainer:
         return Trainer(self.converter, self.model, self._recipe, self.native_inputs, self._folder)
 
@@ -93,22 +94,6 @@ class LocalSide:
     ) -> tuple[np.ndarray, ...]:
         with self._request():
             return self.recording.replay(call, inputs, overrides, contiguous=contiguous)
-
-    def differentiate(self, program: Program, arrays: Sequence[np.ndarray]) -> Gradients:
-        with self._request():
-            return self.recording.differentiate(program, arrays)
-
-    def gradients(self, upstream: Arrays) -> Arrays:
-        with self._request():
-            return self.trainer().gradients(upstream)
-
-    def train(self, steps: int, upstream: Arrays, start: Arrays) -> Trajectory:
-        with self._request():
-            return self.trainer().train(steps, upstream, start)
-
-    def follow(self, step_inputs: Sequence[StepInput], changes: Mapping[str, Any]) -> Trajectory:
-        with self._request():
-            return self.trainer().follow(step_inputs, changes)
 
     def perform(self, job: Callable[["LocalSide"], T], doing: str) -> T:
         with self._request():

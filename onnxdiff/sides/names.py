@@ -3,10 +3,12 @@
 import sys
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
+from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
 
+from onnxdiff.core.framework import Framework
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.storage.steps import steps_in
 
@@ -32,7 +34,9 @@ class StoredSource:
 
     name: str
     path: Path
-    kind: Literal["capture", "series", "onnx", "paddle program", "log"]
+    kind: Literal["capture", "series", "onnx", "program", "log"]
+    framework: Framework | None = None
+    """That of a program."""
 
 
 def find_source(name: str) -> ModelSource | StoredSource:
@@ -41,24 +45,17 @@ def find_source(name: str) -> ModelSource | StoredSource:
         return StoredSource(name, path, "capture")
     if path.is_dir() and steps_in(path):
         return StoredSource(name, path, "series")
-    if path.is_file() and path.suffix != ".py":
-        return _file_source(name, path)
-    # `paddle.jit.save` is given a name with no suffix.
-    if Path(f"{path}.pdiparams").is_file() and not Path(f"{path}.py").exists():
-        return _file_source(name, Path(f"{path}.pdiparams"))
-    return find_model(name)
+    if path.suffix == ".py" or (not path.is_file() and Path(f"{path}.py").exists()):
+        return find_model(name)
+    # The descriptions bring onnx along, which a model file need not wait for.
+    from onnxdiff.core.registry import frameworks
 
-
-def _file_source(name: str, path: Path) -> ModelSource | StoredSource:
-    from importlib.metadata import entry_points
-
-    suffix = path.suffix.lower()
+    for framework in frameworks().values():
+        if framework.program and framework.program.files(path):
+            return StoredSource(name, path, "program", framework)
+    suffix = path.suffix.lower() if path.is_file() else ""
     if suffix == ".onnx":
         return StoredSource(name, path, "onnx")
-    if suffix in (".json", ".pdiparams", ".pdmodel"):
-        if not path.with_suffix(".json").is_file():
-            raise OnnxdiffError(f"{name} has no .json program beside it. Save it with paddle.jit.save of Paddle 3.")
-        return StoredSource(name, path, "paddle program")
     if suffix in (".npy", ".npz"):
         return StoredSource(name, path, "log")
     if suffix[1:] in entry_points(group=ARCHIVES).names:

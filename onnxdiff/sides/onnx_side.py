@@ -19,7 +19,7 @@ from onnxdiff.reference import tolerances
 from onnxdiff.reference.bounded import exact
 from onnxdiff.reference.deviation import Deviation, deviation
 from onnxdiff.reference.evaluate import evaluate
-from onnxdiff.sides.forward_only import ForwardOnly
+from onnxdiff.sides.side import Side
 from onnxdiff.storage import untrusted
 from onnxdiff.storage.limits import Refused
 from onnxdiff.storage.onnx_file import read_onnx
@@ -28,8 +28,10 @@ from onnxdiff.storage.onnx_step import NodeStep
 from onnxdiff.storage.onnx_walk import Walk
 
 
-class OnnxSide(ForwardOnly):
+class OnnxSide(Side):
     """The values go into `folder`, which must outlive the side. Places and errors name `shown`, or else the file."""
+
+    live = False
 
     def __init__(self, path: Path, inputs: Inputs, *, folder: Path, shown: Path | None = None) -> None:
         self._file = read_onnx(path)
@@ -78,7 +80,7 @@ class OnnxSide(ForwardOnly):
         raise OnnxdiffError(f"{self._path} has no checkpoint to save. Put the model that takes the weights first.")
 
     def _audit(self, capture: Capture, call: Call) -> Audit:
-        """Straight against float64: the usual first opinion, ONNX Runtime's, is the one on trial here."""
+        """Straight against float64: the usual first opinion, ONNX Runtime's, is the one being tested here."""
         if call.fragment is None:
             return Audit("opaque", detail=call.opaque_reason or "")
         inputs, results = ([capture.tensors[name] for name in names] for names in (call.inputs, call.outputs))

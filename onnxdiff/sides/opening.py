@@ -6,38 +6,38 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, Mode
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
-from onnxdiff.sides.file_sides import file_side, inputs_for, mode_for, read_captures
 from onnxdiff.sides.names import ModelSource
 from onnxdiff.sides.quiet import silenced
-from onnxdiff.sides.subject import Subject
+from onnxdiff.sides.side import Side
+from onnxdiff.sides.subject import Subject, mode_for
 from onnxdiff.sides.worker import WorkerSide
-
-if TYPE_CHECKING:
-    from onnxdiff.sides.side import Side
 
 
 @contextmanager
 def open_sides(
-    subjects: Mapping[str, Subject],
+    subjects: Mapping[Any, Subject],
     inputs: Inputs,
     *,
     timeout: float | None = None,
     verbose: bool = False,
     mode: Mode = EVAL_ONLY,
-) -> Iterator[list["Side"]]:
+) -> Iterator[list[Side]]:
     """The subjects' sides in order. Errors name their side, by its key in `subjects`.
 
-    A model that faces a capture takes that capture's mode, and its inputs where none are given.
+    A model that is compared with a capture takes that capture's mode, and its inputs where none are given.
     """
     run = _Supervisor()
     sides = []
-    captures = read_captures(subjects)
-    inputs, mode = inputs_for(subjects, captures, inputs), mode_for(subjects.values(), mode)
+    if any(subject.kind for subject in subjects.values()):
+        from onnxdiff.sides import file_sides  # Two model files need not wait for onnx and pydantic.
+
+        captures = file_sides.read_captures(subjects)
+        inputs, mode = file_sides.inputs_for(subjects, captures, inputs), mode_for(subjects.values(), mode)
     with ExitStack() as stack:
         for key, subject in subjects.items():
             folder = Path(
@@ -59,12 +59,14 @@ def open_sides(
                 run.workers[label] = side
                 stack.callback(side.close)
             elif subject.kind:
-                side = run.guarded(label, file_side)(subject.model, captures.get(key), inputs, folder, timeout)
+                side = run.guarded(label, file_sides.file_side)(
+                    subject.model, captures.get(key), inputs, folder, timeout
+                )
             else:
                 if not verbose:
                     stack.enter_context(silenced())
                 side = run.guarded(label, _local_side)(subject, inputs, mode, folder, stack)
-            sides.append(cast("Side", _GuardedSide(side, label, run)))
+            sides.append(cast(Side, _GuardedSide(side, label, run)))
         # Ending a large process takes a while, so all are told before any is waited for.
         stack.callback(run.stop)
         stack.enter_context(_on_interrupt(lambda: run.fail(KeyboardInterrupt())))
@@ -75,9 +77,9 @@ def open_sides(
             raise
 
 
-def _local_side(subject: Subject, inputs: Inputs, mode: Mode, folder: Path, stack: ExitStack) -> "Side":
+def _local_side(subject: Subject, inputs: Inputs, mode: Mode, folder: Path, stack: ExitStack) -> Side:
     from onnxdiff.core.registry import converter_for
-    from onnxdiff.sides.local import LocalSide
+    from onnxdiff.sides.local import LocalSide  # It needs onnx, as the registry does.
 
     converter = converter_for(subject.model)
     # Preparing takes a tenth of a second unless it is held already, and a run makes hundreds of requests.
@@ -124,13 +126,14 @@ class _Supervisor:
 
 
 class _GuardedSide:
-    def __init__(self, side: "Side", label: str, run: _Supervisor) -> None:
+    def __init__(self, side: Side, label: str, run: _Supervisor) -> None:
         self._side = side
         self._label = label
         self._run = run
 
-    def __getattr__(self, request: str) -> Callable[..., Any]:
-        return self._run.guarded(self._label, getattr(self._side, request))
+    def __getattr__(self, name: str) -> Any:
+        member = getattr(self._side, name)
+        return self._run.guarded(self._label, member) if callable(member) else member
 
 
 @contextmanager

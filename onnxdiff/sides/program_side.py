@@ -1,4 +1,4 @@
-"""A Paddle inference model as a side: its translation into ONNX, once that has given the program's own outputs."""
+"""A framework's inference model as a side: its translation into ONNX, once that has given the program's own outputs."""
 
 import subprocess
 import sys
@@ -9,23 +9,25 @@ from typing import Any
 
 import numpy as np
 
+from onnxdiff.core.arrays import gap, real
 from onnxdiff.core.capture import Capture, Remark
+from onnxdiff.core.framework import Framework
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.registry import not_installed
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.reference.bounded import gap, real
+from onnxdiff.reference import tolerances
 from onnxdiff.sides.onnx_side import OnnxSide
 
-# No bound is known for a whole program. This is about ten times what rounding gives at the end of a deep network.
-_FAITHFUL = 2e-5
 _LAST_LINES = 3
 
 
-class PaddleProgramSide(OnnxSide):
-    """`path` is the `.json` or the `.pdiparams` file that `paddle.jit.save` wrote."""
-
-    def __init__(self, path: Path, inputs: Inputs, *, folder: Path, timeout: float | None = None) -> None:
-        self._program, self._work, self._timeout = path.with_suffix(".json"), folder.absolute(), timeout
+class ProgramSide(OnnxSide):
+    def __init__(
+        self, framework: Framework, path: Path, inputs: Inputs, *, folder: Path, timeout: float | None = None
+    ) -> None:
+        assert framework.program is not None
+        self._framework, self._format = framework, framework.program
+        self._program, self._work, self._timeout = self._format.files(path)[0], folder.absolute(), timeout
         self._remarks: tuple[Remark, ...] = ()
         self._ask("translate")
         super().__init__(self._work / "model.onnx", inputs, folder=folder, shown=self._program)
@@ -44,32 +46,37 @@ class PaddleProgramSide(OnnxSide):
             native = list(saved.values())
         translated = [capture.tensors[name] for name in capture.outputs.values()]
         apart = max(map(_relative_gap, native, translated)) if len(native) == len(translated) else np.inf
-        if apart > _FAITHFUL:
+        if apart > tolerances.TRANSLATION:
             raise OnnxdiffError(
-                f"{self._program} cannot be judged: its translation by paddle2onnx is {apart:.2g} of the outputs' size "
-                "away from what Paddle computes. Compare the model's Python source instead."
+                f"{self._program} cannot be judged: its translation by {self._format.packages[-1]} is {apart:.2g} of "
+                f"the outputs' size away from what {self._framework.title} computes. "
+                "Compare the model's Python source instead."
             )
         return Remark(
-            f"{self._program.name} was judged as paddle2onnx translates it, in ONNX Runtime. Paddle's own kernels were "
-            f"checked at the outputs only, which agree to {apart:.1g} of their size."
+            f"{self._program.name} was judged as {self._format.packages[-1]} translates it, in ONNX Runtime. "
+            f"{self._framework.title}'s own kernels were checked at the outputs only, "
+            f"which agree to {apart:.1g} of their size."
         )
 
     def _ask(self, request: str) -> None:
-        for package in ("paddle", "paddle2onnx"):
+        for package in self._format.packages:
             if find_spec(package) is None:
-                raise not_installed(package, "paddle")
-        command = [sys.executable, "-m", "onnxdiff_paddle.inference", request, str(self._program.absolute())]
+                raise not_installed(package, self._framework.name)
+        command = [sys.executable, "-m", self._format.script, request, str(self._program.absolute())]
         try:
             done = subprocess.run(
                 command, cwd=self._work, stdin=subprocess.DEVNULL, capture_output=True, timeout=self._timeout
             )
         except subprocess.TimeoutExpired:
-            raise OnnxdiffError(f"Paddle took too long over {self._program}. Raise --timeout.") from None
+            raise OnnxdiffError(
+                f"{self._framework.title} took too long over {self._program}. Raise --timeout."
+            ) from None
         if done.returncode:
             lines = (done.stdout + done.stderr).decode(errors="replace").strip().splitlines()
             said = [line for line in lines if "ERROR" in line] or lines
-            advice = "Name the .json file that paddle.jit.save wrote, or compare the model's Python source."
-            raise OnnxdiffError("\n".join([f"Cannot {request} {self._program}:", *said[-_LAST_LINES:], advice]))
+            raise OnnxdiffError(
+                "\n".join([f"Cannot {request} {self._program}:", *said[-_LAST_LINES:], self._format.advice])
+            )
 
 
 def _relative_gap(native: np.ndarray, translated: np.ndarray) -> float:

@@ -14,7 +14,7 @@ def silenced() -> Iterator[None]:
     kept = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
     try:
         with open(os.devnull, "wb") as nowhere, warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+            warnings.filterwarnings("ignore", module="(?!onnxdiff)")  # Our own are faults, which the tests must see.
             for descriptor in kept:
                 os.dup2(nowhere.fileno(), descriptor)
             yield

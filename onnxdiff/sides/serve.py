@@ -21,9 +21,7 @@ from onnxdiff.core.files import shown_path
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, Mode
 from onnxdiff.errors import NotEvaluable, OnnxdiffError, OutOfSpace
-from onnxdiff.recording.autograd import Gradients, Program
 from onnxdiff.recording.failures import cause_of
-from onnxdiff.recording.trainer import Arrays, StepInput, Trajectory
 from onnxdiff.sides.activity import NO_CALL, ActivityLog
 from onnxdiff.sides.channel import Packet, receive, send, unpack
 from onnxdiff.sides.loading import load_with_recipe
@@ -86,22 +84,6 @@ class Server:
         where = f" at {shown_path(place.file)}:{place.line}" if place.file else ""
         with self._log.doing(f"replaying {place.op}{where}", call):
             return self._side.replay(call, inputs, overrides, contiguous=contiguous)
-
-    def differentiate(self, program: Program, arrays: Sequence[np.ndarray]) -> Gradients:
-        with self._log.doing("running a backward pass", NO_CALL):
-            return self._side.differentiate(program, arrays)
-
-    def gradients(self, upstream: Arrays) -> Arrays:
-        with self._log.doing("running the model's backward pass", NO_CALL):
-            return self._side.gradients(upstream)
-
-    def train(self, steps: int, upstream: Arrays, start: Arrays) -> Trajectory:
-        with self._log.doing("training the model", NO_CALL):
-            return self._side.train(steps, upstream, start)
-
-    def follow(self, step_inputs: Sequence[StepInput], changes: Mapping[str, Any]) -> Trajectory:
-        with self._log.doing("running the optimizer", NO_CALL):
-            return self._side.follow(step_inputs, changes)
 
     def perform(self, job: Callable[[LocalSide], Any], doing: str) -> Any:
         with self._log.doing(doing, NO_CALL):

@@ -1,72 +1,85 @@
-"""The narrow set of requests that the engine makes of a live model."""
+"""What the engine can ask of one model, whether that is live or a file."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from onnxdiff.core.audit import Audit
-from onnxdiff.core.capture import Arguments, Capture
+from onnxdiff.core.inputs import Inputs
+from onnxdiff.errors import NotEvaluable
 
-if TYPE_CHECKING:
-    from onnxdiff.core.inputs import Inputs
-    from onnxdiff.recording.autograd import Gradients, Program
+if TYPE_CHECKING:  # importing onnx can wait until the workers are on their way
+    from onnxdiff.core.capture import Arguments, Capture
+    from onnxdiff.core.program import BackwardPass, Gradients
     from onnxdiff.recording.trainer import Arrays, StepInput, Trajectory
-    from onnxdiff.sides.local import LocalSide
 
 T = TypeVar("T")
 
 
-class Replay(Protocol):
-    def __call__(
-        self, call: int, inputs: Sequence[np.ndarray], overrides: Arguments | None = None, *, contiguous: bool = False
-    ) -> tuple[np.ndarray, ...]:
-        """Run a recorded call natively on these inputs, with some arguments replaced, or raise `NotEvaluable`.
-
-        The inputs may have other shapes and float types than the recorded ones. They get the recorded strides unless
-        `contiguous`. A random call draws what it drew when recorded.
-        """
-
-
-class Side(Protocol):
+class Side(ABC):
     """One model with its inputs. Requests block; two sides can be driven from two threads."""
 
-    def capture(self) -> Capture:
+    replays = True
+    """It can run a recorded call again, on other inputs."""
+    live = True
+    """It is a model in its framework, here: it takes gradients and steps, and does what `perform` is given."""
+
+    @abstractmethod
+    def capture(self) -> "Capture":
         """Run the model, record it and export its calls. An earlier capture's tensors must not be read any more."""
 
-    def trace(self) -> Capture:
+    def trace(self) -> "Capture":
         """A capture that is only looked at for its structure, and so is neither checked nor audited."""
+        return self.capture()
 
+    @abstractmethod
     def audit(self) -> tuple[Audit, ...]:
         """One audit for each call."""
 
-    def replay(
-        self, call: int, inputs: Sequence[np.ndarray], overrides: Arguments | None = None, *, contiguous: bool = False
-    ) -> tuple[np.ndarray, ...]:
-        """See `Replay`."""
-
-    def differentiate(self, program: "Program", arrays: Sequence[np.ndarray]) -> "Gradients":
-        """See `Differentiate`."""
-
-    def gradients(self, upstream: "Arrays") -> "Arrays":
-        """This and the next two are those of `Trainer`, and may raise `NotEvaluable`."""
-
-    def train(self, steps: int, upstream: "Arrays", start: "Arrays") -> "Trajectory": ...
-
-    def follow(self, step_inputs: Sequence["StepInput"], changes: Mapping[str, Any]) -> "Trajectory": ...
-
-    def perform(self, job: "Callable[[LocalSide], T]", doing: str) -> T:
-        """Run `job` where the model lives, or raise `NotEvaluable`. `doing` completes "The worker crashed while"."""
-
-    def use_inputs(self, inputs: "Inputs") -> None:
+    @abstractmethod
+    def use_inputs(self, inputs: Inputs) -> None:
         """Take these for the next capture."""
 
+    @abstractmethod
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         """Overwrite these parameters, by value name. A buffer that no checkpoint would hold is left alone."""
 
+    @abstractmethod
     def save_weights(self, path: Path) -> None: ...
+
+    def replay(
+        self, call: int, inputs: Sequence[np.ndarray], overrides: "Arguments | None" = None, *, contiguous: bool = False
+    ) -> tuple[np.ndarray, ...]:
+        """See `Replay`."""
+        raise NotEvaluable("this side is a stored capture, which cannot run its calls again")
+
+    def perform(self, job: Callable[[Any], T], doing: str) -> T:
+        """Call `job` with the `LocalSide` where the model lives. `doing` completes "The worker crashed while"."""
+        raise NotEvaluable(f"{doing} takes a live model, and this side is a file")
+
+    def differentiate(self, request: "BackwardPass") -> "Gradients":
+        return self.perform(partial(_call, "recording.differentiate", request), "running a backward pass")
+
+    def gradients(self, upstream: "Arrays") -> "Arrays":
+        """This and the next two are those of `Trainer`."""
+        return self.perform(partial(_call, "trainer.gradients", upstream), "running the model's backward pass")
+
+    def train(self, steps: int, upstream: "Arrays", start: "Arrays") -> "Trajectory":
+        return self.perform(partial(_call, "trainer.train", steps, upstream, start), "training the model")
+
+    def follow(self, inputs: Sequence["StepInput"], changes: Mapping[str, Any]) -> "Trajectory":
+        return self.perform(partial(_call, "trainer.follow", inputs, changes), "running the optimizer")
+
+
+def _call(method: str, *arguments: Any) -> Any:
+    """A job that can be sent to a worker. The last argument is the side."""
+    return attrgetter(method)(arguments[-1])(*arguments[:-1])
 
 
 def both(first: Callable[[], T], second: Callable[[], T]) -> tuple[T, T]:

@@ -2,11 +2,12 @@
 
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from onnxdiff.core.mode import NO_RECIPE, Recipe
+from onnxdiff.core.mode import NO_RECIPE, Mode, Recipe
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.sides.interpreter import find_interpreter
 from onnxdiff.sides.names import ModelSource, StoredSource, find_source
@@ -43,8 +44,8 @@ class Subject:
             from onnxdiff.storage.onnx_file import data_files
 
             return [path, *data_files(path)]
-        if self.kind == "paddle program":
-            return [path.with_suffix(suffix) for suffix in (".json", ".pdiparams")]
+        if self.model.framework and self.model.framework.program:
+            return list(self.model.framework.program.files(path))
         return [path, *path.rglob("*")]
 
 
@@ -60,3 +61,16 @@ def subject(
     if python is not None and not isinstance(found, ModelSource):
         raise OnnxdiffError("Only a model file can run under another interpreter. Leave the interpreter out.")
     return Subject(found, None if device is None else str(device), recipe, find_interpreter(python) if python else None)
+
+
+def mode_for(subjects: Iterable[Subject], asked: Mode) -> Mode:
+    """A model that is compared with a capture runs as that one did."""
+    for each in subjects:
+        if each.kind == "capture":
+            from onnxdiff.storage.reading import read_options  # It needs pydantic and onnx.
+
+            made = read_options(each.model.path)
+            if asked.train and not made.train:
+                raise OnnxdiffError(f"{each.name} was captured in eval mode. Leave out --train, or capture with it.")
+            return replace(asked, train=made.train, backward=asked.backward or made.backward)
+    return asked

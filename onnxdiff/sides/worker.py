@@ -15,12 +15,11 @@ from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.sides.activity import NO_CALL, STARTING
 from onnxdiff.sides.names import ModelSource
 from onnxdiff.sides.process import WorkerDied, WorkerProcess
+from onnxdiff.sides.side import Side
 
 if TYPE_CHECKING:  # importing onnx can wait until the workers are on their way
     from onnxdiff.core.capture import Arguments, Capture
-    from onnxdiff.recording.autograd import Gradients, Program
-    from onnxdiff.recording.trainer import Arrays, StepInput, Trajectory
-    from onnxdiff.sides.local import LocalSide
+    from onnxdiff.core.program import BackwardPass, Gradients
 
 T = TypeVar("T")
 
@@ -28,7 +27,7 @@ _BATCH_BYTES = 64 << 20
 _DIVERGED = "the worker died, and in a new one the model made other calls"
 
 
-class WorkerSide:
+class WorkerSide(Side):
     """The worker starts and loads its model at once. One that dies in a replay is replaced at the next request."""
 
     def __init__(
@@ -92,9 +91,8 @@ class WorkerSide:
                 if overrides:  # the call as the user wrote it may be sound
                     self._lost.pop(call, None)
 
-    def differentiate(self, program: "Program", arrays: Sequence[np.ndarray]) -> "Gradients":
-        assert self._capture is not None
-        operations = frozenset(self._capture.calls[each.call].place.op for each in program.instructions)
+    def differentiate(self, request: "BackwardPass") -> "Gradients":
+        operations = frozenset(each.call.place.op for each in request.program.instructions)
         with self._lock:
             for fatal, reason in self._fatal_backward.items():
                 if fatal <= operations:
@@ -104,22 +102,13 @@ class WorkerSide:
             if self._diverged:
                 raise NotEvaluable(_DIVERGED)
             try:
-                return self._ask("differentiate", program, list(arrays))
+                return super().differentiate(request)
             except NotEvaluable as error:
                 if self._dead:
                     self._fatal_backward[operations] = str(error)
                 raise
 
-    def gradients(self, upstream: "Arrays") -> "Arrays":
-        return self._ask("gradients", upstream)
-
-    def train(self, steps: int, upstream: "Arrays", start: "Arrays") -> "Trajectory":
-        return self._ask("train", steps, upstream, start)
-
-    def follow(self, step_inputs: Sequence["StepInput"], changes: Mapping[str, Any]) -> "Trajectory":
-        return self._ask("follow", step_inputs, changes)
-
-    def perform(self, job: "Callable[[LocalSide], T]", doing: str) -> T:
+    def perform(self, job: Callable[[Any], T], doing: str) -> T:
         return self._ask("perform", job, doing)
 
     def use_inputs(self, inputs: Inputs) -> None:

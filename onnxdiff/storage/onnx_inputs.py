@@ -6,10 +6,10 @@ import numpy as np
 import onnx
 
 from onnxdiff.core import protos
+from onnxdiff.core.arrays import is_float
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.nested import leaves
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.reference.formats import is_float
 from onnxdiff.storage.onnx_file import OnnxFile
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from onnxdiff.reference.formats import is_float
+from onnxdiff.core.arrays import is_float
 from onnxdiff.storage.onnx_file import OnnxFile
 
 # What the frameworks call an operand, where ONNX has another name. This only helps to pair weights.

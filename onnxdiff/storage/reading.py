@@ -103,7 +103,7 @@ def _read(folder: Path) -> StoredCapture:
         if entry.fragment is not None and not fits(call, values, arrays):
             # An exporter can write such a fragment, so it is no sign of damage. The call just cannot be judged.
             call = replace(call, fragment=None, opaque_reason=_UNSOUND)
-            audit = audit if audit.result in ("opaque", "exporter") else Audit("opaque", detail=_UNSOUND)
+            audit = audit if not audit.confirms_fragment else Audit("opaque", detail=_UNSOUND)
         calls.append(call)
         audits.append(audit)
     capture = Capture(

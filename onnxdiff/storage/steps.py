@@ -3,6 +3,9 @@
 import re
 from pathlib import Path
 
+from onnxdiff.core.files import check_outputs
+from onnxdiff.errors import OnnxdiffError
+
 
 def step_folder(series: Path, step: int) -> Path:
     return series / f"step-{step:06}"
@@ -11,3 +14,9 @@ def step_folder(series: Path, step: int) -> Path:
 def steps_in(series: Path) -> list[int]:
     """In order. Empty for a folder that is no series."""
     return sorted(int(path.name[5:]) for path in series.glob("step-*") if re.fullmatch(r"step-[0-9]{6,}", path.name))
+
+
+def check_series_destination(folder: Path) -> None:
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise OnnxdiffError(f"Cannot write a series to {folder}: it is in use. Remove it, or name a new folder.")
+    check_outputs([], [folder.resolve().parent])

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from onnxdiff.core.report import Report
+    from onnxdiff.report.model import Report
 
 __all__ = ["assert_match"]
 
@@ -21,7 +21,7 @@ def assert_match(a: Any, b: Any, inputs: Any = (), **options: Any) -> "Report":
     The arguments are those of `onnxdiff.compare`. An inconclusive run fails too.
     """
     __tracebackhide__ = True
-    from onnxdiff.commands.api import compare
+    from onnxdiff.commands.api import compare  # It needs NumPy and onnx.
 
     report = compare(a, b, inputs, **options)
     if report.verdict != "match":

@@ -1,24 +1,23 @@
 """Suite files. A `[[compare]]` or `[[check]]` table is one run of that command, and its keys are the options.
 
-The keys and their types are read from the commands themselves, so that the two cannot drift apart.
+The keys and their types are read from the commands' flags, so that the two cannot drift apart.
 """
 
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any, get_args, get_type_hints
+from typing import Any
 
-from typer.main import get_group
+from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from onnxdiff.cli import app
-from onnxdiff.cli.check import check
-from onnxdiff.cli.compare import compare
-from onnxdiff.commands.acceptance.toml_text import read_toml, unknown_key
+from onnxdiff.cli.flags import flags_of
+from onnxdiff.core.toml import problem_in, read_toml, unknown_key
 from onnxdiff.errors import OnnxdiffError
 
-_COMMANDS: dict[str, Callable[..., None]] = {"compare": compare, "check": check}
+_COMMANDS = ("compare", "check")
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 _INPUTS = {"input", "random-input", "each-input"}
 _ONE_RUN_ONLY = {"name", "reference", "json", "junit", "markdown", "html", "reproducers", "save-onnx", "save-weights"}
 """As defaults, these would have the runs overwrite each other's files."""
@@ -43,22 +42,6 @@ class SuiteEntry:
         return [self.command, *(f"./{model}" if model.startswith("-") else model for model in self.models), *words]
 
 
-@dataclass(frozen=True)
-class _Key:
-    types: tuple[type, ...] = (str,)
-    wanted: str = "text in quotes"
-    repeatable: bool = False
-    positional: bool = False
-
-
-_KINDS: dict[type, _Key] = {
-    bool: _Key((bool,), "true or false"),
-    int: _Key((int,), "a whole number"),
-    float: _Key((int, float), "a number"),
-    str: _Key(),
-}
-
-
 class _Mistake(Exception):
     pass
 
@@ -75,16 +58,15 @@ def read_suite(path: Path) -> tuple[SuiteEntry, ...]:
 
 
 def _runs(content: dict[str, Any]) -> Iterator[SuiteEntry]:
-    either = _keys("compare") | _keys("check")
     for key in content:
-        if key in either:
+        if key in _keys(*_COMMANDS):
             raise _Mistake(f"{key} is outside of any table. Put it under [defaults], [[compare]] or [[check]]")
         if key not in ("defaults", *_COMMANDS):
             raise _Mistake(unknown_key(key, ("defaults", *_COMMANDS)))
     defaults = content.get("defaults", {})
     if not isinstance(defaults, dict):
         raise _Mistake("defaults must be one table. Write [defaults]")
-    _check_table(defaults, either, "[defaults]")
+    _check_table(defaults, _COMMANDS, "[defaults]")
     if shared := sorted(_ONE_RUN_ONLY & defaults.keys()):
         raise _Mistake(f"in [defaults], {shared[0]} would be shared by all runs. Give each its own")
     names = set()
@@ -102,47 +84,48 @@ def _runs(content: dict[str, Any]) -> Iterator[SuiteEntry]:
 
 def _run(command: str, table: dict[str, Any], defaults: dict[str, Any], where: str) -> SuiteEntry:
     keys = _keys(command)
-    _check_table(table, keys, where)
+    _check_table(table, (command,), where)
     # The inputs of a run replace the default ones whichever way each is given: they would otherwise add up.
     inherited = keys.keys() - (set() if _INPUTS.isdisjoint(table) else _INPUTS)
     options = {key: value for key, value in defaults.items() if key in inherited} | table
-    positional = [key for key in keys if keys[key].positional]
+    positional = [flag.key for flag in flags_of(command) if flag.positional]
     if missing := [key for key in positional if key not in options]:
         raise _Mistake(f'in {where}, {missing[0]} is missing. Name a model, as in {missing[0]} = "net.py"')
     models = tuple(options.pop(key) for key in positional)
     return SuiteEntry(options.pop("name", " vs ".join(models)), command, models, options)
 
 
-def _check_table(table: dict[str, Any], keys: Mapping[str, _Key], where: str) -> None:
+def _check_table(table: dict[str, Any], commands: tuple[str, ...], where: str) -> None:
     for key, value in table.items():
-        if problem := _problem(key, value, keys):
+        texts = [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)]
+        others = [command for command in _COMMANDS if key in _keys(command) and key not in _keys(*commands)]
+        if key.replace("_", "-") == _UPDATE:
+            problem = f"{key} would rewrite the reference in every run. Run pytest --onnxdiff-update-references instead"
+        elif others:
+            problem = f"{key} is a key of [[{others[0]}]] only"
+        elif not all(map(str.strip, texts)):
+            problem = f"{key} is empty. Fill it in, or leave it out"
+        elif re.search(r"[\x00-\x1f]", "".join(texts)):
+            problem = (
+                f"{key} is {value!r}, with a control character. Write paths with /, since a backslash is an escape"
+            )
+        else:
+            problem = problem_in({key: value}, _model(commands)) or ""
+        if problem:
             raise _Mistake(f"in {where}, {problem}")
 
 
-def _problem(key: str, value: Any, keys: Mapping[str, _Key]) -> str | None:
-    if key.replace("_", "-") == _UPDATE:
-        return f"{key} would rewrite the reference in every run. Run pytest --onnxdiff-update-references instead"
-    if key not in keys:
-        other = [command for command in _COMMANDS if key in _keys(command)]
-        return f"{key} is a key of [[{other[0]}]] only" if other else unknown_key(key, keys)
-    for item in value if keys[key].repeatable and isinstance(value, list) else [value]:
-        if type(item) not in keys[key].types:
-            return f"{key} is {value!r}, and must be {keys[key].wanted}{', or a list of such' * keys[key].repeatable}"
-        if isinstance(item, str) and not item.strip():
-            return f"{key} is empty. Fill it in, or leave it out"
-        if isinstance(item, str) and re.search(r"[\x00-\x1f]", item):
-            return f"{key} is {value!r}, with a control character. Write paths with /, since a backslash is an escape"
-    return None
+def _keys(*commands: str) -> dict[str, Any]:
+    """Each key's type."""
+    return {"name": str} | {flag.key: flag.kind for name in commands for flag in flags_of(name) if flag.key != _UPDATE}
 
 
 @cache
-def _keys(command: str) -> dict[str, _Key]:
-    keys = {"name": _Key()}
-    hints = get_type_hints(_COMMANDS[command])
-    for parameter in get_group(app).commands[command].params:
-        option, hint = parameter.opts[0], hints[str(parameter.name)]
-        kind = next((kind for kind in _KINDS if kind in (hint, *get_args(hint))), str)
-        key = replace(_KINDS[kind], repeatable=parameter.multiple, positional=not option.startswith("--"))
-        keys[option.removeprefix("--")] = key
-    keys.pop(_UPDATE, None)
-    return keys
+def _model(commands: tuple[str, ...]) -> type[BaseModel]:
+    def declared(key: str, kind: Any) -> tuple[Any, Any]:
+        if kind == list[str]:
+            return str | list[str], Field(None, alias=key, description="text in quotes, or a list of such")
+        return kind if kind in _KINDS else str, Field(None, alias=key, description=_KINDS.get(kind))
+
+    declarations: dict[str, Any] = {f"key_{key}": declared(key, kind) for key, kind in _keys(*commands).items()}
+    return create_model("Table", __config__=ConfigDict(strict=True, extra="forbid"), **declarations)

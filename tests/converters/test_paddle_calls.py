@@ -11,7 +11,7 @@ import pytest
 from paddle import concat, nn
 
 from onnxdiff.core.nested import select
-from onnxdiff_paddle import converter
+from onnxdiff_paddle.adapter import converter
 
 
 class Notebook:

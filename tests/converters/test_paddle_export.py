@@ -10,7 +10,8 @@ import pytest
 from paddle import nn
 
 from onnxdiff.recording.recording import record
-from onnxdiff_paddle import converter, program
+from onnxdiff_paddle import program
+from onnxdiff_paddle.adapter import converter
 
 
 def written(x, index, value):

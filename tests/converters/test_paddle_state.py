@@ -8,7 +8,7 @@ from paddle import nn
 from paddle.base import framework
 
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff_paddle import converter
+from onnxdiff_paddle.adapter import converter
 
 
 def paddles_functions():

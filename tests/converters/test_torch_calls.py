@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
+from onnxdiff.core.arrays import same_bits
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.recording.recording import record
-from onnxdiff.recording.store import same_bits
-from onnxdiff_torch import converter
+from onnxdiff_torch.adapter import converter
 
 
 class Squash(torch.autograd.Function):

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+import onnxdiff
 from onnxdiff import OnnxdiffError
-from onnxdiff.judge.log_comparison import compare_logs
 from onnxdiff.storage.logs import is_log, read_recorded
 
 X = np.random.default_rng(0).standard_normal((4, 50), dtype="float32")
@@ -72,10 +72,10 @@ def test_what_is_no_dict_of_numbers_is_refused(saved):
     ],
 )
 def test_two_logs(saved, other, verdict, words):
-    report = compare_logs(saved({"y": X}, "a.npy"), saved(other, "b.npy"))
+    report = onnxdiff.compare(saved({"y": X}, "a.npy"), saved(other, "b.npy"))
     assert report.verdict == verdict and words in str(report)
 
 
 def test_a_huge_value_hides_nothing(saved):
     a, b = (np.append(x, np.float32(-1e9)) for x in (X, X + 1))
-    assert compare_logs(saved({"y": a}, "a.npy"), saved({"y": b}, "b.npy")).verdict != "match"
+    assert onnxdiff.compare(saved({"y": a}, "a.npy"), saved({"y": b}, "b.npy")).verdict != "match"

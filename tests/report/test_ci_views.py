@@ -9,9 +9,10 @@ import pytest
 from markdown_it import MarkdownIt
 
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Cause, Coverage, Finding, RegionResult, Report, SideSummary
+from onnxdiff.core.report import Cause, Coverage, Finding, RegionResult, SideSummary
 from onnxdiff.report.junit import to_junit
 from onnxdiff.report.markdown import to_markdown
+from onnxdiff.report.model import Report
 from onnxdiff.report.reading import from_json
 
 SCHEMA = json.loads(files("onnxdiff.report").joinpath("schema.json").read_text())
@@ -65,4 +66,4 @@ def test_the_reader_and_the_schema_refuse_the_same(change):
 
 
 def test_the_schema_knows_every_cause():
-    assert tuple(SCHEMA["$defs"]["cause"]["enum"]) == get_args(Cause)
+    assert tuple(SCHEMA["$defs"]["Finding"]["properties"]["cause"]["enum"]) == get_args(Cause)

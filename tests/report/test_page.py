@@ -5,10 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import onnxdiff
 from onnxdiff.commands.joining import joined
+from onnxdiff.commands.skeleton import report_of
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Coverage, Finding, RegionResult, Report, SideSummary, StepResult
-from onnxdiff.judge.log_comparison import compare_logs
+from onnxdiff.core.report import Coverage, Finding, RegionResult, SideSummary, StepResult
+from onnxdiff.core.result import Result
+from onnxdiff.report.model import Report
 from onnxdiff.report.page import render
 
 HOSTILE = "</script><script>window.injected = true</script><img src=x onerror='injected = 1'><!-- \"卷积\" &amp;"
@@ -173,12 +176,13 @@ def one_side(**_):
 def logs(folder, **_):
     np.savez(folder / "a.npz", same=np.ones(3), near=np.ones(3), lone=np.ones(3))
     np.savez(folder / "b.npz", same=np.ones(3), near=np.ones(3) + 1e-3)
-    return compare_logs(folder / "a.npz", folder / "b.npz")
+    return onnxdiff.compare(folder / "a.npz", folder / "b.npz")
 
 
 def series(trained, **_):
     steps = (StepResult(1, float("nan"), 1.0, float("inf"), None),)
-    return replace(joined({"0": trained, "1": trained}, "step"), details=None, steps=steps)
+    result = Result(trained.observations, trained.findings, trained.notes, trained.regions, sides=trained.sides)
+    return replace(report_of(joined(dict.fromkeys("01", result), "step")), details=None, steps=steps)
 
 
 @pytest.mark.parametrize("make", [one_side, logs, series])

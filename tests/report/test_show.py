@@ -30,8 +30,8 @@ def test_a_saved_report_gives_the_same_views(encoding, trained, saved, tmp_path)
     ("change", "words"),
     [
         ({"format": 2}, "its format is 2"),
-        ({"verdict": "fine"}, "report.verdict cannot be 'fine'"),
-        ({"findings": [{"cause": "kernel"}]}, "report.findings[0] has no message"),
+        ({"verdict": "fine"}, "at verdict: Input should be 'match'"),
+        ({"findings": [{"cause": "kernel"}]}, "at findings.0.message: Field required"),
         ({"regions": []}, "a region that is not there"),
         ({"details": {"regions": [1]}}, 'The "details"'),
     ],

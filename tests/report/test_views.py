@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Coverage, Finding, RegionResult, Report, SideSummary
+from onnxdiff.core.report import Coverage, Finding, RegionResult, SideSummary
+from onnxdiff.report.model import Report
 from onnxdiff.report.terminal import print_report, to_text
 
 A = Place("pool", "paddle.nn.AvgPool2D", str(Path.cwd() / "model_paddle.py"), 19)
@@ -87,7 +88,7 @@ def test_users_text_stays_text(terminal, monkeypatch):
 
 def test_json_is_strict_and_has_the_documented_shape():
     document = json.loads(REPORT.to_json(), parse_constant=pytest.fail)
-    assert " ".join(document) == "format verdict findings notes coverage regions sides steps details"
+    assert " ".join(document) == "format verdict findings notes coverage regions sides steps observations details"
     assert document["format"] == 1
     assert document["findings"] == [
         {

@@ -6,8 +6,9 @@ import sys
 import numpy as np
 import pytest
 
-from onnxdiff.core.report import Coverage, Finding, Report
+from onnxdiff.core.report import Coverage, Finding
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.report.model import Report
 from onnxdiff.reproducers.measuring import Measurement
 from onnxdiff.reproducers.script import Draft, function
 from onnxdiff.reproducers.writing import _write

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Finding, Report
+from onnxdiff.core.report import Finding, ReportData
+from onnxdiff.core.result import Result
 from onnxdiff.report.wording import main_place
 
 
@@ -33,13 +34,13 @@ def place_of(finding: Finding) -> Place:
     return main_place(finding) or Place("", "", None, None)
 
 
-def size_of(report: Report, finding: Finding) -> float | None:
+def size_of(report: ReportData | Result, finding: Finding) -> float | None:
     """A region's excess is that of its forward pass. Within its bound it is noise, and no finding's size."""
     excess = None if finding.region is None or finding.phase != "forward" else report.regions[finding.region].excess
     return float(excess) if excess is not None and excess > 1 else None
 
 
-def claims(entries: Sequence[Entry], report: Report) -> list[list[int]]:
+def claims(entries: Sequence[Entry], report: ReportData | Result) -> list[list[int]]:
     """For each entry, the positions of its findings. Entries that name the operation go first."""
     claimed: list[list[int]] = [[] for _ in entries]
     for position, finding in enumerate(report.findings):

@@ -1,16 +1,16 @@
-"""`--allow` and `--accept`, as a function of a report."""
+"""`--allow` and `--accept`, as a function of a result."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast, get_args
 
 from onnxdiff.commands.acceptance.entries import Entry, claims, size_of
-from onnxdiff.commands.acceptance.toml_file import read_entries
-from onnxdiff.commands.acceptance.waiving import waived
-from onnxdiff.core.report import Cause, Finding, Report
+from onnxdiff.core.report import Cause, Finding, Observation
+from onnxdiff.core.result import Result, observed
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.reference import tolerances
 
 GROWTH = 4.0
 """An accepted difference fails again at this many times its recorded size. Other inputs move a size by less."""
@@ -21,28 +21,32 @@ class Policy:
     allowed: frozenset[str] = frozenset()
     entries: tuple[Entry, ...] = ()
 
-    def apply(self, report: Report) -> Report:
-        findings, reasons, gone = list(report.findings), {}, []
-        for entry, positions in zip(self.entries, claims(self.entries, report), strict=True):
+    def apply(self, result: Result) -> Result:
+        findings, reasons, gone = list(result.findings), {}, []
+        for entry, positions in zip(self.entries, claims(self.entries, result), strict=True):
             if not positions:
                 gone.append(_gone_note(entry))
             for position in positions:
                 finding = findings[position]
-                if objection := _objection(entry, size_of(report, finding), len(positions)):
+                if objection := _objection(entry, size_of(result, finding), len(positions)):
                     findings[position] = replace(finding, message=f"{finding.message}\n{objection}", kind=None)
                 else:
                     reasons[position] = f"Accepted: {entry.reason}"
         for position, finding in enumerate(findings):
             if finding.cause in self.allowed:
                 reasons.setdefault(position, f"Allowed, as is every {finding.cause} finding.")
-        return waived(replace(report, findings=tuple(findings), notes=(*report.notes, *gone)), reasons)
+        return _waived(replace(result, findings=tuple(findings), notes=(*result.notes, *gone)), reasons)
 
 
 def read_policy(allow: str | Iterable[str], accept: str | os.PathLike[str] | None) -> Policy:
     allowed = frozenset([allow] if isinstance(allow, str) else allow)
     if unknown := sorted(allowed - set(get_args(Cause))):
         raise OnnxdiffError(f"There is no cause {unknown[0]} to allow. Choose from {', '.join(get_args(Cause))}.")
-    return Policy(allowed, () if accept is None else read_entries(Path(accept)))
+    if accept is None:
+        return Policy(allowed)
+    from onnxdiff.commands.acceptance.toml_file import read_entries  # It needs pydantic and tomlkit.
+
+    return Policy(allowed, read_entries(Path(accept)))
 
 
 def _objection(entry: Entry, size: float | None, count: int) -> str | None:
@@ -61,3 +65,27 @@ def _gone_note(entry: Entry) -> Finding:
         phase=cast(Any, entry.phase),
         fix="Remove its entry, unless another run needs it.",
     )
+
+
+def _waived(result: Result, reasons: Mapping[int, str]) -> Result:
+    """`reasons` has the words to add to each finding that becomes a note, by the finding's position."""
+    if not reasons:
+        return result
+    findings = tuple(finding for index, finding in enumerate(result.findings) if index not in reasons)
+    notes = (
+        replace(x, message=f"{x.message}\n{reasons[index]}", kind=x.kind and f"{x.kind} {reasons[index]}")
+        for index, x in enumerate(result.findings)
+        if index in reasons
+    )
+    entries = (
+        replace(x, status="unknown" if x.doubt else "waived") if x.status == "differs" and not findings else x
+        for x in result.observations
+    )
+    result = replace(result, observations=tuple(entries), findings=findings, notes=(*notes, *result.notes))
+    # After a waived difference two runs are apart, so a part that was not judged could hide another one.
+    for region in result.regions if len(result.sides) > 1 else ():
+        if region.result == "not judged" and (region.drift is None or region.drift > tolerances.LAST_BITS):
+            return result + observed(
+                Observation("call", "what follows a waived difference"), doubt=region.reason or "it was not judged"
+            )
+    return result

@@ -1,19 +1,28 @@
 """The file of accepted differences: one `[[accepted]]` table for each."""
 
 from collections.abc import Iterable
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, get_args
 
 import tomlkit
+from pydantic import BaseModel, Field
 
 from onnxdiff.commands.acceptance.entries import Entry, claims, place_of, size_of
-from onnxdiff.commands.acceptance.toml_text import read_toml, unknown_key
-from onnxdiff.core.report import Cause, Finding, Phase, Report
+from onnxdiff.core.report import Cause, Finding, Phase, ReportData
+from onnxdiff.core.toml import problem_in, read_toml
 from onnxdiff.errors import OnnxdiffError
 
 _HEAD = "# Differences that onnxdiff reports as notes. size is the error as a multiple of what rounding explains.\n"
-_CHOICES = {"cause": get_args(Cause), "phase": get_args(Phase)}
+
+
+class _Table(BaseModel, strict=True, extra="forbid"):
+    cause: Cause = Field(description=f"one of {', '.join(get_args(Cause))}")
+    module: str
+    reason: str
+    phase: Phase = Field("forward", description=f"one of {', '.join(get_args(Phase))}")
+    op: str | None = None
+    size: float | None = Field(None, gt=0, description="a positive number")
+    count: int = Field(1, gt=0, description="a positive whole number")
 
 
 def read_entries(path: Path) -> tuple[Entry, ...]:
@@ -22,7 +31,7 @@ def read_entries(path: Path) -> tuple[Entry, ...]:
     return _entries(read_toml(path), path)
 
 
-def extended(path: Path, report: Report, reason: str | None) -> str:
+def extended(path: Path, report: ReportData, reason: str | None) -> str:
     """The file's text with all of the report's findings accepted. Its reasons, comments and other entries stay."""
     document = read_toml(path) if path.exists() else tomlkit.parse(_HEAD)
     entries = _entries(document, path)
@@ -58,26 +67,7 @@ def _entries(document: Any, path: Path) -> tuple[Entry, ...]:
     if content or not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise OnnxdiffError(f"{path} has {next(iter(content), 'something')} outside of its [[accepted]] tables.")
     for number, table in enumerate(tables, 1):
-        if problem := _problem(table):
+        empty = not str(table.get("reason")).strip() and "its reason is empty. Say why the difference is acceptable"
+        if problem := problem_in(table, _Table) or empty:
             raise OnnxdiffError(f"Entry {number} of {path}: {problem}.")
     return tuple(Entry(**table) for table in tables)
-
-
-def _problem(table: dict[str, Any]) -> str | None:
-    known = [field.name for field in fields(Entry)]
-    for key, value in table.items():
-        if key not in known:
-            return unknown_key(key, known)
-        if key == "size":
-            if type(value) not in (int, float) or not value > 0:
-                return f"size is {value!r}, and must be a positive number"
-        elif key == "count":
-            if type(value) is not int or value < 1:
-                return f"count is {value!r}, and must be a positive whole number"
-        elif not isinstance(value, str):
-            return f"{key} is {value!r}, and must be text in quotes"
-        elif value not in _CHOICES.get(key, [value]):
-            return f"{key} is {value!r}, and must be one of {', '.join(_CHOICES[key])}"
-    if missing := [key for key in ("cause", "module", "reason") if key not in table]:
-        return f"{missing[0]} is missing"
-    return None if table["reason"].strip() else "its reason is empty. Say why the difference is acceptable"

@@ -4,43 +4,41 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 from onnxdiff.core.converter import KernelProfiler
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Finding, Report, SideName
+from onnxdiff.core.report import Finding, SideName
+from onnxdiff.core.result import Result
+from onnxdiff.core.text import cut, listed
 from onnxdiff.errors import short_reason
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.judge.devices.settings import on_gpu
 from onnxdiff.recording.replay import NativeStep, Replayer
 from onnxdiff.recording.snapshot import drawing_from
+from onnxdiff.sides.local import LocalSide
 from onnxdiff.sides.side import Side
-
-if TYPE_CHECKING:
-    from onnxdiff.sides.local import LocalSide
 
 COMPILED = "compiled"
 """Starts the `kind` of a finding about compiled code, whose kernels no eager replay launches."""
 
-_MOST_KERNELS = 6
 _LONGEST_NAME = 160  # the arguments of a C++ template go on for thousands of characters
 
 
 def with_kernel_names(
-    report: Report, sides: Mapping[SideName, Side], evaluator: Mapping[SideName, Evaluator]
-) -> Report:
+    result: Result, sides: Mapping[SideName, Side], evaluator: Mapping[SideName, Evaluator]
+) -> Result:
     """Ask last: a profiler can bring a worker down."""
     for name, side in sides.items():
         if on_gpu(evaluator[name].capture.environment):
-            report = _with_names_of(report, name, side, evaluator[name])
-    return report
+            result = _with_names_of(result, name, side, evaluator[name])
+    return result
 
 
-def _with_names_of(report: Report, name: SideName, side: Side, evaluator: Evaluator) -> Report:
+def _with_names_of(result: Result, name: SideName, side: Side, evaluator: Evaluator) -> Result:
     # Of the passes through a loop, the one that is furthest off comes last and stays.
     ranked = sorted(evaluator.capture.calls, key=lambda call: (evaluator.audits[call.index].excess, -call.index))
     calls = {call.place: call.index for call in ranked}
-    flagged = [*report.findings, *(note for note in report.notes if note.cause in ("kernel", "precision"))]
+    flagged = [*result.findings, *(note for note in result.notes if note.cause in ("kernel", "precision"))]
     wanted = {place: calls[place] for item in flagged if (place := _flagged_place(item, name)) and place in calls}
     sentences: dict[int, str] = {}
     # A stored capture cannot be asked and a worker may die, and the report is worth more than the names.
@@ -54,7 +52,7 @@ def _with_names_of(report: Report, name: SideName, side: Side, evaluator: Evalua
         line = f"Kernels of side {name}: {sentences[wanted[place]]}"
         return replace(item, evidence=f"{item.evidence}\n{line}" if item.evidence else line)
 
-    return replace(report, findings=tuple(map(extended, report.findings)), notes=tuple(map(extended, report.notes)))
+    return replace(result, findings=tuple(map(extended, result.findings)), notes=tuple(map(extended, result.notes)))
 
 
 def _flagged_place(item: Finding, side: SideName) -> Place | None:
@@ -64,7 +62,7 @@ def _flagged_place(item: Finding, side: SideName) -> Place | None:
     return getattr(item, side) if item.side in (side, None) else None
 
 
-def _profile(calls: Sequence[int], side: "LocalSide") -> dict[int, str]:
+def _profile(calls: Sequence[int], side: LocalSide) -> dict[int, str]:
     converter, capture, replay = side.converter, side.recording.capture, side.recording.replay
     if not isinstance(converter, KernelProfiler) or not isinstance(replay, Replayer):
         return {}
@@ -86,7 +84,5 @@ def _profile(calls: Sequence[int], side: "LocalSide") -> dict[int, str]:
 
 
 def _listed(kernels: Sequence[str]) -> str:
-    names = [name.removeprefix("void ") for name in dict.fromkeys(kernels)]
-    shown = [name if len(name) <= _LONGEST_NAME else f"{name[:_LONGEST_NAME]}..." for name in names[:_MOST_KERNELS]]
-    more = f"; and {len(names) - _MOST_KERNELS} more" if len(names) > _MOST_KERNELS else ""
-    return "; ".join(shown) + more or "the profiler saw none."
+    names = [cut(name.removeprefix("void "), _LONGEST_NAME) for name in dict.fromkeys(kernels)]
+    return listed(names, separator="; ") or "the profiler saw none."

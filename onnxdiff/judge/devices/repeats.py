@@ -4,33 +4,29 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from onnxdiff.core.arrays import same_bits
 from onnxdiff.core.capture import Call
+from onnxdiff.core.framework import Framework
 from onnxdiff.core.operations import short_name
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Finding, SideName
+from onnxdiff.core.report import Finding, SideName, finding_at
+from onnxdiff.core.result import REPEATS, Result, observed
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
+from onnxdiff.judge.selection import Selection
 from onnxdiff.recording.recording import Recording
-from onnxdiff.recording.store import same_bits
 from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.deviation import deviation
 from onnxdiff.reference.evaluate import evaluate
 from onnxdiff.reference.opaque import estimated_bound
+from onnxdiff.sides.local import LocalSide
 from onnxdiff.sides.side import Side
-
-if TYPE_CHECKING:
-    from onnxdiff.sides.local import LocalSide
 
 Arrays = Sequence[np.ndarray]
 
-_DETERMINISM = {
-    "torch": "Call torch.use_deterministic_algorithms(True).",
-    "paddle": "Set FLAGS_cudnn_deterministic=1 and FLAGS_embedding_deterministic=1 in the environment.",
-}
 _OWN_CODE = "If the call is your own, look for a race, uninitialised memory, kept state or an unseeded generator."
 
 
@@ -41,6 +37,14 @@ class _Change:
     description: str
     repeats: int = 0
     """How many of them differ from the first run."""
+
+
+def judge_repeats(side: Side, evaluator: Evaluator, name: SideName, times: int, selection: Selection) -> Result:
+    """A call that varies by more than rounding is a finding."""
+    said = repeat_notes(side, evaluator, name, times)
+    said = [each for each in said if not (getattr(each, name) and selection.leaves_out_place(getattr(each, name)))]
+    findings = (each for each in said if each.cause == "kernel")
+    return observed(REPEATS, findings) + Result(notes=tuple(each for each in said if each.cause != "kernel"))
 
 
 def repeat_notes(side: Side, evaluator: Evaluator, name: SideName, times: int) -> Sequence[Finding]:
@@ -59,35 +63,31 @@ def repeat_notes(side: Side, evaluator: Evaluator, name: SideName, times: int) -
             refusals.setdefault(place, outcome)
         else:
             worst[place] = max(outcome, worst.get(place, outcome))
-    framework = evaluator.capture.environment["framework"]
     return (
-        *(_finding(name, framework, place, change, times) for place, change in worst.items()),
+        *(_finding(name, evaluator.framework, place, change, times) for place, change in worst.items()),
         *(_not_repeated(name, place, short_name(place.op), reason) for place, reason in refusals.items()),
     )
 
 
-def _finding(side: SideName, framework: str, place: Place, change: _Change, times: int) -> Finding:
+def _finding(side: SideName, framework: Framework, place: Place, change: _Change, times: int) -> Finding:
     rounding = change.excess <= 1
     size = "by no more than rounding" if rounding else "by more than rounding allows"
-    switch = _DETERMINISM.get(framework, "Turn on the framework's deterministic kernels.")
-    return Finding(
+    return finding_at(
+        side,
+        place,
         "rounding" if rounding else "kernel",
         f"The result of {short_name(place.op)} changes from run to run on equal inputs, {size}.",
-        a=place if side == "a" else None,
-        b=place if side == "b" else None,
-        side=side,
-        fix=switch if rounding else f"{switch} {_OWN_CODE}",
+        fix=framework.determinism if rounding else f"{framework.determinism} {_OWN_CODE}",
         evidence=f"It changed in {change.repeats} of {times} repeat{'s' * (times > 1)}. {change.description}",
         kind=f"{side} {place.op} unsteady",
     )
 
 
 def _not_repeated(side: SideName, place: Place | None, what: str, reason: str) -> Finding:
-    a, b = (place, None) if side == "a" else (None, place)
-    return Finding("unexplained", f"{what} could not be repeated: {reason.rstrip('.')}.", a, b, side=side)
+    return finding_at(side, place, "unexplained", f"{what} could not be repeated: {reason.rstrip('.')}.")
 
 
-def _repeat_calls(times: int, side: "LocalSide") -> dict[int, _Change | str]:
+def _repeat_calls(times: int, side: LocalSide) -> dict[int, _Change | str]:
     """For each call that is not known to be steady, its change or why it cannot be run again."""
     outcomes: dict[int, _Change | str] = {}
     for call in side.recording.capture.calls:

@@ -1,9 +1,10 @@
 """Point out where two sides run on other devices, or under other settings that change results there."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from onnxdiff.core.capture import Capture
+from onnxdiff.core.registry import framework_named
 from onnxdiff.core.report import Cause, Finding, SideName
 
 Environment = Mapping[str, str]
@@ -80,35 +81,42 @@ def _topic_notes(a: Environment, b: Environment) -> Iterator[Finding]:
             yield Finding(topic.cause, f"The sides differ in {topic.name}. Side a: {first}. Side b: {second}.")
 
 
-def _first(environment: Environment, keys: Sequence[str]) -> tuple[str, str] | None:
+def _first(environment: Environment, keys: Iterable[str]) -> tuple[str, str] | None:
     """The value of the first of these settings that is recorded, and the words for it."""
     return next(((environment[key], f"{key}={environment[key]}") for key in keys if key in environment), None)
 
 
-def _format(on_cpus: str, *on_gpus: str) -> Callable[[Environment], _State | None]:
+def _keys(environment: Environment, topic: str) -> Sequence[str]:
+    return framework_named(environment.get("framework", "")).settings.get(topic, ())
+
+
+def _format(topic: str) -> Callable[[Environment], _State | None]:
     def read(environment: Environment) -> _State | None:
         if not on_gpu(environment):
             if environment.get("device") != "cpu":
                 return None
             # Next to no CPU has TF32, so allowing it there changes nothing.
-            allowed = environment.get(on_cpus) == "bf16"
-            return _State("bfloat16", f"{on_cpus}=bf16") if allowed else _State("float32", "on the CPU")
+            found = _first(environment, _keys(environment, f"{topic} on cpu"))
+            return _State("bfloat16", found[1]) if found and found[0] == "bf16" else _State("float32", "on the CPU")
         if environment.get(_OVERRIDE) == "0":
             return _State("float32", f"{_OVERRIDE}=0")
         generation = environment.get("compute_capability", "").partition(".")[0]
         if generation.isdecimal() and int(generation) < _FIRST_WITH_TF32:
             return _State("float32", "its GPU has no TF32")
-        found = _first(environment, on_gpus)
+        found = _first(environment, _keys(environment, topic))
         return _State(_FORMATS.get(found[0], "float32"), found[1]) if found else None
 
     return read
 
 
-def _switch(*keys: str, cpu_too: bool = False) -> Callable[[Environment], _State | None]:
-    """On if any of these settings is."""
+def _switch(topic: str, cpu_too: bool = False) -> Callable[[Environment], _State | None]:
+    """On if any of the topic's settings is."""
 
     def read(environment: Environment) -> _State | None:
-        found = _first(environment, sorted(keys, key=lambda key: _SWITCHES.get(environment.get(key, "")) != "on"))
+        found = _first(
+            environment,
+            sorted(_keys(environment, topic), key=lambda key: _SWITCHES.get(environment.get(key, "")) != "on"),
+        )
         return (
             _State(_SWITCHES.get(found[0], found[0]), found[1]) if found and (cpu_too or on_gpu(environment)) else None
         )
@@ -122,39 +130,26 @@ def _of_gpu(key: str) -> Callable[[Environment], _State | None]:
 
 def _recurrent_format(environment: Environment) -> _State | None:
     """Against a CPU, the note on convolutions has said it already."""
-    return _format("", "cudnn.rnn.fp32_precision")(environment) if on_gpu(environment) else None
+    return _format("rnn")(environment) if on_gpu(environment) else None
 
 
 def _like_torch(environment: Environment) -> _State | None:
     if environment.get("framework") == "torch":
         return _State("on", "it is torch") if on_gpu(environment) else None
-    return _switch("FLAGS_use_accuracy_compatible_kernel", cpu_too=True)(environment)
+    return _switch("compatible", cpu_too=True)(environment)
 
 
 _TOPICS = (
-    _Topic(
-        "the format that float32 convolutions may use",
-        _format("mkldnn.conv.fp32_precision", "cudnn.conv.fp32_precision", "FLAGS_cudnn_allow_tf32", "cudnn_switch"),
-        "precision",
-    ),
-    _Topic(
-        "the format that float32 matrix products may use",
-        _format(
-            "mkldnn.matmul.fp32_precision", "cuda.matmul.fp32_precision", "FLAGS_cublas_allow_tf32", "cublas_switch"
-        ),
-        "precision",
-    ),
+    _Topic("the format that float32 convolutions may use", _format("conv"), "precision"),
+    _Topic("the format that float32 matrix products may use", _format("matmul"), "precision"),
     _Topic("the format that float32 recurrent layers may use", _recurrent_format, "precision"),
     _Topic("their GPUs", _of_gpu("gpu")),
     _Topic("their versions of CUDA", _of_gpu("cuda")),
     _Topic("their versions of cuDNN", _of_gpu("cudnn")),
-    _Topic("the use of cuDNN", _switch("cudnn.enabled")),
-    _Topic("cuDNN's search for the fastest kernel", _switch("cudnn.benchmark", "FLAGS_cudnn_exhaustive_search")),
-    _Topic(
-        "the use of deterministic kernels",
-        _switch("deterministic_algorithms", "cudnn.deterministic", "FLAGS_cudnn_deterministic"),
-    ),
+    _Topic("the use of cuDNN", _switch("cudnn")),
+    _Topic("cuDNN's search for the fastest kernel", _switch("search")),
+    _Topic("the use of deterministic kernels", _switch("determinism")),
     _Topic("the use of kernels that round as torch's do", _like_torch),
-    _Topic("Paddle's use of oneDNN", _switch("FLAGS_use_onednn", "FLAGS_use_mkldnn", cpu_too=True)),
-    _Topic("Paddle's use of strided kernels", _switch("FLAGS_use_stride_kernel", cpu_too=True)),
+    _Topic("the use of oneDNN", _switch("onednn", cpu_too=True)),
+    _Topic("the use of strided kernels", _switch("strides", cpu_too=True)),
 )

@@ -1,62 +1,73 @@
-"""Hold each call's gradient against the derivative of its result. The regions are those of the forward pass."""
+"""Hold each call's gradient against the derivative of its result, and the model's own gradients against its calls'."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from onnxdiff.commands.acceptance.waiving import DOUBT
 from onnxdiff.core.capture import Call
-from onnxdiff.core.operations import short_name
 from onnxdiff.core.report import Finding
+from onnxdiff.core.result import GRADIENTS, MODEL_GRADIENTS, Result, doubted, observed
+from onnxdiff.core.text import sentence
+from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.evaluation.gradient_audit import GradientAudit, audit_gradient, gradient_carriers
-from onnxdiff.judge.definitions import sentence
-from onnxdiff.judge.single.part import Part
-from onnxdiff.recording.autograd import Differentiate
+from onnxdiff.evaluation.random_inputs import upstream_gradients
+from onnxdiff.judge.selection import Selection
+from onnxdiff.judge.training.causes import wrong_gradient_words
+from onnxdiff.judge.training.model_gradients import unrecorded_gradient
+from onnxdiff.sides.side import Side
 
 
-def with_gradients(
-    forward: Part, side: Evaluator, differentiate: Differentiate, progress: Callable[[str], None]
-) -> Part:
-    """One finding for each place. A call whose result is wrong is a finding already, and is not looked at again."""
-    capture, regions = side.capture, list(forward.regions)
+def check_gradients(side: Evaluator, forward: Result, progress: Callable[[str], None]) -> Result:
+    """A call whose result is wrong is a finding already, and is not looked at again."""
+    capture = side.capture
     carriers = gradient_carriers(capture)
     trained = {name for name, value in capture.values.items() if value.requires_grad}
-    chosen = [call for call in capture.calls if regions[call.index].result != "ignored"]
+    chosen = [call for call in capture.calls if forward.regions[call.index].result != "ignored"]
     calls = [call for call in chosen if not carriers.isdisjoint(call.inputs)]
     sound = [call for call in calls if side.audits[call.index].result not in ("kernel", "precision")]
-    findings = []
-    unjudged = 0
+    findings, unjudged = [], {}
     for call in sound:
-        progress(f"Auditing the gradients: {call.index / len(regions):.0%}")
-        audit = audit_gradient(side, differentiate, call, carriers)
+        progress(f"Auditing the gradients: {call.index / len(capture.calls):.0%}")
+        audit = audit_gradient(side, call, carriers)
         if audit.result == "clean" and set() < trained.intersection(call.inputs) < carriers.intersection(call.inputs):
             # In training a first layer gives no gradient for its input, and its kernel takes another path then.
-            audit = audit_gradient(side, differentiate, call, trained)
-        region = regions[call.index]
+            audit = audit_gradient(side, call, trained)
         if audit.result == "not judged":
-            unjudged += 1
-            if region.result == "rounding":
-                regions[call.index] = replace(region, result="not judged", reason=f"its gradient: {audit.detail}")
+            unjudged[call.index] = f"its gradient: {audit.detail}"
         elif audit.result != "clean":
-            findings.append(_finding(capture.environment["framework"], call, audit))
-    notes = []
-    if not calls or 0 < unjudged == len(sound):
+            findings.append(_finding(side, call, audit))
+    result = observed(GRADIENTS, findings) + Result(unjudged=unjudged)
+    if not calls or 0 < len(unjudged) == len(sound):
         why = "none could be held against the reference" if calls else "no call's operands take one"
-        notes.append(Finding("unexplained", f"No gradient was judged: {why}.", phase="backward", kind=DOUBT))
-    whole = replace(forward, regions=tuple(regions)).overlaid(Part((), tuple(findings), tuple(notes)))
-    first = {finding.a: finding for finding in reversed(findings)}
-    return replace(whole, findings=(*forward.findings, *(x for x in findings if first[x.a] is x)))
+        result += doubted(GRADIENTS, Finding("unexplained", f"No gradient was judged: {why}.", phase="backward"))
+    return result
 
 
-def _finding(framework: str, call: Call, audit: GradientAudit) -> Finding:
-    name, custom = short_name(call.place.op), audit.result == "custom"
+def check_model_gradients(side: Side, evaluator: Evaluator, selection: Selection) -> Result:
+    """A gradient hook is no call. Nor is a custom backward whose `apply` was bound before onnxdiff listened."""
+    capture, upstream = evaluator.capture, upstream_gradients(evaluator.capture)
+    if not upstream or not any(value.requires_grad and value.kind == "parameter" for value in capture.values.values()):
+        return observed(MODEL_GRADIENTS)
+    try:
+        if any(call.random for call in capture.calls):
+            raise NotEvaluable("it draws other random numbers in each run")
+        found = unrecorded_gradient(
+            evaluator, "a", evaluator.framework.title, side.gradients(upstream), upstream, selection
+        )
+    except NotEvaluable as error:
+        message = f"The model's own backward pass was not checked, so a gradient hook would not show: {error}."
+        return observed(MODEL_GRADIENTS) + Result(notes=(Finding("unexplained", message, phase="backward"),))
+    calls = {call.place: call.index for call in reversed(capture.calls)}
+    return observed(MODEL_GRADIENTS, (replace(x, region=calls[x.a] if x.a else None) for x in found))
+
+
+def _finding(side: Evaluator, call: Call, audit: GradientAudit) -> Finding:
+    custom = audit.result == "custom"
     if custom:
         message = f"The custom backward of {call.place.op.removesuffix('.apply')} is not the derivative of its forward."
         fix = "Correct its backward(). If that is meant, as in a straight-through estimator, accept this finding."
     else:
-        owner = framework.replace("paddle", "Paddle")
-        message = f"{owner}'s {name} gives a wrong gradient for its {audit.operand}: not the derivative of its result."
-        fix = f"Write {name} out in simpler calls, and report the bug to the framework."
+        message, fix = wrong_gradient_words(side.framework.title, call, audit)
     return Finding(
         "definition" if custom else "kernel",
         sentence(message),

@@ -9,14 +9,24 @@ from typing import Any, Literal
 
 import numpy as np
 
-from onnxdiff.core.converter import Compiler, Converter, GradientSwitch, Model, Operation, Tensor, Traits
+from onnxdiff.core.arrays import is_float
+from onnxdiff.core.converter import (
+    Compiler,
+    Converter,
+    Differentiable,
+    GradientSwitch,
+    Model,
+    Operation,
+    Tensor,
+    Traits,
+    optional_part,
+)
 from onnxdiff.core.nested import leaves, map_leaves, select
 from onnxdiff.errors import NotEvaluable, short_reason
 from onnxdiff.recording.rerun import BaseListener
 from onnxdiff.recording.snapshot import RandomState, Snapshot
 from onnxdiff.recording.store import TensorWriter
 from onnxdiff.reference import formats, tolerances
-from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.opaque import estimated_bound
 
 Outputs = Mapping[str, np.ndarray]
@@ -130,7 +140,7 @@ class LayerRuns:
                 return _copied(leaf)
             tensor = self._converter.to_tensor(leaf.array, leaf.traits.device, leaf.traits)
             # A layer may write to its argument, which autograd forbids for a leaf.
-            return self._converter.copy(tensor) if leaf.traits.requires_grad else tensor
+            return optional_part(self._converter, Differentiable).copy(tensor) if leaf.traits.requires_grad else tensor
 
         return _once_each(revive)
 

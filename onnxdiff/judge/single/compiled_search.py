@@ -6,22 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 
+from onnxdiff.core.arrays import gap, is_float
 from onnxdiff.core.converter import Compiler, Compiling
 from onnxdiff.core.mode import LABEL
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.single.compiled_runs import LayerCall, LayerRuns, Noise, Outputs
 from onnxdiff.reference import tolerances
-from onnxdiff.reference.bounded import Bounded, exact, gap
+from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.deviation import Deviation, deviation
-from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.opaque import estimated_bound
-
-if TYPE_CHECKING:
-    from onnxdiff.sides.local import LocalSide
+from onnxdiff.sides.local import LocalSide
 
 # Each noise with both signs, so that a value near a tie or a step crosses it in one of the two runs.
 _NOISES = tuple(Noise(seed, sign) for seed in range(3) for sign in (1, -1))
@@ -41,19 +39,19 @@ class LayerResult:
     """Of its own layers, each compiled alone."""
 
 
-def judge_compiled_model(backend: str | None, side: "LocalSide") -> tuple[str, str | None, LayerResult]:
-    """The compiler's name and caveat, and the ruling on the untouched model."""
+def judge_compiled_model(backend: str | None, side: LocalSide) -> tuple[str, str | None, LayerResult]:
+    """The compiler's name and caveat, and the result for the untouched model."""
     with _layer_runs(backend, side) as (runs, compiler):
         return compiler.name, compiler.caveat, _rule(runs, compiler, runs.whole)
 
 
-def judge_compiled_layers(backend: str | None, side: "LocalSide") -> tuple[LayerResult, ...]:
+def judge_compiled_layers(backend: str | None, side: LocalSide) -> tuple[LayerResult, ...]:
     with _layer_runs(backend, side) as (runs, compiler):
         return tuple(_inside(runs, compiler, runs.whole))
 
 
 @contextmanager
-def _layer_runs(backend: str | None, side: "LocalSide") -> Iterator[tuple[LayerRuns, Compiler]]:
+def _layer_runs(backend: str | None, side: LocalSide) -> Iterator[tuple[LayerRuns, Compiler]]:
     converter, inputs = side.converter, side.native_inputs()
     if not isinstance(converter, Compiling):
         raise NotEvaluable(f"the converter for {converter.name} knows no compiler")

@@ -2,41 +2,41 @@
 
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
-from onnxdiff.commands.acceptance.waiving import DOUBT
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Call, Capture
 from onnxdiff.core.graph import Graph, moves
-from onnxdiff.core.operations import short_name
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Finding, RegionResult
+from onnxdiff.core.report import Coverage, Finding, RegionResult, SideSummary
+from onnxdiff.core.result import CALLS, Result, doubted, observed
 from onnxdiff.evaluation.evaluator import Evaluator
-from onnxdiff.judge.definitions import sentence
+from onnxdiff.judge.assembly import recording_remarks
 from onnxdiff.judge.kernels import audit_words
-from onnxdiff.judge.nonfinite import _origin
-from onnxdiff.judge.selection import covers
-from onnxdiff.judge.single.part import Part
-from onnxdiff.judge.switches import switch
-from onnxdiff.reference.bounded import real
+from onnxdiff.judge.nonfinite import nonfinite_notes
+from onnxdiff.judge.selection import Selection
 
 _ONLY_NAN = "its input is all NaN, which tests nothing"
 
 
-def check_forward(side: Evaluator, only: Sequence[str] = ()) -> Part:
+def check_forward(side: Evaluator, selection: Selection) -> Result:
     capture = side.capture
-
-    def is_chosen(place: Place | None) -> bool:
-        return not only or (place is not None and any(covers(pattern, place) for pattern in only))
-
     regions = tuple(
-        _region(capture, call, side.audits[call.index])
-        if is_chosen(call.place)
-        else RegionResult((call.place,), (), "ignored")
+        RegionResult((call.place,), (), "ignored")
+        if selection.leaves_out_place(call.place)
+        else _region(capture, call, side.audits[call.index])
         for call in capture.calls
     )
-    notes = (*_nonfinite_notes(capture), *_doubts(capture, regions), *recording_notes(capture))
-    return Part(regions, tuple(x for x in audit_findings(side) if is_chosen(x.a)), notes)
+    findings = (finding for finding in audit_findings(side) if not selection.leaves_out_place(finding.a))
+    nonfinite = nonfinite_notes(Graph(capture, capture.outputs.values()), "a", side.framework.title)
+    result = Result(regions=regions, notes=tuple(nonfinite)) + observed(CALLS, findings)
+    if doubt := _doubt(capture, regions):
+        result += doubted(CALLS, Finding("unexplained", doubt))
+    return result + Result(notes=recording_remarks(capture, "a").notes)
+
+
+def summary(side: Evaluator, name: str) -> Result:
+    opaque = sum(not side.trusts(call) for call in side.capture.calls)
+    coverage = Coverage(calls={"a": len(side.capture.calls)}, opaque_calls={"a": opaque})
+    return Result(coverage=coverage, sides={"a": SideSummary(name, side.capture.environment)})
 
 
 def audit_findings(side: Evaluator) -> Iterator[Finding]:
@@ -51,7 +51,7 @@ def audit_findings(side: Evaluator) -> Iterator[Finding]:
     for call in worst.values():
         audit = side.audits[call.index]
         assert audit.result != "clean" and audit.result != "opaque"
-        message, fix = _words(side.capture.environment["framework"], call, audit)
+        message, fix = audit_words(side.framework.title, side, call)
         yield Finding(
             audit.result,
             message,
@@ -62,27 +62,6 @@ def audit_findings(side: Evaluator) -> Iterator[Finding]:
             kind=f"{call.place.op} {audit.precision or ''}".strip(),
             region=call.index,
         )
-
-
-def recording_notes(capture: Capture) -> Iterator[Finding]:
-    for remark in capture.remarks:
-        yield Finding("unexplained", remark.message, remark.place, side="a", kind=remark.message)
-
-
-def _words(framework: str, call: Call, audit: Audit) -> tuple[str, str]:
-    name = short_name(call.place.op)
-    if audit.result == "exporter":
-        return (
-            f"The ONNX export of {name} does not compute what the call does.",
-            f"Write {name} in calls that export rightly. If the model is never exported, pass --allow exporter.",
-        )
-    if audit.result == "runtime":
-        return (
-            f"ONNX Runtime gets {name} wrong here. The call itself agrees with float64.",
-            "Try another version of ONNX Runtime. If the model never runs there, pass --allow runtime.",
-        )
-    message, fix = audit_words(framework.replace("paddle", "Paddle"), call, audit)
-    return message, switch(framework, call.place.op, audit.precision) if audit.precision else fix
 
 
 def _region(capture: Capture, call: Call, audit: Audit) -> RegionResult:
@@ -100,21 +79,11 @@ def _all_nan(capture: Capture, name: str) -> bool:
     return bool(array.size and array.flat[0] != array.flat[0] and (array != array).all())
 
 
-def _doubts(capture: Capture, regions: Sequence[RegionResult]) -> Iterator[Finding]:
+def _doubt(capture: Capture, regions: Sequence[RegionResult]) -> str | None:
     chosen = [call for call in capture.calls if regions[call.index].result != "ignored"]
     judged = [call for call in chosen if regions[call.index].result != "not judged"]
     if any(region.reason == _ONLY_NAN for region in regions):
-        yield Finding("unexplained", "NaN hides what the later calls compute.", kind=DOUBT)
-    elif not judged or (len(judged) < len(chosen) and all(map(moves, judged))):
-        yield Finding("unexplained", "No call that computes anything could be held against the reference.", kind=DOUBT)
-
-
-def _nonfinite_notes(capture: Capture) -> Iterator[Finding]:
-    if found := _origin(Graph(capture, capture.outputs.values())):
-        call, value = found
-        what = "NaN" if np.isnan(real(capture.tensors[value])).any() else "Inf"
-        source = (
-            f"{short_name(call.place.op)} first makes" if call else f"the {capture.values[value].kind} {value} holds"
-        )
-        message = f"{source} the {what} that reaches the output."
-        yield Finding("unexplained", message if call else sentence(message), call.place if call else None, side="a")
+        return "NaN hides what the later calls compute."
+    if not judged or (len(judged) < len(chosen) and all(map(moves, judged))):
+        return "No call that computes anything could be held against the reference."
+    return None

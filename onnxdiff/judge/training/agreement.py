@@ -12,18 +12,14 @@ from functools import cached_property
 
 import numpy as np
 
-from onnxdiff.core.blocks import blocks
-from onnxdiff.core.report import SideName
+from onnxdiff.core.arrays import blocks, gap, is_float, real, rms
+from onnxdiff.core.report import SIDES, SideName, opposite
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.evaluation.backward import rms
-from onnxdiff.judge.model_pair import SIDES, opposite
 from onnxdiff.judge.training.groups import Group, Target
 from onnxdiff.reference import formats, tolerances
-from onnxdiff.reference.bounded import Bounded, gap
+from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reference.deviation import Deviation, deviation
-from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.sampling import typical_size
-from onnxdiff.reference.tolerances import MOSTLY
 
 Arrays = Mapping[Hashable, np.ndarray]
 
@@ -53,7 +49,7 @@ class _Comparison:
     def __init__(self, group: Group) -> None:
         self._group = group
         self._bounds: dict[SideName, Mapping[Hashable, Bounded]] = {}
-        arrays = [array for trial in group.trials.values() for array in trial.arrays]
+        arrays = [array for each in group.passes.values() for array in each.arrays]
         terms = max((array.size for array in arrays), default=1)
         # Under autocast the operands are float32, and only the results show what the calls compute in.
         stored = {side: group.context.models.sides[side].capture.tensors for side in SIDES}
@@ -85,23 +81,24 @@ class _Comparison:
 
     @cached_property
     def _wide(self) -> dict[SideName, Arrays] | None:
+        sides = self._group.context.models.sides
         try:
-            trials = {side: trial.widened() for side, trial in self._group.trials.items()}
-            return {side: trial.dense(trial.run()) for side, trial in trials.items()}
+            return {
+                side: sides[side].dense_gradients(each.on([real(x) if is_float(x.dtype) else x for x in each.arrays]))
+                for side, each in self._group.passes.items()
+            }
         except NotEvaluable:
             return None
 
     def _slope(self) -> float:
         group = self._group
         results = [typical_size(group.context.models.recorded(region, "b")) for region in group.exits]
-        operands = [
-            typical_size(x) for x in group.trials["b"].arrays[: len(group.trials["b"].keys)] if is_float(x.dtype)
-        ]
+        operands = [typical_size(x) for x in group.passes["b"].leaves.values() if is_float(x.dtype)]
         return max(results, default=0.0) / (max(operands, default=0.0) or 1.0)
 
     def _measured(self, target: Target, imprecise: SideName | None) -> tuple[Disagreement | None, float]:
         found = deviation(self._bounded(target, "a"), self._bounded(target, "b"))
-        if found.agrees and found.vacuous > MOSTLY and imprecise is None:
+        if found.agrees and found.vacuous > tolerances.MOSTLY and imprecise is None:
             raise NotEvaluable("rounding alone could change it entirely")
         return None if found.agrees else Disagreement(target, found, imprecise), found.excess
 
@@ -111,7 +108,7 @@ class _Comparison:
         if group.arrived[side].keys().isdisjoint(target.keys[side]):
             return Bounded(value)
         if side not in self._bounds:
-            self._bounds[side] = group.trials[side].bounded()
+            self._bounds[side] = group.context.models.sides[side].bounded_gradients(group.passes[side])
         return Bounded(value, group.view(target, side, {key: x.radius for key, x in self._bounds[side].items()}))
 
 

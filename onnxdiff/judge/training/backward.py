@@ -8,21 +8,20 @@ differ are tried as a whole too, since a straight-through estimator can be spelt
 from collections.abc import Callable, Collection, Container
 from dataclasses import dataclass, field
 
+from onnxdiff.core.arrays import is_float
 from onnxdiff.core.capture import Value
 from onnxdiff.core.mode import LABEL, LOSS
 from onnxdiff.core.operations import label
-from onnxdiff.core.report import SideName
+from onnxdiff.core.report import SIDES, SideName
+from onnxdiff.core.result import Result
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.evaluation.backward import carries_gradient
+from onnxdiff.evaluation.gradient_audit import carries_gradient
 from onnxdiff.judge.forward import RegionStates
-from onnxdiff.judge.model_pair import SIDES
 from onnxdiff.judge.randomness import draws_freely
 from onnxdiff.judge.training.agreement import disagreements, weigh
 from onnxdiff.judge.training.causes import Causes
 from onnxdiff.judge.training.groups import GradientContext, Group
-from onnxdiff.judge.training.outcome import PhaseResult
 from onnxdiff.judge.training.second_order import takes_gradient
-from onnxdiff.reference.formats import is_float
 
 _MOST_HOPS = 3
 _MOST_STEPS_BACK = 8
@@ -46,8 +45,8 @@ class _GroupGradients:
     """It trains a parameter that has no partner."""
 
 
-def judge_backward(context: GradientContext, states: RegionStates, progress: Callable[[str], None]) -> PhaseResult:
-    models, causes, result = context.models, Causes(context), PhaseResult()
+def judge_backward(context: GradientContext, states: RegionStates, progress: Callable[[str], None]) -> Result:
+    models, causes, result = context.models, Causes(context), Result()
     live: dict[SideName, set[int]] = {side: _live_inputs(context) for side in SIDES}
     either = set(live["a"])
     all_gradients = []
@@ -83,16 +82,17 @@ def judge_backward(context: GradientContext, states: RegionStates, progress: Cal
             continue
         group = Group(context, gradients.indices, gradients.live)
         try:
-            causes.explain(group, [t for t in group.targets if flows(gradients, t.sources)], result)
+            result += causes.explain(group, [t for t in group.targets if flows(gradients, t.sources)])
         except NotEvaluable as error:
             gradients.reason = str(error)
+    excess, unjudged = dict[int, float](), dict[int, str]()
     for gradients in all_gradients:
         if gradients.excess is not None and flows(gradients, set()):
-            result.excess |= dict.fromkeys(gradients.indices, gradients.excess)
+            excess |= dict.fromkeys(gradients.indices, gradients.excess)
         if gradients.reason and flows(gradients, set()):
-            result.unjudged |= dict.fromkeys(gradients.indices, f"its gradient: {gradients.reason}")
-    result.findings += causes.ties(states.faults.keys() | states.ignored)
-    return result
+            unjudged |= dict.fromkeys(gradients.indices, f"its gradient: {gradients.reason}")
+    ties = tuple(causes.tied_weights(states.faults.keys() | states.ignored))
+    return result + Result(findings=ties, unjudged=unjudged, errors={"gradient excess": excess})
 
 
 def _live_inputs(context: GradientContext) -> set[int]:

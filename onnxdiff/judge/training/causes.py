@@ -11,9 +11,10 @@ from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import alike
 from onnxdiff.core.operations import label, short_name
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Finding, SideName
+from onnxdiff.core.report import SIDES, Finding, SideName, opposite
+from onnxdiff.core.result import Result
+from onnxdiff.core.text import sentence
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.evaluation.backward import seeded
 from onnxdiff.evaluation.gradient_audit import (
     GradientAudit,
     audit_gradient,
@@ -21,15 +22,15 @@ from onnxdiff.evaluation.gradient_audit import (
     gradient_carriers,
     is_custom,
 )
-from onnxdiff.judge.definitions import listed, sentence
-from onnxdiff.judge.model_pair import SIDES, opposite
+from onnxdiff.evaluation.random_inputs import seeded
+from onnxdiff.judge.definitions import call_names
 from onnxdiff.judge.training.agreement import Disagreement, disagreements
 from onnxdiff.judge.training.groups import GradientContext, Group, Target
-from onnxdiff.judge.training.outcome import PhaseResult
 from onnxdiff.match.weights import WeightPair
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.sampling import typical_size
 
+_WRITE_OUT = "Write {} out in simpler calls, and report the bug to the framework."
 _CUTTERS = ("detach", "stopgradient", "data")
 
 
@@ -52,7 +53,7 @@ class Causes:
             and name not in self._paired[side]
         ]
 
-    def ties(self, settled: Container[int]) -> Iterator[Finding]:
+    def tied_weights(self, settled: Container[int]) -> Iterator[Finding]:
         """Layers that share a weight on one side only have equal gradients each, and still train differently."""
         regions = {call.index: region.index for region in self._models.regions for call in region.a.calls}
         for side in SIDES:
@@ -73,23 +74,20 @@ class Causes:
                     places = last.a.call.place, last.b.call.place
                     yield Finding("definition", sentence(message), *places, "backward", fix=fix, region=region)
 
-    def explain(self, group: Group, targets: Sequence[Target], result: PhaseResult) -> None:
+    def explain(self, group: Group, targets: Sequence[Target]) -> Result:
         if not (found := disagreements(group, targets)):
-            result.findings += [self._lone(group, *lone) for lone in self.lone_parameters(group)[:1]]
-        elif finding := self._frozen(group, found):
-            result.findings.append(finding)
-        elif self._only_at_kinks(group, found):
-            result.notes.append(self._subgradient(group, found))
-        elif finding := self._kernel(group, found):
-            result.findings.append(finding)
-        elif cut := self._cut(group):
-            side, call = cut
+            return Result(findings=tuple(self._lone(group, *lone) for lone in self.lone_parameters(group)[:1]))
+        finding = self._frozen(group, found)
+        if not finding and self._only_at_kinks(group, found):
+            return Result(notes=(self._subgradient(group, found),))
+        finding = finding or self._kernel(group, found)
+        if not finding and (cutting := self._cut(group)):
+            side, call = cutting
             # A block under no_grad is one mistake, however many calls it holds.
             goes_on = label(call.place.op) not in _CUTTERS and not self._cut_off[side].isdisjoint(group.sources)
             self._cut_off[side].update(group.indices)
-            result.findings += [] if goes_on else [self._cut_finding(group, found, side, call)]
-        else:
-            result.findings.append(self._custom(group, found) or self._other(group, found))
+            return Result(findings=() if goes_on else (self._cut_finding(group, found, side, call),))
+        return Result(findings=(finding or self._custom(group, found) or self._other(group, found),))
 
     def _is_trained(self, side: SideName, name: str) -> bool:
         return self._models.sides[side].capture.values[name].requires_grad
@@ -162,19 +160,15 @@ class Causes:
         return {side: gradient_carriers(self._models.sides[side].capture) for side in SIDES}
 
     def _audit(self, side: SideName, call: Call) -> GradientAudit:
-        return audit_gradient(self._models.sides[side], self._context.differentiate[side], call, self._carriers[side])
+        return audit_gradient(self._models.sides[side], call, self._carriers[side])
 
     def _kernel(self, group: Group, found: Sequence[Disagreement]) -> Finding | None:
-        fix = "Write {} out in simpler calls, and report the bug to the framework."
         for side in SIDES:
             for call in group.calls(side):
                 if not is_custom(call) and (audit := self._audit(side, call)).result == "kernel":
-                    name = short_name(call.place.op)
-                    message = (
-                        f"Both sides compute the same here, but {self._models.name(side)}'s {name} gives a wrong "
-                        f"gradient for its {audit.operand}: not the derivative of its result."
-                    )
-                    finding = _with_evidence(self._finding(group, side, call, message, fix.format(name)), found)
+                    message, fix = wrong_gradient_words(self._models.name(side), call, audit)
+                    message = f"Both sides compute the same here, but {message}"
+                    finding = _with_evidence(self._finding(group, side, call, message, fix), found)
                     return replace(finding, cause="kernel", side=side, evidence=f"{finding.evidence} {audit.detail}")
         for each in found:
             if each.imprecise and (last := self._last(group, each.imprecise)) and not is_custom(last):
@@ -183,7 +177,7 @@ class Causes:
                     f"Both sides' gradients agree in float64, but {self._models.name(each.imprecise)}'s {name} "
                     "loses more of it on this data than rounding allows."
                 )
-                finding = self._finding(group, each.imprecise, last, message, fix.format(name))
+                finding = self._finding(group, each.imprecise, last, message, _WRITE_OUT.format(name))
                 return replace(_with_evidence(finding, [each]), cause="kernel", side=each.imprecise)
         return None
 
@@ -224,7 +218,7 @@ class Causes:
         return _with_evidence(self._finding(group, side, call, message, "Correct its backward()."), found)
 
     def _other(self, group: Group, found: Sequence[Disagreement]) -> Finding:
-        a, b = (f"{self._models.name(side)}'s {listed(group.calls(side)) or 'value'}" for side in SIDES)
+        a, b = (f"{self._models.name(side)}'s {call_names(group.calls(side)) or 'value'}" for side in SIDES)
         message = f"{a} and {b} give the same result and other gradients."
         fix = "Check what each does where its input is zero or infinite."
         bending = [", ".join(text for call in group.calls(side) for text in bending_arguments(call)) for side in SIDES]
@@ -242,3 +236,9 @@ def _with_evidence(finding: Finding, found: Sequence[Disagreement]) -> Finding:
     worst = max(found, key=lambda each: each.deviation.relative)
     what = worst.target.pair.a.piece.parameter if worst.target.pair else "the input"
     return replace(finding, evidence=f"In the gradient of {what}: {worst.deviation.describe()}")
+
+
+def wrong_gradient_words(owner: str, call: Call, audit: GradientAudit) -> tuple[str, str]:
+    name = short_name(call.place.op)
+    message = f"{owner}'s {name} gives a wrong gradient for its {audit.operand}: not the derivative of its result."
+    return message, _WRITE_OUT.format(name)

@@ -7,17 +7,17 @@ from functools import cached_property
 
 import numpy as np
 
+from onnxdiff.core.arrays import is_float
 from onnxdiff.core.capture import Call
-from onnxdiff.core.regions import Region
-from onnxdiff.core.report import SideName
+from onnxdiff.core.program import BackwardPass, Gradients, without_dropout
+from onnxdiff.core.regions import Region, joint_program
+from onnxdiff.core.report import SIDES, SideName
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.evaluation.backward import BackwardPass, TrialBuilder, seeded
-from onnxdiff.judge.model_pair import SIDES, ModelPair, Setup, without_dropout
+from onnxdiff.evaluation.random_inputs import seeded
+from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.judge.training.second_order import takes_gradient
 from onnxdiff.match.transfer import TransferredWeights, differing
 from onnxdiff.match.weights import WeightPair
-from onnxdiff.recording.autograd import Differentiate, Gradients
-from onnxdiff.reference.formats import is_float
 from onnxdiff.sides.side import both
 
 
@@ -37,8 +37,8 @@ class Target:
 class GradientContext:
     """Makes the groups of one comparison."""
 
-    def __init__(self, models: ModelPair, setup: Setup, differentiate: Mapping[SideName, Differentiate]) -> None:
-        self.models, self.setup, self.differentiate = models, setup, differentiate
+    def __init__(self, models: ModelPair, setup: Setup) -> None:
+        self.models, self.setup = models, setup
         captures = models.sides["a"].capture, models.sides["b"].capture
         self.unequal = set(differing(models.weights, *captures))
         self.transferred = TransferredWeights(
@@ -83,32 +83,27 @@ class Group:
         return list({call.index: call for region in self.regions for call in region.subgraph(side).calls}.values())
 
     @cached_property
-    def trials(self) -> dict[SideName, BackwardPass]:
-        return {side: self._trial(side) for side in SIDES}
+    def passes(self) -> dict[SideName, BackwardPass]:
+        return {side: self._backward_pass(side) for side in SIDES}
 
     @cached_property
     def gradients(self) -> dict[SideName, Gradients]:
         """Raises `NotEvaluable` where a side cannot take them."""
+        passes = self.passes
 
-        def of(trial: BackwardPass) -> Gradients:
-            needed = self.exits and any(trial.program.wanted)
-            return trial.run() if needed else Gradients((None,) * len(trial.program.wanted))
+        def of(side: SideName) -> Gradients:
+            needed = self.exits and passes[side].wanted
+            return self.context.models.sides[side].gradients(passes[side]) if needed else Gradients({})
 
-        a, b = self.trials.values()
-        return dict(zip(SIDES, both(lambda: of(a), lambda: of(b)), strict=True))
+        return dict(zip(SIDES, both(lambda: of("a"), lambda: of("b")), strict=True))
 
-    @cached_property
-    def arrived(self) -> dict[SideName, dict[Hashable, np.ndarray]]:
-        return {
-            side: {
-                key: array for key, array in zip(self.trials[side].keys, found.arrays, strict=True) if array is not None
-            }
-            for side, found in self.gradients.items()
-        }
+    @property
+    def arrived(self) -> dict[SideName, Mapping[Hashable, np.ndarray]]:
+        return {side: found.arrays for side, found in self.gradients.items()}
 
     @cached_property
     def targets(self) -> list[Target]:
-        models, keys = self.context.models, {side: self.trials[side].keys for side in SIDES}
+        models, keys = self.context.models, {side: self.passes[side].leaves for side in SIDES}
         entering: dict[str, list[int]] = defaultdict(list)
         for source in self.sources:
             if source in self.live:
@@ -157,40 +152,22 @@ class Group:
     def _upstream(self) -> dict[int, np.ndarray]:
         return {each.index: seeded(each.index, self.context.models.recorded(each, "b").shape) for each in self.exits}
 
-    def _trial(self, side: SideName) -> BackwardPass:
-        context, builder = self.context, TrialBuilder()
-        models, capture = context.models, context.models.sides[side].capture
-        setup = replace(context.setup, substitutes=self.substitutes)
-        ends: dict[int, Hashable] = {}
+    def _backward_pass(self, side: SideName) -> BackwardPass:
+        context, models = self.context, self.context.models
+        capture, setup = models.sides[side].capture, replace(context.setup, substitutes=self.substitutes)
+        if any(models.recorded(region, "a").shape != region.layout.shape for region in self.exits):
+            raise NotEvaluable("the two sides' values differ in shape here")
 
-        def key_of(region: Region, reader: int | None, value: str) -> Hashable:
-            source = region.subgraph(side).feeds.get((reader, value))
-            if source in ends:
-                return ends[source]
-            if source is None and (region.index, value) in builder:
-                return region.index, value
-            key = value if source is None else source
-            if key not in builder:
-                own = capture.tensors[value]
-                if source is None:
-                    array = context.transferred[value] if side == "a" and value in context.transferred else own
-                    builder.leaf(key, array, wanted=capture.values[value].requires_grad)
-                else:
-                    builder.leaf(
-                        key, models.feed(source, side, setup).astype(own.dtype, copy=False), wanted=source in self.live
-                    )
-            return key
+        def leaf(key: str | int) -> np.ndarray:
+            if isinstance(key, int):
+                return models.feed(key, side, setup).astype(
+                    models.recorded(models.regions[key], side).dtype, copy=False
+                )
+            return context.transferred[key] if side == "a" and key in context.transferred else capture.tensors[key]
 
-        for region in self.regions:
-            for call in region.subgraph(side).calls:
-                operands = [key_of(region, call.index, value) for value in call.inputs]
-                builder.call(call, operands, [(region.index, value) for value in call.outputs], without_dropout(call))
-            ends[region.index] = key_of(region, None, region.subgraph(side).output)
-        upstream = []
-        for region in self.exits:
-            shapes = [models.recorded(region, each).shape for each in SIDES]
-            if shapes[0] != region.layout.shape:
-                raise NotEvaluable("the two sides' values differ in shape here")
-            array = self._upstream[region.index]
-            upstream.append((ends[region.index], region.layout.to_a(array) if side == "a" else array))
-        return builder.build(context.differentiate[side], upstream)
+        return BackwardPass.of(
+            joint_program(self.regions, side, self.exits).overriding(without_dropout),
+            leaf,
+            lambda key: key in self.live if isinstance(key, int) else capture.values[key].requires_grad,
+            (r.layout.to_a(self._upstream[r.index]) if side == "a" else self._upstream[r.index] for r in self.exits),
+        )

@@ -7,7 +7,7 @@ from typing import Any
 from onnxdiff.core.converter import Setting
 from onnxdiff.core.operations import short_name
 from onnxdiff.core.report import Finding
-from onnxdiff.judge.definitions import sentence
+from onnxdiff.core.text import listed, sentence
 from onnxdiff.judge.model_pair import ModelPair
 from onnxdiff.judge.training.updates import UpdateMismatch, Updates
 from onnxdiff.recording.trainer import Trajectory
@@ -30,7 +30,6 @@ _FORMULAS = {
     ): "Adam adds weight decay to the gradient; AdamW does not.",
 }
 _FAMILIES = {"momentum": "sgd"}
-_MOST_NAMES = 4
 _CLEARLY_CLOSER = 2
 
 _Differences = dict[str, tuple[int, Setting | None, Setting | None]]
@@ -49,9 +48,9 @@ def step_finding(models: ModelPair, updates: Updates, b: Trajectory, misses: Seq
     if not verified and (formula := _FORMULAS.get(frozenset({a.optimizer.op, b.optimizer.op}))):
         parts.append(formula)
     if not verified and not differing and len(misses) < len(updates.names):
-        listed = ", ".join(miss.name for miss in misses[:_MOST_NAMES]) + " and more" * (len(misses) > _MOST_NAMES)
+        which = listed([miss.name for miss in misses], 4)
         idle = all(miss.idle for miss in misses)
-        parts.append(f"Only one of them updates {listed}." if idle else f"They treat {listed} differently.")
+        parts.append(f"Only one of them updates {which}." if idle else f"They treat {which} differently.")
     fix = "Give both optimizers the same parameters, groups, clipping and schedule."
     if changes:
         fix = _advice(changes, names[0], a) + " That alone does not remove the difference." * (not verified)

@@ -1,23 +1,25 @@
-"""Each model's own backward pass from end to end: the gap that its user sees, and whether the regions explain it."""
+"""Run each model's own backward pass from end to end, and check that the recorded calls account for it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from onnxdiff.core.arrays import gap, rms
+from onnxdiff.core.graph import Graph
 from onnxdiff.core.mode import LOSS
-from onnxdiff.core.report import Finding, SideName
+from onnxdiff.core.program import BackwardPass, Program
+from onnxdiff.core.report import SIDES, Finding, SideName, finding_at
+from onnxdiff.core.result import MODEL_GRADIENTS, Result, observed
+from onnxdiff.core.text import sentence
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.evaluation.backward import TrialBuilder, rms, seeded
-from onnxdiff.judge.definitions import sentence
-from onnxdiff.judge.model_pair import SIDES, ModelPair
-from onnxdiff.judge.training.outcome import PhaseResult
+from onnxdiff.evaluation.evaluator import Evaluator
+from onnxdiff.evaluation.random_inputs import upstream_gradients
+from onnxdiff.judge.model_pair import ModelPair
+from onnxdiff.judge.selection import Selection
 from onnxdiff.judge.training.transfer import as_in_a
-from onnxdiff.match.outputs import OutputPair
 from onnxdiff.recording.trainer import Arrays
 from onnxdiff.reference import formats, tolerances
-from onnxdiff.reference.bounded import gap
-from onnxdiff.reference.formats import is_float
 from onnxdiff.sides.side import Side, both
 
 
@@ -31,22 +33,20 @@ class ModelGradients:
     failure: str | None = None
 
 
-def upstream_gradients(models: ModelPair, outputs: Sequence[OutputPair]) -> dict[SideName, Arrays]:
-    """By the outputs' paths: one for a loss, or else seeded numbers that keep the objective at an output's size."""
-    captures = {side: models.sides[side].capture for side in SIDES}
-    if LOSS in captures["b"].outputs:
-        return {side: {LOSS: np.ones(c.values[c.outputs[LOSS]].shape, np.float32)} for side, c in captures.items()}
-    found: dict[SideName, dict[str, np.ndarray]] = {side: {} for side in SIDES}
-    for seed, pair in enumerate(pair for pair in outputs if pair.a and pair.b):
-        for side, capture in captures.items():
-            value = capture.values[getattr(pair, side)]
-            if is_float(value.dtype) and value.size:
-                path = next(path for path, name in capture.outputs.items() if name == value.name)
-                found[side][path] = seeded(seed, value.shape) / np.float32(np.sqrt(value.size))
-    return dict(found)
+def paired_upstream(models: ModelPair) -> dict[SideName, Arrays]:
+    """The same upstream gradients for both sides, each by its own paths."""
+    found: dict[SideName, Arrays] = {}
+    for side in SIDES:
+        capture = models.sides[side].capture
+        paths = {value: path for path, value in reversed(list(capture.outputs.items()))}
+        shared = [paths[getattr(pair, side)] for pair in models.outputs if pair.a and pair.b]
+        found[side] = upstream_gradients(capture, [LOSS] if LOSS in capture.outputs else shared)
+    return found
 
 
-def run_whole(models: ModelPair, sides: Mapping[SideName, Side], upstream: Mapping[SideName, Arrays]) -> ModelGradients:
+def model_gradients(
+    models: ModelPair, sides: Mapping[SideName, Side], upstream: Mapping[SideName, Arrays]
+) -> ModelGradients:
     try:
         a, b = both(lambda: sides["a"].gradients(upstream["a"]), lambda: sides["b"].gradients(upstream["b"]))
     except NotEvaluable as error:
@@ -63,36 +63,42 @@ def drift_by_region(models: ModelPair, whole: ModelGradients) -> dict[int, float
     return {index: max(gaps) for index, gaps in found.items() if gaps}
 
 
-def judge_whole(
-    models: ModelPair,
-    sides: Mapping[SideName, Side],
-    upstream: Mapping[SideName, Arrays],
-    whole: ModelGradients,
-    so_far: PhaseResult,
-) -> PhaseResult:
-    """For models with no finding. A hook changes a gradient without being a call, and shows only here."""
+def judge_model_gradients(
+    models: ModelPair, upstream: Mapping[SideName, Arrays], whole: ModelGradients, so_far: Result, selection: Selection
+) -> Result:
+    """A hook changes a gradient without being a call, and shows only here."""
+    unjudged = next((region.reason for region in so_far.regions if region.result == "not judged"), None)
     if whole.failure is not None:
         message = f"The whole models' gradients were not compared: {whole.failure}."
-        return PhaseResult(notes=[Finding("unexplained", message, phase="backward")], in_doubt=bool(so_far.unjudged))
+        note = Finding("unexplained", message, phase="backward")
+        return observed(MODEL_GRADIENTS, doubt=unjudged) + Result(notes=(note,))
     a, b = whole.gradients["a"], whole.gradients["b"]
     apart = widest(a, as_in_a(models, b), whole.gaps)
     if apart is None:
-        return PhaseResult(in_doubt=bool(so_far.unjudged) and not (a and b))
+        return observed(MODEL_GRADIENTS, doubt=None if a and b else unjudged)
+    explained = so_far.findings or any(region.result == "ignored" for region in so_far.regions)
     try:
-        strays = {s: widest(whole.gradients[s], _replayed(models, sides[s], s, upstream[s])) for s in SIDES}
-    except NotEvaluable:
-        return PhaseResult(in_doubt=not _is_random(models) or bool(so_far.unjudged))
-    if found := [(side, stray) for side, stray in strays.items() if stray and stray[1] > tolerances.UNRECORDED]:
-        return PhaseResult(findings=[_stray_finding(models, *max(found, key=lambda entry: entry[1][1]))])
-    if so_far.unjudged or _is_random(models):
-        return PhaseResult(in_doubt=bool(so_far.unjudged))
+        found = [
+            finding
+            for side in SIDES
+            for finding in unrecorded_gradient(
+                models.sides[side], side, models.name(side), whole.gradients[side], upstream[side], selection
+            )
+        ]
+    except NotEvaluable as error:
+        return observed(MODEL_GRADIENTS, doubt=unjudged if _is_random(models) else str(error))
+    if explained and len(found) == len(SIDES):
+        return observed(MODEL_GRADIENTS, doubt="both models change a gradient outside their calls, as a hook does")
+    if found or explained or unjudged or _is_random(models):
+        return observed(MODEL_GRADIENTS, found[:1], None if explained else unjudged)
     name, _, largest, scale = apart
-    cause = "magnified rounding, or comes from the ties and kinks noted" if so_far.notes else "magnified rounding"
+    kinks = any(note.phase == "backward" for note in so_far.notes)
+    cause = "magnified rounding, or comes from the ties and kinks noted" if kinks else "magnified rounding"
     message = (
         f"The whole models' gradients of {name} differ by up to {largest:.3g} at a scale of {scale:.3g}. Every "
         f"region's gradients agree on equal input, so that is {cause}."
     )
-    return PhaseResult(notes=[Finding("rounding", message, phase="backward")])
+    return observed(MODEL_GRADIENTS) + Result(notes=(Finding("rounding", message, phase="backward"),))
 
 
 def _is_random(models: ModelPair) -> bool:
@@ -121,25 +127,31 @@ def widest(
     return name, ratios[name], float(gap(x, y).max()), float(np.abs(y).max())
 
 
-def _replayed(models: ModelPair, live: Side, side: SideName, upstream: Arrays) -> Arrays:
-    capture, builder = models.sides[side].capture, TrialBuilder()
-    ends = [(capture.outputs[path], array) for path, array in upstream.items()]
-    for call in models.graphs[side].calls:
-        builder.call(call, call.inputs, call.outputs, {})
-    for name in [*(name for call in models.graphs[side].calls for name in call.inputs), *(name for name, _ in ends)]:
-        if name not in builder:
-            builder.leaf(name, capture.tensors[name], wanted=capture.values[name].requires_grad)
-    trial = builder.build(live.differentiate, ends)
-    return {str(name): array for name, array in trial.dense(trial.run()).items()}
-
-
-def _stray_finding(models: ModelPair, side: SideName, stray: tuple[str, float, float, float]) -> Finding:
-    name, _, largest, scale = stray
-    call = next(iter(models.graphs[side].consumers[name]), None)
-    places = {side: call.place if call else None}
-    message = (
-        f"{models.name(side)}'s own backward pass gives {name} another gradient than its recorded calls do, by up to "
-        f"{largest:.3g} at a scale of {scale:.3g}, and the two models' gradients differ."
+def unrecorded_gradient(
+    side: Evaluator, name: SideName, owner: str, own: Arrays, upstream: Arrays, selection: Selection
+) -> list[Finding]:
+    """A finding if the model's `own` gradients are not those that its recorded calls give."""
+    capture = side.capture
+    graph = Graph(capture, (capture.outputs[path] for path in upstream))
+    program = Program.of(graph.calls, graph.outputs)
+    request = BackwardPass.of(
+        program, capture.tensors.__getitem__, lambda x: capture.values[x].requires_grad, upstream.values()
     )
-    fix = "Look for a gradient hook, or a write to a view or to a tensor's data, on this weight or after it."
-    return Finding("unexplained", sentence(message), places.get("a"), places.get("b"), "backward", side, fix)
+    places = {key: calls[0].place for key in own if (calls := graph.consumers[key])}
+    recorded = {str(key): array for key, array in side.dense_gradients(request).items()}
+    apart = widest({key: own[key] for key in places if not selection.leaves_out_place(places[key])}, recorded)
+    if apart is None or apart[1] <= tolerances.UNRECORDED:
+        return []
+    parameter, _, largest, scale = apart
+    return [
+        finding_at(
+            name,
+            places[parameter],
+            "unexplained",
+            sentence(f"{owner}'s own backward pass gives {parameter} another gradient than its recorded calls do."),
+            phase="backward",
+            fix="Look for a gradient hook, a custom backward, or a write to a view or to a tensor's data, on this "
+            "weight or after it. If it is meant, accept this finding.",
+            evidence=f"They differ by up to {largest:.3g}, at a scale of {scale:.3g}.",
+        )
+    ]

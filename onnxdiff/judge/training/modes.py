@@ -6,9 +6,9 @@ from typing import Any
 
 from onnxdiff.core.capture import Call
 from onnxdiff.core.mode import Mode
-from onnxdiff.core.report import Finding
-from onnxdiff.judge.definitions import sentence
-from onnxdiff.judge.model_pair import SIDES, ModelPair, opposite
+from onnxdiff.core.report import SIDES, Finding, opposite
+from onnxdiff.core.text import sentence
+from onnxdiff.judge.model_pair import ModelPair
 
 
 def with_mode_named(models: ModelPair, finding: Finding) -> Finding:
@@ -40,9 +40,9 @@ def _normalises_by_batch(call: Call) -> bool | None:
     return None
 
 
-def handed_over_notes(a: Any, b: Any, mode: Mode) -> Iterator[Finding]:
+def mode_notes(*models: Any, mode: Mode) -> Iterator[Finding]:
     """Live models that differ in mode give other results in the user's own hands, whatever the comparison finds."""
-    found = [getattr(model, "training", None) for model in (a, b)]
+    found = [getattr(model, "training", None) for model in models]
     if set(found) == {True, False}:
         first, second, used = ("train" if each else "eval" for each in (*found, mode.train))
         message = f"Model a is in {first} mode and model b in {second} mode. Both were compared in {used} mode."

@@ -1,4 +1,4 @@
-"""Models whose forward pass takes gradients, as physics-informed networks do."""
+"""Reword and thin out the findings of models whose forward pass takes gradients."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,8 +6,8 @@ from dataclasses import replace
 from onnxdiff.core.capture import Call
 from onnxdiff.core.operations import label
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import Finding
-from onnxdiff.judge.model_pair import SIDES, ModelPair
+from onnxdiff.core.report import SIDES, Finding
+from onnxdiff.judge.model_pair import ModelPair
 
 
 def takes_gradient(call: Call) -> bool:

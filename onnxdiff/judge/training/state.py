@@ -10,20 +10,20 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from onnxdiff.core.arrays import is_float
 from onnxdiff.core.capture import Call
 from onnxdiff.core.layout import Layout
 from onnxdiff.core.regions import Edge, Region, Subgraph
-from onnxdiff.core.report import Finding, SideName
+from onnxdiff.core.report import SIDES, Finding, SideName, opposite
+from onnxdiff.core.result import STATE, Result, observed
+from onnxdiff.core.text import sentence
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.judge.definitions import sentence
-from onnxdiff.judge.model_pair import SIDES, ModelPair, Setup, opposite
-from onnxdiff.judge.training.outcome import PhaseResult
+from onnxdiff.judge.model_pair import ModelPair, Setup
+from onnxdiff.reference import tolerances
 from onnxdiff.reference.bounded import Bounded, exact
-from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.sampling import typical_size
 
-_OLD = -1  # stands among a cone's feeds for the buffer's old value
-_SAME_RATE = 1e-5
+_OLD = -1  # stands among a subgraph's feeds for the buffer's old value
 Names = dict[SideName, str]
 
 
@@ -35,9 +35,9 @@ class _Reason:
     evidence: str | None = None
 
 
-def judge_state(models: ModelPair, setup: Setup, settled: Container[int]) -> PhaseResult:
+def judge_state(models: ModelPair, setup: Setup, settled: Container[int]) -> Result:
     """`settled` holds the regions that are findings already, or ignored."""
-    result, state = PhaseResult(), _State(models, setup)
+    result, state = Result(), _State(models, setup)
     layers: dict[tuple[int | None, ...], list[_Reason]] = defaultdict(list)
     for names in state.pairs():
         writers = {side: state.writer(side, name) for side, name in names.items()}
@@ -47,19 +47,20 @@ def judge_state(models: ModelPair, setup: Setup, settled: Container[int]) -> Pha
         try:
             reasons = list(state.reasons(names))
         except NotEvaluable as error:
-            result.unjudged |= dict.fromkeys(regions, f"its buffers: {error}")
             message = f"The update of {' and '.join(names.values())} was not judged: {error}."
-            result.notes += [] if regions else [Finding("unexplained", message, phase="state")]
+            notes = () if regions else (Finding("unexplained", message, phase="state"),)
+            result += Result(notes=notes, unjudged=dict.fromkeys(regions, f"its buffers: {error}"))
             continue
         calls = (call.index if (call := writers.get(side)) else None for side in SIDES)
         layers[(*calls, min(regions, default=None))] += reasons
+    findings = []
     for (*indices, region), found in layers.items():
         if reasons := list({reason.kind: reason for reason in found}.values()):
             a, b = (
                 None if i is None else models.sides[s].capture.calls[i].place
                 for s, i in zip(SIDES, indices, strict=True)
             )
-            result.findings.append(
+            findings.append(
                 Finding(
                     "weights" if [reason.kind for reason in reasons] == ["start"] else "definition",
                     " ".join(sentence(reason.message) for reason in reasons),
@@ -72,7 +73,7 @@ def judge_state(models: ModelPair, setup: Setup, settled: Container[int]) -> Pha
                     region=region,
                 )
             )
-    return result
+    return result + observed(STATE, findings)
 
 
 class _State:
@@ -157,11 +158,11 @@ class _State:
             shares = 1 - (self._new(region, side, np.full(old.shape, size), names).value.ravel() - base) / size
             rates[side], taken[side] = float(np.median(shares)), base
         for side in SIDES:
-            if abs(rates[side]) < _SAME_RATE and not taken[side].any():
+            if abs(rates[side]) < tolerances.SAME_RATE and not taken[side].any():
                 message = f"{name[opposite(side)]} updates its running statistics here, and {name[side]} does not."
                 return [_Reason(f"idle {side}", message, "Give the layer the same mode and momentum on both sides.")]
         found = []
-        if abs(rates["a"] - rates["b"]) > _SAME_RATE * rates["b"] + np.finfo(np.float32).eps:
+        if abs(rates["a"] - rates["b"]) > tolerances.SAME_RATE * rates["b"] + np.finfo(np.float32).eps:
             found.append(self._momentum(region, rates))
         with np.errstate(all="ignore"):
             ratios = (taken["a"] / rates["a"]) / (taken["b"] / rates["b"])
@@ -184,11 +185,11 @@ class _State:
     def _momentum(self, region: Region, rates: dict[SideName, float]) -> _Reason:
         a, b = (self._models.name(side) for side in SIDES)
         message = f"{a}'s running statistics take in {rates['a']:.5g} of each batch's, and {b}'s {rates['b']:.5g}"
-        reverse = abs(rates["a"] + rates["b"] - 1) < _SAME_RATE
+        reverse = abs(rates["a"] + rates["b"] - 1) < tolerances.SAME_RATE
         message += ": their momentum counts the other way round." if reverse else ": their momentum differs."
         given = next((call.arguments["momentum"] for call in region.a.calls if "momentum" in call.arguments), None)
         fix = "Use the same momentum."
         if isinstance(given, float):
-            keeps = self._captures["a"].environment["framework"] == "paddle"
+            keeps = self._models.sides["a"].framework.momentum_is_kept_share
             fix = f"Pass momentum={1 - rates['b'] if keeps else rates['b']:.6g} to {a}'s layer."
         return _Reason(f"momentum {rates['a']:.4g} {rates['b']:.4g}", message, fix)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxdiff.core.report import Finding, SideName, StepResult
+from onnxdiff.core.report import SIDES, Finding, SideName, StepResult
+from onnxdiff.core.result import UPDATES, Result, doubted, observed
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.evaluation.backward import seeded
-from onnxdiff.judge.model_pair import SIDES, ModelPair
+from onnxdiff.evaluation.random_inputs import seeded
+from onnxdiff.judge.model_pair import ModelPair
 from onnxdiff.judge.training.hyperparameters import faint_difference, step_finding
-from onnxdiff.judge.training.outcome import PhaseResult
 from onnxdiff.judge.training.updates import Updates
 from onnxdiff.recording.trainer import Arrays, Trajectory, stored
 from onnxdiff.reference import formats, tolerances
@@ -26,9 +26,9 @@ def judge_steps(
     progress: Callable[[str], None],
     *,
     faulty: bool,
-) -> tuple[PhaseResult, list[StepResult]]:
+) -> Result:
     """`faulty` says that an earlier finding already changes the gradients."""
-    result = PhaseResult()
+    findings, notes = list[Finding](), list[Finding]()
     with tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         try:
@@ -41,11 +41,10 @@ def judge_steps(
             if not updates.names:
                 raise NotEvaluable("the two sides have no trained parameter in common")
             misses, excess = updates.weigh(updates.plain)
-            result.excess = dict(enumerate(excess))
             if misses:
-                result.findings.append(step_finding(models, updates, b, misses))
+                findings.append(step_finding(models, updates, b, misses))
             elif faint := faint_difference(models, updates, b):
-                (result.findings if faint.verified else result.notes).append(faint)
+                (findings if faint.verified else notes).append(faint)
             drifts = [
                 _drift(step.weights, weights, updates.names)
                 for step, weights in zip(a.steps, updates.weights[1:], strict=True)
@@ -54,18 +53,18 @@ def judge_steps(
             rounding: list[bool | None] = [drift <= tolerances.GRADIENT_SCREEN * unit for drift in drifts]
             if any(call.random for side in SIDES for call in models.graphs[side].calls):
                 rounding = [None] * count
-            elif not (faulty or result.findings or all(rounding)):
+            elif not (faulty or findings or all(rounding)):
                 spread = _spread(models, sides["b"], b, upstream["b"], folder)
                 rounding = [
                     x or drift <= tolerances.SPREAD * y for x, drift, y in zip(rounding, drifts, spread, strict=True)
                 ]
-                result.notes += [] if all(rounding) else [_DRIFT_NOTE]
+                notes += [] if all(rounding) else [_DRIFT_NOTE]
         except NotEvaluable as error:
-            result.notes.append(Finding("unexplained", f"The steps were not judged: {error}.", phase="step"))
-            result.in_doubt = True
-            return result, []
+            return doubted(UPDATES, Finding("unexplained", f"The steps were not judged: {error}.", phase="step"))
     rows = zip(a.steps, b.steps, drifts, rounding, strict=True)
-    return result, [StepResult(index, x.loss, y.loss, drift, only) for index, (x, y, drift, only) in enumerate(rows, 1)]
+    steps = tuple(StepResult(index, x.loss, y.loss, drift, only) for index, (x, y, drift, only) in enumerate(rows, 1))
+    errors = {"update excess": dict(enumerate(excess))}
+    return observed(UPDATES, findings) + Result(notes=tuple(notes), steps=steps, errors=errors)
 
 
 _DRIFT_NOTE = Finding(

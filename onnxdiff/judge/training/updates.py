@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from onnxdiff.evaluation.backward import rms
+from onnxdiff.core.arrays import rms
 from onnxdiff.judge.model_pair import ModelPair
 from onnxdiff.judge.training.transfer import as_in_a
 from onnxdiff.recording.trainer import StepInput, StepOutput, Trajectory, stored
 from onnxdiff.reference import formats, tolerances
-from onnxdiff.reference.tolerances import RESPONSE
 from onnxdiff.sides.side import Side
 
 _DECAYS = ("beta1", "beta2", "decay")
@@ -126,7 +125,7 @@ class Updates:
             if shaken:
                 moved = _wide(shaken[index][1].weights[name]) - _wide(shaken[index][0].weights[name])
                 response = np.fmax(response, np.abs(moved - (_wide(self.plain.steps[index].weights[name]) - old)))
-                bound = bound + RESPONSE * response
+                bound = bound + tolerances.RESPONSE * response
             distance, broken = np.abs(ours - theirs), np.isnan(ours) != np.isnan(theirs)
             excess.append(np.inf if broken.any() else float(np.fmax.reduce(distance / bound, axis=None, initial=0)))
             if miss is None and (outside := (distance > bound) | broken).any():

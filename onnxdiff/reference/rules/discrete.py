@@ -1,12 +1,12 @@
-"""Jumps and choices. Only an incoming error makes them uncertain, so that two ways to break a tie still differ."""
+"""Bound comparisons, roundings and choices. Only an incoming error makes them uncertain, so two tie rules differ."""
 
 import numpy as np
 
+from onnxdiff.core.arrays import gap, is_float
 from onnxdiff.core.protos import numpy_type
 from onnxdiff.reference import formats
 from onnxdiff.reference.arithmetic import Function, monotone
-from onnxdiff.reference.bounded import Bounded, gap
-from onnxdiff.reference.formats import is_float
+from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reference.rules.elementwise import on_integers
 from onnxdiff.reference.rules.step import Rule, Step
 

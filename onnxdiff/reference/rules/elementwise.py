@@ -6,10 +6,10 @@ from functools import reduce
 import numpy as np
 import scipy
 
+from onnxdiff.core.arrays import gap, is_float
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.arithmetic import Arithmetic, Function, monotone, scaled
-from onnxdiff.reference.bounded import Bounded, gap
-from onnxdiff.reference.formats import is_float
+from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reference.rules.step import Rule, Step
 
 _ONE = Bounded(np.array(1.0))

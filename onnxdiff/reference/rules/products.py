@@ -7,9 +7,9 @@ from math import prod
 
 import numpy as np
 
+from onnxdiff.core.arrays import is_float
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.bounded import Bounded
-from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.rules import windows
 from onnxdiff.reference.rules.step import NoRule, Rule, Step
 from onnxdiff.reference.sampling import is_flat

@@ -5,10 +5,10 @@ from functools import reduce
 
 import numpy as np
 
+from onnxdiff.core.arrays import is_float
 from onnxdiff.reference import tolerances
 from onnxdiff.reference.arithmetic import Arithmetic, monotone
 from onnxdiff.reference.bounded import Bounded
-from onnxdiff.reference.formats import is_float
 from onnxdiff.reference.rules import windows
 from onnxdiff.reference.rules.softmax import log_sum_exp
 from onnxdiff.reference.rules.step import NoRule, Rule, Step

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from onnxdiff.core.arrays import gap, is_float
 from onnxdiff.reference import formats, tolerances
-from onnxdiff.reference.bounded import Bounded, gap
-from onnxdiff.reference.formats import is_float
+from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reference.rules.step import NoRule, Rule, Step
 
 Given = Mapping[str, Any]

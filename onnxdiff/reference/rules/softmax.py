@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from onnxdiff.core.arrays import gap
 from onnxdiff.reference import tolerances
 from onnxdiff.reference.arithmetic import Arithmetic, monotone, scaled
-from onnxdiff.reference.bounded import Bounded, gap
+from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reference.rules.step import NoRule, Rule, Step
 
 

@@ -12,7 +12,7 @@ from importlib.resources import files
 from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
-from onnxdiff.core.report import Report
+from onnxdiff.core.report import ReportData
 from onnxdiff.report.page.cards import cards
 from onnxdiff.report.page.data import MARKS, script_data
 from onnxdiff.report.wording import headline, location, place_name
@@ -22,7 +22,7 @@ __all__ = ["notebook_html", "render"]
 _SCRIPTS = ("elements.js", "plots.js", "profile.js", "inspector.js", "folding.js", "graphs.js", "main.js")
 
 
-def render(report: Report) -> str:
+def render(report: ReportData) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
     script = "\n".join(['"use strict";', *map(_asset, _SCRIPTS)])
@@ -43,7 +43,7 @@ def render(report: Report) -> str:
     )
 
 
-def notebook_html(report: Report) -> str:
+def notebook_html(report: ReportData) -> str:
     """The page in a frame that shares neither styles nor scripts with the notebook."""
     return (
         '<iframe title="onnxdiff report" sandbox="allow-scripts" '

@@ -7,7 +7,7 @@ from typing import Any
 from onnxdiff.core.encoding import source_key
 from onnxdiff.core.grouping import numbered
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Finding, Report
+from onnxdiff.core.report import Finding, ReportData
 from onnxdiff.report.wording import main_place, place_name
 
 
@@ -30,11 +30,11 @@ class Card:
     repeats: Sequence[Finding]
 
 
-def cards(report: Report, findings: Sequence[Finding]) -> list[Card]:
+def cards(report: ReportData, findings: Sequence[Finding]) -> list[Card]:
     return [_card(report, number, first, repeats) for number, (first, *repeats) in numbered(findings)]
 
 
-def _card(report: Report, number: int, finding: Finding, repeats: Sequence[Finding]) -> Card:
+def _card(report: ReportData, number: int, finding: Finding, repeats: Sequence[Finding]) -> Card:
     places = {side: place for side, place in [("a", finding.a), ("b", finding.b)] if place}
     sources = (report.details or {}).get("sources", {})
     lines = {side: sources.get(source_key(side, place), ()) for side, place in places.items()}
@@ -42,7 +42,7 @@ def _card(report: Report, number: int, finding: Finding, repeats: Sequence[Findi
     return Card(number, finding, title, places, lines, _arguments(report, finding, places), repeats)
 
 
-def _arguments(report: Report, finding: Finding, places: Mapping[str, Place]) -> list[Argument]:
+def _arguments(report: ReportData, finding: Finding, places: Mapping[str, Place]) -> list[Argument]:
     details = report.details or {}
     if finding.region is None or "regions" not in details:
         return []

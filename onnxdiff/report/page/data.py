@@ -5,7 +5,7 @@ from typing import Any
 from onnxdiff.core.encoding import short_number
 from onnxdiff.core.grouping import numbered
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Report
+from onnxdiff.core.report import ReportData
 from onnxdiff.report.wording import location
 
 MARKS = {"agrees": "✓", "fault": "✕", "doubt": "?", "ignored": "\N{EN DASH}"}
@@ -14,7 +14,7 @@ MARKS = {"agrees": "✓", "fault": "✕", "doubt": "?", "ignored": "\N{EN DASH}"
 _STATES = {"rounding": "agrees", "not judged": "doubt", "ignored": "ignored"}
 
 
-def script_data(report: Report) -> dict[str, Any]:
+def script_data(report: ReportData) -> dict[str, Any]:
     """Regions point into `places`, since a loop repeats its places on every pass."""
     places: dict[Place, int] = {}
     remarks: dict[int, list[dict[str, Any]]] = {}

@@ -1,0 +1,99 @@
+"""Every argument and flag of compare, check, capture and explain, each once."""
+
+from dataclasses import dataclass
+from inspect import Parameter
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+_MODEL = "A .py file, folder or module (file.py:Name picks one), a capture, or an .onnx, .pt2 or Paddle .json file."
+_ALL, _JUDGING, _REPORTING = "compare check capture explain", "compare check", "compare check explain"
+_TRAINING = "compare check capture"
+
+
+@dataclass(frozen=True)
+class Flag:
+    commands: str
+    spelling: str
+    """As in the help: `A`, `--train` or `--steps N`."""
+    kind: Any
+    help: str
+    required: bool = False
+
+    @property
+    def key(self) -> str:
+        """What a suite file calls it."""
+        return self.spelling.split()[0].removeprefix("--").lower()
+
+    @property
+    def positional(self) -> bool:
+        return not self.spelling.startswith("--")
+
+    @property
+    def parameter(self) -> Parameter:
+        flag, _, metavar = self.spelling.partition(" ")
+        info = (
+            Argument(metavar=flag, help=self.help)
+            if self.positional
+            else Option(flag, metavar=metavar or None, help=self.help)
+        )
+        default = Parameter.empty if self.required or self.positional else False if self.kind is bool else None
+        kind = self.kind | None if default is None else self.kind
+        name = self.key.replace("-", "_")
+        return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=Annotated[kind, info])
+
+
+# fmt: off
+_FLAGS = (
+    Flag("compare", "A", str, _MODEL),
+    Flag("compare", "B", str, "The other model. Two series or two reprod_log files work too."),
+    Flag("check capture explain", "MODEL", str, _MODEL),
+    Flag("capture", "--output DIR", Path, "A new folder, or an earlier capture to replace.", required=True),
+    Flag("explain", "--observed FILE", Path, "The recorded output: a .npy, .npz, .safetensors or reprod_log file.",
+         required=True),
+    Flag(_ALL, "--input [NAME=]FILE", list[str], "A .npy, .npz or .safetensors file. Repeat it, in order."),
+    Flag(_JUDGING, "--each-input FILE|DIR|'PATTERN'", list[str],
+         "Run once on each of these files, and give one report. Any --input follows as further arguments."),
+    Flag(_ALL, "--random-input [NAME=]SHAPE[:DTYPE[:LOW..HIGH]]", list[str],
+         "A seeded input, as in 8x3x224x224 or 2x16:int64:0..999. These follow the --input files."),
+    Flag(_ALL, "--seed N", int, "The seed of --random-input. Default: 0."),
+    Flag("compare", "--sync-weights", bool, "Copy B's weights into A first."),
+    Flag(_TRAINING, "--train", bool, "Run in train mode, in which running statistics are updated."),
+    Flag(_JUDGING, "--backward", bool, "Judge the gradients too."),
+    Flag("capture", "--backward", bool, "Store the loss, as `compare --backward` runs it."),
+    Flag("compare", "--steps N", int, "Compare N steps of optimizer(model). Implies --backward."),
+    Flag("capture", "--steps N", int, "Store a series: N steps of optimizer(model)."),
+    Flag(_TRAINING, "--label FILE", str, "The second argument of loss(output, label)."),
+    Flag("check", "--reference DIR|FILE.onnx", Path, "Also compare with this golden run."),
+    Flag("check", "--update-reference", bool, "Write this run as the --reference, instead of comparing."),
+    Flag("check", "--compiled", bool, "Also hold the compiled model against the eager one."),
+    Flag("check", "--backend NAME", str, "The compiler backend of --compiled."),
+    Flag("compare", "--pair a.MODULE=b.MODULE", list[str], "Pair two modules by hand. Repeatable."),
+    Flag(_JUDGING, "--ignore PATTERN", list[str], "Leave out the modules that match. Repeatable."),
+    Flag(_JUDGING, "--only PATTERN", list[str], "Judge only the modules that match. Repeatable."),
+    Flag(_REPORTING, "--allow CAUSE", list[str], "Report findings of this cause as notes. Repeatable."),
+    Flag(_REPORTING, "--accept FILE", Path, "Accepted differences, as `onnxdiff accept` writes them."),
+    Flag(_JUDGING, "--repeat N", int, "Run each call N more times, and find those that vary."),
+    Flag(_TRAINING, "--device cpu|cuda[:N]", str, "Where to run. Default: where build() put the model."),
+    Flag("compare", "--device-a DEVICE", str, "Where A runs."),
+    Flag("compare", "--device-b DEVICE", str, "Where B runs."),
+    Flag("check capture explain", "--python PYTHON", str, "Run the model under another environment's interpreter."),
+    Flag("compare", "--python-a PYTHON", str, "Another environment's interpreter for A."),
+    Flag("compare", "--python-b PYTHON", str, "Another environment's interpreter for B."),
+    Flag(_REPORTING, "--all", bool, "Add a table of every region."),
+    Flag(_REPORTING, "--json FILE", Path, "Write the report as JSON."),
+    Flag(_REPORTING, "--html FILE", Path, "Write the report as one HTML page."),
+    Flag(_REPORTING, "--junit FILE", Path, "Write the report as JUnit XML."),
+    Flag(_REPORTING, "--markdown FILE", Path, "Write a summary for a pull request."),
+    Flag(_JUDGING, "--reproducers DIR", Path, "Write a small script for each finding."),
+    Flag("compare", "--save-weights FILE", Path, "Write A's synced checkpoint, in its framework's format."),
+    Flag("compare", "--save-onnx DIR", Path, "Write both models' ONNX graphs."),
+    Flag(_ALL, "--timeout SECONDS", float, "End a worker that takes longer over one step."),
+    Flag(_ALL, "--verbose", bool, "Show what the models and frameworks print, and tracebacks."),
+)
+# fmt: on
+
+
+def flags_of(command: str) -> list[Flag]:
+    return [flag for flag in _FLAGS if command in flag.commands.split()]

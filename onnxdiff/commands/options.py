@@ -1,0 +1,113 @@
+"""The options of all commands. A new one is a field here, a row in `cli/flags.py` and a keyword in `api.py`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, Literal, get_origin
+
+import numpy as np
+
+from onnxdiff.core.inputs import Inputs
+from onnxdiff.core.mode import EVAL_ONLY, NO_RECIPE, Mode, Recipe
+from onnxdiff.core.report import SideName
+from onnxdiff.core.result import Result
+from onnxdiff.sides.names import StoredSource
+from onnxdiff.sides.subject import Subject, subject
+
+
+@dataclass(frozen=True)
+class Options:
+    train: bool = False
+    backward: bool = False
+    steps: int = 0
+    repeat: int = 0
+    sync_weights: bool = False
+    pairs: tuple[tuple[str, str], ...] = ()
+    ignore: tuple[str, ...] = ()
+    only: tuple[str, ...] = ()
+    allow: tuple[str, ...] = ()
+    accept: Path | None = None
+    reference: Path | None = None
+    update_reference: bool = False
+    compiled: bool = False
+    backend: str | None = None
+    device: str | None = None
+    device_a: str | None = None
+    device_b: str | None = None
+    python: Path | None = None
+    python_a: Path | None = None
+    python_b: Path | None = None
+    output: Path | None = None
+    save_onnx: Path | None = None
+    save_weights: Path | None = None
+    reproducers: Path | None = None
+    timeout: float | None = None
+    verbose: bool = False
+    details: bool = True
+    """Gather what only the HTML page shows."""
+
+    @staticmethod
+    def of(given: Mapping[str, Any]) -> "Options":
+        """Those of a front end's arguments that are options. A lone pattern stands for a list, and text for a path."""
+
+        def converted(kind: object, value: Any) -> Any:
+            if kind == Path | None:
+                return Path(value)
+            if get_origin(kind) is tuple:
+                return (
+                    (value,)
+                    if isinstance(value, str)
+                    else tuple(value.items() if isinstance(value, Mapping) else value)
+                )
+            return value
+
+        return Options(
+            **{x.name: converted(x.type, given[x.name]) for x in fields(Options) if given.get(x.name) is not None}
+        )
+
+    @property
+    def mode(self) -> Mode:
+        return Mode(self.train, self.backward, self.steps)
+
+    def subject(self, side: SideName, model: Any, recipe: Recipe = NO_RECIPE) -> Subject:
+        device, python = (getattr(self, f"{name}_{side}") or getattr(self, name) for name in ("device", "python"))
+        return subject(model, device, recipe, python)
+
+
+@dataclass(frozen=True)
+class Request:
+    """One run of a command, as the function or the command line asked for it."""
+
+    command: Literal["compare", "check", "capture", "explain"]
+    subjects: Mapping[SideName, Subject]
+    options: Options
+    inputs: Inputs = field(default_factory=Inputs)
+    samples: Mapping[str, Inputs] = field(default_factory=dict)
+    """For `--each-input`: whole sets of arguments, by the name of their file."""
+    observed: Mapping[str, np.ndarray] = field(default_factory=dict)
+    reports: Sequence[Path] = ()
+    """The files that the front end will write."""
+    read: Sequence[Path] = ()
+    """The files that it has read."""
+    mode: Mode = EVAL_ONLY
+    """How the models run: the options' mode, with what a capture adds to it."""
+    progress: Callable[[str], None] = lambda step: None
+
+    @property
+    def names(self) -> list[str]:
+        return [each.name for each in self.subjects.values()]
+
+    @property
+    def golden(self) -> Subject | None:
+        if (path := self.options.reference) is None:
+            return None
+        return Subject(StoredSource(str(path), path, "onnx" if path.suffix.lower() == ".onnx" else "capture"))
+
+
+@dataclass(frozen=True)
+class Finished:
+    """What a command's pipeline gives for one input."""
+
+    result: Result
+    with_reproducers: Callable[[Result, Path], Result] = lambda result, folder: result
+    """Called last, since reproducers are numbered by the findings that `--allow` and `--accept` leave."""

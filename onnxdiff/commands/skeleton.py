@@ -1,0 +1,76 @@
+"""What every command does: validate, open the sides, run its pipeline on each input, waive, and give the verdict."""
+
+from dataclasses import replace
+from importlib import import_module
+
+from onnxdiff.commands.acceptance.policy import Policy, read_policy
+from onnxdiff.commands.joining import joined
+from onnxdiff.commands.options import Finished, Request
+from onnxdiff.commands.validation import recorded_kind, validate
+from onnxdiff.core.inputs import plain
+from onnxdiff.core.result import Result, verdict_of
+from onnxdiff.errors import OnnxdiffError
+from onnxdiff.report.model import Report
+from onnxdiff.sides.opening import open_sides
+from onnxdiff.sides.subject import mode_for
+
+
+def execute(request: Request) -> Result:
+    policy = read_policy(request.options.allow, request.options.accept)
+    validate(request)
+    return _run(request, policy)
+
+
+def report_of(result: Result) -> Report:
+    results = [region.result for region in result.regions]
+    unjudged, ignored, more = results.count("not judged"), results.count("ignored"), result.coverage
+    coverage = replace(
+        more,
+        regions=len(results) + more.regions,
+        judged=len(results) - unjudged - ignored,
+        not_judged=unjudged,
+        ignored=ignored + more.ignored,
+    )
+    said = result.findings, result.notes, coverage, result.regions, result.sides, result.steps, result.details
+    return Report(verdict_of(result), *said, result.observations)
+
+
+def _run(request: Request, policy: Policy) -> Result:
+    if kind := recorded_kind(request):
+        return policy.apply(getattr(import_module("onnxdiff.commands.series"), f"run_{kind}")(request))
+    request, options = _with_stored_settings(request), request.options
+    with open_sides(
+        request.subjects, request.inputs, timeout=options.timeout, verbose=options.verbose, mode=request.mode
+    ) as opened:
+        request.progress("Loading the models" if len(opened) > 1 else "Loading the model")
+        # The pipeline and its libraries are imported only now, while the workers import their frameworks.
+        pipeline = import_module(f"onnxdiff.commands.{request.command}").run
+        sides = dict(zip(request.subjects, opened, strict=True))
+        runs: dict[str, Finished] = {}
+        for name, inputs in request.samples.items():
+            try:
+                for side in opened:
+                    side.use_inputs(inputs)
+                runs[name] = pipeline(sides, replace(request, inputs=inputs))
+            except OnnxdiffError as error:
+                raise OnnxdiffError(f"{name}: {error}") from error
+        last = next(reversed(runs.values())) if runs else pipeline(sides, request)
+        result = policy.apply(joined({name: x.result for name, x in runs.items()}, "input") if runs else last.result)
+        return last.with_reproducers(result, options.reproducers) if options.reproducers else result
+
+
+def _with_stored_settings(request: Request) -> Request:
+    """A golden run becomes side b. One that is being updated keeps its inputs and its mode."""
+    subjects, golden, options = dict(request.subjects), request.golden, request.options
+    inputs = next(iter(request.samples.values()), request.inputs)
+    if golden and not options.update_reference:
+        subjects["b"] = golden
+    captures = list(subjects.values())
+    if golden and options.update_reference:
+        kept = not (inputs.args or inputs.kwargs) and golden.kind == "capture" and golden.model.path.exists()
+        if source := subjects["a"] if subjects["a"].kind == "capture" else golden if kept else None:
+            from onnxdiff.sides.capture_side import inputs_of  # Both need pydantic and onnx.
+            from onnxdiff.storage.reading import read_capture
+
+            inputs, captures = inputs_of(read_capture(source.model.path)), [source]
+    return replace(request, subjects=subjects, inputs=plain(inputs), mode=mode_for(captures, options.mode))

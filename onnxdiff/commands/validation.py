@@ -1,0 +1,114 @@
+"""Refuse before the long work what would otherwise fail after it."""
+
+from onnxdiff.commands.options import Request
+from onnxdiff.core.files import check_outputs
+from onnxdiff.core.mode import LABEL
+from onnxdiff.core.report import SIDES
+from onnxdiff.errors import OnnxdiffError
+from onnxdiff.sides.subject import Subject, mode_for
+from onnxdiff.storage.steps import check_series_destination
+
+
+def validate(request: Request) -> None:
+    options, subjects = request.options, list(request.subjects.values())
+    first, exported = subjects[0], [each.name for each in subjects if each.kind in ("onnx", "program")]
+    mistakes = {
+        "Saving weights writes A's checkpoint after the sync. Add --sync-weights.": (
+            options.save_weights and not options.sync_weights
+        ),
+        f"--repeat {options.repeat} is out of range. Give 1 or more.": options.repeat < 0,
+        f"--timeout {options.timeout or 0:g} is out of range. Give a positive number of seconds.": (
+            options.timeout is not None and not 0 < options.timeout < 1e9
+        ),
+        "Reproducers are written for one input. Give that one with --input.": (
+            options.reproducers and len(request.samples) > 1
+        ),
+        f"{''.join(exported[:1])} runs in the mode that it was exported in. Leave out --train.": (
+            exported and options.mode.train and request.command != "capture"
+        ),
+        "--update-reference needs the name of the reference. Add --reference golden.": (
+            options.update_reference and not options.reference
+        ),
+        "--backend names the compiler of --compiled. Add that, or leave the backend out.": (
+            options.backend and not options.compiled
+        ),
+        f"--compiled and --repeat need a live model, and {first.name} is a stored one.": (
+            request.command == "check" and first.kind and (options.compiled or options.repeat)
+        ),
+        f"{first.name} is a recorded run already. Name a model.": (
+            request.command == "capture" and first.kind in ("capture", "series", "log")
+        ),
+    }
+    if mistake := next((message for message, made in mistakes.items() if made), None):
+        raise OnnxdiffError(mistake)
+    if recorded_kind(request):
+        _refuse_live_options(request)
+    _check_files(request)
+
+
+def recorded_kind(request: Request) -> str | None:
+    """For two series or two logs, which are compared with no side open."""
+    kinds = [each.kind for each in request.subjects.values()]
+    return kinds[0] if kinds in (["series"] * 2, ["log"] * 2) else None
+
+
+def _check_files(request: Request) -> None:
+    options = request.options
+    graphs = [options.save_onnx / f"{side}.onnx" for side in SIDES] if options.save_onnx else []
+    files = [*request.reports, *graphs, *filter(None, [options.save_weights])]
+    folders = [*filter(None, [options.save_onnx, options.reproducers])]
+    read = [
+        *request.read,
+        *filter(None, [options.accept]),
+        *(x for each in request.subjects.values() for x in each.files),
+    ]
+    captures = [options.output] if options.output and not options.steps else []
+    if golden := request.golden:
+        _check_reference(request, golden)
+        if inside := [
+            path for path in (*files, *folders) if path.resolve().is_relative_to(golden.model.path.resolve())
+        ]:
+            raise OnnxdiffError(f"{inside[0]} is part of the reference {golden.name}. Choose another name.")
+        if options.update_reference:
+            (files if golden.kind == "onnx" else captures).append(golden.model.path)
+        else:
+            read += golden.files
+    check_outputs(files, folders, read=read)
+    for folder in captures:
+        from onnxdiff.storage.writing import check_destination  # It needs pydantic and onnx.
+
+        check_destination(folder)
+    if options.output and options.steps:
+        check_series_destination(options.output)
+
+
+def _check_reference(request: Request, golden: Subject) -> None:
+    path, model, options = golden.model.path, request.subjects["a"], request.options
+    if model.kind and path.resolve() == model.model.path.resolve():
+        raise OnnxdiffError(f"{path} is both the model and the reference. Name the model's file.")
+    if len(request.samples) > 1 and (options.update_reference or golden.kind == "capture"):
+        raise OnnxdiffError("A reference holds the run on one input. Give that one with --input.")
+    labelled = any(LABEL in each.kwargs for each in (request.inputs, *request.samples.values()))
+    if golden.kind == "onnx" and (mode_for([model], options.mode).train or labelled):
+        raise OnnxdiffError(f"{path} holds no train mode and no loss. Name a folder, and it becomes a capture.")
+    if not options.update_reference and not path.exists():
+        raise OnnxdiffError(f"The reference {path} does not exist. Write it first, with --update-reference.")
+    if not options.update_reference and golden.kind == "capture" and not path.is_dir():
+        raise OnnxdiffError(f"{path} is no reference. Name a capture's folder or an .onnx file.")
+
+
+def _refuse_live_options(request: Request) -> None:
+    options, is_log = request.options, request.subjects["a"].kind == "log"
+    given = {
+        "--input": request.inputs.args or request.inputs.kwargs or request.samples,
+        "--sync-weights": options.sync_weights,
+        "--save-onnx": options.save_onnx,
+        "--reproducers": options.reproducers,
+        "--repeat": options.repeat,
+        "--backward": options.mode.differentiates,
+        "--pair": is_log and options.pairs,
+        "--ignore": is_log and options.ignore,
+        "--only": is_log and options.only,
+    }
+    if flag := next((flag for flag, value in given.items() if value), None):
+        raise OnnxdiffError(f"{flag} does not apply to two {'logs' if is_log else 'series'}. Leave it out.")

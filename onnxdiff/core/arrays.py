@@ -1,0 +1,73 @@
+"""Small functions on NumPy arrays that every layer uses."""
+
+from collections.abc import Iterator
+
+import ml_dtypes
+import numpy as np
+
+_ELEMENTS = 1 << 15
+
+
+def blocks(*arrays: np.ndarray) -> Iterator[tuple[np.ndarray, ...]]:
+    """Flat, corresponding parts of arrays of one shape. They fit a core's cache, and so do a formula's temporaries."""
+    flat = [np.ravel(array) for array in arrays]
+    for start in range(0, flat[0].size, _ELEMENTS):
+        yield tuple(array[start : start + _ELEMENTS] for array in flat)
+
+
+def equal(first: np.ndarray, second: np.ndarray) -> bool:
+    """`numpy.array_equal`, which stops at the first block that differs."""
+    return first.shape == second.shape and all((a == b).all() for a, b in blocks(first, second))
+
+
+def is_float(dtype: np.dtype | str) -> bool:
+    return np.dtype(dtype).kind == "f" or np.dtype(dtype) == ml_dtypes.bfloat16
+
+
+def real(array: np.ndarray) -> np.ndarray:
+    """Numbers to compare by, for any dtype."""
+    with np.errstate(all="ignore"):
+        return (array.real + array.imag / 2 if np.iscomplexobj(array) else array).astype(np.float64)
+
+
+def gap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """|a - b| in float64: zero for two NaNs or equal infinities, infinite for NaN against anything else."""
+    with np.errstate(all="ignore"):
+        if a.dtype.kind in "biu" and b.dtype.kind in "biu":
+            return np.maximum(np.abs(np.subtract(a, b, dtype=np.float64)), a != b)
+        distance = np.asarray(np.abs(a - b), np.float64)
+        odd = np.isnan(distance)
+        if odd.any():
+            distance = np.where(odd, np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0.0, np.inf), distance)
+        return distance
+
+
+def same_bits(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether two arrays are identical, so that NaN equals itself and 0.0 differs from -0.0."""
+    if first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    if first.nbytes <= _ELEMENTS:
+        return first.tobytes() == second.tobytes()
+    word = np.uint8 if first.nbytes % 8 else np.uint64
+    return equal(bytes_of(first).view(word), bytes_of(second).view(word))
+
+
+def bytes_of(array: np.ndarray) -> np.ndarray:
+    return np.require(array, requirements="C").ravel().view(np.uint8)
+
+
+def same_values(a: np.ndarray, b: np.ndarray) -> bool:
+    return a.shape == b.shape and all(
+        (x == y).all() or ((x == y) | ((x != x) & (y != y))).all() for x, y in blocks(a, b)
+    )
+
+
+def rms(array: np.ndarray) -> float:
+    """The root mean square of the finite elements."""
+    values = np.asarray(array, np.float64).ravel()
+    values = values if np.isfinite(values).all() else values[np.isfinite(values)]
+    with np.errstate(over="ignore"):
+        norm = np.linalg.norm(values)
+    if not 0 < norm < np.inf and (largest := np.abs(values).max(initial=0)):
+        norm = largest * np.linalg.norm(values / largest)  # The squares have left float64's range.
+    return float(norm / np.sqrt(max(values.size, 1)))
