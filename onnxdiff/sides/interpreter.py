@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from importlib.metadata import distribution
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -22,8 +23,6 @@ def shared_packages(folder: Path) -> dict[str, str]:
 
     Both ends of the pipe are then one release, whichever the other environment has.
     """
-    from importlib.metadata import distribution
-
     shared, own = folder / "packages", distribution("onnxdiff")
     if not shared.exists():
         metadata = shared / f"onnxdiff-{own.version}.dist-info"

@@ -36,7 +36,7 @@ _CUTTERS = ("detach", "stopgradient", "data")
 
 class Causes:
     def __init__(self, context: GradientContext) -> None:
-        self._context, self._models = context, context.models
+        self._models = context.models
         self._paired = {side: {getattr(p, side).piece.parameter for p in context.models.weights} for side in SIDES}
         self._cut_off: dict[SideName, set[int]] = {side: set() for side in SIDES}
         self._places: dict[tuple[SideName, int, str], dict[SideName, Place | None]] = {}
