@@ -6,7 +6,7 @@ from dataclasses import replace
 from onnxdiff.commands.options import Finished, Request
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.graph import Graph
-from onnxdiff.core.mode import LOSS, Mode
+from onnxdiff.core.mode import EVAL_ONLY, LOSS, Mode
 from onnxdiff.core.report import SIDES, SideName
 from onnxdiff.core.result import Result, expected
 from onnxdiff.errors import OnnxdiffError
@@ -74,10 +74,10 @@ def compare_runs(
     models = ModelPair({"a": a, "b": b}, dict(zip(SIDES, graphs, strict=True)), regions, pairing.pairs, outputs)
 
     forward = judge_forward(models, selection, progress)
-    result = expected(mode, repeats=bool(options.repeat and sides))
-    result += judge_training(models, forward, sides, mode, selection, progress)
+    result = expected(mode) + judge_training(models, forward, sides, mode, selection, progress)
     result = assemble(models, forward, result, request.names, selection, synced=options.sync_weights)
-    devices = Result(notes=tuple(setting_notes(a.capture, b.capture)))
+    devices = expected(EVAL_ONLY, repeats=bool(options.repeat and sides))
+    devices += Result(notes=tuple(setting_notes(a.capture, b.capture)))
     for name, side in sides.items() if options.repeat else ():
         progress(f"Repeating the calls of side {name}")
         devices += judge_repeats(side, models.sides[name], name, options.repeat, selection)
