@@ -20,9 +20,15 @@ def joined(results: Mapping[str, Result], noun: str) -> Result:
     sources = {
         key: lines for each in results.values() for key, lines in (each.details or {}).get("sources", {}).items()
     }
+    # What one run left unknown must not give way to another run's result, as it does to a later phase's.
+    entries = tuple(
+        replace(x, doubt=f"nothing has judged it in {noun} {name}") if x.status == "unknown" and not x.doubt else x
+        for name, each in results.items()
+        for x in each.observations
+    )
     return replace(
         first,
-        observations=sum((Result(each.observations) for each in results.values()), Result()).observations,
+        observations=(Result() + Result(entries)).observations,
         findings=_said_once(results, noun, lambda result: result.findings),
         notes=_said_once(results, noun, lambda result: result.notes),
         coverage=replace(first.coverage, **counts, **by_side),  # type: ignore[arg-type]
