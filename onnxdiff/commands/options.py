@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, get_origin
 
@@ -34,9 +35,10 @@ class Options:
     device: str | None = None
     device_a: str | None = None
     device_b: str | None = None
-    python: Path | None = None
-    python_a: Path | None = None
-    python_b: Path | None = None
+    python: str | PathLike[str] | None = None
+    """As it was written: a `Path` would turn `./python` into a command to look up."""
+    python_a: str | PathLike[str] | None = None
+    python_b: str | PathLike[str] | None = None
     output: Path | None = None
     save_onnx: Path | None = None
     save_weights: Path | None = None
