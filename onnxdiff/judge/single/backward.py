@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from onnxdiff.core.capture import Call
+from onnxdiff.core.graph import Graph
 from onnxdiff.core.report import Finding
 from onnxdiff.core.result import GRADIENTS, MODEL_GRADIENTS, Result, doubted, observed
 from onnxdiff.core.text import sentence
@@ -48,8 +49,10 @@ def check_model_gradients(side: Side, evaluator: Evaluator, selection: Selection
     capture, upstream = evaluator.capture, upstream_gradients(evaluator.capture)
     if not upstream or not any(value.requires_grad and value.kind == "parameter" for value in capture.values.values()):
         return observed(MODEL_GRADIENTS)
+    if not side.live:
+        return observed(MODEL_GRADIENTS, doubt="only a live model has one")
     try:
-        if any(call.random for call in capture.calls):
+        if any(call.random for call in Graph(capture, (capture.outputs[path] for path in upstream)).calls):
             raise NotEvaluable("it draws other random numbers in each run")
         found = unrecorded_gradient(
             evaluator, "a", evaluator.framework.title, side.gradients(upstream), upstream, selection
