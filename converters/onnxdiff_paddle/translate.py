@@ -6,6 +6,7 @@ failed, and the log says why. It imports neither Paddle nor onnxdiff: loading th
 
 import ctypes
 import os
+import signal
 import sys
 from importlib.machinery import PathFinder
 from importlib.util import module_from_spec
@@ -53,8 +54,7 @@ def main(folder: Path, opset: int, paddle_library: str, exporter_folder: str) ->
             _translate(exporter, program, opset)
         return
 
-    import resource
-    import signal
+    import resource  # Windows has none.
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     # No thread has started here, so forking is safe, and an abort costs a fork and not another load.

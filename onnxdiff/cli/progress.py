@@ -5,6 +5,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from rich.console import Console
+from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
 from onnxdiff.core.text import printable
 
 _SECONDS_BETWEEN_LINES = 30
@@ -15,9 +18,6 @@ def showing_progress(*, verbose: bool) -> Iterator[Callable[[str], None]]:
     if verbose or not sys.stderr.isatty():
         yield _lines(0 if verbose else _SECONDS_BETWEEN_LINES)
         return
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
     columns = SpinnerColumn("line"), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
     with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as display:
         task = display.add_task("Starting", total=None)

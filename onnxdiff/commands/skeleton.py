@@ -37,7 +37,9 @@ def report_of(result: Result) -> Report:
 
 def _run(request: Request, policy: Policy) -> Result:
     if kind := recorded_kind(request):
-        return policy.apply(getattr(import_module("onnxdiff.commands.series"), f"run_{kind}")(request))
+        from onnxdiff.commands.series import run_log, run_series  # They need onnx and pydantic.
+
+        return policy.apply(run_log(request) if kind == "log" else run_series(request))
     request, options = _with_stored_settings(request), request.options
     with open_sides(
         request.subjects, request.inputs, timeout=options.timeout, verbose=options.verbose, mode=request.mode
