@@ -1,9 +1,5 @@
 """Read recorded outputs: plain array files, and reprod_log's pickled dicts, without running anything from them."""
 
-import pickle
-import re
-from collections import OrderedDict
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
@@ -12,6 +8,8 @@ from numpy.lib import format as npy
 
 from onnxdiff.core.inputs import read_inputs
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.storage.limits import Refused
+from onnxdiff.storage.pickles import PickledTensor, Unpickler, leaves
 
 
 def is_log(path: str | Path) -> bool:
@@ -32,7 +30,7 @@ def read_recorded(path: Path) -> dict[str, np.ndarray]:
     try:
         with path.open("rb") as file:
             _at_pickle(file)
-            [log] = _ArraysOnly(file).load().state[-1]
+            [log] = Unpickler(file).load().state[-1]
         if not isinstance(log, dict):
             raise ValueError("it holds no dict")
         return flattened(log)
@@ -42,86 +40,26 @@ def read_recorded(path: Path) -> dict[str, np.ndarray]:
 
 def flattened(nested: Any) -> dict[str, np.ndarray]:
     """Arrays of numbers by dotted path, as a model's outputs are named."""
-    leaves = list(_leaves(nested, ""))
-    arrays = dict(leaves)
-    if len(arrays) < len(leaves):
+    try:
+        found = [(path, _array(path, item)) for path, item in leaves(nested)]
+    except Refused as error:
+        raise OnnxdiffError(f"Cannot use what was recorded: {error}") from error
+    arrays = dict(found)
+    if len(arrays) < len(found):
         raise OnnxdiffError("Two recorded values have the same dotted name. Rename one of them")
     if not arrays:
         raise OnnxdiffError("No array was recorded")
     return arrays
 
 
-_MOST_LEAVES = 1_000_000  # a pickle can refer to one dict many times over, and so be small and hold billions
-
-
-def _leaves(root: Any, start: str) -> Iterator[tuple[str, np.ndarray]]:
-    waiting = [(start, root)]
-    for _ in range(_MOST_LEAVES):
-        if not waiting:
-            return
-        path, item = waiting.pop()
-        if isinstance(item, Mapping | list | tuple):
-            if path.count(".") > 100:
-                raise OnnxdiffError("The recorded values are nested without end")
-            entries = item.items() if isinstance(item, Mapping) else enumerate(item)
-            waiting += reversed([(f"{path}.{key}" if path else str(key), value) for key, value in entries])
-        elif item is not None:
-            array = item.build() if isinstance(item, _Array) else np.asarray(item)
-            if array.dtype.kind in "OSUMm" or array.dtype.names:
-                raise OnnxdiffError(f"The recorded value {path} is not an array of numbers")
-            yield path, np.asarray(array, array.dtype.newbyteorder("="))
-    raise OnnxdiffError(f"More than {_MOST_LEAVES:,} values were recorded")
+def _array(path: str, item: Any) -> np.ndarray:
+    array = item.lazy().read() if isinstance(item, PickledTensor) else np.asarray(item)
+    if array.dtype.kind in "OSUMm" or array.dtype.names:
+        raise OnnxdiffError(f"The recorded value {path} is not an array of numbers")
+    return np.asarray(array, array.dtype.newbyteorder("="))
 
 
 def _at_pickle(file: IO[bytes]) -> bool:
     read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, _, dtype = read_header(file)
     return shape == () and dtype.kind == "O"
-
-
-class _Dtype:
-    """NumPy's own classes trust a pickle's state, down to raw pointers, so these stand-ins only keep it."""
-
-    def __init__(self, code: str, *_: object) -> None:
-        self.code = code
-        self.order: Any = "="
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.order = state[1]
-
-    def build(self) -> np.dtype:
-        if not re.fullmatch(r"[biufc]\d+", self.code):
-            raise ValueError("an array in it does not hold numbers")
-        return np.dtype(self.code).newbyteorder(self.order)
-
-
-class _Array:
-    def __init__(self, *_: object) -> None:
-        self.state: tuple[Any, ...] = ()
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.state = state
-
-    def build(self) -> np.ndarray:
-        *_, shape, dtype, fortran, data = self.state
-        return np.frombuffer(data, dtype.build()).reshape(shape, order="F" if fortran else "C")
-
-
-class _Scalar(_Array):
-    def __init__(self, dtype: _Dtype, data: bytes) -> None:
-        self.state = ((), dtype, False, data)
-
-
-class _ArraysOnly(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        admitted = {
-            "collections.OrderedDict": OrderedDict,
-            "numpy.dtype": _Dtype,
-            "numpy.ndarray": _Array,
-            "numpy.core.multiarray._reconstruct": _Array,
-            "numpy.core.multiarray.scalar": _Scalar,
-        }
-        wanted = f"{module}.{name}".replace("numpy._core.", "numpy.core.")
-        if wanted not in admitted:
-            raise pickle.UnpicklingError(f"it asks for {module}.{name}")
-        return admitted[wanted]

@@ -1,16 +1,19 @@
-"""A capture's safetensors file. The library would hold every array in memory, so this streams and maps it."""
+"""Safetensors files. The library would hold every array in memory, so this streams and maps them."""
 
 import json
 from collections.abc import Iterator, Mapping
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from onnxdiff.core.arrays import bytes_of
 from onnxdiff.core.capture import Value
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.recording.store import Slot, StoredTensors
 from onnxdiff.storage import limits
+from onnxdiff.storage.lazy import LazyTensor, read_span
 from onnxdiff.storage.limits import Refused
 from onnxdiff.storage.schema import TENSORS
 
@@ -25,6 +28,8 @@ _CODES = {
     "complex64": "F32",
     "complex128": "F64",
 }
+_DTYPES = {code: dtype for dtype, code in _CODES.items() if not dtype.startswith("complex")} | {"C64": "complex64"}
+_METADATA = "__metadata__"
 
 
 def byte_size(value: Value) -> int:
@@ -32,31 +37,72 @@ def byte_size(value: Value) -> int:
 
 
 def chunks(values: Mapping[str, Value], tensors: Mapping[str, np.ndarray]) -> Iterator[bytes | memoryview]:
-    """The file's bytes. The format allows no padding, so the widest elements come first and all stay aligned."""
-    ordered = sorted(values.values(), key=lambda value: -np.dtype(value.dtype).itemsize)
-    header, offset = {}, 0
-    for value in ordered:
+    """The bytes of a capture's file, which holds a complex number as two real ones."""
+
+    def lazy(value: Value) -> LazyTensor:
         if value.dtype not in _CODES:
             raise OnnxdiffError(f"A capture cannot hold {value.dtype} tensors. Compare this model live instead.")
-        header[_PREFIX + value.name] = {**_described(value), "data_offsets": [offset, offset + byte_size(value)]}
-        offset += byte_size(value)
+        if not value.dtype.startswith("complex"):
+            return LazyTensor(value.shape, np.dtype(value.dtype), lambda: tensors[value.name])
+        part = np.finfo(value.dtype).dtype
+        return LazyTensor((*value.shape, 2), part, lambda: bytes_of(tensors[value.name]).view(part))
+
+    ordered = sorted(values.values(), key=lambda value: -np.dtype(value.dtype).itemsize)
+    return streamed({_PREFIX + value.name: lazy(value) for value in ordered}, {})
+
+
+def streamed(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> Iterator[bytes | memoryview]:
+    """A file's bytes. The format allows no padding, so the widest elements come first and all stay aligned."""
+    ordered = sorted(tensors, key=lambda name: -tensors[name].dtype.itemsize)
+    header: dict[str, object] = {_METADATA: metadata} if metadata else {}
+    codes, end = {dtype: code for code, dtype in _DTYPES.items()}, 0
+    for name in ordered:
+        tensor = tensors[name]
+        if tensor.dtype.name not in codes:
+            raise OnnxdiffError(f"A .safetensors file cannot hold {name}, which is {tensor.dtype}.")
+        span = [end, end := end + tensor.nbytes]
+        header[name] = {"dtype": codes[tensor.dtype.name], "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header).encode("ascii")
     text += b" " * (-(8 + len(text)) % 64)
     yield len(text).to_bytes(8, "little") + text
-    for value in ordered:
-        little_endian = np.dtype(value.dtype).newbyteorder("<")
-        yield np.require(tensors[value.name], little_endian, "C").reshape(-1).view(np.uint8).data
+    for name in ordered:
+        yield from tensors[name].chunks()
+
+
+def lazy_tensors(path: Path) -> dict[str, LazyTensor]:
+    """The tensors of any safetensors file."""
+    (length, header), size = _header(path), path.stat().st_size
+
+    def lazy(name: str, code: str, shape: tuple[int, ...], start: int, end: int) -> LazyTensor:
+        if code not in _DTYPES:
+            raise Refused(f"its tensor {name} has the unknown dtype {code}")
+        dtype = np.dtype(_DTYPES[code])
+        tensor = LazyTensor(
+            shape, dtype, lambda: read_span(path, 8 + length + start, end - start).view(dtype).reshape(shape)
+        )
+        if not 0 <= start == end - tensor.nbytes or 8 + length + end > size:
+            raise Refused(f"it is cut short or damaged, and does not hold all of {name}")
+        return tensor
+
+    return {
+        name: lazy(name, entry["dtype"], tuple(entry["shape"]), *entry["data_offsets"])
+        for name, entry in header.items()
+        if name != _METADATA
+    }
+
+
+def _header(path: Path) -> tuple[int, Any]:
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        limits.within(length, limits.JSON_BYTES, f"bytes of header in {path.name}")
+        try:
+            return length, json.loads(file.read(length))
+        except (ValueError, RecursionError):
+            raise Refused(f"{path.name} has no safetensors header") from None
 
 
 def mapped(path: Path, values: Mapping[str, Value]) -> StoredTensors:
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        limits.within(length, limits.JSON_BYTES, f"bytes of header in {TENSORS}")
-        try:
-            header = json.loads(file.read(length))
-        except (ValueError, RecursionError):
-            raise Refused(f"{TENSORS} has no safetensors header") from None
+    (length, header), size = _header(path), path.stat().st_size
     slots, spans = {}, []
     for name, value in values.items():
         if value.dtype not in _CODES:

@@ -1,0 +1,214 @@
+"""Read and write checkpoints one tensor at a time: safetensors, Paddle's pickles and torch's files, whole or sharded.
+
+No framework is imported, and no code is run from a file. A file is read by its content, and written by its name.
+"""
+
+import json
+import pickle
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
+
+import ml_dtypes
+import numpy as np
+
+from onnxdiff.core.files import replacing
+from onnxdiff.core.text import printable
+from onnxdiff.errors import OnnxdiffError, short_reason
+from onnxdiff.storage import tensors as safetensors
+from onnxdiff.storage import torch_files
+from onnxdiff.storage.lazy import LazyTensor
+from onnxdiff.storage.limits import Refused
+from onnxdiff.storage.pickles import PickledTensor, Unpickler, leaves
+from onnxdiff.storage.torch_files import named, pushed, tupled
+
+_INDEX = ".index.json"
+_SHARD_BYTES = 4 << 30
+_WRAPPERS = ("state_dict", "model_state_dict", "model", "module", "net")
+_PADDLE_SLICES = "UnpackBigParamInfor@@"
+
+
+def open_checkpoint(path: Path) -> dict[str, LazyTensor]:
+    """The tensors by key, none of them read yet. `path` is a file, an index of shards, or a folder with either.
+
+    Of a training checkpoint, this is the model's part. Other nested keys are joined with dots.
+    """
+    with _reading(path):
+        if path.is_dir():
+            return open_checkpoint(_only_checkpoint(path))
+        if path.suffix == ".json":
+            return _shards(path)
+        loaded = _load(path)
+        while isinstance(loaded, dict) and (key := next((k for k in _WRAPPERS if _holds(loaded.get(k))), None)):
+            loaded = loaded[key]
+        found = [(key, tensor) for key, item in leaves(loaded) if (tensor := _lazy(item, path))]
+        if not found or not isinstance(loaded, dict):
+            raise Refused("it holds no tensors by name")
+        if len(dict(found)) < len(found):
+            raise Refused("two tensors in it have the same dotted name")
+        return dict(found)
+
+
+def read_saved(path: Path) -> Any:
+    """Whatever `torch.save` or `paddle.save` was given, in its dicts, lists and tuples, with arrays for tensors."""
+
+    def built(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: built(value) for key, value in item.items()}
+        if isinstance(item, list | tuple):
+            return type(item)(map(built, item))
+        if tensor := _lazy(item, path):
+            return tensor.read()
+        if not isinstance(item, int | float | str | None):
+            raise Refused("it holds something other than tensors, numbers and text")
+        return item
+
+    with _reading(path):
+        loaded = _load(path)
+        list(leaves(loaded))  # refuses endless nesting
+        return built(loaded)
+
+
+def writable(path: Path) -> bool:
+    return Path(path.name.removesuffix(_INDEX)).suffix in _WRITERS
+
+
+def write_checkpoint(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
+    """A name such as model.safetensors.index.json gets shards beside it. A failure leaves no file."""
+    if not writable(path):
+        raise OnnxdiffError(f"Cannot tell the format of {path}. End its name in one of {', '.join(_WRITERS)}.")
+    single = path.with_name(path.name.removesuffix(_INDEX))
+    with ExitStack() as drafts:
+        files = {path: tensors}
+        if single != path:
+            files = _sharded(single, tensors)
+            index = {
+                "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
+                "weight_map": {key: shard.name for shard, held in files.items() for key in held},
+            }
+            drafts.enter_context(replacing(path)).write_text(json.dumps(index, indent=2))
+        for shard, held in files.items():
+            with drafts.enter_context(replacing(shard)).open("wb") as file:
+                _WRITERS[single.suffix](file, held)
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OnnxdiffError, MemoryError):
+        raise
+    except OSError as error:
+        raise OnnxdiffError(f"Cannot read {path}: {error.strerror}.") from error
+    except Refused as error:
+        raise OnnxdiffError(f"Cannot read {path}: {printable(str(error))}.") from error
+    except Exception as error:  # A damaged pickle can raise anything.
+        raise OnnxdiffError(f"Cannot read {path}: it is cut short or damaged ({short_reason(error)}).") from error
+
+
+def _load(path: Path) -> Any:
+    with path.open("rb") as file:
+        start = file.read(64)
+        file.seek(0)
+        if start.startswith(b"PK\x03\x04"):
+            return torch_files.load_archive(file)
+        if start[8:9] == b"{" and start[5:8] == bytes(3):
+            return safetensors.lazy_tensors(path)
+        if start.startswith(b"version https://git-lfs"):
+            raise Refused("it is only a Git LFS pointer. Fetch the file with git lfs pull")
+        if not start.startswith(pickle.PROTO):
+            raise Refused("it is not a file of safetensors, torch.save or paddle.save" if start else "it is empty")
+        loaded = Unpickler(file).load()
+        if loaded == torch_files.LEGACY_MAGIC:
+            return torch_files.load_legacy(file)
+    if isinstance(loaded, dict):
+        loaded.pop("StructuredToParameterName@@", None)
+        for key, info in loaded.pop(_PADDLE_SLICES, {}).items():
+            loaded[key] = _joined([loaded.pop(part).lazy() for part in info["slices"]], tuple(info["OriginShape"]))
+    return loaded
+
+
+def _joined(parts: list[LazyTensor], shape: tuple[int, ...]) -> LazyTensor:
+    return LazyTensor(shape, parts[0].dtype, lambda: np.concatenate([part.read() for part in parts]).reshape(shape))
+
+
+def _holds(item: Any) -> bool:
+    return isinstance(item, dict) and any(isinstance(leaf, PickledTensor) for _, leaf in leaves(item))
+
+
+def _lazy(item: Any, path: Path) -> LazyTensor | None:
+    if not isinstance(item, PickledTensor | LazyTensor):
+        return None
+    tensor = item if isinstance(item, LazyTensor) else item.lazy()
+    # Paddle spells bfloat16 as uint16 in NumPy.
+    spelled = tensor.dtype == np.uint16 and path.suffix.startswith(".pd")
+    dtype = np.dtype(ml_dtypes.bfloat16) if spelled else tensor.dtype
+
+    def read() -> np.ndarray:
+        with _reading(path):
+            return tensor.read().view(dtype)
+
+    return replace(tensor, dtype=dtype, read=read)
+
+
+def _only_checkpoint(folder: Path) -> Path:
+    for pattern in (f"*.safetensors{_INDEX}", f"*{_INDEX}", *(f"*{suffix}" for suffix in _WRITERS)):
+        if len(found := sorted(folder.glob(pattern))) > 1:
+            raise Refused(f"it holds both {found[0].name} and {found[1].name}. Name one file")
+        if found:
+            return found[0]
+    raise Refused("it holds no checkpoint")
+
+
+def _shards(index: Path) -> dict[str, LazyTensor]:
+    match json.loads(index.read_bytes()):
+        case {"weight_map": dict(homes)} if homes:
+            if any(Path(name).name != name or name.endswith(".json") for name in homes.values()):
+                raise Refused("it names a shard that is no checkpoint in its own folder")
+            shards = {name: open_checkpoint(index.with_name(name)) for name in set(homes.values())}
+            if lost := [key for key, name in homes.items() if key not in shards[name]]:
+                raise Refused(f"its shard {homes[lost[0]]} does not hold {lost[0]}")
+            return {key: shards[name][key] for key, name in homes.items()}
+    raise Refused("it has no weight_map, as an index of shards does")
+
+
+def _sharded(single: Path, tensors: Mapping[str, LazyTensor]) -> dict[Path, Mapping[str, LazyTensor]]:
+    shards: list[dict[str, LazyTensor]] = []
+    room = -1
+    for key, tensor in tensors.items():
+        if tensor.nbytes > room:
+            shards.append({})
+            room = _SHARD_BYTES
+        shards[-1][key] = tensor
+        room -= tensor.nbytes
+    return {single.with_stem(f"{single.stem}-{n:05}-of-{len(shards):05}"): held for n, held in enumerate(shards, 1)}
+
+
+def _write_safetensors(file: IO[bytes], tensors: Mapping[str, LazyTensor]) -> None:
+    # transformers refuses a file that names no format.
+    file.writelines(safetensors.streamed(tensors, {"format": "pt"}))
+
+
+def _write_paddle(file: IO[bytes], tensors: Mapping[str, LazyTensor]) -> None:
+    """A pickled dict of arrays. The pickler would hold them all, so the opcodes around their data are written here."""
+    empty = tupled(named("numpy", "ndarray"), pushed((0,)), pickle.SHORT_BINBYTES + b"\x01b")
+    file.write(pickle.PROTO + b"\x04" + pickle.EMPTY_DICT)
+    for key, tensor in tensors.items():
+        dtype = np.dtype(np.uint16) if tensor.dtype == ml_dtypes.bfloat16 else tensor.dtype
+        if dtype.name.startswith("float8"):
+            raise OnnxdiffError(f"A .pdparams file cannot hold {key}, which is {dtype}. Write .safetensors instead.")
+        file.write(pushed(key) + named("numpy.core.multiarray", "_reconstruct") + empty + pickle.REDUCE + pickle.MARK)
+        file.write(b"".join(map(pushed, (1, tensor.shape, dtype, False))))
+        file.write(pickle.BINBYTES8 + tensor.nbytes.to_bytes(8, "little"))
+        file.writelines(tensor.chunks())
+        file.write(pickle.TUPLE + pickle.BUILD + pickle.SETITEM)
+    file.write(pickle.STOP)
+
+
+_WRITERS = {
+    ".safetensors": _write_safetensors,
+    ".pdparams": _write_paddle,
+    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), torch_files.write_archive),
+}
