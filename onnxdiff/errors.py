@@ -24,3 +24,7 @@ class NotEvaluable(Exception):
 def short_reason(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:200]}"
+
+
+class Crashed(NotEvaluable):
+    """The framework's own code brought a worker down, as with a segmentation fault."""

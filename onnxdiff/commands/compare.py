@@ -22,6 +22,7 @@ from onnxdiff.judge.selection import Selection, check_selection
 from onnxdiff.judge.training.modes import mode_notes
 from onnxdiff.judge.training.phases import judge_training
 from onnxdiff.match.outputs import OutputPair, pair_outputs
+from onnxdiff.match.readouts import pair_readouts
 from onnxdiff.match.transfer import TransferredWeights, differing
 from onnxdiff.match.walk import find_regions
 from onnxdiff.match.weights import pair_weights
@@ -42,7 +43,9 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     def sync_and_audit() -> Evaluator:
         if not options.sync_weights:
             return audited(a, capture_a)
-        pairs = pair_weights(*_graphs(capture_a, capture_b, pair_outputs(capture_a, capture_b)), options.pairs).pairs
+        pairs = pair_weights(*_graphs(capture_a, capture_b, _compared(capture_a, capture_b)), options.pairs).pairs
+        # A table that B's checkpoint leaves out is one that A must work out for itself too.
+        pairs = tuple(pair for pair in pairs if pair.b.piece.parameter not in capture_b.unsaved)
         a.load_weights(TransferredWeights(differing(pairs, capture_a, capture_b), capture_a, capture_b))
         return audited(a, a.capture())
 
@@ -66,12 +69,18 @@ def compare_runs(
     """Without `sides`, nothing is asked of the models that the evaluators cannot do."""
     options, progress, sides = request.options, request.progress, sides or {}
     mode = request.mode if sides else Mode(request.mode.train)
-    selection, outputs = Selection(options.ignore, options.only), pair_outputs(a.capture, b.capture)
+    selection, outputs = Selection(options.ignore, options.only), _compared(a.capture, b.capture)
     progress("Matching the graphs")
     graphs = _graphs(a.capture, b.capture, outputs)
     pairing = pair_weights(*graphs, options.pairs)
-    regions = find_regions(*graphs, (a, b), pairing, outputs, options.pairs)
-    models = ModelPair({"a": a, "b": b}, dict(zip(SIDES, graphs, strict=True)), regions, pairing.pairs, outputs)
+
+    def matched(cuts: Mapping[str, str]) -> ModelPair:
+        regions = find_regions(*graphs, (a, b), pairing, outputs, options.pairs, cuts)
+        return ModelPair({"a": a, "b": b}, dict(zip(SIDES, graphs, strict=True)), regions, pairing.pairs, outputs)
+
+    models = matched({})
+    if cuts := selection.borders(models):
+        models = matched(cuts)
 
     forward = judge_forward(models, selection, progress)
     result = expected(mode) + judge_training(models, forward, sides, mode, selection, progress)
@@ -90,3 +99,8 @@ def compare_runs(
 def _graphs(a: Capture, b: Capture, outputs: Sequence[OutputPair]) -> tuple[Graph, Graph]:
     shared = [(pair.a, pair.b) for pair in outputs if pair.a is not None and pair.b is not None]
     return Graph(a, (value for value, _ in shared)), Graph(b, (value for _, value in shared))
+
+
+def _compared(a: Capture, b: Capture) -> list[OutputPair]:
+    outputs = pair_outputs(a, b)
+    return [*outputs, *pair_readouts(a, b, outputs)]

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from onnxdiff.core.fragment import Fragment
+from onnxdiff.core.mode import OBJECT
 from onnxdiff.core.place import Place
 
 Arguments = Mapping[str, Any]
@@ -54,7 +55,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Readout:
-    """A tensor that Python code turned into a truth value or a number, as a branch on data does."""
+    """A tensor that Python code turned into a truth value, a number, a list or an array."""
 
     value: str
     place: Place
@@ -69,7 +70,7 @@ class Remark:
     message: str
     place: Place | None = None
     hides_results: bool = False
-    """The model returns something that was not compared, and that the compared outputs do not depend on."""
+    """The model returns something that was not compared, and may differ."""
 
 
 @dataclass(frozen=True)
@@ -90,4 +91,16 @@ class Capture:
     readouts: tuple[Readout, ...] = ()
     remarks: tuple[Remark, ...] = ()
     state: Mapping[str, str] = field(default_factory=dict)
-    """For each parameter that the run wrote to, the name of its last value."""
+    """For each parameter or attribute that the run wrote to, the name of its last value."""
+    literals: Mapping[str, Any] | None = None
+    """Text in the result and numbers in its objects, by path, and under `ATTRIBUTE` the plain attributes that changed.
+
+    None where they were not recorded.
+    """
+    unsaved: tuple[str, ...] = ()
+    """The buffers that a checkpoint leaves out."""
+
+    def object_around(self, path: str) -> str | None:
+        """The start of the paths in the outermost object of the result that holds this path, if one does."""
+        starts = (each.removesuffix(OBJECT) for each in self.literals or () if each.endswith(OBJECT))
+        return min((start for start in starts if path.startswith(start)), key=len, default=None)

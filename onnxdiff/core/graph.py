@@ -1,7 +1,7 @@
 """A capture as a graph of the calls that lead to the compared outputs."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 import networkx as nx
 
@@ -82,3 +82,13 @@ def alike(a: Call, b: Call) -> bool:
     if label(a.place.op) == label(b.place.op):
         return True
     return a.fragment is not None and b.fragment is not None and a.fragment.op_types == b.fragment.op_types != ()
+
+
+def calls_behind(capture: Capture, values: Iterable[str], known: Container[str] = ()) -> list[Call]:
+    """The calls that lead to these values from the `known` ones, in order."""
+    needed, found = {value for value in values if value not in known}, []
+    for call in reversed(capture.calls):
+        if not needed.isdisjoint(call.outputs):
+            needed.update(value for value in call.inputs if value not in known)
+            found.append(call)
+    return found[::-1]

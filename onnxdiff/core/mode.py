@@ -10,6 +10,12 @@ LABEL = "<label>"
 """The keyword under which the label travels with the inputs. The loss gets it, and the model does not."""
 LOSS = "<loss>"
 """The loss's path among a capture's outputs."""
+ATTRIBUTE = "<attribute>"
+"""Starts the path of an attribute among a capture's literals."""
+OBJECT = "<object>"
+"""Ends the path of a literal that marks where the result holds an object other than a container."""
+READ = "<read>"
+"""Starts the path of a value that Python reads, among the compared values."""
 
 
 @dataclass(frozen=True)
@@ -48,4 +54,6 @@ NO_RECIPE = Recipe()
 
 
 def output_name(path: str) -> str:
+    if path.startswith(READ):
+        return f"the value that Python reads at {path.removeprefix(READ)}"
     return "loss" if path == LOSS else f"output.{path}" if path else "output"

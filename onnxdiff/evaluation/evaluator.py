@@ -21,13 +21,14 @@ from onnxdiff.reference.evaluate import evaluate, move
 from onnxdiff.reference.opaque import bound_opaque
 from onnxdiff.reference.runtime import run_fragment
 
-Method = Literal["reference", "checked", "native", "bare"]
+Method = Literal["reference", "checked", "native", "bare", "float64"]
 """Where a call's result comes from.
 
 reference: its fragment in float64, or a native replay if it has no trusted one.
 checked: the same, but a fragment must first agree with a native replay on this very input.
 native: a native replay, with the bound of its fragment.
 bare: a native replay, with no bound.
+float64: a native replay in float64, or else its fragment, with no bound.
 """
 Arrays = Sequence[np.ndarray]
 
@@ -92,6 +93,8 @@ class Evaluator:
 
         if method == "bare":
             return native()
+        if method == "float64":
+            return self._in_float64(each, [Bounded(x).widened() for x in values])
         if not each.overrides and (fragment := self.fragment_for(call, values)):
             try:
                 if emulated:
@@ -127,6 +130,15 @@ class Evaluator:
             [x.dtype.name for x in request.arrays],
         )
         return dict(zip(request.wanted, results, strict=True))
+
+    def _in_float64(self, each: Instruction, inputs: Sequence[Bounded]) -> list[Bounded]:
+        fragment = None if each.overrides else self.fragment_for(each.call, inputs)
+        if self.live and not (fragment and fragment.moves_only):
+            with suppress(NotEvaluable):
+                return [Bounded(x).widened() for x in self.native(each.call, [x.value for x in inputs], each.overrides)]
+        if fragment is None:
+            raise NotEvaluable(f"{each.call.place.op} cannot be run in float64")
+        return [Bounded(result.value) for result in evaluate(fragment, inputs, native=False)]
 
     def _in_own_types(self, call: Call, inputs: Arrays) -> list[np.ndarray]:
         with np.errstate(all="ignore"):

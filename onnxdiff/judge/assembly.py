@@ -1,5 +1,6 @@
 """Add what no region covers to a comparison's result, and number its regions as the report does."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from onnxdiff.core.result import Result, doubted
 from onnxdiff.core.text import listed
 from onnxdiff.judge.blame import place_of
 from onnxdiff.judge.forward import Judgement
+from onnxdiff.judge.literals import judge_literals
 from onnxdiff.judge.model_pair import ModelPair
 from onnxdiff.judge.selection import Selection
 from onnxdiff.match.outputs import OutputPair
@@ -24,9 +26,18 @@ def assemble(
         return tuple(item if item.region is None else replace(item, region=position.get(item.region)) for item in items)
 
     lone = [pair for pair in models.outputs if pair.a is None or pair.b is None]
+    for side in SIDES:
+        for start, held in _spare_objects(models, side).items():
+            lone = [pair for pair in lone if pair not in held]
+            message = (
+                f"Only {models.name(side)} returns the object {output_name(start[:-1])}. "
+                "Its tensors lead to the other outputs, and were judged on the way there."
+            )
+            result += Result(notes=(Finding("unexplained", message, side=side),))
     unwanted = [pair for pair in lone if selection.leaves_out_output(pair.path)]
     entries = (Observation("output", output_name(x.path), "waived" if x in unwanted else "differs") for x in lone)
     result += Result(tuple(entries), tuple(_lone_outputs(models, [pair for pair in lone if pair not in unwanted])))
+    result += judge_literals(models, result, selection)
     for side in SIDES:
         result += recording_remarks(models.sides[side].capture, side)
     coverage = Coverage(
@@ -45,6 +56,21 @@ def assemble(
         coverage=coverage,
         sides={s: SideSummary(name, models.sides[s].capture.environment) for s, name in zip(SIDES, names, strict=True)},
     )
+
+
+def _spare_objects(models: ModelPair, side: SideName) -> dict[str, list[OutputPair]]:
+    """The objects that only this side returns and that hold nothing new, as a cache does that is on by default."""
+    graph, objects = models.graphs[side], defaultdict(list)
+    for pair in models.outputs:
+        paths = [path for path, value in graph.capture.outputs.items() if value == getattr(pair, side)]
+        path = pair.path if pair.path in paths else next(iter(paths), "")
+        if paths and (start := graph.capture.object_around(path)):
+            objects[start].append(pair)
+    return {
+        start: held
+        for start, held in objects.items()
+        if all(getattr(x, opposite(side)) is None and graph.consumers[getattr(x, side)] for x in held)
+    }
 
 
 def _lone_outputs(models: ModelPair, lone: Sequence[OutputPair]) -> Iterator[Finding]:

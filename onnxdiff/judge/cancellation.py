@@ -8,6 +8,8 @@ from dataclasses import replace
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES
 from onnxdiff.errors import NotEvaluable
+from onnxdiff.judge.fresh_inputs import FreshInputs
+from onnxdiff.judge.hidden import at_jump
 from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.reference import tolerances
 
@@ -18,19 +20,39 @@ _MOST_FAILURES = 3
 class CancellationSearch:
     """An attempt costs a dozen regions in float64, so a difference that every block repeats is not tried in each."""
 
-    def __init__(self, models: ModelPair, agreeing: Mapping[int, bool], setup: Setup) -> None:
-        self._models, self._agreeing, self._setup = models, agreeing, setup
+    def __init__(self, models: ModelPair, agreeing: Mapping[int, bool], fresh: FreshInputs) -> None:
+        self._models, self._agreeing, self._fresh = models, agreeing, fresh
         self._failures: Counter[Hashable] = Counter()
+        self.hidden: set[int] = set()
+        """The regions whose difference goes away on this input only."""
 
-    def cancelling(self, region: Region) -> set[int]:
+    def cancelling(self, region: Region, setup: Setup) -> set[int]:
         nearby = [region, *(self._models.regions[index] for index in self._models.readers[region.index])]
         spelling = [(side, call.place.op) for near in nearby for side in SIDES for call in near.subgraph(side).calls]
         key = tuple(spelling), bool(self._models.unequal_weights(region))
         if self._failures[key] >= _MOST_FAILURES:
             return set()
-        merged = cancelling(self._models, region, self._agreeing, self._setup)
+        merged = cancelling(self._models, region, self._agreeing, setup)
+        if merged and not (merged := self._on_fresh_inputs(region, merged, setup)):
+            self.hidden.add(region.index)
         self._failures[key] = 0 if merged else self._failures[key] + 1
         return merged
+
+    def _on_fresh_inputs(self, region: Region, merged: set[int], setup: Setup) -> set[int]:
+        """An argmax, a threshold or a zero gain hides a difference. It does not cancel it."""
+        models = self._models
+        try:
+            for fresh in (replace(each, values=setup.values) for each in self._fresh.setups):
+                if models.compare(region, fresh).agrees:
+                    continue
+                if not (again := cancelling(models, region, self._agreeing, fresh)):
+                    return set()
+                merged = merged | again
+            ends = [index for index in merged if merged.isdisjoint(models.readers[index])]
+            paths = ([index for index in merged if index <= end] for end in ends)
+            return merged if all(at_jump(models, path, self._fresh) == "agrees" for path in paths) else set()
+        except NotEvaluable:
+            return set()
 
 
 def cancelling(models: ModelPair, start: Region, agreeing: Mapping[int, bool], setup: Setup) -> set[int]:

@@ -54,10 +54,11 @@ def wiring_finding(models: ModelPair, region: Region, outcome: Outcome) -> Findi
     """The calls are right, but one of them is handed another tensor than its counterpart."""
     a, b = (_source_name(models, region, side) for side in SIDES)
     verb = "returns" if region.output is not None else "passes on"
+    where = f" as {output_name(region.output)}" if region.output else ""
     places = _readers(models, region)
     return Finding(
         "definition",
-        sentence(f"{models.name('a')} {verb} {a}, where {models.name('b')} {verb} {b}."),
+        sentence(f"{models.name('a')} {verb} {a}{where}, where {models.name('b')} {verb} {b}."),
         places["a"],
         places["b"],
         fix="Check which tensor is used here.",
@@ -211,7 +212,7 @@ def _branch_remark(models: ModelPair, aligned: AlignedCalls) -> str:
     for side in SIDES:
         capture, calls = models.sides[side].capture, aligned.calls(side)
         for readout in capture.readouts:
-            if calls and calls[0].index - 2 <= readout.before_call <= calls[-1].index:
+            if calls and readout.place.op != "numpy" and calls[0].index - 2 <= readout.before_call <= calls[-1].index:
                 value = capture.tensors[readout.value]
                 shown = f"{value.item():.6g}" if value.size == 1 and value.dtype.kind == "f" else value.tolist()
                 seen.append(f"{models.name(side)} read {shown} at {short_location(readout.place)}")

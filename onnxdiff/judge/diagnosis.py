@@ -8,8 +8,9 @@ from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.blame import align_calls, layout_origin
 from onnxdiff.judge.definitions import definition_finding, has_other_sources, layout_finding, wiring_finding
 from onnxdiff.judge.fixes import Fix, find_fix
+from onnxdiff.judge.fresh_inputs import FreshInputs
 from onnxdiff.judge.kernels import always_wrong_kernel, kernel_finding, off_calls, shows_natively
-from onnxdiff.judge.masks import inverted_mask_finding
+from onnxdiff.judge.masks import inverted_mask_finding, masked_rows_finding
 from onnxdiff.judge.model_pair import ModelPair, Outcome, Setup
 from onnxdiff.judge.precision import emulated_finding
 from onnxdiff.judge.weight_changes import WeightChanges
@@ -19,13 +20,19 @@ from onnxdiff.reference import tolerances
 
 class Diagnosis:
     def __init__(
-        self, models: ModelPair, changes: WeightChanges, setup: Setup, cleared: set[tuple[SideName, int]]
+        self,
+        models: ModelPair,
+        changes: WeightChanges,
+        setup: Setup,
+        cleared: set[tuple[SideName, int]],
+        fresh: FreshInputs,
     ) -> None:
+        self._fresh = fresh
         self._models, self._changes, self._setup, self._cleared = models, changes, setup, cleared
 
-    def of_differing(self, region: Region) -> Finding | None:
+    def of_differing(self, region: Region, setup: Setup) -> Finding | None:
         """None if the difference is not the models' own: an export that is wrong only on this input, or a readout."""
-        models, setup = self._models, self._setup
+        models = self._models
         outcome = self._confirmed(region, setup)
         if outcome.agrees:
             return None
@@ -41,9 +48,11 @@ class Diagnosis:
             return wiring_finding(models, region, outcome)
         if origin := layout_origin(models, region):
             return layout_finding(models, region, origin, outcome)
-        if mask := inverted_mask_finding(models, region, aligned, outcome, setup):
+        if mask := masked_rows_finding(models, region, outcome) or inverted_mask_finding(
+            models, region, aligned, outcome, setup
+        ):
             return mask
-        fix = find_fix(models, region, aligned, outcome, setup)
+        fix = find_fix(models, region, aligned, outcome, setup, self._fresh)
         if fix and _is_readout_rounding(fix):
             return None
         if fix is None and (reduced := emulated_finding(models, region, outcome, setup)):
@@ -74,11 +83,11 @@ class Diagnosis:
             outcome = self._models.compare(region, replace(setup, values="native"))
         except NotEvaluable:
             return None
-        fix = find_fix(self._models, region, aligned, outcome, setup)
+        fix = find_fix(self._models, region, aligned, outcome, setup, self._fresh)
         return definition_finding(self._models, region, aligned, outcome, fix) if fix else None
 
     def _confirmed(self, region: Region, setup: Setup) -> Outcome:
-        if all(self._models.sides[side].replay for side in SIDES):
+        if setup.values == "reference" and all(self._models.sides[side].replay for side in SIDES):
             try:
                 return self._models.compare(region, replace(setup, values="checked"))
             except NotEvaluable:

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterator, Mapping
 
 import numpy as np
 
-from onnxdiff.core.arrays import blocks, gap, real
+from onnxdiff.core.arrays import blocks, gap, is_float, real
 from onnxdiff.core.mode import output_name
 from onnxdiff.core.operations import family, label, short_name
 from onnxdiff.core.regions import Region
@@ -14,6 +14,7 @@ from onnxdiff.judge.blame import align_calls, place_of
 from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.reference import tolerances
 from onnxdiff.reference.bounded import exact
+from onnxdiff.reference.sampling import element_sizes
 
 _LEAST_GAIN = 8
 _MOST_AMPLIFIERS = 3
@@ -60,9 +61,17 @@ def gain(region: Region, drifts: Mapping[int, float | None]) -> float:
     return np.inf if own is None else 0.0 if incoming == np.inf else own / max(incoming, tolerances.NOISE)
 
 
-def raises_doubt(region: Region, drifts: Mapping[int, float | None]) -> bool:
-    """For a region that was not judged: whether more comes out of it than the incoming difference accounts for."""
-    return gain(region, drifts) > tolerances.UNJUDGED_GAIN
+def is_visible(models: ModelPair, region: Region, size: float | None) -> bool:
+    """Whether the two recorded runs are further apart there than ordinary rounding leaves them."""
+    integers = not is_float(models.recorded(region, "b").dtype)
+    return size is None or size > (
+        0 if integers else max(tolerances.VISIBLE, tolerances.PARTED_IN_16_BITS * models.unit(region))
+    )
+
+
+def raises_doubt(models: ModelPair, region: Region, drifts: Mapping[int, float | None]) -> bool:
+    """For a region that was not judged. Only two runs that are close before it and after it speak for it."""
+    return gain(region, drifts) > tolerances.UNJUDGED_GAIN or is_visible(models, region, drifts[region.index])
 
 
 def amplifiers(models: ModelPair, drifts: Mapping[int, float | None], sound: Container[int]) -> list[Region]:
@@ -80,16 +89,25 @@ def accounted_for(models: ModelPair, region: Region) -> bool:
 
     If so, and the calls agree on equal input, the gap can only have come in. If not, a replay does not tell the truth.
     """
-    try:
-        for side in SIDES:
-            again = models.result(region, side, Setup("native", data=side, recast=False))
-            if again.shape != models.recorded(region, side).shape:
-                return False
-            distance = gap(exact(models.recorded(region, side)).value, again.value)
-            if (distance > 2 * again.radius).any():
-                return False
-    except NotEvaluable:
-        pass
+    for side in SIDES:
+        evaluator, recorded = models.sides[side], models.recorded(region, side)
+        trusted = frozenset(
+            (side, x.index) for x in region.subgraph(side).calls if evaluator.trusts(x) and not evaluator.replay
+        )
+        try:
+            again = models.result(region, side, Setup("native", data=side, recast=False, trusted=trusted))
+        except NotEvaluable:
+            return False
+        if again.shape != recorded.shape:
+            return False
+        # With no replay, the fragment's value stands in, and under a wide bound it may be far from the kernel's.
+        room = (
+            np.minimum(2 * again.radius, tolerances.VACUOUS * element_sizes(real(recorded)))
+            if trusted
+            else 2 * again.radius
+        )
+        if (gap(exact(recorded).value, again.value) > room).any():
+            return False
     return True
 
 
@@ -118,15 +136,16 @@ def amplifier_note(models: ModelPair, region: Region, drifts: Mapping[int, float
 
 def output_notes(models: ModelPair, sound: Container[int]) -> Iterator[Finding]:
     """People come with a number, the gap between the outputs, so say what it is when it looks alarming."""
-    paths = {value: path for path, value in models.sides["a"].capture.outputs.items()}
-    for region in models.regions:
-        if region.index in sound and region.a.output in paths and region.b.output in models.graphs["b"].outputs:
-            a, b = real(models.recorded(region, "a")), real(models.recorded(region, "b"))
-            if a.shape == b.shape and tolerances.VISIBLE < (largest := gap(a, b).max(initial=0)) < np.inf:
-                scale = np.abs(b[np.isfinite(b)]).max()
-                name = output_name(paths[region.a.output])
-                yield Finding(
-                    "rounding",
-                    f"The two values of {name} differ by up to {largest:.3g} at a scale of {scale:.3g}. "
-                    "All of that is rounding.",
-                )
+    for pair, region in models.ends():
+        a, b = real(models.recorded(region, "a")), real(models.recorded(region, "b"))
+        if (
+            region.index in sound
+            and a.shape == b.shape
+            and tolerances.VISIBLE < (largest := gap(a, b).max(initial=0)) < np.inf
+        ):
+            scale = np.abs(b[np.isfinite(b)]).max()
+            yield Finding(
+                "rounding",
+                f"The two values of {output_name(pair.path)} differ by up to {largest:.3g} at a scale of {scale:.3g}. "
+                "All of that is rounding.",
+            )

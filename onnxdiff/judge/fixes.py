@@ -10,12 +10,14 @@ from itertools import islice
 import numpy as np
 
 from onnxdiff.core.arguments import IRRELEVANT
+from onnxdiff.core.arrays import is_float
 from onnxdiff.core.capture import Arguments, Call
 from onnxdiff.core.layout import Layout
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, SideName, opposite
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.blame import AlignedCalls
+from onnxdiff.judge.fresh_inputs import FreshInputs, redrawn
 from onnxdiff.judge.model_pair import ModelPair, Outcome, Setup
 from onnxdiff.reference import tolerances
 from onnxdiff.reference.bounded import Bounded
@@ -35,15 +37,29 @@ class Fix:
         return ", ".join(f"{name}={_shown(value)}" for name, value in self.arguments.items())
 
 
-def find_fix(models: ModelPair, region: Region, aligned: AlignedCalls, before: Outcome, setup: Setup) -> Fix | None:
-    search = _Search(models, region, before, setup)
-    proposals = [*suggested_fixes(aligned), *islice(_flipped_flags(aligned), _MOST_FLAGS)]
+def find_fix(
+    models: ModelPair, region: Region, aligned: AlignedCalls, before: Outcome, setup: Setup, fresh: FreshInputs
+) -> Fix | None:
+    """One that removes the difference, also on an input that it was not fitted to."""
+    search, random = _Search(models, region, before, setup), np.random.default_rng(0)
+
+    def is_verified(fix: Fix) -> bool:
+        if not search.works(fix):
+            return False
+        # Drawing the operands apart is cheap. Only where that breaks a tie between them does B have to run.
+        drawn = {source: redrawn(models.feed(source, "b", setup), random) for source in region.sources}
+        others = (replace(setup, data="b", substitutes=each) for each in (drawn, fresh.setups[0].substitutes))
+        return fix.call.follows_readout or any(_Search(models, region, before, each).works(fix) for each in others)
+
+    # A flag or a number that was found by search gives equal labels too easily.
+    searched = is_float(models.recorded(region, "b").dtype) or not setup.substitutes
+    proposals = [*suggested_fixes(aligned), *islice(_flipped_flags(aligned), _MOST_FLAGS * searched)]
     # An exported file's attribute is nothing that its user can pass.
     proposals.sort(key=lambda fix: fix.call.place.op.startswith("onnx."))
-    if fix := next(filter(search.works, proposals), None):
+    if fix := next(filter(is_verified, proposals), None):
         return fix
-    numbers = islice(_numbers(aligned), _MOST_NUMBERS if before.deviation else 0)
-    return next((fix for number in numbers for fix in search.fitted(*number) if search.works(fix)), None)
+    numbers = islice(_numbers(aligned), _MOST_NUMBERS if before.deviation and searched else 0)
+    return next((fix for number in numbers for fix in search.fitted(*number) if is_verified(fix)), None)
 
 
 def suggested_fixes(aligned: AlignedCalls) -> Iterator[Fix]:

@@ -3,18 +3,24 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from onnxdiff.core.mode import output_name
+from onnxdiff.core.arrays import is_float
+from onnxdiff.core.mode import READ, output_name
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, Finding, Observation, RegionResult, SideName
-from onnxdiff.core.result import Result
+from onnxdiff.core.result import CALLS, Result, observed
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge import drift
 from onnxdiff.judge.blame import align_calls, place_of
 from onnxdiff.judge.cancellation import CancellationSearch
 from onnxdiff.judge.consolidation import consolidate, distinct
+from onnxdiff.judge.definitions import definition_finding
 from onnxdiff.judge.diagnosis import Diagnosis
+from onnxdiff.judge.float64 import Parting, narrow_table_finding, partings
+from onnxdiff.judge.fresh_inputs import FreshInputs
+from onnxdiff.judge.hidden import HiddenDifferences
 from onnxdiff.judge.kernels import export_notes, off_calls
 from onnxdiff.judge.latent import idle_notes, latent_notes
+from onnxdiff.judge.masks import masked_rows_finding
 from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.judge.nonfinite import nonfinite_notes, one_sided
 from onnxdiff.judge.randomness import distribution_finding, draws_freely, dropout_finding
@@ -34,6 +40,10 @@ class RegionStates:
     excess: dict[int, float] = field(default_factory=dict)
     unjudged: dict[int, str] = field(default_factory=dict)
     ignored: set[int] = field(default_factory=set)
+    loose: set[int] = field(default_factory=set)
+    """Those with a bound too wide to mean much."""
+    doubts: dict[int, str] = field(default_factory=dict)
+    """Those of the unjudged that may hide a difference."""
     merged: list[set[int]] = field(default_factory=list)
     """Groups that differ inside and agree as a whole."""
     faults: dict[int, Finding] = field(default_factory=dict)
@@ -63,8 +73,20 @@ def judge_forward(models: ModelPair, selection: Selection, progress: Callable[[s
         progress(f"Judging the regions: {region.index / len(models.regions):.0%}")
         _evaluate(models, region, setup, selection, states)
     progress("Looking for causes")
-    _diagnose(models, changes, setup, states)
-    sound = set() if independent else _without_fault_behind(models, states)
+    fresh = FreshInputs(models, setup)
+    diagnosis = Diagnosis(models, changes, setup, _cleared(models, states), fresh)
+    search = CancellationSearch(models, states.agreeing, fresh)
+    _diagnose(models, diagnosis, search, setup, states)
+    _find_hidden(models, diagnosis, fresh, states)
+
+    def sound_regions() -> set[int]:
+        return set() if independent else _without_fault_behind(models, states)
+
+    unseen = _confirm_rounding(models, diagnosis, search, setup, states, sound_regions(), drifts)
+    if (table := narrow_table_finding(models, sound_regions(), setup)) and table.region is not None:
+        states.faults[table.region] = table
+    _doubt_beside_ignored(models, selection, states)
+    sound = sound_regions()
     amplifiers = drift.amplifiers(models, drifts, sound)
     for region in amplifiers:
         if not drift.accounted_for(models, region):
@@ -73,43 +95,48 @@ def judge_forward(models: ModelPair, selection: Selection, progress: Callable[[s
     nonfinite = [note for side in SIDES for note in nonfinite_notes(models.graphs[side], side, models.name(side))]
     if not findings and not states.ignored and (side := one_sided(models)):
         findings.append(_nonfinite_finding(nonfinite, side))
-    doubts = {index: why for index, why in states.unjudged.items() if drift.raises_doubt(models.regions[index], drifts)}
+    states.doubts |= {
+        i: why for i, why in states.unjudged.items() if drift.raises_doubt(models, models.regions[i], drifts)
+    }
     agreeing = [r for r in models.regions if states.agreeing.get(r.index) and r.index not in states.faults]
     blamed = {(side, call.index) for index in states.faults for side, call in off_calls(models, models.regions[index])}
     notes = [
         *nonfinite,
+        *unseen,
         *(drift.amplifier_note(models, r, drifts) for r in amplifiers if r.index not in states.unjudged),
-        *([] if doubts else drift.output_notes(models, sound)),
+        *([] if states.doubts else drift.output_notes(models, sound)),
         *_silent_differences(models, changes, agreeing, states, setup),
         *latent_notes(models, agreeing, setup),
         *export_notes(models, blamed),
         *idle_notes(models),
     ]
     results = tuple(_result(region, states, drifts[region.index]) for region in models.regions)
-    entries = _observations(models, states, doubts, differing=bool(findings) and not states.faults)
+    entries = _observations(models, states, differing=bool(findings) and not states.faults)
     return Judgement(Result(entries, tuple(findings), tuple(distinct(notes)), results), states, setup)
 
 
-def _observations(
-    models: ModelPair, states: RegionStates, doubts: Mapping[int, str], *, differing: bool
-) -> tuple[Observation, ...]:
+def _observations(models: ModelPair, states: RegionStates, *, differing: bool) -> tuple[Observation, ...]:
     """Each output is what the regions that lead to it make it."""
     found: dict[int, Observation] = {}
     for region in models.regions:
         before = [found[source] for source in region.sources]
-        doubt = next(filter(None, [doubts.get(region.index), *(each.doubt for each in before)]), None)
+        doubt = next(filter(None, [states.doubts.get(region.index), *(each.doubt for each in before)]), None)
         differs = differing or region.index in states.faults or any(each.status == "differs" for each in before)
         found[region.index] = Observation(
             "output", "", "differs" if differs else "unknown" if doubt else "agrees", doubt
         )
         if region.index in states.ignored and found[region.index].status == "agrees":
             found[region.index] = Observation("output", "", "waived")
-    ends = {(region.a.output, region.b.output): region.index for region in models.regions}
-    return tuple(
-        replace(found[ends[pair.a, pair.b]], name=output_name(pair.path))
-        for pair in models.outputs
-        if pair.a and pair.b
-    )
+    entries = [
+        replace(
+            found[region.index], kind="readout" if pair.path.startswith(READ) else "output", name=output_name(pair.path)
+        )
+        for pair, region in models.ends()
+    ]
+    judged = [r for r in models.regions if not r.is_input and r.index not in states.ignored]
+    if not judged and (states.ignored or not entries):
+        entries += observed(CALLS, doubt="no call was judged").observations
+    return tuple(entries)
 
 
 def _outputs_differ(models: ModelPair, drifts: dict[int, float | None]) -> bool:
@@ -130,6 +157,8 @@ def _evaluate(models: ModelPair, region: Region, setup: Setup, selection: Select
         else:
             finding = dropout_finding(models, region)
             outcome = models.compare(region, setup)
+            if outcome.agrees and outcome.deviation and outcome.deviation.is_loose(models.parting(region)):
+                states.loose.add(region.index)
             if outcome.agrees and outcome.deviation and outcome.deviation.vacuous > tolerances.MOSTLY:
                 raise NotEvaluable("rounding alone could change its result entirely")
             states.agreeing[region.index] = outcome.agrees
@@ -142,27 +171,92 @@ def _evaluate(models: ModelPair, region: Region, setup: Setup, selection: Select
         states.faults[region.index] = finding
 
 
-def _diagnose(models: ModelPair, changes: WeightChanges, setup: Setup, states: RegionStates) -> None:
-    cleared: set[tuple[SideName, int]] = {
-        (side, call.index)
-        for index, agrees in states.agreeing.items()
-        for side in SIDES
-        for call in models.regions[index].subgraph(side).calls
-        if agrees
-    }
-    diagnosis = Diagnosis(models, changes, setup, cleared)
+def _cleared(models: ModelPair, states: RegionStates) -> set[tuple[SideName, int]]:
+    agreeing = (models.regions[index] for index, agrees in states.agreeing.items() if agrees)
+    return {(side, call.index) for region in agreeing for side in SIDES for call in region.subgraph(side).calls}
+
+
+def _diagnose(
+    models: ModelPair, diagnosis: Diagnosis, search: CancellationSearch, setup: Setup, states: RegionStates
+) -> None:
     settled: set[int] = set()
-    attempts = CancellationSearch(models, states.agreeing, setup)
     for index, agrees in states.agreeing.items():
         region = models.regions[index]
-        if not agrees and index not in settled and (group := attempts.cancelling(region)):
+        if not agrees and index not in settled and (group := search.cancelling(region, setup)):
             states.merged.append(group)
             settled |= group
         if index in states.faults:
             continue
-        finding = None if agrees or index in settled else diagnosis.of_differing(region)
+        finding = None if agrees or index in settled else diagnosis.of_differing(region, setup)
         if finding := finding or (None if index in settled and not agrees else diagnosis.of_agreeing(region)):
-            states.faults[index] = finding
+            states.faults[index] = _as_hidden(finding) if index in search.hidden else finding
+
+
+def _find_hidden(models: ModelPair, diagnosis: Diagnosis, fresh: FreshInputs, states: RegionStates) -> None:
+    hidden, merged = HiddenDifferences(models, fresh), set[int]().union(*states.merged)
+    for region in (models.regions[index] for index, agrees in states.agreeing.items() if agrees):
+        if region.index in states.faults or region.index in merged or not (setup := hidden.showing(region)):
+            continue
+        search = CancellationSearch(models, states.agreeing, fresh)
+        if group := search.cancelling(region, setup):
+            states.merged.append(group)
+            merged |= group
+        elif finding := diagnosis.of_differing(region, setup):
+            states.faults[region.index] = _as_hidden(finding)
+
+
+def _as_hidden(finding: Finding) -> Finding:
+    return replace(finding, message=f"{finding.message} This input and these weights hide it, and others show it.")
+
+
+def _confirm_rounding(
+    models: ModelPair,
+    diagnosis: Diagnosis,
+    search: CancellationSearch,
+    setup: Setup,
+    states: RegionStates,
+    sound: set[int],
+    drifts: Mapping[int, float | None],
+) -> list[Finding]:
+    """Make findings of the gaps that float64 does not shrink. Gives notes for those that never reach an output."""
+    merged, wide, notes = set[int]().union(*states.merged), replace(setup, values="float64"), []
+    agreeing = {index for index in (*states.agreeing, *states.loose) if index not in states.faults} - {
+        index for index in merged if not states.agreeing[index]
+    }
+    suspects = states.loose | {
+        index for index in sound | merged if drift.is_visible(models, models.regions[index], drifts[index])
+    }
+    close = all(
+        is_float(models.recorded(end, "b").dtype) and not drift.is_visible(models, end, drifts[end.index])
+        for _, end in models.ends()
+    )
+    for found in partings(models, agreeing, suspects, sound, setup):
+        if not isinstance(found, Parting):
+            states.unjudged.setdefault(*found)
+            continue
+        region, finding = found.origin, masked_rows_finding(models, found.region, found.outcome)
+        if finding and close:
+            notes.append(replace(finding, message=f"{finding.message} That does not reach the outputs."))
+            continue
+        if not finding and region is not found.region:
+            finding = definition_finding(models, region, align_calls(models, region), found.outcome, None)
+            finding = replace(finding, message=f"{finding.message} The gap is small here, and later calls magnify it.")
+        elif not finding and (group := search.cancelling(region, wide)):
+            states.merged.append(group)
+        elif not finding:
+            finding = diagnosis.of_differing(region, wide)
+        if finding and finding.region is not None:
+            states.faults[finding.region] = finding
+            states.unjudged.pop(finding.region, None)
+    return notes
+
+
+def _doubt_beside_ignored(models: ModelPair, selection: Selection, states: RegionStates) -> None:
+    """A difference in a region with both ignored and other calls may be either's."""
+    for index in [index for index in states.faults if selection.touches(models, models.regions[index])]:
+        del states.faults[index]
+        states.agreeing.pop(index, None)
+        states.unjudged[index] = states.doubts[index] = "it differs, and its ignored calls cannot be told from the rest"
 
 
 def _without_fault_behind(models: ModelPair, states: RegionStates) -> set[int]:
@@ -197,7 +291,7 @@ def _silent_differences(
             yield replace(note, message=f"{note.message} This input does not show it.")
     for group in states.merged:
         a, b = align_calls(models, models.regions[min(group)]).suspects()
-        message = "The two sides differ here, but the calls after it cancel the difference, at least on this input."
+        message = "The two sides differ here, but the calls after it cancel the difference, on fresh inputs too."
         yield Finding("definition", message, place_of(a), place_of(b), kind="cancelled", region=min(group))
 
 

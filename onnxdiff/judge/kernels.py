@@ -122,6 +122,13 @@ def always_wrong_kernel(
 
 def export_notes(models: ModelPair, faulty: set[tuple[SideName, int]]) -> Iterator[Finding]:
     for side in SIDES:
+        computing = [call for call in models.graphs[side].calls if models.graphs[side].computes(call)]
+        if len(computing) > 1 and not any(call.fragment for call in computing):
+            message = (
+                f"None of {models.name(side)}'s calls has an ONNX form (the first: {computing[0].opaque_reason}), so "
+                "they have no third opinion, and a wrong kernel cannot be told from another definition."
+            )
+            yield Finding("exporter", message, side=side, fix="Check that its exporter is installed and works.")
         for call in models.graphs[side].calls:
             audit = models.sides[side].audits[call.index]
             name = short_name(call.place.op)

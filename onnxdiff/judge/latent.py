@@ -12,6 +12,7 @@ from onnxdiff.core.report import SIDES, Finding
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.blame import AlignedCalls, align_calls, place_of
 from onnxdiff.judge.definitions import call_names, differing_arguments
+from onnxdiff.judge.fresh_inputs import is_mask
 from onnxdiff.judge.model_pair import ModelPair, Setup
 
 _SCALES = (1.0, 30.0, 1e-3)
@@ -72,8 +73,7 @@ def _differs(models: ModelPair, region: Region, scale: float, setup: Setup) -> b
     substitutes, drawn = {}, {}
     for source in region.sources:
         name, array = models.regions[source].b.output, models.recorded(models.regions[source], "b")
-        is_mask = array.any() and (np.isin(array, (0, 1)).all() or not (np.abs(real(array)) < 1e3).all())
-        if array.dtype.kind == "f" and not is_mask:
+        if array.dtype.kind == "f" and not is_mask(array):
             if name not in drawn:
                 values = (scale * random.standard_normal(array.shape)).astype(array.dtype)
                 # What a ReLU gave can never be negative, on any input.

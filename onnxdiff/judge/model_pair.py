@@ -1,8 +1,8 @@
 """Evaluate both sides of a region on the same input."""
 
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
 import numpy as np
@@ -19,9 +19,11 @@ from onnxdiff.judge.recast import recast_type
 from onnxdiff.match.outputs import OutputPair
 from onnxdiff.match.transfer import TransferredWeights, both_pieces, differing
 from onnxdiff.match.weights import WeightPair
+from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.deviation import Deviation, deviation
 from onnxdiff.reference.evaluate import evaluate
+from onnxdiff.reference.sampling import element_sizes
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,10 @@ class Setup:
     """A takes B's weights."""
     recast: bool = True
     """Where one side holds a weight or an input in a narrower dtype, the other rounds its own alike."""
+    own_dtype: Collection[str] = ()
+    """The weights and inputs to which `recast` does not apply."""
+    weights: Mapping[SideName, Mapping[str, np.ndarray]] = field(default_factory=dict)
+    """Other values for some parameters."""
     substitutes: Mapping[int, np.ndarray] = field(default_factory=dict)
     """Other values for some earlier regions, arranged as in B."""
     carried: Mapping[tuple[SideName, int], Bounded] = field(default_factory=dict)
@@ -81,21 +87,26 @@ class ModelPair:
             for source in region.sources:
                 self.readers[source].append(region.index)
         self._unequal: dict[int, list[WeightPair]] = defaultdict(list)
-        self._recast: dict[tuple[SideName, str], np.dtype] = {}
+        self.recast: dict[tuple[SideName, str], np.dtype] = {}
         """Weights and inputs that one side holds in a narrower dtype."""
         for pair in differing(weights, sides["a"].capture, sides["b"].capture):
             if (dtype := recast_type(*both_pieces(pair, sides["a"].capture, sides["b"].capture))) is None:
                 self._unequal[pair.a.call.index].append(pair)
             else:
-                self._recast["a", pair.a.piece.parameter] = self._recast["b", pair.b.piece.parameter] = dtype
+                self.recast["a", pair.a.piece.parameter] = self.recast["b", pair.b.piece.parameter] = dtype
         for region in filter(lambda region: region.is_input, regions):
             if (dtype := recast_type(self.recorded(region, "a"), self.recorded(region, "b"))) is not None:
-                self._recast["a", region.a.output] = self._recast["b", region.b.output] = dtype
+                self.recast["a", region.a.output] = self.recast["b", region.b.output] = dtype
 
     def name(self, side: SideName) -> str:
         """What the messages call a side."""
         own, other = (self.sides[s].framework.title for s in (side, opposite(side)))
         return f"side {side}" if own == other else own
+
+    def ends(self) -> list[tuple[OutputPair, Region]]:
+        """The region that each compared value ends. A later one of the same two values has the outputs' own layout."""
+        last = {(region.a.output, region.b.output): region for region in self.regions}
+        return [(pair, last[pair.a, pair.b]) for pair in self.outputs if pair.a and pair.b]
 
     def unequal_weights(self, region: Region) -> list[WeightPair]:
         return [pair for call in region.a.calls for pair in self._unequal.get(call.index, ())]
@@ -123,7 +134,7 @@ class ModelPair:
         def leaf(key: str | int) -> Bounded:
             if isinstance(key, int):
                 return setup.carried.get((side, key)) or exact(read(key))
-            dtype = self._recast.get((side, key)) if setup.recast else None
+            dtype = self.recast.get((side, key)) if setup.recast and key not in setup.own_dtype else None
             return exact(read(key) if dtype is None else read(key).astype(dtype))
 
         def step(each: Instruction, inputs: list[Bounded]) -> Sequence[Bounded]:
@@ -132,11 +143,34 @@ class ModelPair:
             return self.sides[side].bounded(each, inputs, setup.values, against_native=replays, emulated=setup.emulated)
 
         program = region.subgraph(side).program.overriding(without_dropout)
-        return program.overriding(lambda call: setup.overrides.get((side, call.index), {})).run(step, leaf)[0]
+        [result] = program.overriding(lambda call: setup.overrides.get((side, call.index), {})).run(step, leaf)
+        if setup.values == "float64" and is_float(result.value.dtype):
+            return Bounded(result.value, self.parting(region) / 2 * element_sizes(result.value))
+        return result
+
+    def through(self, indices: Iterable[int], setup: Setup) -> Iterator[tuple[Region, Bounded, Bounded]]:
+        """Both sides' results for each of these regions, where each side goes on from its own."""
+        carried = dict(setup.carried)
+        for region in (self.regions[index] for index in sorted(indices)):
+            a, b = (self.result(region, side, replace(setup, carried=carried)) for side in SIDES)
+            carried["a", region.index], carried["b", region.index] = a, b
+            yield region, a, b
+
+    def unit(self, region: Region) -> float:
+        """The coarsest unit roundoff of the values in it."""
+        names = {
+            side: [x for call in region.subgraph(side).calls for x in (*call.inputs, *call.outputs)] for side in SIDES
+        }
+        return formats.unit_of(self.sides[side].capture.tensors[name] for side in SIDES for name in names[side])
+
+    def parting(self, region: Region) -> float:
+        """The relative gap from which its two sides differ, whatever their bounds."""
+        return max(tolerances.PARTED, tolerances.PARTED_IN_16_BITS * self.unit(region))
 
     def reader(self, region: Region, side: SideName, setup: Setup) -> Callable[[str | int], np.ndarray]:
         """Gives the leaves of the side's program for this region."""
-        stored = ChainMap(cast(Any, self.weights_for(region, side, setup)), cast(Any, self.sides[side].capture.tensors))
+        tensors = self.sides[side].capture.tensors
+        stored = ChainMap(*cast(Any, (setup.weights.get(side, {}), self.weights_for(region, side, setup), tensors)))
         return lambda key: self.feed(key, side, setup) if isinstance(key, int) else stored[key]
 
     def weights_for(self, region: Region, side: SideName, setup: Setup) -> Mapping[str, np.ndarray]:

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 
-from onnxdiff.core.capture import Capture
+from onnxdiff.core.capture import Call, Capture
+from onnxdiff.core.graph import Graph, alike
 from onnxdiff.core.mode import output_name
-from onnxdiff.core.operations import short_name
+from onnxdiff.core.operations import family, short_name
 from onnxdiff.core.place import Place
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import SIDES
+from onnxdiff.core.report import SIDES, SideName, opposite
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.judge.definitions import has_other_sources
 from onnxdiff.judge.model_pair import ModelPair
 
 
@@ -32,16 +34,45 @@ class Selection:
     only: tuple[str, ...] = ()
 
     def leaves_out(self, models: ModelPair, region: Region) -> bool:
+        """A region that also holds calls which `--ignore` does not name is judged."""
         if not (self.ignore or self.only):
             return False
-        computing = [call for side in SIDES for call in models.computing(region, side)]
-        calls = computing or [*region.a.calls, *region.b.calls]
-        return self._refuses(
-            lambda pattern: (
-                any(covers(pattern, call.place) for call in calls)
-                or (region.output is not None and covers_path(pattern, output_name(region.output)))
-            )
+        calls = _calls(models, region)
+
+        def is_its_output(pattern: str) -> bool:
+            return region.output is not None and covers_path(pattern, output_name(region.output))
+
+        places = [call.place for side in SIDES for call in calls[side]]
+        if self.only and not any(is_its_output(x) or any(covers(x, place) for place in places) for x in self.only):
+            return True
+        named = {side: [call for call in calls[side] if self._names(call)] for side in SIDES}
+        whole = any(named.values()) and all(named[side] in ([], calls[side]) for side in SIDES)
+        # Where only one side is named, the other's calls stand for it, unless they bring in another value.
+        return any(map(is_its_output, self.ignore)) or (
+            whole and (named == calls or not has_other_sources(models, region))
         )
+
+    def touches(self, models: ModelPair, region: Region) -> bool:
+        return any(self._names(call) for calls in _calls(models, region).values() for call in calls)
+
+    def borders(self, models: ModelPair) -> dict[str, str]:
+        """The values of A and B at which ignored calls begin and end, where they share a region with other calls."""
+        cuts: dict[str, str] = {}
+        for region in models.regions if self.ignore else ():
+            calls = _calls(models, region)
+            named = {side: [call for call in calls[side] if self._names(call)] for side in SIDES}
+            for side in SIDES:
+                if not named[side] and len(others := named[opposite(side)]) == 1:
+                    named[side] = [call for call in calls[side] if _stands_for(call, others[0])][:1]
+            if not any(named.values()) or named == calls:
+                continue
+            ends = {side: _ends(models.graphs[side], named[side]) for side in SIDES if named[side]}
+            if len(ends) == len(SIDES):
+                cuts |= {a: b for a, b in zip(ends["a"], ends["b"], strict=True) if a and b}
+        return cuts
+
+    def _names(self, call: Call) -> bool:
+        return any(covers(pattern, call.place) for pattern in self.ignore)
 
     def leaves_out_place(self, place: Place | None) -> bool:
         return self._refuses(lambda pattern: place is not None and covers(pattern, place))
@@ -51,6 +82,22 @@ class Selection:
 
     def _refuses(self, names: Callable[[str], bool]) -> bool:
         return any(map(names, self.ignore)) or (bool(self.only) and not any(map(names, self.only)))
+
+
+def _calls(models: ModelPair, region: Region) -> dict[SideName, list[Call]]:
+    computing = {side: models.computing(region, side) for side in SIDES}
+    return computing if any(computing.values()) else {side: list(region.subgraph(side).calls) for side in SIDES}
+
+
+def _stands_for(call: Call, named: Call) -> bool:
+    return alike(call, named) or (family(call.place.op) or "") == family(named.place.op)
+
+
+def _ends(graph: Graph, calls: Sequence[Call]) -> tuple[str | None, str]:
+    """The value that enters these calls, if there is just one, and the one that leaves them."""
+    made = {value for call in calls for value in call.outputs}
+    entering = {value for call in calls for value in graph.data_inputs(call)} - made
+    return entering.pop() if len(entering) == 1 else None, (graph.used_outputs(calls[-1]) or calls[-1].outputs)[0]
 
 
 def check_selection(a: Capture, b: Capture, pairs: Sequence[tuple[str, str]], selection: Selection) -> None:

@@ -22,4 +22,9 @@ def pair_outputs(a: Capture, b: Capture) -> list[OutputPair]:
     for path, value in a.outputs.items():
         partner = path if path in shared else spare.pop(0) if spare else None
         pairs.append(OutputPair(path, value, None if partner is None else b.outputs[partner]))
-    return pairs + [OutputPair(path, None, b.outputs[path]) for path in spare]
+    pairs += [OutputPair(path, None, b.outputs[path]) for path in spare]
+    # An older capture left the objects in its result closed, and has a remark on each.
+    closed = any(
+        each.literals is None and any(x.message.startswith("Output ") for x in each.remarks) for each in (a, b)
+    )
+    return [pair for pair in pairs if (pair.a and pair.b) or not closed]

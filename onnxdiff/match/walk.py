@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import Graph
-from onnxdiff.core.layout import Layout
+from onnxdiff.core.layout import Layout, natural_layouts
 from onnxdiff.core.place import is_inside
 from onnxdiff.core.regions import Region
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.match.aligned_calls import join_aligned, join_anchors
 from onnxdiff.match.outputs import OutputPair
-from onnxdiff.match.similarity import SAME
+from onnxdiff.match.similarity import SAME, nearest
 from onnxdiff.match.state import Matching
 from onnxdiff.match.substitution import try_values
 from onnxdiff.match.transfer import TransferredWeights, differing
@@ -30,8 +30,9 @@ def find_regions(
     pairing: Pairing,
     outputs: Sequence[OutputPair],
     pinned_modules: Sequence[tuple[str, str]] = (),
+    cuts: Mapping[str, str] | None = None,
 ) -> tuple[Region, ...]:
-    """Regions in an order in which each comes after those that feed it."""
+    """Regions in an order in which each comes after those that feed it. `cuts` are values of A and B that end one."""
     weights = TransferredWeights(differing(pairing.pairs, a.capture, b.capture), a.capture, b.capture)
     pinned = [pair for x, y in pinned_modules for pair in zip(_last_calls(a, x), _last_calls(b, y), strict=False)]
     matching = Matching(a, b, sides, pairing, weights, pinned)
@@ -39,6 +40,8 @@ def find_regions(
         if (other := b.capture.inputs.get(path)) is not None:
             matching.links.link(value, other, Layout.flat(b.shape(other)))
     for call in a.calls:
+        for value in (value for value in (*call.inputs, *call.outputs) if cuts and value in cuts):
+            _cut(matching, call, value, (cuts or {})[value])
         if matching.partners_a[call.index]:
             _catch_up(matching, call)
         _link_by_value(matching, call)
@@ -113,3 +116,11 @@ def _last_calls(graph: Graph, module: str) -> Iterator[Call]:
         if inside and graph.computes(call):
             runs[count] = call
     return iter(runs.values())
+
+
+def _cut(matching: Matching, call: Call, a: str, b: str) -> None:
+    known = matching.links.a.region_at(call.index, a)
+    if known is None or matching.links.regions[known].b.output != b:
+        layouts = natural_layouts(matching.a.shape(a), matching.b.shape(b))
+        best = nearest(matching.a.capture.tensors[a], matching.b.capture.tensors[b], layouts)
+        matching.force(a, b, best.layout if best else Layout.flat(matching.b.shape(b)), [call])

@@ -72,8 +72,8 @@ class Recorder(BaseListener):
             if into == "array":
                 read = current.reads.setdefault(value, Read(len(self._accessed) - 1, self._place("numpy")))
                 read.used, read.place = False, self._place("numpy")
-            else:
-                self.readouts.append(Readout(value, self._place(type(result).__name__), len(self._tape.calls)))
+            place = self._place("numpy" if into == "array" else type(result).__name__)
+            self.readouts.append(Readout(value, place, len(self._tape.calls)))
             return result
 
     def remark(self, message: str) -> None:

@@ -87,7 +87,12 @@ def _changes(runs: Runs, plain: Mapping[str, np.ndarray], capture: Capture) -> t
 
 def _without_idle_constants(capture: Capture, stored: StoredTensors) -> Capture:
     used = {name for call in capture.calls for name in call.inputs}
-    used |= {*capture.outputs.values(), *capture.state.values(), *(each.value for each in capture.readouts)}
+    used |= {
+        *capture.outputs.values(),
+        *capture.state,
+        *capture.state.values(),
+        *(each.value for each in capture.readouts),
+    }
     values = {name: value for name, value in capture.values.items() if value.kind != "constant" or name in used}
     tensors = StoredTensors(stored.path, {name: stored.slots[name] for name in values})
     return replace(capture, values=values, tensors=tensors)

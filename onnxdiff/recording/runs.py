@@ -1,7 +1,7 @@
 """Run one model several times from the same state, plainly or recorded."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,19 +15,21 @@ from onnxdiff.core.mode import LABEL, LOSS
 from onnxdiff.core.nested import leaves, map_leaves
 from onnxdiff.errors import OnnxdiffError, OutOfSpace, short_reason
 from onnxdiff.recording.recorder import Recorder
-from onnxdiff.recording.snapshot import Snapshot
+from onnxdiff.recording.results import closed_objects, literals_in, opened, with_tensors
+from onnxdiff.recording.snapshot import Snapshot, attribute_tensors
 from onnxdiff.recording.store import TensorWriter
 from onnxdiff.recording.tape import Tape
 
 Loss = Callable[[Any, Any], Any]
 
-_OBJECT_DEPTH = 4
 
-
-def run_with_loss(model: Model, loss: Loss | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """The model's result. With a loss, its outputs by path, and the loss as one more."""
+def run_with_loss(
+    converter: Converter, model: Model, loss: Loss | None, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> Any:
+    """The model's result, opened. With a loss, its outputs by path, and the loss as one more."""
     result = model(*args, **{name: value for name, value in kwargs.items() if name != LABEL})
-    return result if loss is None else {**dict(leaves(result)), LOSS: loss(result, kwargs.get(LABEL))}
+    outputs = opened(result, converter.is_tensor)
+    return outputs if loss is None else {**dict(leaves(outputs)), LOSS: loss(result, kwargs.get(LABEL))}
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ class Runs:
             return self.plain()
         if self._loss and LOSS not in outputs:
             raise OnnxdiffError("loss(output, label) returned no single tensor. Return the loss itself.")
-        if not outputs:
+        if not outputs and not literals_in(result):
             raise OnnxdiffError(
                 f"The model's result, of type {type(result).__name__}, has no tensor in it. "
                 "Return a tensor, or tensors in a tuple, list, dict or dataclass."
@@ -141,6 +143,7 @@ class Runs:
             with self._mode():
                 result = recorder.run(self._model, self._entry, args, kwargs)
             outputs = {path: value for path, leaf in leaves(result) if (value := tape.value_of(leaf))}
+            literals = literals_in(result) | self.before.changed_attributes()
             state, grew = self._state(tape, recorder), self._has_grown()
         finally:
             self.before.restore()
@@ -152,8 +155,10 @@ class Runs:
             outputs=outputs,
             environment={"framework": self._converter.name, **self._converter.environment(), "device": self._device},
             readouts=tuple(recorder.readouts),
-            remarks=(*recorder.remarks, *self._skipped(result, tape, outputs)),
+            remarks=(*recorder.remarks, *closed_objects(result, self._converter.is_tensor)),
             state=state,
+            literals=literals,
+            unsaved=tuple(sorted(self._converter.unsaved(self._model) or ())),
         )
         return RecordedRun(capture, tape, recorder, grew)
 
@@ -166,16 +171,8 @@ class Runs:
         self.before = Snapshot(self._converter, self._model, self._store)
 
     def _entry(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The model, with the arrays and numbers in its result made tensors, so that they are compared too."""
-
-        def as_tensor(leaf: Any) -> Any:
-            numeric = (
-                isinstance(leaf, np.ndarray | np.generic | int | float | list)
-                and np.asarray(leaf).dtype.kind in "biufc"
-            )
-            return self._converter.to_tensor(np.asarray(leaf), self._device) if numeric else leaf
-
-        return map_leaves(run_with_loss(self._model, self._loss, args, kwargs), as_tensor, whole=_is_numbers)
+        result = run_with_loss(self._converter, self._model, self._loss, args, kwargs)
+        return with_tensors(result, self._converter, self._device)
 
     def _fresh_arguments(self) -> tuple[Any, list[Tensor]]:
         """Copies of the arguments, and the tensors inside those that are no containers, such as a key-value cache."""
@@ -209,40 +206,8 @@ class Runs:
                 recorder.remarks.append(Remark(f"Code outside the framework changed {name}, which was not judged."))
             elif name in self.before.parameters and recorder.unchanged.get(last, last) != name:
                 state[name] = last
+        for name, tensor in attribute_tensors(self._converter, self._model, self.before.parameters).items():
+            last = tape.value_of(tensor)
+            if last and name in self.before.constants and recorder.unchanged.get(last, last) != name:
+                state[name] = last
         return state
-
-    def _skipped(self, result: Any, tape: Tape, outputs: Mapping[str, str]) -> list[Remark]:
-        objects = {
-            path: leaf
-            for path, leaf in leaves(result)
-            if not (leaf is None or isinstance(leaf, str | bytes) or self._converter.is_tensor(leaf))
-        }
-        compared = set(outputs.values())
-        for call in reversed(tape.calls) if objects else ():
-            if not compared.isdisjoint(call.outputs):
-                compared.update(call.inputs)
-        unseen = {value for call in tape.calls for value in call.outputs} - compared
-        return [
-            Remark(
-                f"Output {path} is a {type(leaf).__name__}, and the tensors in it were not compared as outputs. "
-                "To have them compared, return them in a tuple, dict or dataclass.",
-                hides_results=any(tape.value_of(each) in unseen for each in _held(leaf, _OBJECT_DEPTH)),
-            )
-            for path, leaf in objects.items()
-        ]
-
-
-def _held(item: Any, depth: int) -> Iterator[Any]:
-    """The object, what its attributes hold, and so on."""
-    yield item
-    for _, inner in leaves(getattr(item, "__dict__", {})) if depth and not callable(item) else ():
-        yield from _held(inner, depth - 1)
-
-
-def _is_numbers(item: Any) -> bool:
-    """Whether it is a list as `tolist()` makes one."""
-    if type(item) is not list or not item:
-        return False
-    if all(isinstance(each, int | float) for each in item):
-        return True
-    return all(map(_is_numbers, item)) and len({np.shape(each) for each in item}) == 1

@@ -11,6 +11,7 @@ import numpy as np
 
 from onnxdiff.core.arrays import same_bits
 from onnxdiff.core.converter import Converter, Model, Tensor
+from onnxdiff.core.mode import ATTRIBUTE
 from onnxdiff.core.nested import leaves
 from onnxdiff.recording.store import TensorWriter
 
@@ -76,11 +77,16 @@ class Snapshot:
         self._converter = converter
         self._stored = store.tensors
         self.parameters = dict(converter.parameters(model))
-        self.constants = _attribute_tensors(converter, model, self.parameters)
+        self.constants = attribute_tensors(converter, model, self.parameters)
         for name, tensor in (self.parameters | self.constants).items():
             store.add(name, converter.to_array(tensor))
         self._attributes = Attributes(converter, model)
         self._random = RandomState.now(converter)
+        self._model, self._counters = model, _counters(converter, model)
+
+    def changed_attributes(self) -> dict[str, Any]:
+        now = _counters(self._converter, self._model)
+        return {ATTRIBUTE + name: value for name, value in now.items() if self._counters.get(name, value) != value}
 
     def restore(self, *, attributes: bool = True) -> None:
         if attributes:
@@ -91,7 +97,7 @@ class Snapshot:
         self._random.restore(self._converter)
 
 
-def _attribute_tensors(converter: Converter, model: Model, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
+def attribute_tensors(converter: Converter, model: Model, parameters: dict[str, Tensor]) -> dict[str, Tensor]:
     """Tensors that the layers hold without registering them, directly or in a plain helper object."""
     seen = {id(tensor) for tensor in parameters.values()}
     found = {}
@@ -104,3 +110,13 @@ def _attribute_tensors(converter: Converter, model: Model, parameters: dict[str,
                     seen.add(id(each))
                     found[full_name] = each
     return found
+
+
+def _counters(converter: Converter, model: Model) -> dict[str, Any]:
+    """The layers' whole numbers, flags and texts. A float is a time, or comes from a tensor that Python reads."""
+    return {
+        f"{path}.{name}".lstrip("."): value
+        for path, layer in converter.modules(model).items()
+        for name, value in vars(layer).items()
+        if type(value) in (int, bool, str)
+    }

@@ -5,11 +5,11 @@ from functools import cached_property
 
 import numpy as np
 
-from onnxdiff.core.arrays import gap
+from onnxdiff.core.arrays import gap, is_float
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reference.pattern import describe_difference
-from onnxdiff.reference.sampling import typical_size
+from onnxdiff.reference.sampling import element_sizes, typical_size
 
 _RANGES = ("float16", "bfloat16", "float32")
 
@@ -49,6 +49,13 @@ class Deviation:
         # Where both sides are zero, there is no size of its own to hold a bound against.
         size = np.where(size > 0, size, size.max(initial=0.0, where=np.isfinite(size)) or np.inf)
         return float(np.mean((self._bound > tolerances.VACUOUS * size) | np.isinf(self._bound)))
+
+    def is_loose(self, relative: float) -> bool:
+        """Whether some bound could hide a gap of this share of the values' size, or any gap between integers."""
+        if not is_float(self._b.dtype):
+            return bool(self._bound.any())
+        size = np.minimum(element_sizes(self._b), tolerances.OUTSIZED * typical_size(self._b))
+        return bool((self._bound > relative * size).any())
 
     def describe(self) -> str:
         """One sentence: how many elements differ, where they lie, and the worst of them, `a` against `b`."""

@@ -39,3 +39,8 @@ def is_flat(array: np.ndarray, closeness: float, axes: Iterable[int] | None = No
         if array.shape[axis] > 1 and close.mean() >= tolerances.FLAT_SHARE:
             return True
     return False
+
+
+def element_sizes(array: np.ndarray) -> np.ndarray:
+    """Each element's own size plus the typical one, which is what a gap there is measured against."""
+    return np.where(np.isfinite(array), np.abs(array), 0.0) + typical_size(array)

@@ -156,3 +156,18 @@ RESIDUAL = 0.25
 
 OUTLIER = 6.0
 """...and at one element, this many times the largest jitter seen there."""
+
+PARTED = 1e-3
+"""Of an element's own and typical size. Two float64 runs this far apart differ, however wide their bounds are."""
+
+PARTED_IN_16_BITS = 16.0
+"""The same in units of roundoff, where a side casts to 16 bits on the way."""
+
+ORDINARY = 64.0
+"""Units of roundoff. A smaller gap between two float64 runs comes from rounded constants, and is not followed."""
+
+OUTSIZED = 16.0
+"""An element counts with at most this many times the typical size. A mask's fill value must not excuse a gap."""
+
+SHRINKS = 4.0
+"""Rounding shrinks by 2^29 in float64. A gap that stays within this factor of the native one is no rounding."""

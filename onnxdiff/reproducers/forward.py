@@ -18,6 +18,7 @@ from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.judge.blame import align_calls
 from onnxdiff.judge.cancellation import cancelling
 from onnxdiff.judge.fixes import find_fix
+from onnxdiff.judge.fresh_inputs import FreshInputs
 from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.reference.bounded import exact
 from onnxdiff.reference.deviation import deviation
@@ -249,9 +250,8 @@ def _shared_weights(
 def _fixed(models: ModelPair, region: Region, setup: Setup, experiment: Experiment) -> Experiment | None:
     if len(experiment.scripted_sides) < len(SIDES):
         return None
-    fix = find_fix(
-        models, region, align_calls(models, region), models.compare(region, replace(setup, values="bare")), setup
-    )
+    before = models.compare(region, replace(setup, values="bare"))
+    fix = find_fix(models, region, align_calls(models, region), before, setup, FreshInputs(models, setup))
     if fix is None or not isinstance(scripted := getattr(experiment, fix.side), ScriptSide):
         return None
     steps = tuple(

@@ -214,7 +214,7 @@ class LocalSide(Side):
         native = self._native(inputs, device)
         try:
             with leaving_no_trace(self.converter, self.model, self._folder):
-                run_with_loss(self.model, loss, native.args, native.kwargs)
+                run_with_loss(self.converter, self.model, loss, native.args, native.kwargs)
         except (Exception, SystemExit) as error:
             return error
         return None

@@ -23,6 +23,7 @@ class WorkerDied(Exception):
     """The message completes "The worker ...", and says what it was doing."""
 
     def __init__(self, fate: str, activity: Activity) -> None:
+        self.crashed = fate.startswith("crashed")
         super().__init__(f"{fate} while {activity.doing}")
         self.doing, self.call = activity.doing, activity.call
 

@@ -11,7 +11,7 @@ import numpy as np
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, Mode
-from onnxdiff.errors import NotEvaluable, OnnxdiffError
+from onnxdiff.errors import Crashed, NotEvaluable, OnnxdiffError
 from onnxdiff.sides.activity import NO_CALL, STARTING
 from onnxdiff.sides.names import ModelSource
 from onnxdiff.sides.process import WorkerDied, WorkerProcess
@@ -54,7 +54,7 @@ class WorkerSide(Side):
         self._loaded_since: list[Mapping[str, np.ndarray]] = []
         self._lost: dict[int, str] = {}
         """Why a call can no longer be replayed."""
-        self._fatal_backward: dict[frozenset[str], str] = {}
+        self._fatal_backward: dict[frozenset[str], NotEvaluable] = {}
         """Operations whose backward pass has brought a worker down. Each new attempt would cost another."""
         self._process = self._start()
         self._loading = threading.Thread(target=self._load_early)
@@ -96,7 +96,7 @@ class WorkerSide(Side):
         with self._lock:
             for fatal, reason in self._fatal_backward.items():
                 if fatal <= operations:
-                    raise NotEvaluable(reason)
+                    raise reason
             if self._dead:
                 self._restart()
             if self._diverged:
@@ -105,7 +105,7 @@ class WorkerSide(Side):
                 return super().differentiate(request)
             except NotEvaluable as error:
                 if self._dead:
-                    self._fatal_backward[operations] = str(error)
+                    self._fatal_backward[operations] = error
                 raise
 
     def perform(self, job: Callable[[Any], T], doing: str) -> T:
@@ -165,7 +165,7 @@ class WorkerSide(Side):
                 self._dead = True
                 if death.call != NO_CALL:
                     self._lost[death.call] = f"the worker {death}"
-                raise NotEvaluable(f"the worker {death}") from None
+                raise (Crashed if death.crashed else NotEvaluable)(f"the worker {death}") from None
 
     def _restart(self) -> None:
         """Start a new worker, and bring it to where the last one was: the same weights and the same calls."""

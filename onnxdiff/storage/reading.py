@@ -118,6 +118,8 @@ def _read(folder: Path) -> StoredCapture:
             Remark(each.message, _place(each.place) if each.place else None, each.hides_results) for each in run.remarks
         ),
         state=run.state,
+        literals=None if run.literals is None else {x: decode(y, input_tensor) for x, y in run.literals.items()},
+        unsaved=tuple(run.unsaved),
     )
     return StoredCapture(folder, run.model, run.options, inputs, capture, tuple(audits))
 

@@ -99,12 +99,14 @@ class RunEntry(Entry):
     args: list[Any]
     kwargs: dict[str, Any]
     inputs: dict[str, str]
-    outputs: Annotated[dict[str, str], Field(min_length=1)]
+    outputs: dict[str, str]
     values: Annotated[dict[str, ValueEntry], Field(max_length=limits.VALUES)]
     calls: Annotated[list[CallEntry], Field(max_length=limits.NODES)]
     readouts: list[ReadoutEntry] = []
     remarks: list[RemarkEntry] = []
     state: dict[str, str] = {}
+    literals: dict[str, Any] | None = None
+    unsaved: list[str] = []
 
 
 E = TypeVar("E", bound=Entry)

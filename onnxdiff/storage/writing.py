@@ -139,6 +139,8 @@ def _run(
             for each in capture.remarks
         ],
         state=dict(capture.state),
+        literals=None if capture.literals is None else {x: encode(y, {}, x) for x, y in capture.literals.items()},
+        unsaved=list(capture.unsaved),
     )
 
 

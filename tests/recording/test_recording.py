@@ -37,7 +37,7 @@ def test_arrays_and_numbers_are_outputs_and_other_objects_get_a_remark(run, laye
     np.testing.assert_array_equal(capture.tensors[capture.outputs["0"]], x * 2)
     assert capture.tensors[capture.outputs["1"]] == x.sum().item()
     assert all(call.inputs for call in capture.calls)
-    assert [remark.message[:8] for remark in capture.remarks] == ["Output 2"]
+    assert [remark.message[:22] for remark in capture.remarks] == ["The object in output.2"]
 
 
 def test_a_result_without_tensors_is_an_error(run, layer, x):

@@ -44,7 +44,8 @@ def judge_repeats(side: Side, evaluator: Evaluator, name: SideName, times: int, 
     said = repeat_notes(side, evaluator, name, times)
     said = [each for each in said if not (getattr(each, name) and selection.leaves_out_place(getattr(each, name)))]
     findings = (each for each in said if each.cause == "kernel")
-    return observed(REPEATS, findings) + Result(notes=tuple(each for each in said if each.cause != "kernel"))
+    doubt = next((each.message for each in said if each.cause == "unexplained"), None)
+    return observed(REPEATS, findings, doubt) + Result(notes=tuple(each for each in said if each.cause != "kernel"))
 
 
 def repeat_notes(side: Side, evaluator: Evaluator, name: SideName, times: int) -> Sequence[Finding]:

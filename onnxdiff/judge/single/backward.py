@@ -4,17 +4,16 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from onnxdiff.core.capture import Call
-from onnxdiff.core.graph import Graph
 from onnxdiff.core.report import Finding
 from onnxdiff.core.result import GRADIENTS, MODEL_GRADIENTS, Result, doubted, observed
 from onnxdiff.core.text import sentence
-from onnxdiff.errors import NotEvaluable
+from onnxdiff.errors import Crashed, NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.evaluation.gradient_audit import GradientAudit, audit_gradient, gradient_carriers
 from onnxdiff.evaluation.random_inputs import upstream_gradients
 from onnxdiff.judge.selection import Selection
 from onnxdiff.judge.training.causes import wrong_gradient_words
-from onnxdiff.judge.training.model_gradients import unrecorded_gradient
+from onnxdiff.judge.training.model_gradients import crash_finding, unrecorded_gradient
 from onnxdiff.sides.side import Side
 
 
@@ -52,14 +51,14 @@ def check_model_gradients(side: Side, evaluator: Evaluator, selection: Selection
     if not side.live:
         return observed(MODEL_GRADIENTS, doubt="only a live model has one")
     try:
-        if any(call.random for call in Graph(capture, (capture.outputs[path] for path in upstream)).calls):
-            raise NotEvaluable("it draws other random numbers in each run")
         found = unrecorded_gradient(
             evaluator, "a", evaluator.framework.title, side.gradients(upstream), upstream, selection
         )
+    except Crashed as error:
+        found = [crash_finding(evaluator, "a", evaluator.framework.title, error)]
     except NotEvaluable as error:
         message = f"The model's own backward pass was not checked, so a gradient hook would not show: {error}."
-        return observed(MODEL_GRADIENTS) + Result(notes=(Finding("unexplained", message, phase="backward"),))
+        return doubted(MODEL_GRADIENTS, Finding("unexplained", message, phase="backward"))
     calls = {call.place: call.index for call in reversed(capture.calls)}
     return observed(MODEL_GRADIENTS, (replace(x, region=calls[x.a] if x.a else None) for x in found))
 

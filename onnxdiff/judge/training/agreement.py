@@ -4,6 +4,7 @@
 2. Otherwise both sides run again in float64. If those runs agree, the definitions do, and what parts the sides is
    rounding, unless one side's error is far larger than the other's and outside its own bound.
 3. If they do not, or a side cannot run in float64, each side's bound is measured by replays on perturbed inputs.
+   A gap that stays in float64 counts however wide that bound is.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -19,7 +20,7 @@ from onnxdiff.judge.training.groups import Group, Target
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reference.deviation import Deviation, deviation
-from onnxdiff.reference.sampling import typical_size
+from onnxdiff.reference.sampling import element_sizes, typical_size
 
 Arrays = Mapping[Hashable, np.ndarray]
 
@@ -71,7 +72,17 @@ class _Comparison:
         noise = {side: rms(narrow[side].astype(np.float64) - wide[side]) for side in SIDES}
         floor = tolerances.NOISE_LEFT * max(noise.values()) + tolerances.SATURATED * self._slope()
         if (excess := _excess(wide["a"], wide["b"], self._fine, floor)) > 1:
-            return self._measured(target, None)
+            found, excess = self._measured(target, None)
+            # At a tie the measured bound is as wide as the gradient. A gap that float64 leaves is no rounding.
+            room = max(tolerances.PARTED, self._screen) / 2
+            parted = deviation(*(Bounded(x, room * element_sizes(x) + floor) for x in wide.values()))
+            if (
+                found is None
+                and not parted.agrees
+                and rms(gap(*map(real, narrow.values()))) * tolerances.SHRINKS > rms(gap(*wide.values()))
+            ):
+                return Disagreement(target, parted), parted.excess
+            return found, excess
         for side in SIDES:
             other = noise[opposite(side)] + self._screen / tolerances.GRADIENT_SCREEN * rms(wide[side])
             broken = (np.isfinite(wide[side]) & np.isfinite(narrow[opposite(side)]) & np.isnan(narrow[side])).any()

@@ -45,8 +45,11 @@ class _GroupGradients:
     """It trains a parameter that has no partner."""
 
 
-def judge_backward(context: GradientContext, states: RegionStates, progress: Callable[[str], None]) -> Result:
-    models, causes, result = context.models, Causes(context), Result()
+def judge_backward(
+    context: GradientContext, states: RegionStates, progress: Callable[[str], None], *, apart: bool
+) -> Result:
+    """`apart` says that the whole models' gradients differ visibly."""
+    models, causes, result = context.models, Causes(context, apart=apart), Result()
     live: dict[SideName, set[int]] = {side: _live_inputs(context) for side in SIDES}
     either = set(live["a"])
     all_gradients = []

@@ -25,7 +25,7 @@ from onnxdiff.evaluation.gradient_audit import (
 from onnxdiff.evaluation.random_inputs import seeded
 from onnxdiff.judge.definitions import call_names
 from onnxdiff.judge.training.agreement import Disagreement, disagreements
-from onnxdiff.judge.training.groups import GradientContext, Group, Target
+from onnxdiff.judge.training.groups import GradientContext, Group, Target, reached_parameter
 from onnxdiff.match.weights import WeightPair
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.sampling import typical_size
@@ -35,7 +35,8 @@ _CUTTERS = ("detach", "stopgradient", "data")
 
 
 class Causes:
-    def __init__(self, context: GradientContext) -> None:
+    def __init__(self, context: GradientContext, *, apart: bool) -> None:
+        self._apart = apart
         self._models = context.models
         self._paired = {side: {getattr(p, side).piece.parameter for p in context.models.weights} for side in SIDES}
         self._cut_off: dict[SideName, set[int]] = {side: set() for side in SIDES}
@@ -79,7 +80,12 @@ class Causes:
             return Result(findings=tuple(self._lone(group, *lone) for lone in self.lone_parameters(group)[:1]))
         finding = self._frozen(group, found)
         if not finding and self._only_at_kinks(group, found):
-            return Result(notes=(self._subgradient(group, found),))
+            note = self._subgradient(group, found)
+            if self._apart and (name := reached_parameter(group, [each.target for each in found])):
+                message = f"{note.message} This input has such values, and they change the gradient of {name}."
+                fix = "Write the call in a form whose subgradient both frameworks agree on, or keep the values apart."
+                return Result(findings=(replace(note, message=message, fix=fix),))
+            return Result(notes=(note,))
         finding = finding or self._kernel(group, found)
         if not finding and (cutting := self._cut(group)):
             side, call = cutting

@@ -1,15 +1,16 @@
 """Both sides' backward pass through a group of regions, on the same input and the same upstream gradient."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Container, Hashable, Mapping
+from collections.abc import Callable, Collection, Container, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from onnxdiff.core.arrays import is_float
+from onnxdiff.core.arrays import is_float, rms
 from onnxdiff.core.capture import Call
-from onnxdiff.core.program import BackwardPass, Gradients, without_dropout
+from onnxdiff.core.graph import calls_behind
+from onnxdiff.core.program import BackwardPass, Gradients, Program, without_dropout
 from onnxdiff.core.regions import Region, joint_program
 from onnxdiff.core.report import SIDES, SideName
 from onnxdiff.errors import NotEvaluable
@@ -18,6 +19,7 @@ from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.judge.training.second_order import takes_gradient
 from onnxdiff.match.transfer import TransferredWeights, differing
 from onnxdiff.match.weights import WeightPair
+from onnxdiff.reference import tolerances
 from onnxdiff.sides.side import both
 
 
@@ -171,3 +173,27 @@ class Group:
             lambda key: key in self.live if isinstance(key, int) else capture.values[key].requires_grad,
             (r.layout.to_a(self._upstream[r.index]) if side == "a" else self._upstream[r.index] for r in self.exits),
         )
+
+
+def reached_parameter(group: Group, targets: Sequence[Target]) -> str | None:
+    """A trained parameter of B whose gradient the two sides' difference in these targets changes beyond rounding."""
+    if pair := next((target.pair for target in targets if target.pair), None):
+        return pair.b.piece.parameter
+    models, side = group.context.models, group.context.models.sides["b"]
+    values = [models.regions[min(target.sources)].b.output for target in targets]
+    program = Program.of(calls_behind(side.capture, values), values)
+    own, other = ([group.view(target, each, group.arrived[each]) for target in targets] for each in SIDES)
+
+    def passed_back(upstream: Sequence[np.ndarray]) -> Mapping[Hashable, np.ndarray]:
+        stored = side.capture.values
+        request = BackwardPass.of(
+            program,
+            side.capture.tensors.__getitem__,
+            lambda x: stored[x].kind == "parameter" and stored[x].requires_grad,
+            upstream,
+        )
+        return side.dense_gradients(request) if request.wanted else {}
+
+    change, size = passed_back([x - y for x, y in zip(own, other, strict=True)]), passed_back(other)
+    faint = tolerances.FAINT * max(map(rms, size.values()), default=0.0)
+    return next((str(x) for x in change if rms(change[x]) > tolerances.VISIBLE * max(rms(size[x]), faint)), None)

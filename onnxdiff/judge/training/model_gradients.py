@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from onnxdiff.core.arrays import gap, rms
-from onnxdiff.core.graph import Graph
-from onnxdiff.core.mode import LOSS
+from onnxdiff.core.graph import Graph, calls_behind
+from onnxdiff.core.mode import LOSS, READ
+from onnxdiff.core.operations import short_name
 from onnxdiff.core.program import BackwardPass, Program
 from onnxdiff.core.report import SIDES, Finding, SideName, finding_at
-from onnxdiff.core.result import MODEL_GRADIENTS, Result, observed
+from onnxdiff.core.result import MODEL_GRADIENTS, Result, doubted, observed
 from onnxdiff.core.text import sentence
-from onnxdiff.errors import NotEvaluable
+from onnxdiff.errors import Crashed, NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
-from onnxdiff.evaluation.random_inputs import upstream_gradients
+from onnxdiff.evaluation.random_inputs import seeded, upstream_gradients
 from onnxdiff.judge.model_pair import ModelPair
 from onnxdiff.judge.selection import Selection
 from onnxdiff.judge.training.transfer import as_in_a
@@ -30,7 +31,7 @@ class ModelGradients:
     gradients: Mapping[SideName, Arrays] = field(default_factory=dict)
     gaps: Mapping[str, float] = field(default_factory=dict)
     """Relative to their size, by A's names."""
-    failure: str | None = None
+    failures: Mapping[SideName, NotEvaluable] = field(default_factory=dict)
 
 
 def paired_upstream(models: ModelPair) -> dict[SideName, Arrays]:
@@ -39,7 +40,11 @@ def paired_upstream(models: ModelPair) -> dict[SideName, Arrays]:
     for side in SIDES:
         capture = models.sides[side].capture
         paths = {value: path for path, value in reversed(list(capture.outputs.items()))}
-        shared = [paths[getattr(pair, side)] for pair in models.outputs if pair.a and pair.b]
+        shared = [
+            paths[getattr(pair, side)]
+            for pair in models.outputs
+            if pair.a and pair.b and not pair.path.startswith(READ)
+        ]
         found[side] = upstream_gradients(capture, [LOSS] if LOSS in capture.outputs else shared)
     return found
 
@@ -47,10 +52,17 @@ def paired_upstream(models: ModelPair) -> dict[SideName, Arrays]:
 def model_gradients(
     models: ModelPair, sides: Mapping[SideName, Side], upstream: Mapping[SideName, Arrays]
 ) -> ModelGradients:
-    try:
-        a, b = both(lambda: sides["a"].gradients(upstream["a"]), lambda: sides["b"].gradients(upstream["b"]))
-    except NotEvaluable as error:
-        return ModelGradients(failure=str(error))
+    def of(side: SideName) -> Arrays | NotEvaluable:
+        try:
+            return sides[side].gradients(upstream[side])
+        except NotEvaluable as error:
+            return error
+
+    a, b = both(lambda: of("a"), lambda: of("b"))
+    if isinstance(a, NotEvaluable) or isinstance(b, NotEvaluable):
+        return ModelGradients(
+            failures={s: x for s, x in zip(SIDES, (a, b), strict=True) if isinstance(x, NotEvaluable)}
+        )
     return ModelGradients({"a": a, "b": b}, _gaps(a, as_in_a(models, b)))
 
 
@@ -68,10 +80,13 @@ def judge_model_gradients(
 ) -> Result:
     """A hook changes a gradient without being a call, and shows only here."""
     unjudged = next((region.reason for region in so_far.regions if region.result == "not judged"), None)
-    if whole.failure is not None:
-        message = f"The whole models' gradients were not compared: {whole.failure}."
-        note = Finding("unexplained", message, phase="backward")
-        return observed(MODEL_GRADIENTS, doubt=unjudged) + Result(notes=(note,))
+    for side, error in whole.failures.items():
+        if isinstance(error, Crashed) and len(whole.failures) == 1:
+            return observed(
+                MODEL_GRADIENTS, [crash_finding(models.sides[side], side, models.name(side), error)], str(error)
+            )
+        message = f"The whole models' gradients were not compared: {error}."
+        return doubted(MODEL_GRADIENTS, Finding("unexplained", message, phase="backward"))
     a, b = whole.gradients["a"], whole.gradients["b"]
     apart = widest(a, as_in_a(models, b), whole.gaps)
     if apart is None:
@@ -86,17 +101,15 @@ def judge_model_gradients(
             )
         ]
     except NotEvaluable as error:
-        return observed(MODEL_GRADIENTS, doubt=unjudged if _is_random(models) else str(error))
+        return observed(MODEL_GRADIENTS, doubt=str(error))
     if explained and len(found) == len(SIDES):
         return observed(MODEL_GRADIENTS, doubt="both models change a gradient outside their calls, as a hook does")
     if found or explained or unjudged or _is_random(models):
-        return observed(MODEL_GRADIENTS, found[:1], None if explained else unjudged)
+        return observed(MODEL_GRADIENTS, found[:1], unjudged)
     name, _, largest, scale = apart
-    kinks = any(note.phase == "backward" for note in so_far.notes)
-    cause = "magnified rounding, or comes from the ties and kinks noted" if kinks else "magnified rounding"
     message = (
         f"The whole models' gradients of {name} differ by up to {largest:.3g} at a scale of {scale:.3g}. Every "
-        f"region's gradients agree on equal input, so that is {cause}."
+        "region's gradients agree on equal input, so that is magnified rounding."
     )
     return observed(MODEL_GRADIENTS) + Result(notes=(Finding("rounding", message, phase="backward"),))
 
@@ -155,3 +168,31 @@ def unrecorded_gradient(
             evidence=f"They differ by up to {largest:.3g}, at a scale of {scale:.3g}.",
         )
     ]
+
+
+def crash_finding(side: Evaluator, name: SideName, owner: str, crash: Crashed) -> Finding:
+    """At the call whose backward pass crashes alone, when the same operands take a gradient as in the model."""
+    capture, culprit = side.capture, None
+    for call in reversed(calls_behind(capture, capture.outputs.values())):
+        ends = [value for value in call.outputs if capture.values[value].requires_grad]
+        upstream = (seeded(0, capture.values[value].shape) for value in ends)
+        request = BackwardPass.of(
+            Program.of([call], ends), capture.tensors.__getitem__, lambda x: capture.values[x].requires_grad, upstream
+        )
+        try:
+            if ends and request.wanted:
+                side.gradients(request)
+        except NotEvaluable as error:
+            if isinstance(error, Crashed):
+                culprit = call
+                break
+    where = f" in {short_name(culprit.place.op)}" if culprit else ""
+    return finding_at(
+        name,
+        culprit.place if culprit else None,
+        "kernel",
+        sentence(f"{owner}'s backward pass crashes{where}, so this model cannot be trained."),
+        phase="backward",
+        fix="Write that call out in simpler ones, and report the bug to the framework.",
+        evidence=f"{sentence(str(crash))}.",
+    )

@@ -22,6 +22,7 @@ from onnxdiff.judge.training.modes import with_mode_named
 from onnxdiff.judge.training.second_order import without_repeats
 from onnxdiff.judge.training.state import judge_state
 from onnxdiff.judge.training.steps import judge_steps
+from onnxdiff.reference import tolerances
 from onnxdiff.sides.side import Side
 
 
@@ -37,19 +38,20 @@ def judge_training(
     first = replace(forward.result, findings=tuple(with_mode_named(models, x) for x in forward.result.findings))
     if mode.differentiates:
         upstream = paired_upstream(models)
-        later = judge_backward(GradientContext(models, forward.setup), states, progress)
-        later += Result(observed(GRADIENTS, later.findings).observations)
         progress("Running both models' backward pass")
         whole = model_gradients(models, sides, upstream)
+        apart = any(size > tolerances.VISIBLE for size in whole.gaps.values())
+        later = judge_backward(GradientContext(models, forward.setup), states, progress, apart=apart)
+        later += Result(observed(GRADIENTS, later.findings).observations)
         later += judge_model_gradients(models, upstream, whole, first + later, selection)
         later += Result(errors={"gradient drift": drift_by_region(models, whole)})
         if mode.steps:
             faulty = bool(first.findings or later.findings or states.ignored)
             later += judge_steps(models, sides, mode.steps, upstream, progress, faulty=faulty)
-    if mode.train:
-        progress("Judging the running statistics")
+    if mode.train or any(side.capture.state for side in models.sides.values()):
+        progress("Judging the buffers")
         settled = {*states.faults, *states.ignored, *(f.region for f in later.findings if f.region is not None)}
-        later += judge_state(models, forward.setup, settled)
+        later += judge_state(models, forward.setup, settled, selection, train=mode.train)
 
     # A difference that the outputs do not show has a note, until a later phase shows it.
     shown = {finding.region for finding in later.findings if finding.region is not None}

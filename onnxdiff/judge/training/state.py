@@ -1,4 +1,4 @@
-"""Compare the buffers that a run in train mode wrote, and name the convention that parts them.
+"""Compare the buffers that a run wrote, and name the convention that parts them.
 
 Both sides' updates are evaluated on the same input and the same old value. A running average is affine in its old
 value, so two more evaluations give the share that it keeps and the statistic that it takes in.
@@ -19,6 +19,7 @@ from onnxdiff.core.result import STATE, Result, observed
 from onnxdiff.core.text import sentence
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.model_pair import ModelPair, Setup
+from onnxdiff.judge.selection import Selection, covers
 from onnxdiff.reference import tolerances
 from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.sampling import typical_size
@@ -35,21 +36,27 @@ class _Reason:
     evidence: str | None = None
 
 
-def judge_state(models: ModelPair, setup: Setup, settled: Container[int]) -> Result:
+def judge_state(
+    models: ModelPair, setup: Setup, settled: Container[int], selection: Selection, *, train: bool
+) -> Result:
     """`settled` holds the regions that are findings already, or ignored."""
     result, state = Result(), _State(models, setup)
     layers: dict[tuple[int | None, ...], list[_Reason]] = defaultdict(list)
-    for names in state.pairs():
+    for names in state.pairs(train=train):
         writers = {side: state.writer(side, name) for side, name in names.items()}
         regions = state.regions_of(names)
-        if any(index in settled for index in regions):
+        places = [call.place for call in writers.values() if call]
+        ignored = any(covers(pattern, place) for pattern in selection.ignore for place in places)
+        if ignored or (places and all(map(selection.leaves_out_place, places))) or any(x in settled for x in regions):
             continue
         try:
             reasons = list(state.reasons(names))
         except NotEvaluable as error:
             message = f"The update of {' and '.join(names.values())} was not judged: {error}."
             notes = () if regions else (Finding("unexplained", message, phase="state"),)
-            result += Result(notes=notes, unjudged=dict.fromkeys(regions, f"its buffers: {error}"))
+            result += observed(STATE, doubt=str(error)) + Result(
+                notes=notes, unjudged=dict.fromkeys(regions, f"its buffers: {error}")
+            )
             continue
         calls = (call.index if (call := writers.get(side)) else None for side in SIDES)
         layers[(*calls, min(regions, default=None))] += reasons
@@ -83,10 +90,10 @@ class _State:
         self._known = {side: {r.subgraph(side).output: r.index for r in reversed(models.regions)} for side in SIDES}
         self._homes = {s: {c.index: r.index for r in models.regions for c in r.subgraph(s).calls} for s in SIDES}
 
-    def pairs(self) -> list[Names]:
-        """Buffers that no output depends on pair by name, or else in order. Counters are left out."""
+    def pairs(self, *, train: bool) -> list[Names]:
+        """Buffers that no output depends on pair by name, or else in order."""
         found = {(p.a.piece.parameter, p.b.piece.parameter) for p in self._models.weights if p.layout}
-        written = {side: [n for n in c.state if is_float(c.values[n].dtype)] for side, c in self._captures.items()}
+        written = {side: [n for n in c.state if self._matters(side, n, train)] for side, c in self._captures.items()}
         pairs: list[Names] = [{"a": a, "b": b} for a, b in sorted(found) if a in written["a"] or b in written["b"]]
         left = {side: [name for name in written[side] if all(name != p[side] for p in pairs)] for side in SIDES}
         for name in sorted(left["a"], key=lambda each: each not in left["b"]):
@@ -96,6 +103,18 @@ class _State:
             left["b"] = [other for other in left["b"] if other != pairs[-1].get("b")]
         pairs += [{"b": name} for name in left["b"]]
         return sorted(pairs, key=lambda names: min(self.regions_of(names), default=0))
+
+    def _matters(self, side: SideName, name: str, train: bool) -> bool:
+        """Running statistics are read in eval mode. Anything else counts if an output depends on it."""
+        value = self._captures[side].values[name]
+        readers = self._models.graphs[side].consumers[name]
+        is_read = any(
+            role != "num_batches_tracked"
+            for x in readers
+            for role, y in zip(x.roles, x.inputs, strict=False)
+            if y == name
+        )
+        return is_read or (train and value.kind == "parameter" and is_float(value.dtype))
 
     def writer(self, side: SideName, name: str) -> Call | None:
         graph, state = self._models.graphs[side], self._captures[side].state
@@ -112,7 +131,7 @@ class _State:
             message = f"Only {models.name(side)} keeps a buffer up to date here: {name}."
             yield _Reason(f"only {side}", message, "Track the same statistics on both sides, or none.")
             return
-        shape = self._captures["a"].values[names["a"]].shape
+        shape = self._captures["a"].values[self._captures["a"].state.get(names["a"], names["a"])].shape
         region = Region(_OLD, self._subgraph("a", names["a"]), self._subgraph("b", names["b"]), Layout.flat(shape))
         old = {side: self._captures[side].tensors[name] for side, name in names.items()}
         if not self._setup.same_weights and not np.array_equal(old["a"].ravel(), old["b"].ravel(), equal_nan=True):
@@ -121,7 +140,16 @@ class _State:
         outcome = models.outcome(region, *(self._new(region, side, old["b"], names) for side in SIDES))
         if not outcome.agrees:
             evidence = f"In {names['a']}: {outcome.deviation.describe()}" if outcome.deviation else None
-            yield from (replace(each, evidence=evidence) for each in self._conventions(region, names, old["b"]))
+            averages = (
+                outcome.deviation
+                and is_float(old["b"].dtype)
+                and region.b.calls
+                and all(
+                    self._captures[side].tensors[region.subgraph(side).output].size == old["b"].size for side in SIDES
+                )
+            )
+            found = self._conventions(region, names, old["b"]) if averages else [_other(names)]
+            yield from (replace(each, evidence=evidence) for each in found)
 
     def _subgraph(self, side: SideName, name: str) -> Subgraph:
         """The calls that lead to a buffer's last value from values that both sides have."""
@@ -179,8 +207,7 @@ class _State:
                     )
                     fix = "No argument changes the divisor. It shows only in eval mode, and less with larger batches."
                     return [*found, _Reason(f"biased {side}", message, fix)]
-        other = f"{names['a']} and {names['b']} get other values from the same input and the same old values."
-        return found or [_Reason("other", other, "Compare how the two sides update them.")]
+        return found or [_other(names)]
 
     def _momentum(self, region: Region, rates: dict[SideName, float]) -> _Reason:
         a, b = (self._models.name(side) for side in SIDES)
@@ -193,3 +220,8 @@ class _State:
             keeps = self._models.sides["a"].framework.momentum_is_kept_share
             fix = f"Pass momentum={1 - rates['b'] if keeps else rates['b']:.6g} to {a}'s layer."
         return _Reason(f"momentum {rates['a']:.4g} {rates['b']:.4g}", message, fix)
+
+
+def _other(names: Names) -> _Reason:
+    message = f"{names['a']} and {names['b']} get other values from the same input and the same old values."
+    return _Reason("other", message, "Compare how the two sides update them.")

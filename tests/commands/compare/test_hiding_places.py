@@ -29,9 +29,9 @@ def test_layers_that_are_synced_across_their_names_get_a_note():
     assert "play each other's part" in note_texts(compare(build, sync_weights=True))
 
 
-def test_a_result_inside_an_object_is_no_match():
+def test_a_result_inside_an_object_is_compared():
     hidden = function(lambda k, x: (k.F.relu(x), SimpleNamespace(y=k.ops.tanh(x) if k.is_paddle else k.F.sigmoid(x))))
-    assert compare(hidden).verdict == "inconclusive"
+    assert "tanh" in compare(hidden).findings[0].message
     assert compare(function(lambda k, x: (y := k.F.relu(x), SimpleNamespace(y=y)))).verdict == "match"
 
 

@@ -71,12 +71,12 @@ def test_saturation_is_no_fault(pair, compare):
     assert (report.verdict, report.coverage.not_judged) == ("match", 0), report
 
 
-def test_a_kink_is_a_note(pair, compare):
+def test_a_kink_that_a_zero_weight_sits_on_is_a_finding(pair, compare):
     a, b = pair(lambda x: paddle.clip(x, min=0.0), lambda x: torch.clamp(x, min=0.0))
     b.first.weight.data[0], b.first.bias.data[0] = 0, 0
     report = compare(a, b, backward=True)
-    assert report.verdict == "match", report
-    assert any("subgradient" in note.message for note in report.notes), report
+    [finding] = report.findings
+    assert "subgradient" in finding.message and "gradient of first." in finding.message
 
 
 def test_a_wrong_kernel_has_a_side(pair, compare, only):

@@ -1,0 +1,138 @@
+"""Find the differences that this input hides: behind a zero gain, a dead activation, an argmax or a threshold."""
+
+import zlib
+from collections.abc import Collection, Hashable
+from contextlib import suppress
+from dataclasses import replace
+from typing import Literal
+
+import numpy as np
+
+from onnxdiff.core.arrays import bytes_of, gap, is_float, real
+from onnxdiff.core.regions import Region
+from onnxdiff.core.report import SIDES
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.judge.blame import align_calls
+from onnxdiff.judge.definitions import has_other_sources
+from onnxdiff.judge.fresh_inputs import FreshInputs, is_constant
+from onnxdiff.judge.model_pair import ModelPair, Setup
+from onnxdiff.reference import tolerances
+
+_HALVINGS = 22
+_REACHES = (1.0, -1.0, 4.0, -4.0, 32.0, -32.0)
+_NUDGE = 2.0**-16
+_JUMPS = {
+    "ArgMax",
+    "ArgMin",
+    "Ceil",
+    "Floor",
+    "Greater",
+    "GreaterOrEqual",
+    "Less",
+    "LessOrEqual",
+    "Round",
+    "Sign",
+    "TopK",
+}
+
+
+class HiddenDifferences:
+    def __init__(self, models: ModelPair, fresh: FreshInputs) -> None:
+        self._models, self._fresh = models, fresh
+        self._cleared: set[Hashable] = set()
+
+    def showing(self, region: Region) -> Setup | None:
+        """For a region that agrees on this input, a setup on which it does not. Repeated blocks are tried once."""
+        if not self._may_hide(region) or (key := self._spelling(region)) in self._cleared:
+            return None
+        models = self._models
+        with suppress(NotEvaluable):
+            for setup in self._fresh.setups:
+                if not models.compare(region, setup).agrees:
+                    return setup
+            if isinstance(found := at_jump(models, [region.index], self._fresh), Setup):
+                return found
+        self._cleared.add(key)
+        return None
+
+    def _may_hide(self, region: Region) -> bool:
+        models, aligned = self._models, align_calls(self._models, region)
+        if region.is_input or any(call.random for side in SIDES for call in region.subgraph(side).calls):
+            return False
+        same = aligned.same_spelling and not aligned.differing and not has_other_sources(models, region)
+        if same and len(aligned.call_pairs) <= 1 and not models.unequal_weights(region):
+            return False
+        values = [models.recorded(each, "b") for each in (region, *(models.regions[x] for x in region.sources))]
+        operators = {
+            op for s in SIDES for c in region.subgraph(s).calls for op in (c.fragment.op_types if c.fragment else ())
+        }
+        varies = any(is_float(array.dtype) for array in values[1:])
+        return (
+            any(key in self._fresh.weights["b"] for key in region.b.program.leaves)
+            or any(is_float(array.dtype) and array.size > 1 and is_constant(array) for array in values)
+            or (varies and not (is_float(values[0].dtype) and operators.isdisjoint(_JUMPS)))
+        )
+
+    def _spelling(self, region: Region) -> Hashable:
+        models = self._models
+        if models.unequal_weights(region) or has_other_sources(models, region):
+            return region.index
+        parts: list[Hashable] = []
+        for side in SIDES:
+            capture, program = models.sides[side].capture, region.subgraph(side).program
+            keys = [*program.leaves, *(key for each in program.instructions for key in each.results)]
+            parts += [
+                (x.call.place.op, repr(x.call.arguments), *map(keys.index, x.operands)) for x in program.instructions
+            ]
+            stored = [key for key in program.leaves if isinstance(key, str) and capture.values[key].kind != "parameter"]
+            parts += [zlib.crc32(bytes_of(capture.tensors[key]).data) for key in stored]
+        return tuple(parts)
+
+
+def at_jump(models: ModelPair, indices: Collection[int], fresh: FreshInputs) -> Setup | Literal["agrees", "constant"]:
+    """For regions whose last result moves in steps, such as labels: a setup on which the two sides differ.
+
+    Two such results are equal on nearly every input. So this closes in on an input at which B's result jumps, by
+    halving the way between two fresh ones. Sides that compute the same jump at the same point, up to their bounds.
+    """
+    sources = {source for index in indices for source in models.regions[index].sources}
+    ends = [{source: each.substitutes[source] for source in sources} for each in fresh.setups]
+    varying = [
+        x
+        for x in sources
+        if is_float(ends[0][x].dtype) and np.isfinite(ends[0][x]).all() and (ends[0][x] != ends[1][x]).any()
+    ]
+    if not varying:
+        return "agrees"
+    found: list[Setup] = []
+
+    def result_at(start: int, share: float) -> np.ndarray:
+        here, there = ends[start], ends[1 - start]
+        mixed = {
+            x: np.asarray(real(here[x]) + share * (real(there[x]) - real(here[x]))).astype(here[x].dtype)
+            for x in varying
+        }
+        setup = replace(fresh.setups[0], substitutes=here | mixed)
+        *_, (region, a, b) = models.through(indices, setup)
+        found.extend([] if models.outcome(region, a, b).agrees else [setup])
+        return np.asarray(b.value)
+
+    for start in (0, 1):
+        first = result_at(start, 0.0)
+        if is_float(first.dtype) and (gap(result_at(start, _NUDGE), first) > 0).mean() > tolerances.MOSTLY:
+            return "agrees"  # It moves smoothly, and the fresh inputs have shown all there is.
+        moved = ((reach, gap(result_at(start, reach), first) > 0) for reach in _REACHES)
+        far, changed = next(((reach, mask) for reach, mask in moved if mask.any()), (0.0, None))
+        if changed is None:
+            return found[0] if found else "constant"
+        near, element = 0.0, np.flatnonzero(changed)[-start]
+        for _ in range(0 if found else _HALVINGS):
+            middle = (near + far) / 2
+            near, far = (
+                (middle, far) if result_at(start, middle).flat[element] == first.flat[element] else (near, middle)
+            )
+            if found:
+                break
+        if found:
+            return found[0]
+    return "agrees"

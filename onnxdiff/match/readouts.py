@@ -1,0 +1,76 @@
+"""Pair the values that both models read into Python, so that the calls behind them are judged too.
+
+Libraries read much that the other side never does, to check a mask or to log. So two readouts pair only if they have
+one shape and equally many weights behind them.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from operator import or_
+
+import numpy as np
+
+from onnxdiff.core.arrays import is_float
+from onnxdiff.core.capture import Capture, Readout
+from onnxdiff.core.graph import calls_behind, casts, moves
+from onnxdiff.core.layout import squeezed
+from onnxdiff.core.mode import READ
+from onnxdiff.core.operations import label
+from onnxdiff.core.place import short_location
+from onnxdiff.match.alignment import align
+from onnxdiff.match.outputs import OutputPair
+
+
+def pair_readouts(a: Capture, b: Capture, outputs: Sequence[OutputPair]) -> list[OutputPair]:
+    """Only those that the compared outputs leave out."""
+    shared = [pair for pair in outputs if pair.a and pair.b]
+    own, other = _described(a, [x.a or "" for x in shared]), _described(b, [x.b or "" for x in shared])
+
+    def scores(row: int, columns: slice) -> np.ndarray:
+        mine = own[row]
+        return np.array(
+            [(x.form == mine.form) * (mine.is_float + (x.operation == mine.operation)) for x in other[columns]], float
+        )
+
+    pairs = [(own[row], other[column]) for row, column in align(len(own), len(other), scores)] if own and other else []
+    return [
+        OutputPair(f"{READ}{short_location(x.readout.place)}", x.readout.value, y.readout.value)
+        for x, y in pairs
+        if not (x.judged and y.judged)
+    ]
+
+
+@dataclass(frozen=True)
+class _Read:
+    readout: Readout
+    form: Hashable
+    operation: Hashable
+    is_float: bool
+    judged: bool
+
+
+def _described(capture: Capture, outputs: Sequence[str]) -> list[_Read]:
+    if not capture.readouts:
+        return []
+    judged = {value for call in calls_behind(capture, outputs) for value in call.outputs}
+    # One bit for each matrix. Packed and separate matrices differ in number, but not in their total size.
+    weights = [value for value in capture.values.values() if value.kind == "parameter" and len(value.shape) > 1]
+    behind = {value.name: 1 << position for position, value in enumerate(weights)}
+    recent: dict[str, tuple[str, ...]] = {}
+    for call in capture.calls:
+        behind |= dict.fromkeys(call.outputs, reduce(or_, (behind.get(name, 0) for name in call.inputs), 0))
+        before = recent.get(call.inputs[0], ()) if call.inputs else ()
+        recent |= dict.fromkeys(
+            call.outputs, before if moves(call) or casts(call) else (label(call.place.op), *before[:2])
+        )
+    found = []
+    for readout in {each.value: each for each in capture.readouts if each.value in recent}.values():
+        value, bits = capture.values[readout.value], behind[readout.value]
+        size = sum(weight.size for position, weight in enumerate(weights) if bits >> position & 1)
+        floats = is_float(value.dtype)
+        # A check on an input is spelt in many ways that mean other things, so there more of the calls must be alike.
+        operation = recent[value.name][: 1 if size else None]
+        form = squeezed(value.shape), floats, value.dtype == "bool", size
+        found.append(_Read(readout, form, operation, floats and bool(size), value.name in judged))
+    return found
