@@ -78,6 +78,12 @@ class PaddleConverter:
             for name in layer._non_persistable_buffer_names_set
         }
 
+    def state(self, model: paddle.nn.Layer) -> Mapping[str, paddle.Tensor]:
+        return model.state_dict()
+
+    def buffers(self, model: paddle.nn.Layer) -> list[paddle.Tensor]:
+        return model.buffers()
+
     def save_weights(self, model: paddle.nn.Layer, path: Path) -> None:
         paddle.save(model.state_dict(), str(path))
 

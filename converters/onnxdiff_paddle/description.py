@@ -24,6 +24,12 @@ FRAMEWORK = Framework(
     "Paddle",
     autocast_switch="Run this layer in float32, under paddle.amp.auto_cast(enable=False).",
     determinism="Set FLAGS_cudnn_deterministic=1 and FLAGS_embedding_deterministic=1 in the environment.",
+    initialisers={
+        "constant": "paddle.ParamAttr(initializer=paddle.nn.initializer.Constant({0}))",
+        "uniform": "paddle.ParamAttr(initializer=paddle.nn.initializer.Uniform({0}, {1}))",
+        "normal": "paddle.ParamAttr(initializer=paddle.nn.initializer.Normal({0}, {1}))",
+        "truncated": "paddle.ParamAttr(initializer=paddle.nn.initializer.TruncatedNormal({0}, {1}, {2}, {3}))",
+    },
     settings={
         "conv": ("FLAGS_cudnn_allow_tf32", "cudnn_switch"),
         "matmul": ("FLAGS_cublas_allow_tf32", "cublas_switch"),

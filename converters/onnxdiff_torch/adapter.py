@@ -58,6 +58,12 @@ class TorchConverter:
         layers = model.named_modules()
         return {f"{path}.{name}".lstrip(".") for path, layer in layers for name in layer._non_persistent_buffers_set}
 
+    def state(self, model: torch.nn.Module) -> Mapping[str, torch.Tensor]:
+        return model.state_dict(keep_vars=True)
+
+    def buffers(self, model: torch.nn.Module) -> list[torch.Tensor]:
+        return list(model.buffers())
+
     def save_weights(self, model: torch.nn.Module, path: Path) -> None:
         torch.save(model.state_dict(), path)
 

@@ -58,6 +58,12 @@ FRAMEWORK = Framework(
     },
     autocast_switch="Run this layer in float32, under torch.autocast(device_type, enabled=False).",
     determinism="Call torch.use_deterministic_algorithms(True).",
+    initialisers={
+        "constant": "torch.nn.init.constant_(tensor, {0})",
+        "uniform": "torch.nn.init.uniform_(tensor, {0}, {1})",
+        "normal": "torch.nn.init.normal_(tensor, {0}, {1})",
+        "truncated": "torch.nn.init.trunc_normal_(tensor, {0}, {1}, {2}, {3})",
+    },
     settings={
         "conv": ("cudnn.conv.fp32_precision",),
         "conv on cpu": ("mkldnn.conv.fp32_precision",),

@@ -12,6 +12,7 @@ import typer
 
 import onnxdiff
 from onnxdiff.cli.accept import accept
+from onnxdiff.cli.convert import convert
 from onnxdiff.cli.flags import flags_of
 from onnxdiff.cli.show import show
 from onnxdiff.cli.status import reporting_errors
@@ -44,6 +45,7 @@ def _add_command(name: str) -> None:
 
 for _name in _HELP:
     _add_command(_name)
+app.command()(convert)
 app.command()(show)
 app.command()(accept)
 

@@ -31,6 +31,7 @@ def compare(
     *,
     kwargs: Mapping[str, Any] | None = None,
     sync_weights: bool = False,
+    init: bool = False,
     train: bool = False,
     backward: bool = False,
     steps: int = 0,
@@ -50,6 +51,7 @@ def compare(
     python_b: Name | None = None,
     save_onnx: Name | None = None,
     save_weights: Name | None = None,
+    save_map: Name | None = None,
     reproducers: Name | None = None,
     timeout: float | None = None,
     verbose: bool = False,
@@ -66,6 +68,8 @@ def compare(
     `sync_weights` copies B's weights into A, for good, and `save_weights` then writes A's checkpoint. Otherwise the
     models, the random generators and the frameworks are left as they were found. `pairs` ties modules of A to modules
     of B, `ignore` leaves out the modules that match its patterns, and `save_onnx` is a folder for both ONNX graphs.
+
+    `save_map` writes the pairing for `onnxdiff convert`. `init` compares the initialisers, and then syncs.
 
     The models run in eval mode unless `train`. `backward` also compares their gradients, and `steps` that many
     optimizer steps too. For live models, `loss` is a pair of functions `loss(output, label)`, one for each side, and

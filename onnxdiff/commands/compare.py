@@ -3,7 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from onnxdiff.commands.initial import compare_initialisation
 from onnxdiff.commands.options import Finished, Request
+from onnxdiff.commands.saving import Saving
+from onnxdiff.conversion.plan import Plan, plan_for
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.mode import EVAL_ONLY, LOSS, Mode
@@ -23,9 +26,7 @@ from onnxdiff.judge.training.modes import mode_notes
 from onnxdiff.judge.training.phases import judge_training
 from onnxdiff.match.outputs import OutputPair, pair_outputs
 from onnxdiff.match.readouts import pair_readouts
-from onnxdiff.match.transfer import TransferredWeights, differing
 from onnxdiff.match.walk import find_regions
-from onnxdiff.match.weights import pair_weights
 from onnxdiff.reference.whole_graph import save_whole_graph
 from onnxdiff.reproducers.writing import write_reproducers
 from onnxdiff.sides.auditing import audited
@@ -38,41 +39,54 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     capture_a, capture_b = both(a.trace if options.sync_weights else a.capture, b.capture)
     if (LOSS in capture_a.outputs) != (LOSS in capture_b.outputs):
         raise OnnxdiffError("Only one side has a loss. Give both a loss(output, label), or neither.")
-    check_selection(capture_a, capture_b, options.pairs, Selection(options.ignore, options.only))
+    mode, selection = request.mode, Selection(options.ignore, options.only)
+    check_selection(capture_a, capture_b, options.pairs, selection)
+
+    def plan_of(own: Capture, other: Capture, *, fold: bool = not (mode.train or mode.differentiates)) -> Plan:
+        return plan_for(*_graphs(own, other, _compared(own, other)), options.pairs, fold=fold)
+
+    initial, plan = Result(), Plan()
+    if options.init:
+        unfolded = plan_of(capture_a, capture_b, fold=False)
+        initial = compare_initialisation((a, b), capture_a, capture_b, unfolded, selection)
 
     def sync_and_audit() -> Evaluator:
+        nonlocal plan
         if not options.sync_weights:
             return audited(a, capture_a)
-        pairs = pair_weights(*_graphs(capture_a, capture_b, _compared(capture_a, capture_b)), options.pairs).pairs
-        # A table that B's checkpoint leaves out is one that A must work out for itself too.
-        pairs = tuple(pair for pair in pairs if pair.b.piece.parameter not in capture_b.unsaved)
-        a.load_weights(TransferredWeights(differing(pairs, capture_a, capture_b), capture_a, capture_b))
+        plan = plan_of(capture_a, capture_b)
+        a.load_weights(plan.weights(capture_a, capture_b))
         return audited(a, a.capture())
 
     progress("Auditing every call against ONNX Runtime")
     runs = both(sync_and_audit, lambda: audited(b, capture_b))
-    finished = compare_runs(*runs, request, sides)
-    notes = mode_notes(*(each.model for each in request.subjects.values()), mode=request.mode)
-    if options.save_weights:
-        a.save_weights(options.save_weights)
+    finished = compare_runs(*runs, request, sides, plan)
+    notes = mode_notes(*(each.model for each in request.subjects.values()), mode=mode)
+    if options.save_weights or options.save_map:
+        saving = Saving((a, b), (runs[0].capture, runs[1].capture), request, plan_of)
+        finished = replace(finished, with_saved_weights=saving.added_to)
     if options.save_onnx:
         progress("Writing the ONNX graphs")
         options.save_onnx.mkdir(parents=True, exist_ok=True)
         for side, each in zip(SIDES, runs, strict=True):
             save_whole_graph(each.capture, options.save_onnx / f"{side}.onnx")
-    return replace(finished, result=finished.result + Result(notes=tuple(notes)))
+    return replace(finished, result=plan.added_to(finished.result) + initial + Result(notes=tuple(notes)))
 
 
 def compare_runs(
-    a: Evaluator, b: Evaluator, request: Request, sides: Mapping[SideName, Side] | None = None
+    a: Evaluator,
+    b: Evaluator,
+    request: Request,
+    sides: Mapping[SideName, Side] | None = None,
+    plan: Plan | None = None,
 ) -> Finished:
-    """Without `sides`, nothing is asked of the models that the evaluators cannot do."""
+    """Without `sides`, nothing is asked of the models that the evaluators cannot do. `plan` is that of the sync."""
     options, progress, sides = request.options, request.progress, sides or {}
     mode = request.mode if sides else Mode(request.mode.train)
     selection, outputs = Selection(options.ignore, options.only), _compared(a.capture, b.capture)
     progress("Matching the graphs")
     graphs = _graphs(a.capture, b.capture, outputs)
-    pairing = pair_weights(*graphs, options.pairs)
+    pairing = (plan or Plan()).pairing(*graphs, options.pairs)
 
     def matched(cuts: Mapping[str, str]) -> ModelPair:
         regions = find_regions(*graphs, (a, b), pairing, outputs, options.pairs, cuts)

@@ -23,6 +23,7 @@ class Options:
     steps: int = 0
     repeat: int = 0
     sync_weights: bool = False
+    init: bool = False
     pairs: tuple[tuple[str, str], ...] = ()
     ignore: tuple[str, ...] = ()
     only: tuple[str, ...] = ()
@@ -42,6 +43,7 @@ class Options:
     output: Path | None = None
     save_onnx: Path | None = None
     save_weights: Path | None = None
+    save_map: Path | None = None
     reproducers: Path | None = None
     timeout: float | None = None
     verbose: bool = False
@@ -63,6 +65,7 @@ class Options:
                 )
             return value
 
+        given = {**given, "sync_weights": given.get("sync_weights") or given.get("init")}
         return Options(
             **{x.name: converted(x.type, given[x.name]) for x in fields(Options) if given.get(x.name) is not None}
         )
@@ -113,3 +116,5 @@ class Finished:
     result: Result
     with_reproducers: Callable[[Result, Path], Result] = lambda result, folder: result
     """Called last, since reproducers are numbered by the findings that `--allow` and `--accept` leave."""
+    with_saved_weights: Callable[[Result], Result] = lambda result: result
+    """Called after even that, once for all inputs, since it runs the models again."""

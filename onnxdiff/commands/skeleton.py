@@ -58,7 +58,8 @@ def _run(request: Request, policy: Policy) -> Result:
                 raise OnnxdiffError(f"{name}: {error}") from error
         last = next(reversed(runs.values())) if runs else pipeline(sides, request)
         result = policy.apply(joined({name: x.result for name, x in runs.items()}, "input") if runs else last.result)
-        return last.with_reproducers(result, options.reproducers) if options.reproducers else result
+        result = last.with_reproducers(result, options.reproducers) if options.reproducers else result
+        return last.with_saved_weights(result)
 
 
 def _with_stored_settings(request: Request) -> Request:

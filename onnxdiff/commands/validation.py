@@ -16,6 +16,7 @@ def validate(request: Request) -> None:
         "Saving weights writes A's checkpoint after the sync. Add --sync-weights.": (
             options.save_weights and not options.sync_weights
         ),
+        "A map holds the pairing of the sync. Add --sync-weights.": options.save_map and not options.sync_weights,
         f"--repeat {options.repeat} is out of range. Give 1 or more.": options.repeat < 0,
         f"--timeout {options.timeout or 0:g} is out of range. Give a positive number of seconds.": (
             options.timeout is not None and not 0 < options.timeout < 1e9
@@ -55,7 +56,7 @@ def recorded_kind(request: Request) -> str | None:
 def _check_files(request: Request) -> None:
     options = request.options
     graphs = [options.save_onnx / f"{side}.onnx" for side in SIDES] if options.save_onnx else []
-    files = [*request.reports, *graphs, *filter(None, [options.save_weights])]
+    files = [*request.reports, *graphs, *filter(None, [options.save_weights, options.save_map])]
     folders = [*filter(None, [options.save_onnx, options.reproducers])]
     read = [
         *request.read,

@@ -221,6 +221,16 @@ class Trainable(Protocol):
 
 
 @runtime_checkable
+class Checkpointing(Protocol):
+    """Optional. Without it, a tied weight has one key in a map, and every entry counts as trained."""
+
+    def state(self, model: Model) -> Mapping[str, Tensor]:
+        """The model's own tensors by their keys in a checkpoint. A tied one stands under each."""
+
+    def buffers(self, model: Model) -> Collection[Tensor]: ...
+
+
+@runtime_checkable
 class BackwardSwitch(Protocol):
     """Optional, for a framework in which some layers have no backward pass in eval mode."""
 

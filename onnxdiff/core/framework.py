@@ -83,6 +83,8 @@ class Framework:
     determinism: str = "Turn on the framework's deterministic kernels."
     settings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The keys of its environment that decide each topic of `judge/devices/settings.py`."""
+    initialisers: Mapping[str, str] = field(default_factory=dict)
+    """Templates for `constant` (value), `uniform` (low, high), `normal` (mean, std) and `truncated` (all four)."""
     momentum_is_kept_share: bool = False
     syntax: Syntax | None = None
     program: SavedProgram | None = None

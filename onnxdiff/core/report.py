@@ -87,7 +87,7 @@ class StepResult:
 class Observation:
     """Something that the user could observe. It is unknown until evidence, or an option that names it, settles it."""
 
-    kind: Literal["output", "readout", "state", "gradient", "update", "call"]
+    kind: Literal["output", "readout", "state", "gradient", "update", "call", "checkpoint"]
     name: str
     status: Literal["unknown", "agrees", "differs", "waived"] = "unknown"
     doubt: str | None = None

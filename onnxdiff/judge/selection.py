@@ -109,7 +109,9 @@ def check_selection(a: Capture, b: Capture, pairs: Sequence[tuple[str, str]], se
                 raise OnnxdiffError(f"--pair: no module named {module!r} ran in model {side}. {hint}")
     for flag, pattern in [*(("--ignore", x) for x in selection.ignore), *(("--only", x) for x in selection.only)]:
         calls = any(covers(pattern, call.place) for call in (*a.calls, *b.calls))
-        if not calls and not any(covers_path(pattern, output_name(path)) for path in (*a.outputs, *b.outputs)):
+        weights = [name for name, value in a.values.items() if value.kind == "parameter" and flag == "--ignore"]
+        paths = [*weights, *map(output_name, (*a.outputs, *b.outputs))]
+        if not calls and not any(covers_path(pattern, path) for path in paths):
             hint = _suggestion(pattern, _modules(a) | _modules(b))
             raise OnnxdiffError(f"{flag}: {pattern!r} matches no module, operation or output. {hint}")
 

@@ -47,5 +47,6 @@ def independent_start(models: ModelPair, changes: WeightChanges) -> Finding | No
         "and no layer's have anything in common. Everything else was judged as if they were equal.",
         telling[0].a.call.place,
         telling[0].b.call.place,
-        fix="Pass --sync-weights to copy b's weights into a, or load one checkpoint into both.",
+        fix="Pass --sync-weights to copy b's weights into a, or load one checkpoint into both. "
+        "--init compares the distributions that they were drawn from.",
     )

@@ -101,6 +101,17 @@ CLIP_GUARD = 1e-6
 SPREAD = 64.0
 """Times the drift that a few units in the starting weights cause. It is one sample of a chaotic quantity."""
 
+# Converted weights
+
+FRESH_INPUT = 16.0
+"""Times the gap that the comparison passed: how much further apart two models' outputs may be on another input."""
+OTHER_MODE = 1e-2
+"""The same gap in a mode that was not compared. A small batch's own statistics magnify rounding."""
+INITIALISATION = 1e-6
+"""The chance that a model with the same initialisers as the other gets any finding from `--init`."""
+HALF_ROUNDING = 2.0**-7
+"""One side may hold the same constant, or the same limit of a distribution, in 16 bits."""
+
 # Whole runs
 
 LAST_BITS = 2.0**-20

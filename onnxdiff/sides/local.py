@@ -102,6 +102,10 @@ class LocalSide(Side):
     def use_inputs(self, inputs: Inputs) -> None:
         self._inputs = inputs
 
+    def use_mode(self, *, train: bool) -> None:
+        """For the requests after this one."""
+        self._mode = Mode(train)
+
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         with self._turn():
             parameters = self.converter.parameters(self.model)

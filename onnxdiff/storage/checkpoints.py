@@ -71,19 +71,26 @@ def read_saved(path: Path) -> Any:
         return built(loaded)
 
 
-def writable(path: Path) -> bool:
-    return Path(path.name.removesuffix(_INDEX)).suffix in _WRITERS
+def files_of(path: Path) -> list[Path]:
+    """Those that `open_checkpoint` has read."""
+    path = _only_checkpoint(path) if path.is_dir() else path
+    names = json.loads(path.read_bytes())["weight_map"].values() if path.suffix == ".json" else ()
+    return [path, *map(path.with_name, set(names))]
+
+
+def shards_of(path: Path, tensors: Mapping[str, LazyTensor]) -> Mapping[Path, Mapping[str, LazyTensor]]:
+    """What goes into each file. Only a name such as model.safetensors.index.json gets more than one."""
+    single = path.with_name(path.name.removesuffix(_INDEX))
+    if single.suffix not in _WRITERS:
+        raise OnnxdiffError(f"Cannot tell the format of {path}. End its name in one of {', '.join(_WRITERS)}.")
+    return {path: tensors} if single == path else _sharded(single, tensors)
 
 
 def write_checkpoint(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
-    """A name such as model.safetensors.index.json gets shards beside it. A failure leaves no file."""
-    if not writable(path):
-        raise OnnxdiffError(f"Cannot tell the format of {path}. End its name in one of {', '.join(_WRITERS)}.")
-    single = path.with_name(path.name.removesuffix(_INDEX))
+    """A failure leaves no file."""
+    files = shards_of(path, tensors)
     with ExitStack() as drafts:
-        files = {path: tensors}
-        if single != path:
-            files = _sharded(single, tensors)
+        if path not in files:
             index = {
                 "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
                 "weight_map": {key: shard.name for shard, held in files.items() for key in held},
@@ -91,7 +98,7 @@ def write_checkpoint(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
             drafts.enter_context(replacing(path)).write_text(json.dumps(index, indent=2))
         for shard, held in files.items():
             with drafts.enter_context(replacing(shard)).open("wb") as file:
-                _WRITERS[single.suffix](file, held)
+                _WRITERS[shard.suffix](file, held)
 
 
 @contextmanager

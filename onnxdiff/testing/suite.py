@@ -19,7 +19,18 @@ from onnxdiff.errors import OnnxdiffError
 _COMMANDS = ("compare", "check")
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number"}
 _INPUTS = {"input", "random-input", "each-input"}
-_ONE_RUN_ONLY = {"name", "reference", "json", "junit", "markdown", "html", "reproducers", "save-onnx", "save-weights"}
+_ONE_RUN_ONLY = {
+    "name",
+    "reference",
+    "json",
+    "junit",
+    "markdown",
+    "html",
+    "reproducers",
+    "save-onnx",
+    "save-weights",
+    "save-map",
+}
 """As defaults, these would have the runs overwrite each other's files."""
 _UPDATE = "update-reference"
 

@@ -1,0 +1,27 @@
+"""`onnxdiff convert`: apply a map of weights to a checkpoint."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from onnxdiff.cli.status import reporting_errors
+from onnxdiff.core.text import printable
+
+_CHECKPOINT = "B's weights: safetensors, .pdparams or a file of torch.save, an index of shards, or a folder with one."
+_OUTPUT = "A's weights: .safetensors, .pdparams, .pt, .pth or .bin. Add .index.json to the name for shards."
+
+
+def convert(
+    checkpoint: Annotated[Path, Argument(metavar="CHECKPOINT", help=_CHECKPOINT)],
+    map_file: Annotated[Path, Option("--map", metavar="FILE", help="A map that `compare --save-map` wrote.")],
+    output: Annotated[Path, Option(metavar="FILE", help=_OUTPUT)],
+) -> None:
+    """Convert a checkpoint with a map, one tensor at a time. No model is run.
+
+    Exit status: 0 written, 2 an error.
+    """
+    with reporting_errors(verbose=False):
+        from onnxdiff.commands.convert import convert_checkpoint
+
+        print(printable(convert_checkpoint(checkpoint, map_file, output)))

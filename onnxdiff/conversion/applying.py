@@ -1,0 +1,169 @@
+"""Apply a map to a checkpoint. Every key and shape is checked before any value is read."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from itertools import product
+
+import numpy as np
+
+from onnxdiff.conversion.transforms import transformed
+from onnxdiff.conversion.weight_map import Rule, WeightMap
+from onnxdiff.core.arrays import same_bits
+from onnxdiff.core.text import counted, listed
+from onnxdiff.storage.lazy import LazyTensor
+from onnxdiff.storage.limits import Refused
+
+_VARIABLE = re.compile(r"\{([a-w])([+-]\d{1,9})?\}")
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Instance:
+    """A rule with numbers for its variables."""
+
+    rule: Rule
+    numbers: Mapping[str, int]
+
+    @property
+    def to(self) -> str:
+        return filled(self.rule.to, self.numbers)
+
+    @property
+    def sources(self) -> list[str]:
+        return [filled(key, self.numbers) for key in self.rule.sources]
+
+    def misfit(self, shapes: Shapes) -> str | None:
+        for position, key in enumerate(self.sources):
+            if key not in shapes:
+                return f"it lacks {key}"
+            if self.rule.shapes is not None and list(shapes[key]) != self.rule.shapes[position]:
+                return f"{key} has the shape {list(shapes[key])}, and the map expects {self.rule.shapes[position]}"
+        return None
+
+    def layers(self) -> Iterator[tuple[str, str]]:
+        """The repeated layers that it lies in, as a pattern and as a name: `h.{i}` and `h.3`."""
+        for found in _VARIABLE.finditer(self.rule.to):
+            yield self.rule.to[: found.end()], filled(self.rule.to[: found.end()], self.numbers)
+
+
+def filled(pattern: str, numbers: Mapping[str, int]) -> str:
+    return _VARIABLE.sub(lambda found: str(numbers[found[1]] + int(found[2] or 0)), pattern)
+
+
+def instances(rule: Rule, shapes: Shapes) -> list[Instance]:
+    """Wherever the first source's name is found. A variable of `to` alone counts along that source's first axis."""
+    bound = set(_variables(rule.sources[0]))
+    free = sorted(set(_variables(rule.to)) - bound)
+    if len(free) > 1 or not bound.issuperset(name for key in rule.sources for name in _variables(key)):
+        raise Refused(f"the rule for {rule.to} has a variable that the first key of its `from` lacks")
+    keys = shapes if bound else [key for key in rule.sources[:1] if key in shapes]
+    return [
+        Instance(rule, numbers | dict(zip(free, rest, strict=True)))
+        for key in keys
+        if (numbers := _numbers(rule.sources[0], key)) is not None
+        for rest in product(*(range(sum(shapes[key][:1])) for _ in free))
+    ]
+
+
+def gaps(applied: Sequence[Instance]) -> Iterator[tuple[Rule, str]]:
+    """Each rule that leaves out one of the repeated layers to which another applies, with that layer."""
+    every: dict[str, set[str]] = defaultdict(set)
+    own: dict[tuple[int, str], set[str]] = defaultdict(set)
+    rules = {id(each.rule): each.rule for each in applied}
+    for each in applied:
+        for pattern, layer in each.layers():
+            every[pattern].add(layer)
+            own[id(each.rule), pattern].add(layer)
+    for (rule, pattern), layers in own.items():
+        if lacking := every[pattern] - layers:
+            yield rules[rule], min(lacking)
+
+
+def converted(weight_map: WeightMap, checkpoint: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """A's checkpoint, not yet read. Raises `Refused`."""
+    tensors, twins = _with_tied_names(weight_map.tied, checkpoint)
+    shapes = {key: tensor.shape for key, tensor in tensors.items()}
+    applied = _applied(weight_map, shapes, twins)
+    # Results of one source follow each other, so that it is read once.
+    position, last = {key: number for number, key in enumerate(tensors)}, _LastRead()
+    results: dict[str, LazyTensor] = {}
+    for each in sorted(applied, key=lambda each: position[each.sources[0]]):
+        if each.to in results:
+            raise Refused(f"the map makes {each.to} twice")
+        sources = [replace(tensors[key], read=partial(last.read, tensors[key])) for key in each.sources]
+        try:
+            results[each.to] = transformed(each.rule.transform, sources, each.numbers)
+        except Refused as error:
+            raise Refused(f"the transform for {each.to} cannot be used: {error}") from None
+    for names in ([key for key in names if key in checkpoint] for names in weight_map.tied):
+        if other := next((key for key in names[1:] if not _same(checkpoint[names[0]], checkpoint[key])), None):
+            raise Refused(f"{names[0]} and {other} differ, and the map is for a model that ties them")
+    return results
+
+
+def _applied(weight_map: WeightMap, shapes: Shapes, twins: set[str]) -> list[Instance]:
+    found = [(each, each.misfit(shapes)) for rule in weight_map.rules for each in instances(rule, shapes)]
+    applied = [each for each, misfit in found if not misfit]
+    used, working = {key for each in applied for key in each.sources}, {id(each.rule) for each in applied}
+    left = [key for key in shapes if key not in used and key not in twins]
+    left = [key for key in left if all(_numbers(pattern, key) is None for pattern in weight_map.unused)]
+    for each, misfit in found:
+        # Another rule may be for the same name in other layers, with other shapes.
+        if misfit and (each.sources[0] in left or id(each.rule) not in working):
+            raise Refused(misfit)
+    if left:
+        raise Refused(
+            f"the map does not cover {counted(len(left), 'key')}: {listed(left)}. Add a rule, or list it in `unused`"
+        )
+    if idle := [rule.sources[0] for rule in weight_map.rules if id(rule) not in working]:
+        raise Refused(f"it lacks {listed(idle)}")
+    for rule, layer in gaps(applied):
+        if not rule.optional:
+            raise Refused(f"it lacks {rule.sources[0]} for {layer}")
+    return applied
+
+
+def _with_tied_names(
+    tied: Sequence[Sequence[str]], checkpoint: Mapping[str, LazyTensor]
+) -> tuple[dict[str, LazyTensor], set[str]]:
+    """The checkpoint with each tied tensor under the first of its names, and the other names."""
+    tensors = dict(checkpoint)
+    for names in tied:
+        if held := next((key for key in names if key in checkpoint), None):
+            tensors[names[0]] = checkpoint[held]
+    return tensors, {key for names in tied for key in names[1:]}
+
+
+def _same(first: LazyTensor, second: LazyTensor) -> bool:
+    return same_bits(first.read(), second.read())
+
+
+class _LastRead:
+    def __init__(self) -> None:
+        self._held: dict[LazyTensor, np.ndarray] = {}
+
+    def read(self, tensor: LazyTensor) -> np.ndarray:
+        if tensor not in self._held:
+            self._held.clear()  # first, so that two are never in memory
+            self._held[tensor] = tensor.read()
+        return self._held[tensor]
+
+
+def _variables(pattern: str) -> list[str]:
+    return [found[1] for found in _VARIABLE.finditer(pattern)]
+
+
+@cache
+def _expression(pattern: str) -> re.Pattern[str]:
+    return re.compile(r"(\d{1,9})".join(map(re.escape, _VARIABLE.split(pattern)[::3])))
+
+
+def _numbers(pattern: str, key: str) -> dict[str, int] | None:
+    if not (found := _expression(pattern).fullmatch(key)):
+        return None
+    places = zip(_VARIABLE.finditer(pattern), found.groups(), strict=True)
+    numbers = {variable[1]: int(number) - int(variable[2] or 0) for variable, number in places}
+    return numbers if filled(pattern, numbers) == key else None

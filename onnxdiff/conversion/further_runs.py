@@ -1,0 +1,63 @@
+"""Native runs of both models on other inputs or in the other mode, and how far their outputs are apart."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+
+from onnxdiff.core.arrays import gap, is_float, real, rms, same_bits
+from onnxdiff.core.capture import Capture
+from onnxdiff.core.graph import calls_behind
+from onnxdiff.core.inputs import Inputs
+from onnxdiff.core.mode import output_name
+from onnxdiff.errors import NotEvaluable, OnnxdiffError
+from onnxdiff.judge.fresh_inputs import is_mask, redrawn
+from onnxdiff.match.outputs import pair_outputs
+from onnxdiff.sides.local import LocalSide
+from onnxdiff.sides.side import Side
+
+
+def traced(side: Side, inputs: Inputs, *, train: bool) -> Capture | None:
+    """None where the side cannot run so. Its earlier captures must not be read any more."""
+    if not side.replays or (train and not side.live):
+        return None
+    try:
+        if side.live:
+            side.perform(partial(LocalSide.use_mode, train=train), "changing the mode")
+        side.use_inputs(inputs)
+        return side.trace()
+    except (OnnxdiffError, NotEvaluable):
+        return None
+
+
+def fresh_inputs(inputs: Inputs, seeds: range) -> Iterator[Inputs]:
+    """None for a model whose inputs are all masks."""
+
+    def is_new(drawn: Inputs) -> bool:
+        return not all(map(same_bits, inputs.arrays(), drawn.arrays()))
+
+    for random in map(np.random.default_rng, seeds):
+        draws = (inputs.map_arrays(partial(draw, random=random)) for draw in (redrawn, _in_range))
+        yield from [drawn for drawn in draws if is_new(drawn)][:1]
+
+
+def output_gaps(a: Capture, b: Capture) -> dict[str, float]:
+    """By output, relative to its size. Those with random draws behind them are left out."""
+    gaps = {}
+    for pair in pair_outputs(a, b):
+        if not (pair.a and pair.b) or any(x.random for x in (*calls_behind(a, [pair.a]), *calls_behind(b, [pair.b]))):
+            continue
+        own, other = (real(each).ravel() for each in (a.tensors[pair.a], b.tensors[pair.b]))
+        apart = gap(own, other) if own.size == other.size else np.array(np.inf)
+        gaps[output_name(pair.path)] = rms(apart) / (rms(other) or 1) if np.isfinite(apart).all() else np.inf
+    return gaps
+
+
+def _in_range(array: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    """For inputs that shuffling leaves as they are, such as one number, or tokens in rising order."""
+    if not array.size or array.dtype == bool or (array.size > 1 and is_mask(array)):
+        return array
+    if is_float(array.dtype):
+        return np.asarray(real(array) * random.uniform(0.5, 1, array.shape)).astype(array.dtype)
+    low = array.min() if array.min() < array.max() else min(array.min(), 0)
+    return np.asarray(random.integers(low, array.max(), array.shape, array.dtype, endpoint=True))

@@ -1,0 +1,190 @@
+"""How the weights that ran in A are made of those that ran in B: by rearranging where that does, else by formulas."""
+
+from collections import ChainMap
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+import numpy as np
+
+from onnxdiff.conversion.applying import Shapes
+from onnxdiff.conversion.computed_weights import as_parameters, computed_weights, parts_for
+from onnxdiff.conversion.folding import Block, NoConversion, blocks_of, folded
+from onnxdiff.conversion.formulas import Formula, evaluated, is_rearranged, sources_of, substituted
+from onnxdiff.conversion.rearranging import formulas_of
+from onnxdiff.core.capture import Capture
+from onnxdiff.core.graph import Graph
+from onnxdiff.core.report import Finding
+from onnxdiff.core.result import Result
+from onnxdiff.core.text import counted, listed
+from onnxdiff.match.slices import WeightSlice
+from onnxdiff.match.transfer import TransferredWeights, differing
+from onnxdiff.match.uses import Use, uses_by_call
+from onnxdiff.match.weights import Pairing, WeightPair, pair_weights
+
+Pinned = Sequence[tuple[str, str]]
+
+
+@dataclass
+class Plan:
+    pairs: Sequence[WeightPair] = ()
+    computed: dict[str, Formula] = field(default_factory=dict)
+    """By A's key, what no rearranging gives."""
+    apart: tuple[set[str], set[str]] = field(default_factory=lambda: (set(), set()))
+    """The keys of A and B that have no counterpart one to one. Pairing them would only mislead."""
+    notes: list[Finding] = field(default_factory=list)
+    impossible: list[tuple[Finding, set[str]]] = field(default_factory=list)
+    """Where no conversion exists, with the modules of A that this concerns."""
+
+    def weights(self, a: Capture, b: Capture) -> Mapping[str, np.ndarray]:
+        rearranged = TransferredWeights(differing(self.pairs, a, b), a, b)
+        return ChainMap(cast(Any, Evaluated(self.computed, a, b)), cast(Any, rearranged))
+
+    def formulas(self, a: Capture, b: Capture) -> dict[str, Formula]:
+        return formulas_of(self.pairs, shapes_of(a), shapes_of(b)) | self.computed
+
+    def pairing(self, a: Graph, b: Graph, pinned: Pinned) -> Pairing:
+        """For the comparison, once A has the weights. The parts of two computed weights pair where they were copied."""
+        pairing = pair_weights(without(a, self.apart[0]), without(b, self.apart[1]), pinned)
+        copies = {key: x for key, x in self.computed.items() if is_rearranged(x)}
+        uses = [
+            {x.piece.parameter: x for own in uses_by_call(g).values() for x in own} if copies else {} for g in (a, b)
+        ]
+
+        def whole(use: Use, graph: Graph, transposed: bool) -> Use:
+            shape = graph.shape(use.piece.parameter)
+            return replace(use, piece=WeightSlice(use.piece.parameter, shape[:: -1 if transposed else 1], transposed))
+
+        parts = [
+            WeightPair(whole(uses[0][key], a, formula.endswith(".T")), whole(uses[1][source], b, False))
+            for key, formula in copies.items()
+            if key in uses[0] and (source := sources_of(formula)[0]) in uses[1]
+        ]
+        return replace(pairing, pairs=tuple(sorted([*pairing.pairs, *parts], key=lambda pair: pair.a.call.index)))
+
+    def added_to(self, result: Result) -> Result:
+        """Where no conversion exists, A kept its own weights, so what the comparison found there says nothing."""
+        findings = list(result.findings)
+        for finding, modules in self.impossible:
+            effects = [each for each in findings if each.a and each.a.module in modules]
+            findings = [each for each in findings if each not in effects]
+            findings.append(replace(finding, region=effects[0].region if effects else None))
+        unpaired = {
+            side: tuple(name for name in names if name not in self.apart[side == "b"])
+            for side, names in result.coverage.unpaired_parameters.items()
+        }
+        coverage = replace(result.coverage, unpaired_parameters=unpaired)
+        return replace(result, findings=tuple(findings), notes=(*result.notes, *self.notes), coverage=coverage)
+
+
+class Evaluated(Mapping[str, np.ndarray]):
+    """The formulas' values, in A's dtypes. Each is made when it is asked for."""
+
+    def __init__(self, formulas: Mapping[str, Formula], a: Capture, b: Capture) -> None:
+        self._formulas, self._values, self._tensors = formulas, a.values, b.tensors
+
+    def __getitem__(self, key: str) -> np.ndarray:
+        array = evaluated(self._formulas[key], self._tensors).read()
+        return np.asarray(array, self._values[key].dtype, order="C")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._formulas)
+
+    def __len__(self) -> int:
+        return len(self._formulas)
+
+
+def plan_for(a: Graph, b: Graph, pinned: Pinned, *, fold: bool) -> Plan:
+    made_a, made_b = computed_weights(a), computed_weights(b)
+    graphs = as_parameters(a, made_a), as_parameters(b, made_b)
+    plan = Plan(pair_weights(*graphs, pinned).pairs)
+    if fold:
+        _fold(plan, *graphs, pinned)
+    # A table that B's checkpoint leaves out is one that A must work out for itself too.
+    pairs = [pair for pair in plan.pairs if pair.b.piece.parameter not in b.capture.unsaved]
+    indirect = {x.a.piece.parameter for x in pairs if x.a.piece.parameter in made_a or x.b.piece.parameter in made_b}
+    plan.pairs = [pair for pair in pairs if pair.a.piece.parameter not in indirect]
+    spelled = formulas_of(
+        (x for x in pairs if x.a.piece.parameter in indirect), *(shapes_of(x.capture) for x in graphs)
+    )
+    wanted, plan.computed = spelled | plan.computed, {}
+    for key, formula in wanted.items():
+        if key not in made_a:
+            plan.computed[key] = substituted(formula, {name: each.formula for name, each in made_b.items()})
+        elif parts := parts_for(made_a[key], formula, made_b, a.capture, b.capture):
+            plan.computed |= parts
+        else:
+            place, why = a.consumers[key][0].place, "its weight has a spectral norm of one, and b's need not"
+            other = next((pair.b.call.place for pair in pairs if pair.a.piece.parameter == key), None)
+            plan.impossible.append((_no_conversion(place, other, why), {place.module}))
+    plan.apart[0].update(plan.computed)
+    plan.apart[1].update(*map(sources_of, spelled.values()))
+    for keys, made, graph in zip(plan.apart, (made_a, made_b), (a, b), strict=True):
+        kept = [key for key, value in graph.capture.state.items() if value in made]  # Paddle stores the result too.
+        keys.update(kept, *(sources_of(each.formula) for each in made.values()))
+    return plan
+
+
+def without(graph: Graph, keys: Collection[str]) -> Graph:
+    """The graph with these parameters as constants, which are not paired."""
+    if not keys:
+        return graph
+    values = {name: replace(x, kind="constant") if name in keys else x for name, x in graph.capture.values.items()}
+    return Graph(replace(graph.capture, values=values), graph.outputs)
+
+
+def shapes_of(capture: Capture) -> Shapes:
+    return {name: value.shape for name, value in capture.values.items() if value.kind == "parameter"}
+
+
+def _fold(plan: Plan, a: Graph, b: Graph, pinned: Pinned) -> None:
+    # A bias that only one layer of a pair has may have been given to another layer.
+    layers = {(pair.a.call.index, pair.b.call.index) for pair in plan.pairs if pair.a.kind != "shift"}
+    weighted = {own for own, _ in layers}
+    sound = [x for x in plan.pairs if x.a.call.index not in weighted or (x.a.call.index, x.b.call.index) in layers]
+    paired = [{getattr(pair, side).piece.parameter for pair in sound if pair.layout} for side in "ab"]
+    left = [
+        {key for key in shapes_of(x.capture) if x.consumers[key]} - own for x, own in zip((a, b), paired, strict=True)
+    ]
+    if not any(left):
+        return
+    blocks = blocks_of(a), blocks_of(b)
+    keys = [{key for block in each.values() for key in block.keys} for each in blocks]
+    if not (unpaired := (left[0] & keys[0]) | (left[1] & keys[1])):
+        return
+    outlines = pair_weights(without(a, keys[0] - set(blocks[0])), without(b, keys[1] - set(blocks[1])), pinned).pairs
+    done: list[tuple[Block, Block]] = []
+    for pair in outlines:
+        own, other = blocks[0].get(pair.a.piece.parameter), blocks[1].get(pair.b.piece.parameter)
+        if not (own and other):
+            continue
+        try:
+            formulas = folded(own, other, unpaired)
+        except NoConversion as why:
+            modules = {
+                x.place.module for each in own.branches for x in (each.matrix and each.matrix.call, each.norm) if x
+            }
+            plan.impossible.append((_no_conversion(own.main.call.place, other.main.call.place, str(why)), modules))
+            plan.apart[0].update(own.keys)
+            plan.apart[1].update(other.keys)
+            continue
+        if formulas:
+            done.append((own, other))
+            plan.computed |= formulas
+            plan.apart[0].update(formulas)
+            # A bias of zero is only spelt with B's mean, which still has its counterpart.
+            plan.apart[1].update(*(sources_of(each) for each in formulas.values() if not each.startswith("0 *")))
+    if done or plan.impossible:
+        plan.pairs = pair_weights(without(a, plan.apart[0]), without(b, plan.apart[1]), pinned).pairs
+    if done:
+        names = [own.main.call.place.module or "the model" for own, _ in done]
+        message = (
+            f"The two models split {counted(len(done), 'layer')} differently into kernels, biases and BatchNorms: "
+            f"{listed(names, 4)}. b's were folded into a's. That holds in eval mode, and they would train differently."
+        )
+        plan.notes.append(Finding("weights", message, done[0][0].main.call.place, done[0][1].main.call.place))
+
+
+def _no_conversion(a: Any, b: Any, why: str) -> Finding:
+    message = f"No conversion of b's weights exists for this layer: {why}."
+    return Finding("definition", message, a, b, fix="Build the layer alike on both sides.", kind=message)

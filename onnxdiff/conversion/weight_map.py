@@ -1,0 +1,74 @@
+"""The map from the keys of B's checkpoint to those of A's, and its TOML file."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+from pydantic import BaseModel, ConfigDict, Field
+
+from onnxdiff.core.toml import problem_in, read_toml
+from onnxdiff.errors import OnnxdiffError
+
+FORMAT = 1
+_PREAMBLE = """\
+# Use: onnxdiff convert CHECKPOINT --map THIS_FILE --output FILE
+# Each rule makes the key `to` from the keys `from`, which its transform calls x, or x0, x1 and so on.
+# {i} stands for any number. A rule applies wherever its keys are found with its shapes.
+"""
+_KEYS = "a list of keys in quotes"
+
+
+class Rule(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, populate_by_name=True)
+
+    to: str
+    sources: list[str] = Field(alias="from", min_length=1, description=_KEYS)
+    shapes: list[list[int]] | None = Field(None, description="a shape for each key of `from`, as in [[64, 32]]")
+    transform: str = "x"
+    optional: bool = Field(False, description="true or false")
+    """Some of the repeated layers lack it."""
+
+
+class WeightMap(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, populate_by_name=True)
+
+    format: int = Field(description="a whole number")
+    unused: list[str] = Field([], description=_KEYS)
+    """Keys of B that A has no use for."""
+    not_written: list[str] = Field([], description=_KEYS)
+    """Keys of A that it computes itself, or that were ignored."""
+    tied: list[list[str]] = Field([], description="lists of keys in quotes")
+    """Names of one tensor of B, of which a checkpoint may hold any."""
+    rules: list[Rule] = Field(alias="rule", min_length=1, description="tables, each headed [[rule]]")
+
+
+def read_map(path: Path) -> WeightMap:
+    document = read_toml(path).unwrap()
+    if isinstance(number := document.get("format"), int) and number != FORMAT:
+        raise OnnxdiffError(f"{path} has format {number}, and this release reads format {FORMAT}. Upgrade onnxdiff.")
+    rules = document.get("rule")
+    for position, table in enumerate(rules if isinstance(rules, list) else (), 1):
+        if isinstance(table, dict) and (problem := problem_in(table, Rule) or _problem_with_shapes(table)):
+            raise OnnxdiffError(f"Cannot use rule {position} of {path}: {problem}.")
+    if problem := problem_in(document, WeightMap):
+        raise OnnxdiffError(f"Cannot use the map {path}: {problem}.")
+    return WeightMap.model_validate(document)
+
+
+def map_text(weight_map: WeightMap) -> str:
+    document = weight_map.model_dump(by_alias=True, exclude_defaults=True)
+    for table in (document, *document["rule"]):
+        table |= {key: _array(value) for key, value in table.items() if isinstance(value, list) and key != "rule"}
+    return _PREAMBLE + tomlkit.dumps(document)
+
+
+def _array(items: Sequence[Any]) -> Any:
+    array = tomlkit.array()
+    array.extend(items)
+    return array.multiline(len(str(items)) > 100)
+
+
+def _problem_with_shapes(table: dict[str, Any]) -> str | None:
+    fits = "shapes" not in table or len(table["shapes"]) == len(table["from"])
+    return None if fits else "shapes must hold one shape for each key of from"
