@@ -31,6 +31,12 @@ class Subgraph:
     def program(self) -> Program:
         return Program.of(self.calls, [self.output], self.feeds)
 
+    def up_to(self, reader: Call, value: str) -> "Subgraph":
+        """The part that gives one call's operand."""
+        source = self.feeds.get((reader.index, value))
+        calls = tuple(call for call in self.calls if call.index < reader.index)
+        return Subgraph(value, calls, self.feeds if source is None else {**self.feeds, (None, value): source})
+
 
 @dataclass(frozen=True)
 class Region:

@@ -1,13 +1,12 @@
 """Judge the forward pass: every region on equal input, and then the cause of each one that differs."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from onnxdiff.core.arrays import is_float
-from onnxdiff.core.mode import READ, output_name
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import SIDES, Finding, Observation, RegionResult, SideName
-from onnxdiff.core.result import CALLS, Result, observed
+from onnxdiff.core.report import SIDES, Finding, SideName
+from onnxdiff.core.result import Result
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge import drift
 from onnxdiff.judge.blame import align_calls, place_of
@@ -26,27 +25,10 @@ from onnxdiff.judge.nonfinite import nonfinite_notes, one_sided
 from onnxdiff.judge.randomness import distribution_finding, draws_freely, dropout_finding
 from onnxdiff.judge.screening import is_identical
 from onnxdiff.judge.selection import Selection
+from onnxdiff.judge.states import RegionStates, observations, region_result, without_fault_behind
 from onnxdiff.judge.weight_changes import WeightChanges
 from onnxdiff.judge.weights import independent_start, weights_finding
 from onnxdiff.reference import tolerances
-
-
-@dataclass
-class RegionStates:
-    """What is known of each region, by its index."""
-
-    agreeing: dict[int, bool] = field(default_factory=dict)
-    """For every region that was evaluated."""
-    excess: dict[int, float] = field(default_factory=dict)
-    unjudged: dict[int, str] = field(default_factory=dict)
-    ignored: set[int] = field(default_factory=set)
-    loose: set[int] = field(default_factory=set)
-    """Those with a bound too wide to mean much."""
-    doubts: dict[int, str] = field(default_factory=dict)
-    """Those of the unjudged that may hide a difference."""
-    merged: list[set[int]] = field(default_factory=list)
-    """Groups that differ inside and agree as a whole."""
-    faults: dict[int, Finding] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -80,7 +62,7 @@ def judge_forward(models: ModelPair, selection: Selection, progress: Callable[[s
     _find_hidden(models, diagnosis, fresh, states)
 
     def sound_regions() -> set[int]:
-        return set() if independent else _without_fault_behind(models, states)
+        return set() if independent else without_fault_behind(models, states)
 
     unseen = _confirm_rounding(models, diagnosis, search, setup, states, sound_regions(), drifts)
     if (table := narrow_table_finding(models, sound_regions(), setup)) and table.region is not None:
@@ -110,33 +92,9 @@ def judge_forward(models: ModelPair, selection: Selection, progress: Callable[[s
         *export_notes(models, blamed),
         *idle_notes(models),
     ]
-    results = tuple(_result(region, states, drifts[region.index]) for region in models.regions)
-    entries = _observations(models, states, differing=bool(findings) and not states.faults)
+    results = tuple(region_result(region, states, drifts[region.index]) for region in models.regions)
+    entries = observations(models, states, differing=bool(findings) and not states.faults)
     return Judgement(Result(entries, tuple(findings), tuple(distinct(notes)), results), states, setup)
-
-
-def _observations(models: ModelPair, states: RegionStates, *, differing: bool) -> tuple[Observation, ...]:
-    """Each output is what the regions that lead to it make it."""
-    found: dict[int, Observation] = {}
-    for region in models.regions:
-        before = [found[source] for source in region.sources]
-        doubt = next(filter(None, [states.doubts.get(region.index), *(each.doubt for each in before)]), None)
-        differs = differing or region.index in states.faults or any(each.status == "differs" for each in before)
-        found[region.index] = Observation(
-            "output", "", "differs" if differs else "unknown" if doubt else "agrees", doubt
-        )
-        if region.index in states.ignored and found[region.index].status == "agrees":
-            found[region.index] = Observation("output", "", "waived")
-    entries = [
-        replace(
-            found[region.index], kind="readout" if pair.path.startswith(READ) else "output", name=output_name(pair.path)
-        )
-        for pair, region in models.ends()
-    ]
-    judged = [r for r in models.regions if not r.is_input and r.index not in states.ignored]
-    if not judged and (states.ignored or not entries):
-        entries += observed(CALLS, doubt="no call was judged").observations
-    return tuple(entries)
 
 
 def _outputs_differ(models: ModelPair, drifts: dict[int, float | None]) -> bool:
@@ -195,13 +153,14 @@ def _diagnose(
 def _find_hidden(models: ModelPair, diagnosis: Diagnosis, fresh: FreshInputs, states: RegionStates) -> None:
     hidden, merged = HiddenDifferences(models, fresh), set[int]().union(*states.merged)
     for region in (models.regions[index] for index, agrees in states.agreeing.items() if agrees):
-        if region.index in states.faults or region.index in merged or not (setup := hidden.showing(region)):
+        if region.index in states.faults or region.index in merged or not (found := hidden.showing(region)):
             continue
+        part, setup = found
         search = CancellationSearch(models, states.agreeing, fresh)
-        if group := search.cancelling(region, setup):
+        if part is region and (group := search.cancelling(region, setup)):
             states.merged.append(group)
             merged |= group
-        elif finding := diagnosis.of_differing(region, setup):
+        elif finding := diagnosis.of_differing(part, setup):
             states.faults[region.index] = _as_hidden(finding)
 
 
@@ -259,18 +218,6 @@ def _doubt_beside_ignored(models: ModelPair, selection: Selection, states: Regio
         states.unjudged[index] = states.doubts[index] = "it differs, and its ignored calls cannot be told from the rest"
 
 
-def _without_fault_behind(models: ModelPair, states: RegionStates) -> set[int]:
-    """The regions whose recorded values can only be apart by rounding."""
-    merged = {index for group in states.merged for index in group}
-    clean: set[int] = set()
-    for region in models.regions:
-        random = any(call.random for side in SIDES for call in region.subgraph(side).calls)
-        known = region.index in states.agreeing and region.index not in states.faults and not random
-        if known and clean.issuperset(region.sources):
-            clean.add(region.index)
-    return clean - merged
-
-
 def _nonfinite_finding(notes: list[Finding], side: SideName) -> Finding:
     note = next(note for note in notes if note.side == side)
     notes.remove(note)
@@ -293,13 +240,3 @@ def _silent_differences(
         a, b = align_calls(models, models.regions[min(group)]).suspects()
         message = "The two sides differ here, but the calls after it cancel the difference, on fresh inputs too."
         yield Finding("definition", message, place_of(a), place_of(b), kind="cancelled", region=min(group))
-
-
-def _result(region: Region, states: RegionStates, gap: float | None) -> RegionResult:
-    a, b = (tuple(call.place for call in region.subgraph(side).calls) for side in SIDES)
-    measured = RegionResult(a, b, "rounding", states.excess.get(region.index), gap)
-    if fault := states.faults.get(region.index):
-        return replace(measured, result=fault.cause)
-    if region.index in states.unjudged:
-        return replace(measured, result="not judged", reason=states.unjudged[region.index])
-    return replace(measured, result="ignored") if region.index in states.ignored else measured

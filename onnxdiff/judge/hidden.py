@@ -9,12 +9,14 @@ from typing import Literal
 import numpy as np
 
 from onnxdiff.core.arrays import bytes_of, gap, is_float, real
+from onnxdiff.core.layout import Layout
+from onnxdiff.core.operations import family, label
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.blame import align_calls
 from onnxdiff.judge.definitions import has_other_sources
-from onnxdiff.judge.fresh_inputs import FreshInputs, is_constant
+from onnxdiff.judge.fresh_inputs import FreshInputs, is_constant, is_mask
 from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.reference import tolerances
 
@@ -41,17 +43,20 @@ class HiddenDifferences:
         self._models, self._fresh = models, fresh
         self._cleared: set[Hashable] = set()
 
-    def showing(self, region: Region) -> Setup | None:
-        """For a region that agrees on this input, a setup on which it does not. Repeated blocks are tried once."""
+    def showing(self, region: Region) -> tuple[Region, Setup] | None:
+        """For a region that agrees on this input: it or its first part, and a setup on which that differs."""
+        # Repeated blocks are tried once.
         if not self._may_hide(region) or (key := self._spelling(region)) in self._cleared:
             return None
-        models = self._models
+        models, setups = self._models, self._fresh.setups
         with suppress(NotEvaluable):
-            for setup in self._fresh.setups:
+            for setup in setups:
                 if not models.compare(region, setup).agrees:
-                    return setup
+                    return region, setup
             if isinstance(found := at_jump(models, [region.index], self._fresh), Setup):
-                return found
+                return region, found
+            if (part := _before_saturation(models, region)) and not models.compare(part, setups[0]).agrees:
+                return part, setups[0]
         self._cleared.add(key)
         return None
 
@@ -136,3 +141,19 @@ def at_jump(models: ModelPair, indices: Collection[int], fresh: FreshInputs) -> 
         if found:
             return found[0]
     return "agrees"
+
+
+def _before_saturation(models: ModelPair, region: Region) -> Region | None:
+    """The region up to an activation or a clip that both sides call alike, and that gives one value for all."""
+    a, b = (models.sides[side].capture.tensors for side in SIDES)
+    for pair in align_calls(models, region).call_pairs:
+        limits = family(pair.b.place.op) == "activation" or label(pair.b.place.op) == "clip"
+        if pair.differences or not limits or not len(pair.a.inputs) == len(pair.b.inputs) == 1:
+            continue
+        (x,), (y,), result = pair.a.inputs, pair.b.inputs, b[pair.b.outputs[0]]
+        saturates = result.size == b[y].size and is_float(b[y].dtype) and is_constant(result) and not is_constant(b[y])
+        if saturates and a[x].shape == b[y].shape and region.layout.keeps_order and not is_mask(b[y]):
+            return replace(
+                region, a=region.a.up_to(pair.a, x), b=region.b.up_to(pair.b, y), layout=Layout.flat(b[y].shape)
+            )
+    return None

@@ -13,9 +13,8 @@ from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.judge.blame import AlignedCalls, align_calls, place_of
 from onnxdiff.judge.model_pair import ModelPair, Setup
+from onnxdiff.reference import tolerances
 from onnxdiff.reference.formats import FORMAT_NAMES
-
-_SHARED = 100  # how much closer two results of one faulty kernel are to each other than to the truth
 
 
 def off_calls(models: ModelPair, region: Region) -> list[tuple[SideName, Call]]:
@@ -47,7 +46,7 @@ def _recorded_alike(models: ModelPair, region: Region, side: SideName, setup: Se
         return False
     own, other = (real(models.recorded(region, each)) for each in (side, opposite(side)))
     other = region.layout.to_a(other) if side == "a" else region.layout.to_b(other, own.shape)
-    return bool(gap(own, other).max(initial=0) * _SHARED < gap(own, expected).max(initial=0))
+    return bool(gap(own, other).max(initial=0) * tolerances.SHARED_FAULT < gap(own, expected).max(initial=0))
 
 
 def kernel_finding(models: ModelPair, region: Region, side: SideName, call: Call) -> Finding:

@@ -1,6 +1,6 @@
 """What `--ignore` and `--only` leave out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -47,9 +47,8 @@ class Selection:
             return True
         named = {side: [call for call in calls[side] if self._names(call)] for side in SIDES}
         whole = any(named.values()) and all(named[side] in ([], calls[side]) for side in SIDES)
-        # Where only one side is named, the other's calls stand for it, unless they bring in another value.
         return any(map(is_its_output, self.ignore)) or (
-            whole and (named == calls or not has_other_sources(models, region))
+            whole and (named == calls or _is_counterpart(models, region, named, calls))
         )
 
     def touches(self, models: ModelPair, region: Region) -> bool:
@@ -87,6 +86,16 @@ class Selection:
 def _calls(models: ModelPair, region: Region) -> dict[SideName, list[Call]]:
     computing = {side: models.computing(region, side) for side in SIDES}
     return computing if any(computing.values()) else {side: list(region.subgraph(side).calls) for side in SIDES}
+
+
+def _is_counterpart(
+    models: ModelPair, region: Region, named: Mapping[SideName, list[Call]], calls: Mapping[SideName, list[Call]]
+) -> bool:
+    """Where only one side is named: whether the other has a like call, a module of its own or a written-out form."""
+    side = next(side for side in SIDES if named[side])
+    others, parent = calls[opposite(side)], named[side][0].place.module.rpartition(".")[0]
+    fits = any(_stands_for(call, own) or call.place.module != parent for call in others for own in named[side])
+    return (fits or len(others) > 2) and not has_other_sources(models, region)
 
 
 def _stands_for(call: Call, named: Call) -> bool:

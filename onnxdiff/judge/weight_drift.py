@@ -13,10 +13,6 @@ from onnxdiff.match.weights import WeightPair
 from onnxdiff.reference import tolerances
 from onnxdiff.reference.formats import unit_roundoff
 
-# A bias before a normalisation or a softmax has a gradient of pure rounding, which Adam scales up to full steps.
-# The two sides' steps are then unrelated, and the running mean behind it follows. A fault leaves the steps in line.
-_IN_LINE = 0.9
-
 
 @dataclass(frozen=True)
 class Gap:
@@ -47,7 +43,11 @@ def update_gap(
         stored = both_pieces(pair, *after)
         (x0, y0), (x, y) = map(real, both_pieces(pair, *before)), map(real, stored)
         moves = sorted([_distance(x, x0), _distance(y, y0)])
-        if moves[0] and pair.a.kind == "shift" and abs(np.vdot(x - x0, y - y0)) < _IN_LINE * moves[0] * moves[1]:
+        if (
+            moves[0]
+            and pair.a.kind == "shift"
+            and abs(np.vdot(x - x0, y - y0)) < tolerances.IN_LINE * moves[0] * moves[1]
+        ):
             noisy = True
             continue
         if moves[0] and pair.a.kind == "mean" and noisy:

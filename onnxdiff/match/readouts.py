@@ -4,8 +4,8 @@ Libraries read much that the other side never does, to check a mask or to log. S
 one shape and equally many weights behind them.
 """
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
 from operator import or_
 
@@ -20,6 +20,8 @@ from onnxdiff.core.operations import label
 from onnxdiff.core.place import short_location
 from onnxdiff.match.alignment import align
 from onnxdiff.match.outputs import OutputPair
+
+_COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
 
 
 def pair_readouts(a: Capture, b: Capture, outputs: Sequence[OutputPair]) -> list[OutputPair]:
@@ -65,12 +67,22 @@ def _described(capture: Capture, outputs: Sequence[str]) -> list[_Read]:
             call.outputs, before if moves(call) or casts(call) else (label(call.place.op), *before[:2])
         )
     found = []
-    for readout in {each.value: each for each in capture.readouts if each.value in recent}.values():
+    for readout in {each.value: each for each in _with_compared_values(capture) if recent.get(each.value)}.values():
         value, bits = capture.values[readout.value], behind[readout.value]
         size = sum(weight.size for position, weight in enumerate(weights) if bits >> position & 1)
         floats = is_float(value.dtype)
         # A check on an input is spelt in many ways that mean other things, so there more of the calls must be alike.
-        operation = recent[value.name][: 1 if size else None]
+        operation = recent[value.name][: 1 if size or floats else None]
         form = squeezed(value.shape), floats, value.dtype == "bool", size
         found.append(_Read(readout, form, operation, floats and bool(size), value.name in judged))
     return found
+
+
+def _with_compared_values(capture: Capture) -> Iterator[Readout]:
+    """`if x.item() > 0` reads a number, and `if x > 0` a truth value that is made from that number."""
+    producers = {value: call for call in capture.calls for value in call.outputs}
+    for readout in capture.readouts:
+        call = producers.get(readout.value)
+        if call and call.fragment and not _COMPARISONS.isdisjoint(call.fragment.op_types) and len(call.inputs) == 1:
+            yield replace(readout, value=call.inputs[0])
+        yield readout

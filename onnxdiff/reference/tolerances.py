@@ -168,6 +168,16 @@ RESIDUAL = 0.25
 OUTLIER = 6.0
 """...and at one element, this many times the largest jitter seen there."""
 
+SHARED_FAULT = 100.0
+"""How much closer two results of one faulty kernel are to each other than to the truth."""
+
+IN_LINE = 0.9
+"""The cosine below which two runs' steps of a bias are unrelated. Before a normalisation or a softmax its gradient is
+pure rounding, which Adam scales up to full steps. A fault leaves the steps in line."""
+
+GROWTH = 4.0
+"""An accepted difference fails again at this many times its recorded size. Other inputs move a size by less."""
+
 PARTED = 1e-3
 """Of an element's own and typical size. Two float64 runs this far apart differ, however wide their bounds are."""
 

@@ -50,6 +50,8 @@ COVERS = {
     "threshold": lambda m, h: (m.last(h) > 0).float(),
     "zero gain": lambda m, h: 1 + m.gain * h,
     "zero norm": lambda m, h: m.last(m.norm(h)),
+    "saturated": lambda m, h: (h + 500).clamp(0, 1) + 1,
+    "branch": lambda m, h: m.gain + 1 if m.last(h).abs().mean() > 0 else m.gain,
     "read by Python": lambda m, h: m.gain + 1 if m.last(h).mean().item() < 9 else m.gain,
 }
 
@@ -181,6 +183,12 @@ def test_what_the_next_call_would_read_is_compared_in_eval_mode():
 def test_ignore_leaves_the_neighbouring_calls_in_sight(forward, verdict):
     b = Net(lambda m, x: m.last(m.act(m.first(x))), act=nn.GELU())
     assert onnxdiff.compare(Net(forward, act=nn.ReLU()), b, X, ignore="act").verdict == verdict
+
+
+def test_a_call_beside_a_module_that_only_one_side_has_is_not_ignored_with_it():
+    a = Net(lambda m, x: m.last(m.act(m.first(x))), act=nn.Hardtanh())
+    assert onnxdiff.compare(a, Net(lambda m, x: m.last(m.first(x))), X, ignore="act").verdict == "match"
+    assert onnxdiff.compare(a, Net(lambda m, x: m.last(2 * m.first(x))), X, ignore="act").verdict == "inconclusive"
 
 
 def test_ignoring_everything_is_no_match():

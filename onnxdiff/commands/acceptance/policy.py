@@ -12,9 +12,6 @@ from onnxdiff.core.result import Result, observed
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.reference import tolerances
 
-GROWTH = 4.0
-"""An accepted difference fails again at this many times its recorded size. Other inputs move a size by less."""
-
 
 @dataclass(frozen=True)
 class Policy:
@@ -52,7 +49,7 @@ def read_policy(allow: str | Iterable[str], accept: str | os.PathLike[str] | Non
 def _objection(entry: Entry, size: float | None, count: int) -> str | None:
     if count > entry.count:
         return f"This module has {count} such findings, and only {entry.count} accepted."
-    if size is not None and entry.size is not None and size > GROWTH * entry.size:
+    if size is not None and entry.size is not None and size > tolerances.GROWTH * entry.size:
         return f"This was accepted at {entry.size:.3g} times what rounding explains, and has grown to {size:.3g} times."
     return None
 

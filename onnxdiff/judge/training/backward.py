@@ -16,8 +16,8 @@ from onnxdiff.core.report import SIDES, SideName
 from onnxdiff.core.result import Result
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.gradient_audit import carries_gradient
-from onnxdiff.judge.forward import RegionStates
 from onnxdiff.judge.randomness import draws_freely
+from onnxdiff.judge.states import RegionStates
 from onnxdiff.judge.training.agreement import disagreements, weigh
 from onnxdiff.judge.training.causes import Causes
 from onnxdiff.judge.training.groups import GradientContext, Group

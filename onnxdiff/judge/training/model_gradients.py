@@ -92,14 +92,13 @@ def judge_model_gradients(
     if apart is None:
         return observed(MODEL_GRADIENTS, doubt=None if a and b else unjudged)
     explained = so_far.findings or any(region.result == "ignored" for region in so_far.regions)
+
+    def unrecorded(side: SideName) -> list[Finding]:
+        own = whole.gradients[side]
+        return unrecorded_gradient(models.sides[side], side, models.name(side), own, upstream[side], selection)
+
     try:
-        found = [
-            finding
-            for side in SIDES
-            for finding in unrecorded_gradient(
-                models.sides[side], side, models.name(side), whole.gradients[side], upstream[side], selection
-            )
-        ]
+        found = [finding for each in both(lambda: unrecorded("a"), lambda: unrecorded("b")) for finding in each]
     except NotEvaluable as error:
         return observed(MODEL_GRADIENTS, doubt=str(error))
     if explained and len(found) == len(SIDES):
