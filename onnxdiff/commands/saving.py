@@ -23,7 +23,7 @@ from onnxdiff.reference import tolerances
 from onnxdiff.sides.side import Side, both
 
 _PAIRING_SEEDS, _CHECKING_SEEDS = range(100, 108), range(200, 206)
-_FEW = 2  # fresh inputs, for models that never branch on their data
+_FEW = 2  # fresh inputs, unless other data may run other layers
 
 
 class Saving:
@@ -34,7 +34,9 @@ class Saving:
     ) -> None:
         self._sides, self._captures, self._request, self._plan = sides, captures, request, plan
         self._modes = {request.mode.train, False}
-        self._branches = any(each.readouts for each in captures)
+        read = {name for call in captures[0].calls for name in call.inputs}
+        idle = any(x.requires_grad and x.kind == "parameter" and x.name not in read for x in captures[0].values.values())
+        self._branches = idle and any(each.readouts for each in captures)
         files = (request.options.save_weights, request.options.save_map)
         self._files = " and ".join(shown_path(path) for path in files if path)
 

@@ -1,17 +1,17 @@
 """Apply a map to a checkpoint. Every key and shape is checked before any value is read."""
 
 import re
+import zlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, partial, reduce
 from itertools import product
 
 import numpy as np
 
 from onnxdiff.conversion.transforms import transformed
 from onnxdiff.conversion.weight_map import Rule, WeightMap
-from onnxdiff.core.arrays import same_bits
 from onnxdiff.core.text import counted, listed
 from onnxdiff.storage.lazy import LazyTensor
 from onnxdiff.storage.limits import Refused
@@ -138,7 +138,9 @@ def _with_tied_names(
 
 
 def _same(first: LazyTensor, second: LazyTensor) -> bool:
-    return same_bits(first.read(), second.read())
+    """By checksums, so that only one is in memory."""
+    sums = (reduce(lambda crc, chunk: zlib.crc32(chunk, crc), each.chunks(), 0) for each in (first, second))
+    return first.shape == second.shape and len(set(sums)) == 1
 
 
 class _LastRead:

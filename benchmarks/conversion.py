@@ -1,0 +1,105 @@
+"""The figures of docs/converting.md.
+
+python benchmarks/conversion.py zoo|memory|init
+"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from measuring import ONNXDIFF, measure
+
+import onnxdiff
+from onnxdiff.commands.convert import convert_checkpoint
+from onnxdiff.storage.checkpoints import write_checkpoint
+from onnxdiff.storage.lazy import LazyTensor
+
+MATCHING = "densenet121 mobilenet_v2 mobilenet_v3_small resnet18 resnext50_32x4d shufflenet_v2_x0_5 vgg11 wide_resnet50_2"
+MAP = """\
+format = 1
+[[rule]]
+to = "head"
+from = ["lm_head"]
+transform = "x.T"
+[[rule]]
+to = "layers.{i}.gate_up"
+from = ["h.{i}.gate", "h.{i}.up"]
+transform = "concat([x0.T, x1.T], 1)"
+"""
+
+
+def zoo(folder: Path) -> None:
+    """Both the saved checkpoint and the map's, loaded into a new model and run on another input."""
+    import paddle
+    import torch
+    from zoo import torch_model
+
+    x, fresh = np.random.default_rng(0).random((2, 1, 3, 224, 224), dtype="float32")
+    saved, mapped, map_file = folder / "saved.pdparams", folder / "mapped.pdparams", folder / "map.toml"
+    for name in MATCHING.split():
+        build, b = getattr(paddle.vision.models, name), torch_model(name, 224).eval()
+        report = onnxdiff.compare(build(), b, x, sync_weights=True, save_weights=saved, save_map=map_file)
+        assert report.verdict == "match", report
+        torch.save(b.state_dict(), folder / "b.pt")
+        convert_checkpoint(folder / "b.pt", map_file, mapped)
+        expected, gaps = b(torch.tensor(fresh)).detach().numpy(), []
+        for file in (saved, mapped):
+            (a := build()).eval()
+            assert a.set_state_dict(paddle.load(str(file))) == ([], [])
+            gaps.append(np.abs(a(paddle.to_tensor(fresh)).numpy() - expected).max() / np.abs(expected).max())
+        print(name, *(f"{gap:.1e}" for gap in gaps), flush=True)
+
+
+def memory(folder: Path) -> None:
+    """4 GiB of bfloat16 with a largest tensor of 1 GiB, from each format into the next."""
+
+    def ones(*shape: int) -> LazyTensor:
+        return LazyTensor.of(np.broadcast_to(np.ones((), ml_dtypes.bfloat16), shape))
+
+    layers = {f"h.{n}.{name}": ones(12288, 4096) for n in range(16) for name in ("gate", "up")}
+    (folder / "map.toml").write_text(MAP)
+    for source, target in ((".safetensors", ".pdparams"), (".pdparams", ".pt"), (".pt", ".safetensors")):
+        files = folder / f"b{source}", folder / f"a{target}"
+        write_checkpoint(files[0], {"lm_head": ones(131072, 4096), **layers})
+        cost = measure([ONNXDIFF, "convert", files[0].name, "--map", "map.toml", "--output", files[1].name], folder, os.environ)
+        print(f"{source} to {target}: {cost.seconds:.0f} s, {cost.gibibytes:.2f} GiB", flush=True)
+        files[0].unlink(), files[1].unlink()
+
+
+def init(_: Path) -> None:
+    """200 seeded pairs with equal initialisers, each drawn by its own framework."""
+    import paddle
+    import torch
+
+    ours, theirs = paddle.nn.initializer, torch.nn.init
+    initialisers = [
+        (ours.Normal(0, 0.02), lambda x: theirs.normal_(x, 0, 0.02)),
+        (ours.Uniform(-0.1, 0.3), lambda x: theirs.uniform_(x, -0.1, 0.3)),
+        (ours.TruncatedNormal(0, 0.5, -1, 1), lambda x: theirs.trunc_normal_(x, 0, 0.5, -1, 1)),
+        (ours.Constant(0.1), lambda x: theirs.constant_(x, 0.1)),
+        (ours.XavierUniform(), theirs.xavier_uniform_),
+        (ours.XavierNormal(), theirs.xavier_normal_),
+        (ours.Orthogonal(), theirs.orthogonal_),
+    ]
+    verdicts = []
+    for seed in range(200):
+        random = np.random.default_rng(seed)
+        paddle.seed(seed), torch.manual_seed(seed)
+        sizes = [(8, 64, 1), (100, 300, 7), (3, 2, 16), (500, 400, 40)][seed % 4]
+        a = paddle.nn.Sequential(paddle.nn.Embedding(*sizes[:2]), paddle.nn.Linear(*sizes[1:]))
+        b = torch.nn.Sequential(torch.nn.Embedding(*sizes[:2]), torch.nn.Linear(*sizes[1:]))
+        for own, other in zip(a.parameters(), b.parameters(), strict=True):
+            first, second = initialisers[random.integers(len(initialisers) if other.ndim == 2 else 4)]
+            first(own), second(other)
+        verdicts.append((report := onnxdiff.compare(a, b, np.array([[1, 0, 2]]), init=True)).verdict)
+        if report.verdict != "match":
+            print(seed, report)
+    print(f"{verdicts.count('match')} of {len(verdicts)} match")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        {"zoo": zoo, "memory": memory, "init": init}[sys.argv[1]](Path(scratch))
