@@ -111,7 +111,7 @@ def folded(a: Block, b: Block, unpaired: Collection[str]) -> dict[str, Formula]:
         return {}
     try:
         if len(a.branches) > 1 or own.norm:
-            raise NoConversion("branches can only be folded into one plain layer")
+            raise NoConversion("its branches are not those of b, which can only be folded into one plain layer")
         if not own.bias and any(branch.bias or branch.norm for branch in b.branches):
             raise NoConversion(f"{a.main.call.place.module or 'the layer'} has no bias to hold the shift")
         formulas = {a.main.piece.parameter: _kernel(a.main, b)}

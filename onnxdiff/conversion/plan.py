@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from typing import Any, cast
 
 import numpy as np
@@ -14,6 +15,7 @@ from onnxdiff.conversion.formulas import Formula, evaluated, is_rearranged, sour
 from onnxdiff.conversion.rearranging import formulas_of
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.graph import Graph
+from onnxdiff.core.place import Place
 from onnxdiff.core.report import Finding
 from onnxdiff.core.result import Result
 from onnxdiff.core.text import counted, listed
@@ -32,9 +34,11 @@ class Plan:
     """By A's key, what no rearranging gives."""
     apart: tuple[set[str], set[str]] = field(default_factory=lambda: (set(), set()))
     """The keys of A and B that have no counterpart one to one. Pairing them would only mislead."""
+    blocks: list[tuple[Block, Block]] = field(default_factory=list)
+    """Those that were folded, or could not be."""
     notes: list[Finding] = field(default_factory=list)
-    impossible: list[tuple[Finding, set[str]]] = field(default_factory=list)
-    """Where no conversion exists, with the modules of A that this concerns."""
+    impossible: list[Finding] = field(default_factory=list)
+    """Where no conversion exists."""
 
     def weights(self, a: Capture, b: Capture) -> Mapping[str, np.ndarray]:
         rearranged = TransferredWeights(differing(self.pairs, a, b), a, b)
@@ -60,15 +64,23 @@ class Plan:
             for key, formula in copies.items()
             if key in uses[0] and (source := sources_of(formula)[0]) in uses[1]
         ]
-        return replace(pairing, pairs=tuple(sorted([*pairing.pairs, *parts], key=lambda pair: pair.a.call.index)))
+        pairs = sorted([*pairing.pairs, *parts], key=lambda pair: pair.a.call.index)
+        anchors = (
+            calls
+            for own, other in self.blocks
+            for x, y in product(own.keys, other.keys)
+            for calls in zip(a.consumers.get(x, ()), b.consumers.get(y, ()), strict=False)
+        )
+        return replace(pairing, pairs=tuple(pairs), anchors=tuple(anchors))
 
     def added_to(self, result: Result) -> Result:
         """Where no conversion exists, A kept its own weights, so what the comparison found there says nothing."""
         findings = list(result.findings)
-        for finding, modules in self.impossible:
-            effects = [each for each in findings if each.a and each.a.module in modules]
-            findings = [each for each in findings if each not in effects]
-            findings.append(replace(finding, region=effects[0].region if effects else None))
+        for finding in self.impossible:
+            regions = [index for index, region in enumerate(result.regions) if finding.a in region.a]
+            # With no finding there, --ignore names it, or the weights that A came with are right after all.
+            if effects := [each for each in findings if each.region in regions]:
+                findings[findings.index(effects[0])] = replace(finding, region=effects[0].region)
         unpaired = {
             side: tuple(name for name in names if name not in self.apart[side == "b"])
             for side, names in result.coverage.unpaired_parameters.items()
@@ -116,7 +128,7 @@ def plan_for(a: Graph, b: Graph, pinned: Pinned, *, fold: bool) -> Plan:
         else:
             place, why = a.consumers[key][0].place, "its weight has a spectral norm of one, and b's need not"
             other = next((pair.b.call.place for pair in pairs if pair.a.piece.parameter == key), None)
-            plan.impossible.append((_no_conversion(place, other, why), {place.module}))
+            plan.impossible.append(_no_conversion(place, other, why))
     plan.apart[0].update(plan.computed)
     plan.apart[1].update(*map(sources_of, spelled.values()))
     for keys, made, graph in zip(plan.apart, (made_a, made_b), (a, b), strict=True):
@@ -161,10 +173,8 @@ def _fold(plan: Plan, a: Graph, b: Graph, pinned: Pinned) -> None:
         try:
             formulas = folded(own, other, unpaired)
         except NoConversion as why:
-            modules = {
-                x.place.module for each in own.branches for x in (each.matrix and each.matrix.call, each.norm) if x
-            }
-            plan.impossible.append((_no_conversion(own.main.call.place, other.main.call.place, str(why)), modules))
+            plan.impossible.append(_no_conversion(own.main.call.place, other.main.call.place, str(why)))
+            plan.blocks.append((own, other))
             plan.apart[0].update(own.keys)
             plan.apart[1].update(other.keys)
             continue
@@ -174,7 +184,8 @@ def _fold(plan: Plan, a: Graph, b: Graph, pinned: Pinned) -> None:
             plan.apart[0].update(formulas)
             # A bias of zero is only spelt with B's mean, which still has its counterpart.
             plan.apart[1].update(*(sources_of(each) for each in formulas.values() if not each.startswith("0 *")))
-    if done or plan.impossible:
+    plan.blocks += done
+    if plan.blocks:
         plan.pairs = pair_weights(without(a, plan.apart[0]), without(b, plan.apart[1]), pinned).pairs
     if done:
         names = [own.main.call.place.module or "the model" for own, _ in done]
@@ -185,6 +196,6 @@ def _fold(plan: Plan, a: Graph, b: Graph, pinned: Pinned) -> None:
         plan.notes.append(Finding("weights", message, done[0][0].main.call.place, done[0][1].main.call.place))
 
 
-def _no_conversion(a: Any, b: Any, why: str) -> Finding:
+def _no_conversion(a: Place, b: Place | None, why: str) -> Finding:
     message = f"No conversion of b's weights exists for this layer: {why}."
     return Finding("definition", message, a, b, fix="Build the layer alike on both sides.", kind=message)

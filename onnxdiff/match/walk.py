@@ -35,7 +35,7 @@ def find_regions(
     """Regions in an order in which each comes after those that feed it. `cuts` are values of A and B that end one."""
     weights = TransferredWeights(differing(pairing.pairs, a.capture, b.capture), a.capture, b.capture)
     pinned = [pair for x, y in pinned_modules for pair in zip(_last_calls(a, x), _last_calls(b, y), strict=False)]
-    matching = Matching(a, b, sides, pairing, weights, pinned)
+    matching = Matching(a, b, sides, pairing, weights, [*pinned, *pairing.anchors])
     for path, value in a.capture.inputs.items():
         if (other := b.capture.inputs.get(path)) is not None:
             matching.links.link(value, other, Layout.flat(b.shape(other)))

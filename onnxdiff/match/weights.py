@@ -15,6 +15,7 @@ from itertools import pairwise
 import networkx as nx
 import numpy as np
 
+from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.layout import Layout, natural_layouts, squeezed
 from onnxdiff.core.operations import label
@@ -44,6 +45,8 @@ class Pairing:
     rank_a: Mapping[int, int]
     """Each call's position in structural order."""
     rank_b: Mapping[int, int]
+    anchors: tuple[tuple[Call, Call], ...] = ()
+    """Calls that belong together though their weights do not pair, as where B's were folded into A's."""
 
 
 def pair_weights(a: Graph, b: Graph, pinned_modules: Sequence[tuple[str, str]] = ()) -> Pairing:
