@@ -17,7 +17,9 @@ from onnxdiff.commands.convert import convert_checkpoint
 from onnxdiff.storage.checkpoints import write_checkpoint
 from onnxdiff.storage.lazy import LazyTensor
 
-MATCHING = "densenet121 mobilenet_v2 mobilenet_v3_small resnet18 resnext50_32x4d shufflenet_v2_x0_5 vgg11 wide_resnet50_2"
+MATCHING = (
+    "densenet121 mobilenet_v2 mobilenet_v3_small resnet18 resnext50_32x4d shufflenet_v2_x0_5 vgg11 wide_resnet50_2"
+)
 MAP = """\
 format = 1
 [[rule]]
@@ -64,7 +66,9 @@ def memory(folder: Path) -> None:
     for source, target in ((".safetensors", ".pdparams"), (".pdparams", ".pt"), (".pt", ".safetensors")):
         files = folder / f"b{source}", folder / f"a{target}"
         write_checkpoint(files[0], {"lm_head": ones(131072, 4096), **layers})
-        cost = measure([ONNXDIFF, "convert", files[0].name, "--map", "map.toml", "--output", files[1].name], folder, os.environ)
+        cost = measure(
+            [ONNXDIFF, "convert", files[0].name, "--map", "map.toml", "--output", files[1].name], folder, os.environ
+        )
         print(f"{source} to {target}: {cost.seconds:.0f} s, {cost.gibibytes:.2f} GiB", flush=True)
         files[0].unlink(), files[1].unlink()
 

@@ -86,11 +86,14 @@ def compare_runs(
     selection, outputs = Selection(options.ignore, options.only), _compared(a.capture, b.capture)
     progress("Matching the graphs")
     graphs = _graphs(a.capture, b.capture, outputs)
-    pairing = (plan or Plan()).pairing(*graphs, options.pairs)
+    plan = plan or Plan()
+    pairing, absorbed = plan.pairing(*graphs, options.pairs), plan.absorbed(graphs[1])
 
     def matched(cuts: Mapping[str, str]) -> ModelPair:
         regions = find_regions(*graphs, (a, b), pairing, outputs, options.pairs, cuts)
-        return ModelPair({"a": a, "b": b}, dict(zip(SIDES, graphs, strict=True)), regions, pairing.pairs, outputs)
+        return ModelPair(
+            {"a": a, "b": b}, dict(zip(SIDES, graphs, strict=True)), regions, pairing.pairs, outputs, absorbed
+        )
 
     models = matched({})
     if cuts := selection.borders(models):

@@ -35,7 +35,9 @@ class Saving:
         self._sides, self._captures, self._request, self._plan = sides, captures, request, plan
         self._modes = {request.mode.train, False}
         read = {name for call in captures[0].calls for name in call.inputs}
-        idle = any(x.requires_grad and x.kind == "parameter" and x.name not in read for x in captures[0].values.values())
+        idle = any(
+            x.requires_grad and x.kind == "parameter" and x.name not in read for x in captures[0].values.values()
+        )
         self._branches = idle and any(each.readouts for each in captures)
         files = (request.options.save_weights, request.options.save_map)
         self._files = " and ".join(shown_path(path) for path in files if path)

@@ -17,6 +17,7 @@ from onnxdiff.core.layout import squeezed
 from onnxdiff.core.operations import label
 from onnxdiff.match.uses import Use, uses_by_call
 
+SUMS = ("add", "addn")
 _LAYERS = ("conv", "convtranspose", "linear")
 
 
@@ -86,7 +87,7 @@ def blocks_of(graph: Graph) -> dict[str, Block]:
             continue
         taken.add((branch.norm or call).index)
         end = (branch.norm or call).outputs[0]
-        while (after := reader(end)) and label(after.place.op) in ("add", "addn") and after.index not in uses:
+        while (after := reader(end)) and label(after.place.op) in SUMS and after.index not in uses:
             end = after.outputs[0]
         sums[graph.data_inputs(call)[0], end].append(branch)
     blocks = {}

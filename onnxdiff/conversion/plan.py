@@ -10,11 +10,12 @@ import numpy as np
 
 from onnxdiff.conversion.applying import Shapes
 from onnxdiff.conversion.computed_weights import as_parameters, computed_weights, parts_for
-from onnxdiff.conversion.folding import Block, NoConversion, blocks_of, folded
+from onnxdiff.conversion.folding import SUMS, Block, NoConversion, blocks_of, folded
 from onnxdiff.conversion.formulas import Formula, evaluated, is_rearranged, sources_of, substituted
 from onnxdiff.conversion.rearranging import formulas_of
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.graph import Graph
+from onnxdiff.core.operations import label
 from onnxdiff.core.place import Place
 from onnxdiff.core.report import Finding
 from onnxdiff.core.result import Result
@@ -72,6 +73,19 @@ class Plan:
             for calls in zip(a.consumers.get(x, ()), b.consumers.get(y, ()), strict=False)
         )
         return replace(pairing, pairs=tuple(pairs), anchors=tuple(anchors))
+
+    def absorbed(self, b: Graph) -> set[int]:
+        """The calls of B that A's one layer stands for, besides the largest kernel's."""
+        found: set[int] = set()
+        for own, other in self.blocks:
+            inside = {call.index for key in other.keys for call in b.consumers.get(key, ())}
+            for call in b.calls if len(other.branches) > 1 else ():
+                producers = {b.producer[x].index if x in b.producer else None for x in call.inputs}
+                if label(call.place.op) in SUMS and inside.issuperset(producers):
+                    inside.add(call.index)
+            if own.main.piece.parameter in self.computed:
+                found |= inside - {call.index for call in b.consumers.get(other.main.piece.parameter, ())}
+        return found
 
     def added_to(self, result: Result) -> Result:
         """Where no conversion exists, A kept its own weights, so what the comparison found there says nothing."""

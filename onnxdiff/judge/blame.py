@@ -72,6 +72,7 @@ def align_calls(models: ModelPair, region: Region, cleared: Container[tuple[Side
         side: [call for call in region.subgraph(side).calls if only_moves or label(call.place.op) in wanted]
         for side in SIDES
     }
+    listed["b"] = [call for call in listed["b"] if call.index not in models.absorbed]
     doubtful = {side: [call for call in listed[side] if (side, call.index) not in cleared] for side in SIDES}
     calls_a, calls_b = (tuple((doubtful if any(doubtful.values()) else listed)[side]) for side in SIDES)
 

@@ -1,7 +1,7 @@
 """Evaluate both sides of a region on the same input."""
 
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -79,9 +79,12 @@ class ModelPair:
         regions: Sequence[Region],
         weights: Sequence[WeightPair],
         outputs: Sequence[OutputPair],
+        absorbed: Container[int] = (),
     ) -> None:
         self.sides, self.graphs, self.regions, self.weights = sides, graphs, regions, weights
         self.outputs = outputs
+        self.absorbed = absorbed
+        """The calls of B whose weights the sync folded into another layer's. A does not lack them."""
         self.readers: dict[int, list[int]] = defaultdict(list)
         for region in regions:
             for source in region.sources:

@@ -241,6 +241,14 @@ def test_folding_hides_no_residual_and_is_not_done_for_training():
     assert report.verdict == "mismatch"
 
 
+def test_a_fault_in_a_folded_layer_is_named_and_a_fresh_norm_is_none():
+    b = tn.Sequential(normed(3, padding=1), rep_block())
+    a = pn.Sequential(pn.Conv2D(4, 4, 3, padding=1), pn.Conv2D(4, 4, 3, padding=0), pn.ReLU())
+    report = onnxdiff.compare(a, b, IMAGE, sync_weights=True)
+    [finding] = report.findings
+    assert finding.verified and "padding" in finding.fix and "cancel" not in said(report)
+
+
 def test_gradients_under_weight_norm_are_compared():
     a, b = pn.utils.weight_norm(pn.Linear(8, 8), dim=1), trained(wn(tn.Linear(8, 8)))
     report = onnxdiff.compare(a, b, ROWS, sync_weights=True, backward=True)
