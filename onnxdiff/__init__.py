@@ -1,5 +1,6 @@
 """Find where two models differ, whose fault it is and how to fix it."""
 
+import os
 import sys
 from importlib import import_module
 from types import ModuleType
@@ -14,6 +15,9 @@ if TYPE_CHECKING:
     from onnxdiff.report.model import Report
 
 __all__ = ["Finding", "OnnxdiffError", "Report", "capture", "check", "compare", "explain", "record"]
+
+# ONNX Runtime reads this when it is imported, which an exporter or a model file may do before we do.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported at first use, so that `import onnxdiff` and `onnxdiff --help` load no heavy library.
 _HOMES = {

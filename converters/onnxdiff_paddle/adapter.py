@@ -22,6 +22,7 @@ class PaddleConverter:
     traits = staticmethod(tensors.traits)
     assign = staticmethod(tensors.assign)
     parameters = staticmethod(state.parameters)
+    on_device = staticmethod(state.on_device)
     random_state = staticmethod(state.random_state)
     set_random_state = staticmethod(state.set_random_state)
     environment = staticmethod(state.environment)

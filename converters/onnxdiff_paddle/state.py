@@ -9,7 +9,7 @@ from importlib.metadata import PackageNotFoundError, version
 import paddle
 from paddle.base import core, framework
 
-from onnxdiff.capture.converter import OnnxdiffError, provider
+from onnxdiff.capture.converter import OnnxdiffError
 from onnxdiff_paddle.tensors import device_of, paddle_device
 
 _FLAGS = (
@@ -71,15 +71,24 @@ def running(model: paddle.nn.Layer, *, train: bool, device: str | None) -> Itera
             device = device_of(tensors[0]) if tensors else default.replace("gpu", "cuda")
         else:
             device = _available(device)
-            for tensor in tensors:
-                if device_of(tensor) != device:
-                    undo.callback(_move, tensor, device_of(tensor))
-                    _move(tensor, device)
+            undo.enter_context(on_device(model, device))
         # Tensors that `forward` makes land on the default device.
         undo.callback(paddle.set_device, default)
         paddle.set_device(paddle_device(device))
         undo.enter_context(paddle.set_grad_enabled(True))
         yield device
+
+
+@contextmanager
+def on_device(model: paddle.nn.Layer, device: str) -> Iterator[None]:
+    device = _available(device)
+    with ExitStack() as undo:
+        for tensor in parameters(model).values():
+            if device_of(tensor) != device:
+                undo.callback(_restore_gradient, tensor, _take_gradient(tensor))
+                undo.callback(_move, tensor, device_of(tensor))
+                _move(tensor, device)
+        yield
 
 
 def _available(device: str) -> str:
@@ -117,11 +126,12 @@ def _restore_gradient(tensor: paddle.Tensor, gradient: paddle.Tensor | None) -> 
 
 
 def environment() -> dict[str, str]:
-    settings = {"version": paddle.__version__, "reference": provider()}
+    settings = {"version": paddle.__version__}
     with suppress(PackageNotFoundError):
         settings["paddle2onnx"] = version("paddle2onnx")
-    if paddle.get_device().startswith("gpu"):
-        settings |= _gpu_settings()
+    kind, _, index = paddle.get_device().partition(":")
+    if kind == "gpu":
+        settings |= _gpu_settings(int(index))
     for flag in _FLAGS:
         # Which flags exist depends on the version and the build.
         with suppress(ValueError):
@@ -130,11 +140,11 @@ def environment() -> dict[str, str]:
     return settings
 
 
-def _gpu_settings() -> dict[str, str]:
+def _gpu_settings(index: int) -> dict[str, str]:
     """The two switches allow TF32 in releases that have no flags for that."""
     return {
-        "gpu": paddle.device.cuda.get_device_name(),
-        "compute_capability": ".".join(map(str, paddle.device.cuda.get_device_capability())),
+        "gpu": paddle.device.cuda.get_device_name(index),
+        "compute_capability": ".".join(map(str, paddle.device.cuda.get_device_capability(index))),
         "cuda": paddle.version.cuda(),
         "cudnn": str(paddle.device.get_cudnn_version()),
         "cudnn_switch": str(core.get_cudnn_switch()),

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from importlib import metadata
 from itertools import chain
 from pathlib import Path
@@ -10,7 +10,7 @@ from pathlib import Path
 import onnx
 import torch
 
-from onnxdiff.capture.converter import Compiler, Example, OnnxdiffError, not_installed, provider
+from onnxdiff.capture.converter import Compiler, Example, OnnxdiffError, not_installed
 from onnxdiff_torch import profiling, tensors, training
 from onnxdiff_torch.autocast import State, autocast_state, autocasting
 from onnxdiff_torch.listening import listening, patched
@@ -25,6 +25,7 @@ class TorchConverter:
     listening = staticmethod(listening)
     copy = staticmethod(torch.clone)
     pick = staticmethod(training.pick)
+    with_backward = staticmethod(training.with_backward)
     backward = staticmethod(training.backward)
     take_gradient = staticmethod(training.take_gradient)
     set_gradient = staticmethod(training.set_gradient)
@@ -68,30 +69,42 @@ class TorchConverter:
         torch.save(model.state_dict(), path)
 
     @contextmanager
-    def running(self, model: torch.nn.Module, *, train: bool, device: str | None) -> Iterator[str]:
-        modes = [(layer, layer.training) for layer in model.modules()]
+    def on_device(self, model: torch.nn.Module, device: str) -> Iterator[None]:
         homes = {name: tensor.device for name, tensor in self.parameters(model).items()}
         gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
-        target = _device(device) if device else next(iter(homes.values()), torch.device("cpu"))
-        generators = self.random_state()
+        target = _device(device)
         try:
-            for parameter, _ in gradients:
-                parameter.grad = None
-            if device:
+            if set(homes.values()) != {target}:
+                model.zero_grad()
                 model.to(target)
-            model.train(train)
-            casting = autocasting(self._autocast) if self._autocast else nullcontext()
-            with torch.inference_mode(False), torch.enable_grad(), casting:
-                yield str(target)
+            yield
         finally:
-            for layer, mode in modes:
-                layer.training = mode
             for name, tensor in self.parameters(model).items():
                 if tensor.device != homes.get(name, tensor.device):
                     tensor.data = tensor.data.to(homes[name])
             for parameter, gradient in gradients:
                 parameter.grad = gradient
-            self.set_random_state(generators)
+
+    @contextmanager
+    def running(self, model: torch.nn.Module, *, train: bool, device: str | None) -> Iterator[str]:
+        found = (tensor.device for tensor in self.parameters(model).values())
+        target = _device(device) if device else next(found, torch.device("cpu"))
+        with ExitStack() as undo:
+            undo.callback(self.set_random_state, self.random_state())
+            if device:
+                undo.enter_context(self.on_device(model, device))
+            if target.type == "cuda":
+                # A bare `.cuda()` in the model, and the GPU that `environment` names, go by the current device.
+                undo.enter_context(torch.cuda.device(target))
+            for parameter in model.parameters():
+                undo.callback(setattr, parameter, "grad", parameter.grad)
+                parameter.grad = None
+            for layer in model.modules():
+                undo.callback(setattr, layer, "training", layer.training)
+            model.train(train)
+            casting = autocasting(self._autocast) if self._autocast else nullcontext()
+            with torch.inference_mode(False), torch.enable_grad(), casting:
+                yield str(target)
 
     @contextmanager
     def without_gradients(self) -> Iterator[None]:
@@ -131,7 +144,6 @@ class TorchConverter:
         settings = {
             "version": torch.__version__,
             "onnxscript": exporter,
-            "reference": provider(),
             "cuda.matmul.fp32_precision": backends.cuda.matmul.fp32_precision,
             "cudnn.conv.fp32_precision": backends.cudnn.conv.fp32_precision,  # type: ignore[attr-defined]
             "cudnn.rnn.fp32_precision": backends.cudnn.rnn.fp32_precision,  # type: ignore[attr-defined]

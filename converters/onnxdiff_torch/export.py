@@ -4,7 +4,7 @@ import logging
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from itertools import accumulate, islice
 from typing import Any
@@ -132,6 +132,20 @@ def _export_together(examples: Sequence[Example]) -> list[onnx.ModelProto | str]
     return outcomes
 
 
+def _switching_only(backend: str) -> AbstractContextManager[object]:
+    """Let torch.export turn a backend off and on, and leave its precision alone.
+
+    The real `set_flags` also reads and writes `allow_tf32`, which raises once an `fp32_precision` has been set.
+    """
+
+    def set_flags(enabled: bool) -> tuple[bool]:
+        before = getattr(torch._C, f"_get_{backend}_enabled")()
+        getattr(torch._C, f"_set_{backend}_enabled")(enabled)
+        return (before,)
+
+    return mock.patch.object(getattr(torch.backends, backend), "set_flags", set_flags)
+
+
 @contextmanager
 def _exporter_settings() -> Iterator[None]:
     translate = _core._handle_call_function_node_with_lowering
@@ -148,6 +162,8 @@ def _exporter_settings() -> Iterator[None]:
     try:
         with (
             mock.patch.object(_core, "_handle_call_function_node_with_lowering", translate_or_keep),
+            _switching_only("cudnn"),
+            _switching_only("mkldnn"),
             warnings.catch_warnings(),
             torch.no_grad(),
             autocasting(()),

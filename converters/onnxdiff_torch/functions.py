@@ -18,6 +18,7 @@ exporting: ContextVar[bool] = ContextVar("exporting", default=False)
 """While set, operations run on the CPU and leave the gradient mode and autocast alone."""
 
 _UNINITIALISED = frozenset({"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"})
+_RECURRENT = frozenset({"lstm", "gru", "rnn_tanh", "rnn_relu"})
 _FROM_DATA = frozenset({"tensor", "as_tensor", "asarray", "new_tensor"})
 _IN_PLACE_OPERATORS = frozenset(
     f"__{name}__"
@@ -79,6 +80,9 @@ class _Template:
             if self.name in ("cuda", "data"):
                 return operands[0].detach()
             values = {name: _on_cpu(name, value) for name, value in values.items()}
+        elif self.name in _RECURRENT and values.get("train") is False and any(x.requires_grad for x in operands):
+            # cuDNN has a backward pass only in train mode, which computes the same if nothing is dropped.
+            values |= {"train": True, "dropout": 0.0}
         args = [values.pop(name) for name in self.binding.positional]
         if self.binding.gathered:
             args.extend(args.pop())

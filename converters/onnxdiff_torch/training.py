@@ -1,6 +1,7 @@
 """Gradients, batch statistics and optimizers in torch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +35,17 @@ def statistics(function: str, operation: Operation) -> Statistics | None:
         return None
     kept = 1 - arguments["momentum"]
     return Statistics(scale, shift, mean, variance, arguments["eps"], kept, unbiased=True, per_instance=per_instance)
+
+
+@contextmanager
+def with_backward(model: torch.nn.Module) -> Iterator[None]:
+    """cuDNN refuses a recurrent layer's backward pass in eval mode."""
+    with ExitStack() as undo:
+        for layer in model.modules():
+            if isinstance(layer, torch.nn.RNNBase) and not layer.training:
+                undo.callback(vars(layer).update, training=False, dropout=layer.dropout)
+                vars(layer).update(training=True, dropout=0.0)
+        yield
 
 
 def pick(tensors: Sequence[torch.Tensor], positions: np.ndarray) -> torch.Tensor:

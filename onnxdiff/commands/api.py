@@ -54,6 +54,7 @@ def compare(
     save_map: Name | None = None,
     reproducers: Name | None = None,
     timeout: float | None = None,
+    max_memory: float | None = None,
     verbose: bool = False,
 ) -> Report:
     """Run two models on the same inputs, and name the cause of each difference.
@@ -75,8 +76,8 @@ def compare(
     optimizer steps too. For live models, `loss` is a pair of functions `loss(output, label)`, one for each side, and
     `optimizer` a pair of functions `optimizer(model)`. A model file has its own.
 
-    The other arguments are the command's options of the same names. `python_a`, `python_b` and `timeout` apply to
-    models that are given by name, since only those run in a process of their own.
+    The other arguments are the command's options of the same names. `python_a`, `python_b`, `timeout` and
+    `max_memory` apply to models that are given by name, since only those run in a process of their own.
 
     Raises `OnnxdiffError` where the models cannot be run.
     """
@@ -108,6 +109,7 @@ def check(
     python: Name | None = None,
     reproducers: Name | None = None,
     timeout: float | None = None,
+    max_memory: float | None = None,
     verbose: bool = False,
 ) -> Report:
     """Hold every call of one model against ONNX Runtime and float64, and say who is wrong where they differ.
@@ -142,6 +144,7 @@ def capture(
     device: str | None = None,
     python: Name | None = None,
     timeout: float | None = None,
+    max_memory: float | None = None,
     verbose: bool = False,
 ) -> Path:
     """Run a model, audit it, and store both in the folder `output`, which can then stand for the model.

@@ -46,6 +46,7 @@ class Options:
     save_map: Path | None = None
     reproducers: Path | None = None
     timeout: float | None = None
+    max_memory: float | None = None
     verbose: bool = False
     details: bool = True
     """Gather what only the HTML page shows."""

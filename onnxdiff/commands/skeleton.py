@@ -42,7 +42,12 @@ def _run(request: Request, policy: Policy) -> Result:
         return policy.apply(run_log(request) if kind == "log" else run_series(request))
     request, options = _with_stored_settings(request), request.options
     with open_sides(
-        request.subjects, request.inputs, timeout=options.timeout, verbose=options.verbose, mode=request.mode
+        request.subjects,
+        request.inputs,
+        timeout=options.timeout,
+        max_memory=options.max_memory,
+        verbose=options.verbose,
+        mode=request.mode,
     ) as opened:
         request.progress("Loading the models" if len(opened) > 1 else "Loading the model")
         # The pipeline and its libraries are imported only now, while the workers import their frameworks.

@@ -21,6 +21,9 @@ def validate(request: Request) -> None:
         f"--timeout {options.timeout or 0:g} is out of range. Give a positive number of seconds.": (
             options.timeout is not None and not 0 < options.timeout < 1e9
         ),
+        f"--max-memory {options.max_memory or 0:g} is out of range. Give 1 or more, in GiB.": (
+            options.max_memory is not None and not 1 <= options.max_memory < 1e6
+        ),
         "Reproducers are written for one input. Give that one with --input.": (
             options.reproducers and len(request.samples) > 1
         ),

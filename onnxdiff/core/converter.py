@@ -48,7 +48,7 @@ class Statistics:
     kept: float
     """The old value's share in a running statistic."""
     unbiased: bool
-    """Whether the running variance takes in a variance that was divided by n - 1."""
+    """Whether the running variance takes in a variance that was divided by n - 1. A replay overrules it."""
     channels_last: bool = False
     per_instance: bool = False
 
@@ -236,6 +236,14 @@ class BackwardSwitch(Protocol):
 
     def with_backward(self, model: Model) -> AbstractContextManager[None]:
         """Make those layers keep what their backward pass needs, and still compute the same."""
+
+
+@runtime_checkable
+class DeviceSwitch(Protocol):
+    """Optional. Without it, `running` moves a live model to its device and back for every request."""
+
+    def on_device(self, model: Model, device: str) -> AbstractContextManager[None]:
+        """Keep the parameters and buffers there, and change nothing else."""
 
 
 @runtime_checkable

@@ -1,6 +1,7 @@
 """Hold each call against its fragment, and say whose fault a difference is."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,9 +16,9 @@ from onnxdiff.evaluation.random_inputs import well_conditioned_inputs
 from onnxdiff.evaluation.screen import screen
 from onnxdiff.reference import emulation, formats, tolerances
 from onnxdiff.reference.bounded import Bounded, exact
-from onnxdiff.reference.deviation import deviation
+from onnxdiff.reference.deviation import Deviation, deviation
 from onnxdiff.reference.evaluate import evaluate
-from onnxdiff.reference.runtime import run_fragment
+from onnxdiff.reference.runtime import run_fragment, usable
 
 Arrays = Sequence[np.ndarray]
 
@@ -30,10 +31,14 @@ class _Outcome:
     description: str = ""
     vacuous: bool = False
     comparable: bool = True
+    deviations: Sequence[Deviation] = ()
 
     @property
     def agrees(self) -> bool:
         return self.excess <= 1
+
+    def relative(self) -> float:
+        return max((each.relative for each in self.deviations), default=np.inf)
 
 
 def audit_capture(capture: Capture, replay: Replay | None) -> tuple[Audit, ...]:
@@ -46,12 +51,11 @@ def audit_call(capture: Capture, call: Call, replay: Replay | None) -> Audit:
     if fragment is None:
         return Audit("opaque", detail=call.opaque_reason or "The call has no ONNX form.")
     inputs, native = ([np.asarray(capture.tensors[name]) for name in names] for names in (call.inputs, call.outputs))
-    try:
-        runtime = run_fragment(fragment, inputs)
-    except NotEvaluable:
-        runtime = None
-    if runtime is not None and not call.random and (excess := screen(fragment, inputs, native, runtime)) is not None:
-        return Audit("clean", excess)
+    runtimes = _runtime_results(fragment, inputs, capture.environment.get("device", "cpu"))
+    if "cpu" in runtimes and not call.random:
+        excesses = [screen(fragment, inputs, native, runtime) for runtime in runtimes.values()]
+        if None not in excesses:
+            return Audit("clean", max(excess or 0.0 for excess in excesses))
     try:
         reference = evaluate(fragment, [exact(x) for x in inputs], native=True)
     except NotEvaluable as error:
@@ -67,10 +71,20 @@ def audit_call(capture: Capture, call: Call, replay: Replay | None) -> Audit:
         on_random = _on_random_inputs(capture, call, fragment, replay)
         if on_random is None or on_random.vacuous or not on_random.agrees:
             return Audit("opaque", outcome.excess, "Rounding can change its result too much to check its ONNX form.")
-    if runtime is not None and not (second := _compare(runtime, reference)).agrees:
-        detail = f"The call agrees with the float64 reference, and ONNX Runtime does not. {second.description}"
-        return Audit("runtime", outcome.excess, detail)
+    for device, runtime in runtimes.items():
+        if not (second := _compare(runtime, reference)).agrees:
+            detail = f"The call agrees with the float64 reference, and ONNX Runtime on {device} does not."
+            return Audit("runtime", outcome.excess, f"{detail} {second.description}")
     return Audit("clean", outcome.excess)
+
+
+def _runtime_results(fragment: Fragment, inputs: Arrays, device: str) -> dict[str, Arrays]:
+    """By device. The CPU is always asked: on a GPU, ONNX Runtime calls the same cuDNN and cuBLAS as the framework."""
+    results: dict[str, Arrays] = {}
+    for each in dict.fromkeys(("cpu", usable(device))):
+        with suppress(NotEvaluable):
+            results[each] = run_fragment(fragment, inputs, each)
+    return results
 
 
 def _kind(dtype: np.dtype) -> str:
@@ -87,11 +101,12 @@ def _compare(results: Arrays, reference: Sequence[Bounded]) -> _Outcome:
     deviations = [deviation(exact(result), expected) for result, expected in zip(results, reference, strict=True)]
     if all(each.agrees for each in deviations):
         excess = max((each.excess for each in deviations), default=0.0)
-        return _Outcome(excess, vacuous=any(each.vacuous > tolerances.MOSTLY for each in deviations))
+        vacuous = any(each.vacuous > tolerances.MOSTLY for each in deviations)
+        return _Outcome(excess, vacuous=vacuous, deviations=deviations)
     index, worst = max(enumerate(deviations), key=lambda entry: entry[1].excess)
     which = f"Result {index + 1} of {len(results)}: " if len(results) > 1 else ""
     times = f" That is up to {worst.excess:,.1f} times what rounding explains." if worst.excess < 1e6 else ""
-    return _Outcome(worst.excess, which + worst.describe() + times)
+    return _Outcome(worst.excess, which + worst.describe() + times, deviations=deviations)
 
 
 def _emulated(fragment: Fragment, inputs: Arrays, native: Arrays, outcome: _Outcome) -> Audit | None:
@@ -104,20 +119,22 @@ def _emulated(fragment: Fragment, inputs: Arrays, native: Arrays, outcome: _Outc
         for name in ("bfloat16", "float16")
         if all(np.array_equal(formats.round_to(x, name), x.astype(np.float64), equal_nan=True) for x in floats)
     ]
-    for name in dict.fromkeys([*stored, *emulation.FORMATS]):
+    for each in dict.fromkeys([*map(emulation.Emulation, stored), *emulation.emulations([fragment])]):
         try:
-            emulated = emulation.emulate(fragment, [exact(x) for x in inputs], name)
+            emulated = emulation.emulate(fragment, [exact(x) for x in inputs], each)
         except NotEvaluable:
             continue
-        if name in stored:
-            emulated = tuple(_stored_in(x, name) for x in emulated)
+        if each.format in stored:
+            emulated = tuple(_stored_in(x, each.format) for x in emulated)
         left = _compare(native, emulated)
+        # Such a layer's bound grows to the size of the format's rounding, and would let any fault of that size pass.
+        loose = emulation.is_recurrent(fragment) and each.format not in stored
+        if loose and tolerances.RECURRENT_GAIN * left.relative() > outcome.relative():
+            continue
         close = left.excess <= min(tolerances.EMULATION, outcome.excess / tolerances.EMULATION_GAIN)
         if (left.agrees and not left.vacuous) or (close and not left.agrees):
-            detail = (
-                f"Rounding its operands to {formats.FORMAT_NAMES[name]} reproduces the result. {outcome.description}"
-            )
-            return Audit("precision", outcome.excess, detail, name)
+            detail = f"{each} reproduces the result. {outcome.description}"
+            return Audit("precision", outcome.excess, detail, each.format)
     return None
 
 

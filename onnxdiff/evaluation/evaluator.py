@@ -16,7 +16,7 @@ from onnxdiff.core.registry import framework_named
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.deviation import deviation
-from onnxdiff.reference.emulation import emulate
+from onnxdiff.reference.emulation import Emulation, emulate
 from onnxdiff.reference.evaluate import evaluate, move
 from onnxdiff.reference.opaque import bound_opaque
 from onnxdiff.reference.runtime import run_fragment
@@ -83,9 +83,9 @@ class Evaluator:
         method: Method = "reference",
         *,
         against_native: bool = False,
-        emulated: str | None = None,
+        emulated: Emulation | None = None,
     ) -> Sequence[Bounded]:
-        """`against_native` widens a float64 result's bound to a kernel's. `emulated` is a format for products."""
+        """`against_native` widens a float64 result's bound to a kernel's. `emulated` narrows the products."""
         call, values = each.call, [bounded.value for bounded in inputs]
 
         def native() -> list[Bounded]:

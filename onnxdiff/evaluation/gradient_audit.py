@@ -4,21 +4,24 @@ The derivative is a central difference in float64 along a random direction, of t
 it, and otherwise of the call itself. Results that lie at a kink or a tie are given no upstream gradient.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Literal
 
 import numpy as np
 
-from onnxdiff.core.arrays import blocks, is_float, rms
+from onnxdiff.core.arrays import blocks, is_float, real, rms
 from onnxdiff.core.capture import Call, Capture
 from onnxdiff.core.mode import LABEL
-from onnxdiff.core.program import BackwardPass, Instruction, Program, without_dropout
+from onnxdiff.core.program import BackwardPass, Instruction, Key, Program, without_dropout
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.evaluation.random_inputs import seeded
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.bounded import Bounded
+from onnxdiff.reference.emulation import EMULATIONS, Emulation, can_emulate
 from onnxdiff.reference.evaluate import evaluate
 from onnxdiff.reference.sampling import typical_size
 
@@ -27,11 +30,13 @@ _BENDING = ("padding_idx", "scale_grad_by_freq", "max_norm")
 
 @dataclass(frozen=True)
 class GradientAudit:
-    result: Literal["clean", "kernel", "custom", "not judged"]
+    result: Literal["clean", "kernel", "custom", "precision", "not judged"]
     """`custom`: the user wrote this backward pass, and it is not the derivative. That may be on purpose."""
     operand: str = ""
     """The role of the operand whose gradient is wrong."""
     detail: str = ""
+    precision: str | None = None
+    """The format whose emulation reproduces the gradient."""
 
 
 def gradient_carriers(capture: Capture) -> set[str]:
@@ -91,7 +96,9 @@ def _audit(side: Evaluator, call: Call, wanted: Container[str]) -> GradientAudit
     each = Instruction(call, tuple(range(len(inputs))), call.outputs, without_dropout(call))
     program = Program((each,), tuple(call.outputs[end] for end in ends))
     request = BackwardPass.of(program, inputs.__getitem__, positions.__contains__, upstream.values())
-    found, bounds = side.gradients(request), None
+    found, bounds, outcome = side.gradients(request), None, GradientAudit("clean")
+    widely = cache(partial(_in_float64, side, request))
+    products = call.fragment is not None and can_emulate(call.fragment)
     unit = formats.unit_of([*inputs, *(side.capture.tensors[name] for name in call.outputs)])
     size = sum(_norm(upstream[end] * centre[end]) for end in ends)
     for position, direction in directions.items():
@@ -104,12 +111,35 @@ def _audit(side: Evaluator, call: Call, wanted: Container[str]) -> GradientAudit
             raise NotEvaluable("its gradient or its derivative is NaN or infinite here")
         if miss <= tolerances.GRADIENT_SCREEN * unit * _norm(terms):
             continue
+        role = call.roles[position] if position < len(call.roles) else "input"
+        if products and unit == formats.unit_of([]) and (emulation := _reproducing(gradient, position, widely)):
+            # That excuses the gradient only if the same kernel gives the derivative in float64.
+            left = abs(float(np.vdot(widely(None)[position], direction)) - expected)
+            if left - tolerances.SATURATED / tolerances.STEP * size <= tolerances.GRADIENT_SCREEN * unit * _norm(terms):
+                outcome = GradientAudit("precision", role, f"{emulation} reproduces the gradient.", emulation.format)
+                continue
         bounds = bounds or side.bounded_gradients(request)
         if miss > tolerances.SIGMAS * _norm(bounds[position].radius * direction):
             detail = f"Along a random direction its gradient gives {terms.sum():.7g}; the derivative is {expected:.7g}."
-            role = call.roles[position] if position < len(call.roles) else "input"
             return GradientAudit("custom" if is_custom(call) else "kernel", role, detail)
-    return GradientAudit("clean")
+    return outcome
+
+
+def _in_float64(side: Evaluator, request: BackwardPass, emulation: Emulation | None) -> Mapping[Key, np.ndarray]:
+    """The gradients in float64, for which no device has a narrower format, from operands narrowed beforehand."""
+    narrow = emulation.round if emulation else real
+    return side.dense_gradients(request.on([narrow(x) if is_float(x.dtype) else x for x in request.arrays]))
+
+
+def _reproducing(
+    gradient: np.ndarray, key: Key, widely: Callable[[Emulation | None], Mapping[Key, np.ndarray]]
+) -> Emulation | None:
+    with suppress(NotEvaluable):
+        error = rms(gradient - widely(None)[key])
+        if error > tolerances.MOST_GRADIENT_SCREEN * formats.unit_of([]) * rms(gradient):
+            gain = tolerances.GRADIENT_EMULATION_GAIN
+            return next((each for each in EMULATIONS if gain * rms(gradient - widely(each)[key]) <= error), None)
+    return None
 
 
 def _norm(array: np.ndarray) -> float:

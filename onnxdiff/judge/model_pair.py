@@ -22,6 +22,7 @@ from onnxdiff.match.weights import WeightPair
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.deviation import Deviation, deviation
+from onnxdiff.reference.emulation import Emulation
 from onnxdiff.reference.evaluate import evaluate
 from onnxdiff.reference.sampling import element_sizes
 
@@ -46,7 +47,7 @@ class Setup:
     overrides: Mapping[tuple[SideName, int], Arguments] = field(default_factory=dict)
     trusted: frozenset[tuple[SideName, int]] = frozenset()
     """Calls to evaluate by their fragments, whatever the audit says."""
-    emulated: str | None = None
+    emulated: Emulation | None = None
     """A format to round the operands of products to."""
 
 

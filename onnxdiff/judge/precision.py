@@ -10,7 +10,7 @@ from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.blame import place_of
 from onnxdiff.judge.model_pair import ModelPair, Outcome, Setup
 from onnxdiff.reference import tolerances
-from onnxdiff.reference.emulation import FORMATS, can_emulate
+from onnxdiff.reference.emulation import can_emulate, emulations
 from onnxdiff.reference.formats import FORMAT_NAMES
 
 
@@ -42,14 +42,14 @@ def _reproducing(models: ModelPair, region: Region, side: SideName, before: Outc
     try:
         own = models.result(region, side, setup)
         afters = {}
-        for precision in FORMATS:
+        for precision in emulations([c.fragment for c in region.subgraph(opposite(side)).calls if c.fragment]):
             emulated = models.result(region, opposite(side), replace(setup, emulated=precision))
             afters[precision] = models.outcome(region, *((own, emulated) if side == "a" else (emulated, own)))
     except NotEvaluable:
         return None
     close = [
-        name
-        for name, after in afters.items()
+        emulation.format
+        for emulation, after in afters.items()
         if after.agrees and after.relative * tolerances.EMULATION_GAIN <= before.relative
     ]
     # TF32 and float16 have the same precision, so only a cast can tell them apart.

@@ -1,6 +1,7 @@
 """Build the ONNX form of a train-mode normalisation, which exporters write as inference."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 
 import numpy as np
@@ -10,6 +11,8 @@ from onnx import helper, numpy_helper
 from onnxdiff.core import protos
 from onnxdiff.core.converter import Statistics, Traits
 from onnxdiff.core.fragment import OPSET
+from onnxdiff.recording.replay import NativeStep
+from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.runtime import IR_VERSION
 
 
@@ -33,6 +36,33 @@ class _Builder:
 
     def cast(self, value: str, found: str, wanted: str) -> str:
         return value if found == wanted else self.one("Cast", value, to=protos.element_type(wanted))
+
+
+def measured(spec: Statistics, step: NativeStep) -> Statistics:
+    """With the divisor that this call's kernel really gives the running variance.
+
+    Paddle's is n on a CPU, and on a GPU n - 1 for the shapes that it hands to cuDNN. So the call is replayed at its
+    own shape, on zeros and twos, whose mean and variance any kernel sums exactly. The audit then checks the answer.
+    """
+    shape = step.traits[0].shape
+    axes = [len(shape) - 1 if spec.channels_last else 1, *[0] * spec.per_instance]
+    arranged = [*(shape[axis] for axis in axes), *(n for axis, n in enumerate(shape) if axis not in axes)]
+    count = prod(arranged[len(axes) :])
+    if spec.mean not in step.unreturned or spec.variance not in step.unreturned or count < 2:
+        return spec
+    even = count - count % 2
+    values = np.append(np.arange(even) % 2 * 2, [1] * (count % 2)).astype(step.traits[0].dtype)
+    x = np.moveaxis(np.broadcast_to(values.reshape(arranged[len(axes) :]), arranged), range(len(axes)), axes)
+    try:
+        results = step([x, *(np.zeros(each.shape, each.dtype) for each in step.traits[1:])], None, False)
+    except Exception:
+        return spec
+    written = dict(zip(step.unreturned, results[-len(step.unreturned) :], strict=True))
+    # The mean is 1, so its update is the batch's share as the kernel rounded it.
+    share, taken = (float(np.median(written[position].astype(np.float64))) for position in (spec.mean, spec.variance))
+    if not share or 1 / count < tolerances.ARITHMETIC * formats.unit_of([written[spec.variance]]):
+        return spec
+    return replace(spec, unbiased=taken / share * count / even > 1 + 0.5 / (count - 1))
 
 
 def statistics_model(spec: Statistics, operands: Sequence[Traits], written: Sequence[int]) -> onnx.ModelProto:

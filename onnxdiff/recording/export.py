@@ -14,7 +14,7 @@ from onnxdiff.core.converter import Converter, Example, Traits
 from onnxdiff.core.fragment import Fragment
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.recording.aliases import AliasWrite
-from onnxdiff.recording.batch_statistics import statistics_model
+from onnxdiff.recording.batch_statistics import measured, statistics_model
 from onnxdiff.recording.cache import FragmentCache
 from onnxdiff.recording.families import family, resized
 from onnxdiff.recording.replay import NativeStep
@@ -36,7 +36,7 @@ def exported_calls(converter: Converter, tape: Tape, environment: Mapping[str, s
         elif call.random:
             outcomes[call.index] = "it draws random numbers"
         elif step.operation.statistics:
-            model = statistics_model(step.operation.statistics, step.traits, step.unreturned)
+            model = statistics_model(measured(step.operation.statistics, step), step.traits, step.unreturned)
             outcomes[call.index] = _normalised(model, step.traits, step.results)
         elif step.operation.differentiates:
             outcomes[call.index] = "it takes a gradient"

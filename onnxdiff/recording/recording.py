@@ -14,6 +14,7 @@ from onnxdiff.core.capture import Capture, Remark
 from onnxdiff.core.converter import Converter, Model
 from onnxdiff.core.program import Differentiate, Replay
 from onnxdiff.recording.autograd import Differentiator
+from onnxdiff.recording.draws import clear_idle_draws
 from onnxdiff.recording.export import exported_calls
 from onnxdiff.recording.hidden_inputs import settle
 from onnxdiff.recording.replay import Replayer
@@ -66,6 +67,7 @@ def record(
     for guess in run.recorder.guesses:
         settle(guess, tape)
         runs.before.restore()
+    clear_idle_draws(tape)
     calls = exported_calls(converter, tape, capture.environment)
     capture = _without_idle_constants(replace(capture, calls=calls), tape.arrays)
     on_export(capture)

@@ -19,6 +19,7 @@ from onnxdiff.recording.results import closed_objects, literals_in, opened, with
 from onnxdiff.recording.snapshot import Snapshot, attribute_tensors
 from onnxdiff.recording.store import TensorWriter
 from onnxdiff.recording.tape import Tape
+from onnxdiff.reference.runtime import placement
 
 Loss = Callable[[Any, Any], Any]
 
@@ -153,7 +154,7 @@ class Runs:
             tensors=tape.arrays,
             inputs=inputs,
             outputs=outputs,
-            environment={"framework": self._converter.name, **self._converter.environment(), "device": self._device},
+            environment={"framework": self._converter.name, **self._converter.environment(), **placement(self._device)},
             readouts=tuple(recorder.readouts),
             remarks=(*recorder.remarks, *closed_objects(result, self._converter.is_tensor)),
             state=state,

@@ -9,7 +9,7 @@ from onnxdiff.errors import NotEvaluable
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reference.opaque import bound_opaque
-from onnxdiff.reference.runtime import run_node
+from onnxdiff.reference.runtime import has_loop, run_node
 
 
 def estimate(
@@ -32,6 +32,8 @@ def estimate(
         try:
             results = run_node(node, opsets, inputs)
         except NotEvaluable:
+            if has_loop(node.SerializeToString()):
+                raise  # The slow evaluator has no cap.
             if result_types and any(array.dtype.name != dtypes[name] for name, array in inputs.items()):
                 raise  # A float64 run only refines the bound, and is not worth the slow evaluator.
             results = _run_in_python(node, opsets, inputs)

@@ -1,6 +1,6 @@
 """A fragment in float64, with a running bound on the error."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from onnxdiff.reference.estimate import estimate
 from onnxdiff.reference.folding import RANDOM
 from onnxdiff.reference.rules import RULES
 from onnxdiff.reference.rules.movement import MOVES
-from onnxdiff.reference.rules.step import NoRule, Step
+from onnxdiff.reference.rules.step import Factor, NoRule, Step, unchanged
 
 _FIRST_OPSET_WITH_RULES = 13
 _TAKE_HUGE_OPERANDS = MOVERS | {"MatMul", "Gemm", "Shape"}
@@ -29,7 +29,7 @@ def evaluate(
     inputs: Sequence[Bounded],
     *,
     native: bool,
-    factor: Callable[[Bounded], Bounded] = lambda operand: operand,
+    factor: Factor = unchanged,
 ) -> tuple[Bounded, ...]:
     """The fragment's outputs, or `NotEvaluable`.
 
@@ -53,7 +53,7 @@ def move(fragment: Fragment, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, 
     if not fragment.moves_only:
         raise NotEvaluable("the fragment does more than move elements")
     fragment.check_shapes([np.shape(array) for array in inputs])
-    graph, scope = fragment.model.graph, _Scope(fragment, False, lambda operand: operand)
+    graph, scope = fragment.model.graph, _Scope(fragment, False, unchanged)
     for value, array, (_, dtype) in zip(graph.input, inputs, fragment.inputs, strict=True):
         scope.values[value.name], scope.dtypes[value.name] = Bounded(np.asarray(array)), dtype
     return tuple(scope.values[name].value for name in scope.run(graph, release=True))
@@ -62,7 +62,7 @@ def move(fragment: Fragment, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, 
 class _Scope:
     """The values computed so far, and the dtypes that the graph declares for them."""
 
-    def __init__(self, fragment: Fragment, native: bool, factor: Callable[[Bounded], Bounded]) -> None:
+    def __init__(self, fragment: Fragment, native: bool, factor: Factor) -> None:
         self.fragment, self.native, self.factor = fragment, native, factor
         self.values: dict[str, Any] = {}
         self.dtypes: dict[str, str] = {}

@@ -35,6 +35,11 @@ def round_bits(array: np.ndarray, bits: int) -> np.ndarray:
     return np.ldexp(np.rint(fraction * 2.0**bits), exponent - bits)
 
 
+def truncate_bits(array: np.ndarray, bits: int) -> np.ndarray:
+    fraction, exponent = np.frexp(array)
+    return np.ldexp(np.trunc(fraction * 2.0**bits), exponent - bits)
+
+
 def round_to(array: np.ndarray, name: str) -> np.ndarray:
     """The nearest numbers of `tf32` or of a dtype, as float64."""
     with np.errstate(over="ignore", invalid="ignore"):

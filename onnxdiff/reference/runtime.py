@@ -1,7 +1,9 @@
 """Fragments in ONNX Runtime, with the arithmetic as written."""
 
+import io
+import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from functools import cache, lru_cache
 from typing import Any
 
@@ -12,19 +14,27 @@ from onnx import helper
 from onnxdiff.core.fragment import OPSET, Fragment
 from onnxdiff.core.protos import tensor_type, to_tensor
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
+from onnxdiff.reference.capped import CapExceeded, call_capped
 
 IR_VERSION = 10
 _FATAL_ONLY = 4
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 # TF32 is on by default. A session is run once or twice, so it should neither search for kernels nor hoard memory.
 _CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC", "arena_extend_strategy": "kSameAsRequested"}
+_endless: dict[int, str] = {}
+"""The models that have passed the cap, by their hash. A run would otherwise wait for one again and again."""
 
 
-def run_fragment(fragment: Fragment, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, ...]:
-    """The fragment's outputs, or `NotEvaluable`."""
+def run_fragment(
+    fragment: Fragment, inputs: Sequence[np.ndarray], device: str = "cpu", *, capped: bool = True
+) -> tuple[np.ndarray, ...]:
+    """The fragment's outputs, or `NotEvaluable`. It runs on the CPU where ONNX Runtime cannot use the device.
+
+    A loop runs under a cap of its own, unless the caller's whole process has one and says so with `capped=False`.
+    """
     fragment.check_shapes([np.shape(array) for array in inputs])
-    names = [value.name for value in fragment.model.graph.input]
-    return _run(fragment.data, dict(zip(names, inputs, strict=True)))
+    feed = dict(zip((value.name for value in fragment.model.graph.input), inputs, strict=True))
+    return (_run_capped if capped else _run)(fragment.data, feed, usable(device))
 
 
 def run_node(
@@ -41,12 +51,29 @@ def run_node(
         [onnx.ValueInfoProto(name=name) for name in node.output if name],
         [to_tensor(array, name) for name, array in fixed.items()],
     )
-    return _run(helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION).SerializeToString(), fed)
+    return _run_capped(helper.make_model(graph, opset_imports=opsets, ir_version=IR_VERSION).SerializeToString(), fed)
 
 
-def _run(model: bytes, inputs: Mapping[str, np.ndarray]) -> tuple[np.ndarray, ...]:
+def has_loop(serialised: bytes) -> bool:
+    """At any depth of a model or a node. These bytes are the field `op_type` with that value."""
+    return b"\x22\x04Loop" in serialised
+
+
+def _run_capped(model: bytes, inputs: Mapping[str, np.ndarray], device: str = "cpu") -> tuple[np.ndarray, ...]:
+    if not has_loop(model):
+        return _run(model, inputs, device)
+    if hash(model) not in _endless:
+        try:
+            return call_capped(_run, model, {name: np.asarray(array) for name, array in inputs.items()})
+        except CapExceeded as error:
+            _endless[hash(model)] = f"its Loop was stopped, since {error}"
+    raise NotEvaluable(_endless[hash(model)])
+
+
+def _run(model: bytes, inputs: Mapping[str, np.ndarray], device: str = "cpu") -> tuple[np.ndarray, ...]:
     try:
-        results = _session(model).run(None, {name: np.asarray(array, order="C") for name, array in inputs.items()})
+        feed = {name: np.asarray(array, order="C") for name, array in inputs.items()}
+        results = _session(model, device).run(None, feed)
     except OnnxdiffError:
         raise
     except Exception as error:  # Its exception classes share no narrower base.
@@ -56,24 +83,41 @@ def _run(model: bytes, inputs: Mapping[str, np.ndarray]) -> tuple[np.ndarray, ..
     return tuple(results)
 
 
+def provider(device: str = "cpu") -> str:
+    """The provider that really runs what is asked of this device."""
+    return _CPU if usable(device) == "cpu" else _CUDA
+
+
+def placement(device: str) -> dict[str, str]:
+    """The entries of a capture's environment that say where it and its audit ran."""
+    return {"reference": provider(device), "device": device}
+
+
 @cache
-def provider() -> str:
-    """The provider that really runs. A CUDA build falls back to the CPU where it finds no driver or no GPU."""
-    x, y = (helper.make_value_info(name, tensor_type((1,), "float32")) for name in "xy")
-    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "probe", [x], [y])
+def usable(device: str) -> str:
+    """This device, or the CPU where ONNX Runtime has no CUDA provider, or finds no driver, GPU or cuDNN."""
+    onnxruntime = _onnxruntime()
+    if not device.startswith("cuda") or _CUDA not in onnxruntime.get_available_providers():
+        return "cpu"
+    # cuDNN is loaded only when a kernel needs it, so the probe is a convolution that is really run.
+    x, y = (helper.make_value_info(name, tensor_type((1, 1, 2, 2), "float32")) for name in "xy")
+    graph = helper.make_graph(
+        [helper.make_node("Conv", ["x", "x"], ["y"], strides=[2, 2], pads=[1] * 4)], "g", [x], [y]
+    )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
-    if _CUDA in _onnxruntime().get_available_providers():
-        with suppress(Exception):  # Its exception classes share no narrower base.
-            return str(_open(model.SerializeToString(), _CUDA).get_providers()[0])
-    return _CPU
+    # Its exception classes share no narrower base. The report names the provider, so its complaints are not needed.
+    with suppress(Exception), redirect_stdout(io.StringIO()):
+        onnxruntime.set_default_logger_severity(_FATAL_ONLY)
+        onnxruntime.preload_dlls()  # pip puts CUDA's libraries where the loader does not look.
+        session = _session(model.SerializeToString(), device)
+        session.run(None, {"x": np.ones((1, 1, 2, 2), np.float32)})
+        if session.get_providers()[0] == _CUDA:
+            return device
+    return "cpu"
 
 
 @lru_cache(maxsize=64)
-def _session(model: bytes) -> Any:
-    return _open(model, provider())
-
-
-def _open(model: bytes, first: str) -> Any:
+def _session(model: bytes, device: str) -> Any:
     onnxruntime = _onnxruntime()
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -81,13 +125,16 @@ def _open(model: bytes, first: str) -> Any:
     # Each cached session would otherwise keep a thread pool, and an arena the size of its largest run.
     options.intra_op_num_threads = 1
     options.enable_cpu_mem_arena = False
-    providers = [(_CUDA, _CUDA_OPTIONS), _CPU] if first == _CUDA else [_CPU]
-    return onnxruntime.InferenceSession(model, options, providers=providers, enable_fallback=False)
+    on_gpu = [] if device == "cpu" else [(_CUDA, {**_CUDA_OPTIONS, "device_id": device.partition(":")[2] or "0"})]
+    return onnxruntime.InferenceSession(model, options, providers=[*on_gpu, _CPU], enable_fallback=False)
 
 
+@cache
 def _onnxruntime() -> Any:
     try:
         import onnxruntime
     except ImportError as error:
         raise OnnxdiffError("ONNX Runtime is not installed. Install onnxruntime or onnxruntime-gpu.") from error
+    if os.environ.get("ORT_DISABLE_TELEMETRY") == "1":
+        onnxruntime.disable_telemetry_events()  # The variable comes too late where it was imported before onnxdiff.
     return onnxruntime

@@ -58,6 +58,8 @@ EMULATION = 4.0
 """Tensor cores truncate as they accumulate, so an emulation may miss the ordinary bound by this factor..."""
 EMULATION_GAIN = 20.0
 """...provided that it comes this many times closer than the plain evaluation."""
+RECURRENT_GAIN = 1.5
+"""How much closer an emulation must bring a recurrent layer. Once a state rounds the other way, all later ones may."""
 VACUOUS = 0.1
 """A bound above this fraction of an element's own and typical size checks nothing."""
 MOSTLY = 0.5
@@ -69,6 +71,8 @@ GRADIENT_SCREEN = 16.0
 """Times a gradient's own and typical size. The root of the number of terms is added, up to..."""
 MOST_GRADIENT_SCREEN = 256.0
 """...this. Gradients that are further apart are looked at again in float64."""
+GRADIENT_EMULATION_GAIN = 8.0
+"""How much closer narrowed operands must bring a gradient. Ties, which a kernel may round either way, leave 1/50."""
 NOISE_LEFT = 2.0**-12
 """Of the rounding noise measured in float32, the share that a float64 run may still have. It has 2^-29."""
 SATURATED = 2.0**-44

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from onnxdiff.core.inputs import Inputs
+from onnxdiff.core.registry import frameworks
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.sides.capture_side import StoredSide, check_comparable, check_inputs, inputs_of
+from onnxdiff.sides.capture_side import check_comparable, check_inputs, inputs_of
 from onnxdiff.sides.names import StoredSource
 from onnxdiff.sides.onnx_side import OnnxSide
 from onnxdiff.sides.program_side import ProgramSide
-from onnxdiff.sides.side import Side
 from onnxdiff.sides.subject import Subject
 from onnxdiff.storage.reading import StoredCapture, read_capture
 
@@ -42,11 +42,9 @@ def inputs_for(subjects: Mapping[str, Subject], captures: Mapping[str, StoredCap
     return given if len(captures) == len(subjects) else inputs_of(next(iter(captures.values())))
 
 
-def file_side(
-    source: StoredSource, stored: StoredCapture | None, inputs: Inputs, folder: Path, timeout: float | None
-) -> Side:
-    if stored is not None:
-        return StoredSide(stored)
-    if source.framework:
-        return ProgramSide(source.framework, source.path, inputs, folder=folder, timeout=timeout)
-    return OnnxSide(source.path, inputs, folder=folder)
+def exported_side(source: StoredSource, inputs: Inputs, folder: Path, device: str) -> OnnxSide:
+    """In a worker. A program's source arrives there without its framework's description, which cannot be pickled."""
+    if source.kind == "onnx":
+        return OnnxSide(source.path, inputs, folder=folder, device=device)
+    framework = next(each for each in frameworks().values() if each.program and each.program.files(source.path))
+    return ProgramSide(framework, source.path, inputs, folder=folder, device=device)

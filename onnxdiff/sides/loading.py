@@ -18,6 +18,7 @@ from onnxdiff.errors import OnnxdiffError
 from onnxdiff.recording.failures import user_error
 from onnxdiff.sides.import_hook import after_import
 from onnxdiff.sides.names import ARCHIVES, ModelSource
+from onnxdiff.sides.packages import overwritten_packages
 
 
 def load_with_recipe(source: ModelSource, held: ExitStack) -> tuple[Converter, Model, Recipe]:
@@ -138,4 +139,6 @@ def _advice(error: BaseException) -> str:
         return str(not_installed(error.name, error.name))
     if isinstance(error, ModuleNotFoundError):
         return f"Check the module's name, and that it is installed for {sys.executable} or lies beside the model file."
+    if ".so" in str(error) and (mixed := overwritten_packages()):
+        return mixed
     return "Fix the model file, so that importing it and building the model work."

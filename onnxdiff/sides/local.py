@@ -3,15 +3,16 @@
 import random
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
 from onnxdiff.core.audit import Audit
-from onnxdiff.core.capture import Arguments, Capture
-from onnxdiff.core.converter import Converter, Model
+from onnxdiff.core.capture import Arguments, Capture, Remark
+from onnxdiff.core.converter import Converter, DeviceSwitch, Model
 from onnxdiff.core.files import replacing
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, LABEL, NO_RECIPE, Mode, Recipe
@@ -23,6 +24,7 @@ from onnxdiff.recording.fitting import advice_on, fitted
 from onnxdiff.recording.recording import Recording, record
 from onnxdiff.recording.runs import Loss, run_with_loss
 from onnxdiff.recording.trainer import Trainer, leaving_no_trace
+from onnxdiff.sides.packages import overwritten_packages
 from onnxdiff.sides.side import Side
 
 T = TypeVar("T")
@@ -32,7 +34,7 @@ _ONE_REQUEST = threading.RLock()
 
 
 class LocalSide(Side):
-    """Between requests the model, the frameworks and the random generators are as they were found."""
+    """Between requests the model, the frameworks and the generators are as they were found, bar `keep_on_device`."""
 
     def __init__(
         self,
@@ -129,24 +131,31 @@ class LocalSide(Side):
     def running(self) -> Iterator[str]:
         """Keep the model in its mode and on its device. Requests inside this expect the converter to be prepared."""
         with ExitStack() as stack:
+            running = self.converter.running(self.model, train=self._mode.train, device=self._wanted_device)
+            self._device = self._entered(stack, running)
             try:
-                device = stack.enter_context(
-                    self.converter.running(self.model, train=self._mode.train, device=self._wanted_device)
-                )
-            except OnnxdiffError:
-                raise
-            except Exception as error:
-                if self._wanted_device is None:
-                    raise
-                raise OnnxdiffError(
-                    f"{self.converter.name} cannot use the device {self._wanted_device}: {cause_of(error)}\n"
-                    "Check that its GPU build is installed and sees the device, or choose cpu."
-                ) from error
-            self._device = device
-            try:
-                yield device
+                yield self._device
             finally:
                 self._device = None
+
+    def keep_on_device(self, stack: ExitStack) -> None:
+        """Move the model once, and back when the stack closes."""
+        if self._wanted_device and isinstance(self.converter, DeviceSwitch):
+            self._entered(stack, self.converter.on_device(self.model, self._wanted_device))
+
+    def _entered(self, stack: ExitStack, moving: AbstractContextManager[T]) -> T:
+        try:
+            return stack.enter_context(moving)
+        except OnnxdiffError:
+            raise
+        except Exception as error:
+            if self._wanted_device is None:
+                raise
+            advice = "Check that its GPU build is installed and sees the device, or choose cpu."
+            raise OnnxdiffError(
+                f"{self.converter.name} cannot use the device {self._wanted_device}: {cause_of(error)}\n"
+                f"{overwritten_packages() or advice}"
+            ) from error
 
     @contextmanager
     def _turn(self) -> Iterator[None]:
@@ -170,7 +179,9 @@ class LocalSide(Side):
             parameters = self.converter.parameters(self.model)
             forms = fitted(self._inputs, map(self.converter.traits, parameters.values()))
             self._recording = self._record(forms, device, judged=judged)
-            return self._recording.capture
+            capture = self._recording.capture
+            mixed = device != "cpu" and overwritten_packages()
+            return replace(capture, remarks=(*capture.remarks, Remark(mixed))) if mixed else capture
 
     def _start_auditing(self, capture: Capture) -> None:
         self._background = BackgroundAudit(capture)
@@ -212,6 +223,8 @@ class LocalSide(Side):
             advice = "Check the label's shape and dtype." if LABEL in forms[0].kwargs else "Give a label with --label."
             raise user_error("loss(output, label) fails", refusals[0], advice) from refusals[0]
         advice = advice_on(forms[0], lambda other: self._failure_of_plain_run(other, device) is None)
+        if device != "cpu" and (mixed := overwritten_packages()):
+            advice = f"{advice}\n{mixed}"
         raise user_error(f"The model fails on its input ({forms[0]})", refusals[0], advice) from refusals[0]
 
     def _failure_of_plain_run(self, inputs: Inputs, device: str, loss: Loss | None = None) -> BaseException | None:

@@ -12,6 +12,7 @@ from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Arguments, Call, Capture
 from onnxdiff.core.fragment import Fragment
 from onnxdiff.core.inputs import Inputs
+from onnxdiff.core.program import Replay
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.evaluation.random_inputs import well_conditioned_inputs
 from onnxdiff.recording.store import TensorWriter
@@ -19,6 +20,7 @@ from onnxdiff.reference import tolerances
 from onnxdiff.reference.bounded import exact
 from onnxdiff.reference.deviation import Deviation, deviation
 from onnxdiff.reference.evaluate import evaluate
+from onnxdiff.reference.runtime import placement, usable
 from onnxdiff.sides.side import Side
 from onnxdiff.storage import untrusted
 from onnxdiff.storage.limits import Refused
@@ -33,9 +35,12 @@ class OnnxSide(Side):
 
     live = False
 
-    def __init__(self, path: Path, inputs: Inputs, *, folder: Path, shown: Path | None = None) -> None:
+    def __init__(
+        self, path: Path, inputs: Inputs, *, folder: Path, shown: Path | None = None, device: str = "cpu"
+    ) -> None:
         self._file = read_onnx(path)
         self._path, self._inputs, self._folder = shown or path, inputs, folder
+        self._device = usable(device)
         self._steps: Sequence[NodeStep | None] = ()
         self._capture: Capture | None = None
 
@@ -45,23 +50,26 @@ class OnnxSide(Side):
         model, path = self._file.model, self._path
         outputs = _outputs(model)
         try:
-            walk = Walk(self._file, path.absolute(), TensorWriter(self._folder / f"{uuid.uuid4().hex}.tensors"))
+            store = TensorWriter(self._folder / f"{uuid.uuid4().hex}.tensors")
+            walk = Walk(self._file, path.absolute(), store, self._device)
             inputs = {key: walk.add(*given, "input") for key, given in fed(self._file, self._inputs, path).items()}
             results = dict(zip(outputs, walk.run(list(outputs.values())), strict=True))
         except (Refused, TypeError, LookupError, *untrusted.ONNX_ERRORS) as error:
+            if "bad_alloc" in str(error) or "Failed to allocate" in str(error):
+                raise MemoryError from error
             cause = f"it has a value that is no tensor of numbers ({error!r})" if isinstance(error, KeyError) else error
             raise OnnxdiffError(
                 f"Cannot run {path} on {self._inputs}: {cause}\nCheck the file and the inputs."
             ) from error
-        environment = {"framework": "onnxruntime", "version": onnxruntime.__version__, "device": "cpu"}
+        environment = {"framework": "onnxruntime", "version": onnxruntime.__version__, **placement(self._device)}
         environment["producer"] = f"{model.producer_name} {model.producer_version}".strip()
         self._steps = walk.steps
         self._capture = Capture(tuple(walk.calls), walk.values, walk.tensors, inputs, results, environment)
         return self._capture
 
-    def audit(self) -> tuple[Audit, ...]:
+    def audit(self, replay: Replay | None = None) -> tuple[Audit, ...]:
         capture = self._capture or self.capture()
-        return tuple(self._audit(capture, call) for call in capture.calls)
+        return tuple(self._audit(capture, call, replay or self.replay) for call in capture.calls)
 
     def replay(
         self, call: int, inputs: Sequence[np.ndarray], overrides: Arguments | None = None, *, contiguous: bool = False
@@ -79,7 +87,7 @@ class OnnxSide(Side):
     def save_weights(self, path: Path) -> None:
         raise OnnxdiffError(f"{self._path} has no checkpoint to save. Put the model that takes the weights first.")
 
-    def _audit(self, capture: Capture, call: Call) -> Audit:
+    def _audit(self, capture: Capture, call: Call, replay: Replay) -> Audit:
         """Straight against float64: the usual first opinion, ONNX Runtime's, is the one being tested here."""
         if call.fragment is None:
             return Audit("opaque", detail=call.opaque_reason or "")
@@ -89,7 +97,7 @@ class OnnxSide(Side):
             if worst is None or (worst.agrees and worst.vacuous <= tolerances.MOSTLY):
                 return Audit("clean", worst.excess if worst else 0.0)
             drawn = well_conditioned_inputs(capture, call)
-            on_random = _worst(call.fragment, drawn, self.replay(call.index, drawn))
+            on_random = _worst(call.fragment, drawn, replay(call.index, drawn))
         except NotEvaluable as error:
             return Audit("opaque", detail=f"The float64 reference cannot check it: {error}.")
         if on_random is None or not on_random.agrees or on_random.vacuous > tolerances.MOSTLY:

@@ -3,19 +3,24 @@
 import signal
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, Mode
+from onnxdiff.core.processes import default_memory
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.sides.names import ModelSource
 from onnxdiff.sides.quiet import silenced
 from onnxdiff.sides.side import Side
 from onnxdiff.sides.subject import Subject, mode_for
 from onnxdiff.sides.worker import WorkerSide
+
+_FILE_SECONDS = 600
+"""An exported file may come from anywhere, so its worker has a timeout even where none was asked for."""
 
 
 @contextmanager
@@ -24,6 +29,7 @@ def open_sides(
     inputs: Inputs,
     *,
     timeout: float | None = None,
+    max_memory: float | None = None,
     verbose: bool = False,
     mode: Mode = EVAL_ONLY,
 ) -> Iterator[list[Side]]:
@@ -35,6 +41,7 @@ def open_sides(
     sides = []
     if any(subject.kind for subject in subjects.values()):
         from onnxdiff.sides import file_sides  # Two model files need not wait for onnx and pydantic.
+        from onnxdiff.sides.capture_side import StoredSide
 
         captures = file_sides.read_captures(subjects)
         inputs, mode = file_sides.inputs_for(subjects, captures, inputs), mode_for(subjects.values(), mode)
@@ -45,13 +52,15 @@ def open_sides(
             ).absolute()
             label = f"side {key} ({subject.name})"
             side: Side
-            if isinstance(subject.model, ModelSource):
+            if isinstance(subject.model, ModelSource) or subject.kind in ("onnx", "program"):
+                exported = subject.kind is not None
                 side = WorkerSide(
-                    subject.model,
+                    replace(subject.model, framework=None) if exported else subject.model,
                     inputs,
                     device=subject.device,
                     folder=folder,
-                    timeout=timeout,
+                    timeout=timeout or (_FILE_SECONDS if exported else None),
+                    memory=(max_memory or default_memory()) if exported else None,
                     verbose=verbose,
                     mode=mode,
                     python=subject.python,
@@ -59,13 +68,11 @@ def open_sides(
                 run.workers[label] = side
                 stack.callback(side.close)
             elif subject.kind:
-                side = run.guarded(label, file_sides.file_side)(
-                    subject.model, captures.get(key), inputs, folder, timeout
-                )
+                side = run.guarded(label, StoredSide)(captures[key])
             else:
                 if not verbose:
                     stack.enter_context(silenced())
-                side = run.guarded(label, _local_side)(subject, inputs, mode, folder, stack)
+                side = run.guarded(label, _local_side)(subject, inputs, mode, folder, stack, subjects.values())
             sides.append(cast(Side, _GuardedSide(side, label, run)))
         # Ending a large process takes a while, so all are told before any is waited for.
         stack.callback(run.stop)
@@ -77,7 +84,9 @@ def open_sides(
             raise
 
 
-def _local_side(subject: Subject, inputs: Inputs, mode: Mode, folder: Path, stack: ExitStack) -> Side:
+def _local_side(
+    subject: Subject, inputs: Inputs, mode: Mode, folder: Path, stack: ExitStack, everyone: Iterable[Subject]
+) -> Side:
     from onnxdiff.core.registry import converter_for
     from onnxdiff.sides.local import LocalSide  # It needs onnx, as the registry does.
 
@@ -87,6 +96,11 @@ def _local_side(subject: Subject, inputs: Inputs, mode: Mode, folder: Path, stac
     side = LocalSide(
         converter, subject.model, inputs, device=subject.device, folder=folder, mode=mode, recipe=subject.recipe
     )
+    # Two sides that share a tensor may want it in two places.
+    models = [each.model for each in everyone if converter.is_model(each.model)]
+    tensors = [id(tensor) for model in models for tensor in converter.parameters(model).values()]
+    if len(tensors) == len(set(tensors)):
+        side.keep_on_device(stack)
     stack.callback(side.close)
     return side
 

@@ -3,13 +3,13 @@
 import os
 import signal
 import subprocess
-import sys
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from onnxdiff.core.processes import command_for
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.recording.failures import user_line
 from onnxdiff.sides.activity import DUMP_SIGNAL, STARTING, Activity, clear_activity, last_activity, last_stack
@@ -39,13 +39,14 @@ class WorkerProcess:
         with (folder / "log").open("wb") as log:
             # A session of its own keeps Ctrl-C from it, and lets one signal end the exporters that it starts too.
             self._process = subprocess.Popen(
-                [python or sys.executable, "-u", "-m", "onnxdiff.sides.serve", str(folder)],
+                [*command_for("onnxdiff.sides.serve", python), str(folder)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=None if verbose else log,
                 env=_environment(folder) | (shared_packages(folder) if python else {}),
                 start_new_session=True,
             )
+        threading.Thread(target=self._end_orphans, daemon=True).start()
 
     def ask(self, request: str, *arguments: Any) -> Any:
         """Call a method of the worker's `Server`, and give its result."""
@@ -93,6 +94,12 @@ class WorkerProcess:
             pass  # leaving the block closes the pipes
         self._process.wait()
 
+    def _end_orphans(self) -> None:
+        """A child that native code forked holds the pipes, and `ask` would wait for it."""
+        self._process.wait()
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+
     def _time_out(self) -> None:
         self._timed_out = True
         self._process.send_signal(DUMP_SIGNAL)
@@ -119,6 +126,5 @@ def _environment(folder: Path) -> dict[str, str]:
         "KMP_BLOCKTIME": "0",
         "OPENBLAS_THREAD_TIMEOUT": "4",
     }
-    # Whatever the frameworks leave in their temporary folder goes with ours. The safe path keeps a file in the working
-    # directory from standing in for one of our own imports.
-    return {**sharing, **os.environ, "TMPDIR": str(folder), "PYTHONSAFEPATH": "1"}
+    # Whatever the frameworks leave in their temporary folder goes with ours.
+    return {**sharing, **os.environ, "TMPDIR": str(folder)}

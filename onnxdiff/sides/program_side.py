@@ -22,15 +22,13 @@ _LAST_LINES = 3
 
 
 class ProgramSide(OnnxSide):
-    def __init__(
-        self, framework: Framework, path: Path, inputs: Inputs, *, folder: Path, timeout: float | None = None
-    ) -> None:
+    def __init__(self, framework: Framework, path: Path, inputs: Inputs, *, folder: Path, device: str = "cpu") -> None:
         assert framework.program is not None
         self._framework, self._format = framework, framework.program
-        self._program, self._work, self._timeout = self._format.files(path)[0], folder.absolute(), timeout
+        self._program, self._work = self._format.files(path)[0], folder.absolute()
         self._remarks: tuple[Remark, ...] = ()
         self._ask("translate")
-        super().__init__(self._work / "model.onnx", inputs, folder=folder, shown=self._program)
+        super().__init__(self._work / "model.onnx", inputs, folder=folder, shown=self._program, device=device)
 
     def capture(self) -> Capture:
         capture = super().capture()
@@ -63,14 +61,7 @@ class ProgramSide(OnnxSide):
             if find_spec(package) is None:
                 raise not_installed(package, self._framework.name)
         command = [sys.executable, "-m", self._format.script, request, str(self._program.absolute())]
-        try:
-            done = subprocess.run(
-                command, cwd=self._work, stdin=subprocess.DEVNULL, capture_output=True, timeout=self._timeout
-            )
-        except subprocess.TimeoutExpired:
-            raise OnnxdiffError(
-                f"{self._framework.title} took too long over {self._program}. Raise --timeout."
-            ) from None
+        done = subprocess.run(command, cwd=self._work, stdin=subprocess.DEVNULL, capture_output=True)
         if done.returncode:
             lines = (done.stdout + done.stderr).decode(errors="replace").strip().splitlines()
             said = [line for line in lines if "ERROR" in line] or lines

@@ -1,4 +1,4 @@
-"""The worker's own end: `python -m onnxdiff.sides.serve FOLDER` answers requests on its standard streams."""
+"""The worker's own end: `main` answers requests on its standard streams."""
 
 import gc
 import os
@@ -11,28 +11,33 @@ import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
 from onnxdiff.core.audit import Audit
-from onnxdiff.core.capture import Arguments, Capture
+from onnxdiff.core.capture import Arguments, Call, Capture
 from onnxdiff.core.files import shown_path
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, Mode
+from onnxdiff.core.processes import cap_memory, default_memory
 from onnxdiff.errors import NotEvaluable, OnnxdiffError, OutOfSpace
 from onnxdiff.recording.failures import cause_of
 from onnxdiff.sides.activity import NO_CALL, ActivityLog
 from onnxdiff.sides.channel import Packet, receive, send, unpack
 from onnxdiff.sides.loading import load_with_recipe
 from onnxdiff.sides.local import LocalSide
-from onnxdiff.sides.names import ModelSource
+from onnxdiff.sides.names import ModelSource, StoredSource
+
+if TYPE_CHECKING:
+    from onnxdiff.sides.onnx_side import OnnxSide
 
 
 class Server:
     """Each public method is a request. `load` comes first."""
 
-    _side: LocalSide
+    _side: "LocalSide | OnnxSide"
+    _calls: Sequence[Call]
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -41,14 +46,21 @@ class Server:
 
     def load(
         self,
-        source: ModelSource,
+        source: ModelSource | StoredSource,
         search_path: Sequence[str],
         inputs: Inputs,
         device: str | None,
         mode: Mode = EVAL_ONLY,
+        memory: float | None = None,
     ) -> None:
         sys.path += [entry for entry in search_path if entry not in sys.path]
         with self._log.doing("loading the model"), _uncollected():
+            if isinstance(source, StoredSource):
+                from onnxdiff.sides.file_sides import exported_side  # A model file need not wait for pydantic.
+
+                cap_memory(memory or default_memory())
+                self._side = exported_side(source, inputs, self._folder, device or "cpu")
+                return
             converter, model, recipe = load_with_recipe(source, self._held)
             self._log.catch_crashes()
             self._side = LocalSide(
@@ -58,11 +70,11 @@ class Server:
 
     def trace(self) -> Capture:
         with self._log.doing("running the model"):
-            return self._side.trace()
+            return self._kept(self._side.trace())
 
     def capture(self) -> Capture:
         with self._log.doing("running the model"):
-            return self._side.capture()
+            return self._kept(self._side.capture())
 
     def audit(self, fatal: Collection[int]) -> tuple[Audit, ...]:
         """Audit without replaying the calls in `fatal`, which have brought a worker down before."""
@@ -80,7 +92,7 @@ class Server:
     def replay(
         self, call: int, inputs: Sequence[np.ndarray], overrides: Arguments | None, contiguous: bool
     ) -> tuple[np.ndarray, ...]:
-        place = self._side.recording.capture.calls[call].place
+        place = self._calls[call].place
         where = f" at {shown_path(place.file)}:{place.line}" if place.file else ""
         with self._log.doing(f"replaying {place.op}{where}", call):
             return self._side.replay(call, inputs, overrides, contiguous=contiguous)
@@ -100,6 +112,10 @@ class Server:
         with self._log.doing("saving the weights"):
             self._side.save_weights(path)
 
+    def _kept(self, capture: Capture) -> Capture:
+        self._calls = capture.calls
+        return capture
+
 
 @contextmanager
 def _uncollected() -> Iterator[None]:
@@ -113,9 +129,8 @@ def _uncollected() -> Iterator[None]:
         gc.enable()
 
 
-def main(folder: Path) -> None:
-    requests, replies = _take_standard_streams()
-    os.environ.pop("PYTHONSAFEPATH", None)  # it was meant for this process, and not for those that a model starts
+def main() -> None:
+    folder, (requests, replies) = Path(sys.argv[1]), _take_standard_streams()
     packets: queue.SimpleQueue[Packet] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, packets, folder)).start()
     # The listener outlives this loop, so closing the pipe is what tells the parent that no answer will come.
@@ -137,6 +152,9 @@ def _answer(server: Server, packet: Packet) -> tuple[str, Any]:
     except OnnxdiffError as error:
         traceback.print_exc()
         return "refused", str(error)
+    except MemoryError:
+        advice = "Use a smaller batch. For an exported file, check the file or raise --max-memory."
+        return "refused", f"The worker ran out of memory. {advice}"
     except OSError as error:
         traceback.print_exc()
         return "refused", f"{cause_of(error)}\nCheck the free space in the temporary folder, which TMPDIR chooses."
@@ -149,6 +167,8 @@ def _take_standard_streams() -> tuple[IO[bytes], IO[bytes]]:
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    # A forked child that kept the pipes open would hide the worker's death from the parent.
+    os.register_at_fork(after_in_child=lambda: [os.dup2(0, pipe.fileno()) for pipe in (requests, replies)])
     return requests, replies
 
 
@@ -160,7 +180,3 @@ def _listen(requests: IO[bytes], packets: "queue.SimpleQueue[Packet]", folder: P
         # Under a new name the folder gets no more files from the request that may still be running.
         shutil.rmtree(folder.rename(f"{folder}-ended"), ignore_errors=True)
     os.killpg(os.getpid(), signal.SIGKILL)
-
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]))

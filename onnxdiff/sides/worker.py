@@ -13,7 +13,7 @@ from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, Mode
 from onnxdiff.errors import Crashed, NotEvaluable, OnnxdiffError
 from onnxdiff.sides.activity import NO_CALL, STARTING
-from onnxdiff.sides.names import ModelSource
+from onnxdiff.sides.names import ModelSource, StoredSource
 from onnxdiff.sides.process import WorkerDied, WorkerProcess
 from onnxdiff.sides.side import Side
 
@@ -32,19 +32,21 @@ class WorkerSide(Side):
 
     def __init__(
         self,
-        source: ModelSource,
+        source: ModelSource | StoredSource,
         inputs: Inputs,
         *,
         device: str | None,
         folder: Path,
         timeout: float | None = None,
+        memory: float | None = None,
         verbose: bool = False,
         mode: Mode = EVAL_ONLY,
         python: Path | None = None,
     ) -> None:
+        self.live = isinstance(source, ModelSource)
         self._python = python
         # Our own search path would bring this environment's frameworks into another one.
-        self._load = (source, [] if python else list(sys.path), inputs, device, mode)
+        self._load = (source, [] if python else list(sys.path), inputs, device, mode, memory)
         self._start = lambda: WorkerProcess(folder, timeout=timeout, verbose=verbose, python=python)
         self._lock = threading.RLock()
         self._stopped = False
@@ -109,7 +111,7 @@ class WorkerSide(Side):
                 raise
 
     def perform(self, job: Callable[[Any], T], doing: str) -> T:
-        return self._ask("perform", job, doing)
+        return self._ask("perform", job, doing) if self.live else super().perform(job, doing)
 
     def use_inputs(self, inputs: Inputs) -> None:
         self._ask("use_inputs", inputs)
@@ -193,6 +195,8 @@ class WorkerSide(Side):
 
     def _fatal(self, death: WorkerDied) -> OnnxdiffError:
         advice = "Check that the model runs on this input by itself. --verbose shows all that the worker prints."
+        if not self.live:
+            advice = "Check the file and the inputs. If it only needs longer or more, raise --timeout or --max-memory."
         if self._python and death.doing == STARTING:
             advice = (
                 f"{self._python} must be Python 3.10 or later, with onnxdiff's dependencies and one framework's extra."

@@ -27,6 +27,7 @@ class NodeStep:
     constants: Mapping[str, np.ndarray]
     results: tuple[str, ...]
     opsets: Mapping[str, int]
+    device: str = "cpu"
 
     def model(self, inputs: Sequence[np.ndarray], overrides: Arguments | None = None) -> onnx.ModelProto:
         """Values get numbers for names, so that equal nodes share one ONNX Runtime session."""
@@ -56,7 +57,7 @@ class NodeStep:
             model = self.model(inputs, overrides)
         except (TypeError, ValueError) as error:
             raise NotEvaluable(f"{self.nodes[-1].op_type} takes no such attribute: {error}") from error
-        return run_fragment(Fragment(model.SerializeToString()), inputs)
+        return run_fragment(Fragment(model.SerializeToString()), inputs, self.device, capped=False)
 
     def fragment(self, inputs: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> Fragment:
         model = self.model(inputs)

@@ -27,12 +27,12 @@ _SEQUENCE_MAKERS = ("SplitToSequence", "SequenceConstruct", "SequenceEmpty", "Se
 
 
 class Walk:
-    def __init__(self, file: OnnxFile, path: Path, store: TensorWriter) -> None:
+    def __init__(self, file: OnnxFile, path: Path, store: TensorWriter, device: str = "cpu") -> None:
         self.values: dict[str, Value] = {}
         self.calls: list[Call] = []
         self.steps: list[NodeStep | None] = []
         self.tensors = store.tensors
-        self._model, self._path, self._store = file.model, path, store
+        self._model, self._path, self._store, self._device = file.model, path, store, device
         self._opsets = {"" if e.domain == "ai.onnx" else e.domain: e.version for e in file.model.opset_import}
         self._constants: dict[str, np.ndarray] = {}
         self._aliases: dict[str, str] = {}
@@ -83,7 +83,8 @@ class Walk:
             return
         read = list(dict.fromkeys(self._known(nodes)))
         folded = {name: self._constants[name] for name in read if self._is_folded(name)}
-        step = NodeStep(nodes, tuple(name for name in read if name not in folded), folded, results, self._opsets)
+        operands = tuple(name for name in read if name not in folded)
+        step = NodeStep(nodes, operands, folded, results, self._opsets, self._device)
         inputs = [self._constants[name] if name in self._constants else self.tensors[name] for name in step.operands]
         untrusted.check_result_sizes(step.model(inputs))
         arrays = step.run(inputs)

@@ -12,7 +12,7 @@ from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.evaluation.gradient_audit import GradientAudit, audit_gradient, gradient_carriers
 from onnxdiff.evaluation.random_inputs import upstream_gradients
 from onnxdiff.judge.selection import Selection
-from onnxdiff.judge.training.causes import wrong_gradient_words
+from onnxdiff.judge.training.causes import narrow_gradient_words, wrong_gradient_words
 from onnxdiff.judge.training.model_gradients import crash_finding, unrecorded_gradient
 from onnxdiff.sides.side import Side
 
@@ -68,10 +68,12 @@ def _finding(side: Evaluator, call: Call, audit: GradientAudit) -> Finding:
     if custom:
         message = f"The custom backward of {call.place.op.removesuffix('.apply')} is not the derivative of its forward."
         fix = "Correct its backward(). If that is meant, as in a straight-through estimator, accept this finding."
+    elif audit.precision:
+        message, fix = narrow_gradient_words(side.framework.title, side, call, audit)
     else:
         message, fix = wrong_gradient_words(side.framework.title, call, audit)
     return Finding(
-        "definition" if custom else "kernel",
+        "definition" if custom else "precision" if audit.precision else "kernel",
         sentence(message),
         call.place,
         phase="backward",

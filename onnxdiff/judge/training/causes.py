@@ -15,6 +15,7 @@ from onnxdiff.core.report import SIDES, Finding, SideName, opposite
 from onnxdiff.core.result import Result
 from onnxdiff.core.text import sentence
 from onnxdiff.errors import NotEvaluable
+from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.evaluation.gradient_audit import (
     GradientAudit,
     audit_gradient,
@@ -176,6 +177,14 @@ class Causes:
                     message = f"Both sides compute the same here, but {message}"
                     finding = _with_evidence(self._finding(group, side, call, message, fix), found)
                     return replace(finding, cause="kernel", side=side, evidence=f"{finding.evidence} {audit.detail}")
+        # Only where the gradients agree in float64, or reduced precision would hide a fault beside it.
+        imprecise = {each.imprecise for each in found}
+        for side in (side for side in SIDES if side in imprecise and None not in imprecise):
+            for call in group.calls(side):
+                if (audit := self._audit(side, call)).precision:
+                    words = narrow_gradient_words(self._models.name(side), self._models.sides[side], call, audit)
+                    finding = _with_evidence(self._finding(group, side, call, *words), found)
+                    return replace(finding, cause="precision", side=side, evidence=f"{finding.evidence} {audit.detail}")
         for each in found:
             if each.imprecise and (last := self._last(group, each.imprecise)) and not is_custom(last):
                 name = short_name(last.place.op)
@@ -242,6 +251,13 @@ def _with_evidence(finding: Finding, found: Sequence[Disagreement]) -> Finding:
     worst = max(found, key=lambda each: each.deviation.relative)
     what = worst.target.pair.a.piece.parameter if worst.target.pair else "the input"
     return replace(finding, evidence=f"In the gradient of {what}: {worst.deviation.describe()}")
+
+
+def narrow_gradient_words(owner: str, side: Evaluator, call: Call, audit: GradientAudit) -> tuple[str, str]:
+    assert audit.precision is not None
+    op, name = call.place.op, formats.FORMAT_NAMES[audit.precision]
+    message = f"{owner} ran the backward pass of {short_name(op)} in {name}."
+    return message, side.framework.full_precision(op, audit.precision)
 
 
 def wrong_gradient_words(owner: str, call: Call, audit: GradientAudit) -> tuple[str, str]:

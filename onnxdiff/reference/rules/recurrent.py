@@ -14,8 +14,9 @@ import scipy
 from onnxdiff.reference import tolerances
 from onnxdiff.reference.arithmetic import Arithmetic
 from onnxdiff.reference.bounded import Bounded
-from onnxdiff.reference.rules.step import NoRule, Rule, Step
+from onnxdiff.reference.rules.step import Factor, NoRule, Rule, Step, unchanged
 
+STATE, STATE_WEIGHT = "state", "state weight"
 _DEFAULT_ACTIVATIONS = {"LSTM": ["Sigmoid", "Tanh", "Tanh"], "GRU": ["Sigmoid", "Tanh"], "RNN": ["Tanh"]}
 _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Sigmoid": lambda x: scipy.special.expit(x),
@@ -31,6 +32,7 @@ class _Copies:
 
     arithmetic: Arithmetic
     random: np.random.Generator
+    factor: Factor
 
     def disturb(self, x: np.ndarray, size: np.ndarray) -> np.ndarray:
         signs = self.random.integers(2, size=(_COPIES, *size.shape), dtype=np.int8) * 2 - 1
@@ -39,6 +41,12 @@ class _Copies:
 
     def start(self, x: Bounded) -> np.ndarray:
         return self.disturb(x.value, x.radius)
+
+    def narrowed(self, state: np.ndarray) -> np.ndarray:
+        if self.factor is unchanged:
+            return state
+        known = self.bounded(state)
+        return state if (factor := self.factor(known, STATE)) is known else self.start(factor)
 
     def linear(self, x: np.ndarray, weight: np.ndarray, magnitude: np.ndarray, bias: np.ndarray) -> np.ndarray:
         y = (x.reshape(-1, x.shape[-1]) @ weight.T).reshape(*x.shape[:-1], -1) + bias
@@ -58,9 +66,13 @@ class _Copies:
 
 
 def _direction(step: Step, index: int, backward: bool, names: list[str]) -> list[Bounded]:
-    copies = _Copies(step.arithmetic, np.random.default_rng(index))
-    w, r = step.operands[1].value[index], step.operands[2].value[index]
-    (steps, batch, _), size, r_size = step.x.shape, r.shape[1], np.abs(r)
+    copies = _Copies(step.arithmetic, np.random.default_rng(index), step.factor)
+    w_factor, r_factor = step.factor(step.operands[1]), step.factor(step.operands[2], STATE_WEIGHT)
+    w, r = w_factor.value[index], r_factor.value[index]
+    # A weight at a tie may have been rounded the other way, which counts as a larger weight's allowance would.
+    weight = (step.factor is not unchanged) / step.arithmetic.units(tolerances.DOT)
+    w_size, r_size = (np.abs(x.value[index]) + weight * x.radius[index] for x in (w_factor, r_factor))
+    (steps, batch, _), size = step.x.shape, r.shape[1]
     biases, given_lengths = step.optional(3), step.optional(4)
     w_bias, r_bias = np.split(np.zeros(2 * len(w)) if biases is None else biases.value[index], 2)
     lengths = np.full(batch, steps) if given_lengths is None else given_lengths.value
@@ -68,10 +80,10 @@ def _direction(step: Step, index: int, backward: bool, names: list[str]) -> list
         np.zeros((_COPIES, batch, size)) if state is None else copies.start(state.rearranged(lambda a: a[index]))
         for state in (step.optional(5), step.optional(6))
     )
-    driven = copies.linear(copies.start(step.x), w, np.abs(w), w_bias)
+    driven = copies.linear(copies.start(step.factor(step.x)), w, w_size, w_bias)
     outputs = np.zeros((_COPIES, steps, batch, size))
     for t in reversed(range(steps)) if backward else range(steps):
-        fed, new_c = copies.linear(h, r, r_size, r_bias), c
+        fed, new_c = copies.linear(copies.narrowed(h), r, r_size, r_bias), c
         gates = driven[:, t] + fed
         if step.op == "LSTM":
             entry, output, forget = np.split(copies.activate(names[0], gates[..., : 3 * size]), 3, -1)
@@ -82,7 +94,8 @@ def _direction(step: Step, index: int, backward: bool, names: list[str]) -> list
             if step.attributes.get("linear_before_reset"):
                 recalled = reset * fed[..., 2 * size :]
             else:
-                recalled = copies.linear(reset * h, r[2 * size :], r_size[2 * size :], r_bias[2 * size :])
+                kept = copies.narrowed(reset * h)
+                recalled = copies.linear(kept, r[2 * size :], r_size[2 * size :], r_bias[2 * size :])
             new_h = (1 - update) * copies.activate(names[1], driven[:, t, :, 2 * size :] + recalled) + update * h
         else:
             new_h = copies.activate(names[0], gates)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,6 +12,15 @@ from onnxdiff.reference.bounded import Bounded
 
 class NoRule(Exception):
     """The rule does not cover this form of its operator, which is left to the estimate."""
+
+
+class Factor(Protocol):
+    def __call__(self, x: Bounded, role: str = "") -> Bounded:
+        """What happens to an operand of a convolution or matrix product before it is multiplied."""
+
+
+def unchanged(x: Bounded, role: str = "") -> Bounded:
+    return x
 
 
 @dataclass(frozen=True)
@@ -24,8 +33,7 @@ class Step:
     attributes: Mapping[str, Any]
     outputs: int
     arithmetic: Arithmetic
-    factor: Callable[[Bounded], Bounded]
-    """What happens to an operand of a convolution or matrix product before it is multiplied."""
+    factor: Factor
 
     @property
     def x(self) -> Bounded:
