@@ -7,7 +7,7 @@ from pathlib import Path
 import paddle
 
 from onnxdiff.capture.converter import Compiler, Listener
-from onnxdiff_paddle import compiling, export, listening, profiling, state, tensors, training
+from onnxdiff_paddle import compiling, export, listening, profiling, state, tensors, training, watching
 from onnxdiff_paddle.autocast import Amp
 
 # Paddle's functions are the whole process's, so all converters share one set of hooks.
@@ -36,6 +36,12 @@ class PaddleConverter:
     set_gradient = staticmethod(training.set_gradient)
     optimizer = staticmethod(training.optimizer)
     kernels = staticmethod(profiling.kernels)
+    watch_gradient = staticmethod(watching.watch_gradient)
+    gradient = staticmethod(watching.gradient)
+    watching_loop = staticmethod(watching.watching_loop)
+    rank = staticmethod(watching.rank)
+    unwrapped = staticmethod(watching.unwrapped)
+    gradients_on = staticmethod(paddle.is_grad_enabled)
 
     def __init__(self, amp: Amp | None = None) -> None:
         self._amp = amp

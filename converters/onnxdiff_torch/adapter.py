@@ -11,7 +11,7 @@ import onnx
 import torch
 
 from onnxdiff.capture.converter import Compiler, Example, OnnxdiffError, not_installed
-from onnxdiff_torch import profiling, tensors, training
+from onnxdiff_torch import profiling, tensors, training, watching
 from onnxdiff_torch.autocast import State, autocast_state, autocasting
 from onnxdiff_torch.listening import listening, patched
 
@@ -31,6 +31,12 @@ class TorchConverter:
     set_gradient = staticmethod(training.set_gradient)
     optimizer = staticmethod(training.optimizer)
     kernels = staticmethod(profiling.kernels)
+    watch_gradient = staticmethod(watching.watch_gradient)
+    gradient = staticmethod(watching.gradient)
+    watching_loop = staticmethod(watching.watching_loop)
+    rank = staticmethod(watching.rank)
+    unwrapped = staticmethod(watching.unwrapped)
+    gradients_on = staticmethod(torch.is_grad_enabled)
 
     def __init__(self, autocast: State = ()) -> None:
         self._autocast = autocast

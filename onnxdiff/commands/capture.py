@@ -2,16 +2,19 @@
 
 import tempfile
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from onnxdiff.commands.options import Finished, Request
+from onnxdiff.core.capture import Update
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import Mode
 from onnxdiff.core.report import Finding, SideName
 from onnxdiff.core.result import Result
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.evaluation.random_inputs import upstream_gradients
+from onnxdiff.judge.training.live_gradients import with_gradients
 from onnxdiff.sides.local import LocalSide
 from onnxdiff.sides.side import Side
 from onnxdiff.storage.schema import RunOptions
@@ -30,13 +33,20 @@ def _write_one(side: Side, request: Request, folder: Path) -> str:
     recorded = side.capture()
     request.progress("Auditing every call against ONNX Runtime")
     audits = side.audit()
+    missing = ""
+    if request.mode.backward:
+        request.progress("Running the model's backward pass")
+        try:
+            recorded = with_gradients(side, recorded)
+        except NotEvaluable as error:
+            missing = f" It holds no gradients: {error}."
     request.progress(f"Writing {folder}")
     options = RunOptions(train=bool(request.mode.train), backward=bool(request.mode.backward))
     write_capture(folder, recorded, audits, request.inputs, model=request.names[0], options=options)
     summary = f"Wrote {folder}. Calls: {len(audits)}."
     if live_only := sum(not audit.confirms_fragment for audit in audits):
         summary += f" ONNX does not describe {live_only} of them, so those can be judged only in a live run."
-    return summary + " Gradients, too, can be judged only in a live run." * options.backward
+    return summary + missing
 
 
 def _write_series(side: Side, request: Request, folder: Path) -> str:
@@ -55,8 +65,15 @@ def _write_series(side: Side, request: Request, folder: Path) -> str:
 
 def _capture_steps(folder: Path, inputs: Inputs, model: str, mode: Mode, side: LocalSide) -> None:
     def store(step: int) -> None:
-        made, options = side.capture() if step else first, RunOptions(train=bool(mode.train), step=step)
-        write_capture(step_folder(folder, step), made, side.audit(), inputs, model=model, options=options)
+        made, options = side.capture() if step else first, RunOptions(train=bool(mode.train), step=step, update=step)
+        audits = side.audit()
+        if step < mode.steps:
+            taken = trajectory.steps[step]
+            settings = {meaning: (each.name, each.value) for meaning, each in taken.settings.items()}
+            update = Update(trajectory.optimizer, settings, taken.gradients, taken.weights)
+            made = replace(with_gradients(side, made), update=update)
+        write_capture(step_folder(folder, step), made, audits, inputs, model=model, options=options)
 
     first = side.capture()
+    trajectory = side.trainer.train(mode.steps, upstream_gradients(first), {})
     side.trainer.walk(mode.steps, upstream_gradients(first), store)

@@ -1,6 +1,7 @@
 """The pipeline of `check`: record, audit, and hold the model against what else the options name."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from onnxdiff.commands.golden_file import write_golden
 from onnxdiff.commands.options import Finished, Request
 from onnxdiff.core.report import Finding, SideName
 from onnxdiff.core.result import Result, expected
+from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.judge.consolidation import distinct
 from onnxdiff.judge.details import source_lines
@@ -19,6 +21,7 @@ from onnxdiff.judge.selection import Selection, check_selection
 from onnxdiff.judge.single.backward import check_gradients, check_model_gradients
 from onnxdiff.judge.single.compiled import check_compiled
 from onnxdiff.judge.single.forward import check_forward, summary
+from onnxdiff.judge.training.live_gradients import with_gradients, with_gradients_like
 from onnxdiff.reproducers.writing import write_check_reproducers
 from onnxdiff.sides.auditing import audited
 from onnxdiff.sides.side import Side
@@ -47,10 +50,15 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         result += check_compiled(side, evaluator, options.backend, progress)
     if options.reference and options.update_reference:
         progress(f"Writing {options.reference}")
-        note = write_golden(options.reference, evaluator, request.inputs, model=name, mode=request.mode)
+        written = evaluator
+        with suppress(NotEvaluable):
+            written = replace(evaluator, capture=with_gradients(side, capture)) if request.mode.backward else written
+        note = write_golden(options.reference, written, request.inputs, model=name, mode=request.mode)
         result += Result(notes=(note,))
     elif options.reference:
-        result = with_golden(result, evaluator, sides["b"], request)
+        stored = request.subjects["b"].kind == "capture" and request.mode.backward
+        live = with_gradients_like(side, evaluator, sides["b"].capture()) if stored else evaluator
+        result = with_golden(result, live, sides["b"], request)
     result = with_kernel_names(result, {"a": side}, {"a": evaluator})
     result = replace(result, details={"sources": source_lines(result, {"a": evaluator})})
     return Finished(result, partial(_with_reproducers, evaluator, progress))

@@ -22,6 +22,7 @@ from onnxdiff.judge.devices.settings import setting_notes
 from onnxdiff.judge.forward import judge_forward
 from onnxdiff.judge.model_pair import ModelPair
 from onnxdiff.judge.selection import Selection, check_selection
+from onnxdiff.judge.training.live_gradients import with_gradients_like
 from onnxdiff.judge.training.modes import mode_notes
 from onnxdiff.judge.training.phases import judge_training
 from onnxdiff.match.outputs import OutputPair, pair_outputs
@@ -60,6 +61,8 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
 
     progress("Auditing every call against ONNX Runtime")
     runs = both(sync_and_audit, lambda: audited(b, capture_b))
+    if mode.differentiates:
+        runs = with_gradients_like(a, runs[0], runs[1].capture), with_gradients_like(b, runs[1], runs[0].capture)
     finished = compare_runs(*runs, request, sides, plan)
     notes = mode_notes(*(each.model for each in request.subjects.values()), mode=mode)
     if options.save_weights or options.save_map:
@@ -82,7 +85,8 @@ def compare_runs(
 ) -> Finished:
     """Without `sides`, nothing is asked of the models that the evaluators cannot do. `plan` is that of the sync."""
     options, progress, sides = request.options, request.progress, sides or {}
-    mode = request.mode if sides else Mode(request.mode.train)
+    stored = a.capture.gradients is not None and b.capture.gradients is not None
+    mode = request.mode if sides else Mode(request.mode.train, backward=stored)
     selection, outputs = Selection(options.ignore, options.only), _compared(a.capture, b.capture)
     progress("Matching the graphs")
     graphs = _graphs(a.capture, b.capture, outputs)

@@ -23,7 +23,7 @@ _OF_AN_AUDIT = ("kernel", "precision", "exporter", "runtime")
 
 
 def with_golden(own: Result, live: Evaluator, reference: Side, request: Request) -> Result:
-    """The model's `own` audit with what the comparison adds to it. It takes no gradients."""
+    """The model's `own` audit with what the comparison adds to it. Gradients count where both hold them."""
     request.progress("Reading the reference")
     golden = audited(reference, reference.capture())
     if (LOSS in live.capture.outputs) != (LOSS in golden.capture.outputs):

@@ -5,19 +5,20 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxdiff.core.converter import Converter, Model
+from onnxdiff.commands.record_loop import Loop
+from onnxdiff.core.converter import Converter, Model, Watching
 from onnxdiff.core.files import check_outputs
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.nested import leaves, select
 from onnxdiff.core.registry import converter_for
-from onnxdiff.errors import OnnxdiffError
+from onnxdiff.errors import OnnxdiffError, short_reason
 from onnxdiff.evaluation.audit import audit_capture
 from onnxdiff.recording import recording
 from onnxdiff.recording.snapshot import drawing_from
@@ -29,38 +30,58 @@ _GENERATOR_METHODS = (("get_state", "set_state"), ("getstate", "setstate"))
 
 
 @contextmanager
-def record(model: Any, folder: str | os.PathLike[str], *, every: int = 1) -> Iterator[None]:
-    """Store a capture of the first call of `model(...)` in this block, and of each `every`-th after it.
+def record(
+    model: Any, folder: str | os.PathLike[str], *, every: int = 1, skip: int = 0, steps: int | None = None
+) -> Iterator[None]:
+    """Store captures of the calls of `model(...)` in this block, with their gradients and the optimizer's updates.
 
     >>> with onnxdiff.record(model, "run_torch", every=2):
     ...     for x, y in batches:
     ...         train_step(model, x, y)
 
-    The captures are `step-000000`, `step-000002` and so on, in whatever mode the model is in. Each is made by extra
-    runs just before the real call, after which the model and the random generators are put back.
+    The first `skip` calls are left out. Then each `every`-th is stored, as `step-000000`, `step-000002` and so on,
+    until there are `steps` of them. In a distributed job each rank writes to a folder of its own inside `folder`.
     """
-    if type(every) is not int or every < 1:
-        raise OnnxdiffError(f"every={every!r} is out of range. Give a whole number from 1 up.")
+    for name, value, least in (("every", every, 1), ("skip", skip, 0), ("steps", 1 if steps is None else steps, 1)):
+        if type(value) is not int or value < least:
+            raise OnnxdiffError(f"{name}={value!r} is out of range. Give a whole number from {least} up.")
     converter, series = converter_for(model), Path(folder).absolute()
+    hooks = converter if isinstance(converter, Watching) else None
+    model, (_, ranks) = (hooks.unwrapped(model), hooks.rank()) if hooks else (model, (0, 1))
+    if ranks > 1:
+        raise OnnxdiffError("Distributed jobs cannot be recorded.")
     check_outputs([], [series])
     if steps_in(series):
         raise OnnxdiffError(f"{folder} holds steps already, which new ones would mix with. Remove it, or name another.")
     calls = 0
 
-    def before_call(args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def call(args: Sequence[Any], kwargs: Mapping[str, Any], proceed: Callable[[], Any]) -> Any:
         nonlocal calls
         step, calls = calls, calls + 1
-        if step % every == 0:
+        wanted = step >= skip and (step - skip) % every == 0 and (steps is None or step < skip + steps * every)
+        if hooks and hooks.gradients_on():
+            loop.next_call()
+            return loop.record(step, args, kwargs, proceed) if wanted else proceed()
+        if wanted:
+            # With gradients off a framework may take a fast path that recording turns off, so extra runs are recorded.
             _store(converter, model, Inputs(tuple(args), kwargs), series, step)
+        return proceed()
 
-    with _intercepted(model, before_call):
-        yield
+    with tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True) as scratch:
+        loop = Loop(converter, model, series, Path(scratch))
+        try:
+            with _intercepted(model, call), hooks.watching_loop(loop) if hooks else nullcontext():
+                yield
+        finally:
+            loop.flush()
+    if loop.failure:
+        raise OnnxdiffError(f"Recording stopped, and the loop ran on: {short_reason(loop.failure)}") from loop.failure
     if not calls:
         warnings.warn("onnxdiff.record stored nothing. It records model(x), and not model.forward(x).", stacklevel=3)
 
 
 @contextmanager
-def _intercepted(model: Model, before_call: Callable[[Sequence[Any], Mapping[str, Any]], None]) -> Iterator[None]:
+def _intercepted(model: Model, around: Callable[..., Any]) -> Iterator[None]:
     """On the class, so that it comes before the model's own hooks, and no copy or pickle of the model holds it."""
     kind, inside = type(model), threading.local()
     own = vars(kind).get("__call__")
@@ -71,8 +92,7 @@ def _intercepted(model: Model, before_call: Callable[[Sequence[Any], Mapping[str
             return proceed(*args, **kwargs)
         inside.call = True
         try:
-            before_call(args, kwargs)
-            return proceed(*args, **kwargs)
+            return around(args, kwargs, partial(proceed, *args, **kwargs))
         finally:
             inside.call = False
 

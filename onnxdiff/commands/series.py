@@ -14,8 +14,9 @@ from onnxdiff.commands.joining import joined, named
 from onnxdiff.commands.options import Request
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.graph import Graph
+from onnxdiff.core.mode import Mode
 from onnxdiff.core.report import Finding, SideName
-from onnxdiff.core.result import UPDATES, Result, observed
+from onnxdiff.core.result import UPDATES, Result, expected, observed
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.judge.log_comparison import compare_logs
 from onnxdiff.judge.weight_drift import Gap, update_gap, weight_gap
@@ -23,7 +24,7 @@ from onnxdiff.match.transfer import TransferredWeights, differing
 from onnxdiff.match.weights import WeightPair, pair_weights
 from onnxdiff.recording.store import TensorWriter
 from onnxdiff.reference import tolerances
-from onnxdiff.sides.capture_side import StoredSide, check_comparable, mode_of
+from onnxdiff.sides.capture_side import StoredSide, check_comparable
 from onnxdiff.sides.side import Side
 from onnxdiff.storage.reading import StoredCapture, read_capture
 from onnxdiff.storage.steps import step_folder, steps_in
@@ -59,14 +60,24 @@ def run_series(request: Request) -> Result:
                     updates[step] = gap
                 x = _with_weights_of(y.capture, x, weights, Path(scratch))
             sides: dict[SideName, Side] = {"a": StoredSide(x), "b": StoredSide(y)}
-            results[step] = compare.run(sides, replace(quiet, mode=mode_of(x))).result
+            results[step] = compare.run(sides, replace(quiet, mode=stored_mode(x, y))).result
         earlier = step, captures
     # In later steps the recorded values are apart because the weights are, which those steps would call rounding.
     for step in steps[1:]:
         results[step] = replace(results[step], notes=tuple(x for x in results[step].notes if x.cause != "rounding"))
-    between = observed(UPDATES, doubt="the two runs changed their weights differently" if updates else None)
-    between += Result(notes=(*_drift_notes(apart, updates), *lone))
-    return between + joined({str(step): each for step, each in results.items()}, "step")
+    result = joined({str(step): each for step, each in results.items()}, "step")
+    explained = any(finding.phase in ("backward", "step") for finding in result.findings)
+    between = expected(request.options.mode) + Result(notes=(*_drift_notes(apart, {} if explained else updates), *lone))
+    if updates or not request.options.steps:
+        between += observed(UPDATES, doubt="the two runs changed their weights differently" if updates else None)
+    return between + result
+
+
+def stored_mode(a: StoredCapture, b: StoredCapture) -> Mode:
+    """Gradients and updates are judged where both hold them."""
+    x, y = a.capture, b.capture
+    backward = x.gradients is not None and y.gradients is not None
+    return Mode(a.options.train, backward, int(backward and bool(x.update and y.update)))
 
 
 def _shared_steps(a: Path, b: Path) -> tuple[list[int], list[Finding]]:
@@ -98,7 +109,7 @@ def _drift_notes(apart: Mapping[int, Gap], updates: Mapping[int, Gap]) -> Iterab
         yield Finding(
             "unexplained",
             f"The two runs changed their weights differently, first before step {step}: the changes of {gap.name} "
-            f"differ by {gap.size:.2g} of their size. Forward captures cannot tell why.",
+            f"differ by {gap.size:.2g} of their size. The captures do not tell why.",
             gap.a,
             gap.b,
             phase="step",

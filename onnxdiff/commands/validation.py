@@ -109,7 +109,7 @@ def _refuse_live_options(request: Request) -> None:
         "--save-onnx": options.save_onnx,
         "--reproducers": options.reproducers,
         "--repeat": options.repeat,
-        "--backward": options.mode.differentiates,
+        "--backward": is_log and options.mode.differentiates,
         "--pair": is_log and options.pairs,
         "--ignore": is_log and options.ignore,
         "--only": is_log and options.only,

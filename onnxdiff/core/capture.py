@@ -74,6 +74,27 @@ class Remark:
 
 
 @dataclass(frozen=True)
+class Update:
+    """The optimizer's step that followed a run. The arrays are by the names of the trained parameters."""
+
+    place: Place
+    settings: Mapping[str, tuple[str, Any]]
+    """By meaning: the framework's name for it, and its value."""
+    gradients: Mapping[str, np.ndarray]
+    """As the optimizer got them: accumulated, and reduced over the ranks."""
+    weights: Mapping[str, np.ndarray]
+    """After the step."""
+    calls: int = 1
+    """How many calls of the model it accumulated."""
+    reduction: Place | None = None
+    """Where the user's own code reduced the gradients over the ranks."""
+    before: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """The weights before the step. This and `earlier` are filled in by reading a capture."""
+    earlier: int = 0
+    """How many steps came before it."""
+
+
+@dataclass(frozen=True)
 class Capture:
     """One eager run. Calls stand in the order they ran, and `calls[i].index == i`."""
 
@@ -99,6 +120,9 @@ class Capture:
     """
     unsaved: tuple[str, ...] = ()
     """The buffers that a checkpoint leaves out."""
+    gradients: Mapping[str, np.ndarray] | None = None
+    """From one backward pass, for the values that it reached."""
+    update: Update | None = None
 
     def object_around(self, path: str) -> str | None:
         """The start of the paths in the outermost object of the result that holds this path, if one does."""

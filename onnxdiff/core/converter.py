@@ -220,6 +220,37 @@ class Trainable(Protocol):
         """None if `made` is no optimizer of this framework."""
 
 
+class LoopListener(Protocol):
+    """What a converter tells of the user's own training loop."""
+
+    def before_step(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None: ...
+
+    def after_step(self) -> None: ...
+
+    def reducing(self, name: str, tensor: Tensor) -> None:
+        """The function of this name is about to reduce the tensor over the ranks."""
+
+
+@runtime_checkable
+class Watching(Protocol):
+    """Optional. Without it, captures hold no gradients, updates or ranks."""
+
+    def watch_gradient(self, tensor: Tensor, tell: Callable[[Tensor], None]) -> Callable[[], object]:
+        """Tell of each gradient that reaches the tensor's present value, until the returned function is called."""
+
+    def gradient(self, tensor: Tensor) -> Tensor | None: ...
+
+    def gradients_on(self) -> bool: ...
+
+    def watching_loop(self, listener: LoopListener) -> AbstractContextManager[None]: ...
+
+    def rank(self) -> tuple[int, int]:
+        """This process's rank, and the number of ranks."""
+
+    def unwrapped(self, model: Model) -> Model:
+        """The model inside a wrapper for data parallelism."""
+
+
 @runtime_checkable
 class Checkpointing(Protocol):
     """Optional. Without it, a tied weight has one key in a map, and every entry counts as trained."""

@@ -53,3 +53,8 @@ def family(op: str) -> str | None:
 
 def short_name(op: str) -> str:
     return op.rpartition(".")[2].strip("_")
+
+
+def is_collective(op: str) -> bool:
+    """Whether the call exchanges tensors between ranks, so that it cannot be run alone."""
+    return ".distributed." in op or "c10d" in op

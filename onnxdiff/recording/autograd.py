@@ -1,6 +1,6 @@
 """Run recorded calls in a row, in their own framework and with its gradients on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 
@@ -16,6 +16,9 @@ from onnxdiff.recording.replay import NativeStep
 from onnxdiff.recording.snapshot import drawing_from
 from onnxdiff.recording.tape import Step, Tape
 
+Watch = Callable[[Sequence[str], Sequence[Tensor]], None]
+"""Is shown the results of each call, with their names."""
+
 
 @dataclass(frozen=True)
 class Differentiator:
@@ -25,15 +28,15 @@ class Differentiator:
     capture: Capture
     steps: tuple[Step, ...]
 
-    def __call__(self, request: BackwardPass) -> Gradients:
+    def __call__(self, request: BackwardPass, watch: Watch | None = None) -> Gradients:
         try:
-            return self._run(request)
+            return self._run(request, watch)
         except NotEvaluable:
             raise
         except Exception as error:
             raise NotEvaluable(short_reason(error)) from error
 
-    def _run(self, request: BackwardPass) -> Gradients:
+    def _run(self, request: BackwardPass, watch: Watch | None) -> Gradients:
         converter, cuts = self.converter, []
         leaves = {key: self._leaf(request, key) for key in request.leaves}
 
@@ -42,6 +45,8 @@ class Differentiator:
                 results = chained(converter, step, operands, each.overrides)
             else:
                 results = self._outside(each.call, operands)
+            if watch:
+                watch(each.call.outputs, results)
             floats = [x for x in results if is_float(converter.traits(x).dtype)]
             if floats and self._takes_gradient(operands) and not self._takes_gradient(floats):
                 cuts.append(each.call.index)

@@ -145,7 +145,7 @@ class Runs:
                 result = recorder.run(self._model, self._entry, args, kwargs)
             outputs = {path: value for path, leaf in leaves(result) if (value := tape.value_of(leaf))}
             literals = literals_in(result) | self.before.changed_attributes()
-            state, grew = self._state(tape, recorder), self._has_grown()
+            state, grew = written_state(self._converter, self._model, self.before, tape, recorder), self._has_grown()
         finally:
             self.before.restore()
         capture = Capture(
@@ -199,16 +199,19 @@ class Runs:
     def _tensors(self, tree: Any) -> dict[str, Tensor]:
         return {path: leaf for path, leaf in leaves(tree) if self._converter.is_tensor(leaf)}
 
-    def _state(self, tape: Tape, recorder: Recorder) -> dict[str, str]:
-        state = {}
-        for name, tensor in self._converter.parameters(self._model).items():
-            last = tape.value_of(tensor)
-            if last is None or not tape.holds(tensor, last):
-                recorder.remarks.append(Remark(f"Code outside the framework changed {name}, which was not judged."))
-            elif name in self.before.parameters and recorder.unchanged.get(last, last) != name:
-                state[name] = last
-        for name, tensor in attribute_tensors(self._converter, self._model, self.before.parameters).items():
-            last = tape.value_of(tensor)
-            if last and name in self.before.constants and recorder.unchanged.get(last, last) != name:
-                state[name] = last
-        return state
+
+def written_state(
+    converter: Converter, model: Model, before: Snapshot, tape: Tape, recorder: Recorder
+) -> dict[str, str]:
+    state = {}
+    for name, tensor in converter.parameters(model).items():
+        last = tape.value_of(tensor)
+        if last is None or not tape.holds(tensor, last):
+            recorder.remarks.append(Remark(f"Code outside the framework changed {name}, which was not judged."))
+        elif name in before.parameters and recorder.unchanged.get(last, last) != name:
+            state[name] = last
+    for name, tensor in attribute_tensors(converter, model, before.parameters).items():
+        last = tape.value_of(tensor)
+        if last and name in before.constants and recorder.unchanged.get(last, last) != name:
+            state[name] = last
+    return state

@@ -20,6 +20,7 @@ from onnxdiff.storage import limits, schema, tensors
 from onnxdiff.storage.consistency import check_references, fits, read_fragment
 from onnxdiff.storage.limits import Refused
 from onnxdiff.storage.tagged import decode
+from onnxdiff.storage.training import with_training
 
 _FILE_NAME = re.compile(r"([\w-]{1,100}/)?[\w-][\w.-]{0,100}", re.ASCII)
 _UNSOUND = "its stored ONNX form is not valid"
@@ -121,6 +122,7 @@ def _read(folder: Path) -> StoredCapture:
         literals=None if run.literals is None else {x: decode(y, input_tensor) for x, y in run.literals.items()},
         unsaved=tuple(run.unsaved),
     )
+    capture = with_training(capture, run, lambda: _verified(folder, files, schema.TRAINING, limits.TENSOR_FILE_BYTES))
     return StoredCapture(folder, run.model, run.options, inputs, capture, tuple(audits))
 
 

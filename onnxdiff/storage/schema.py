@@ -10,6 +10,7 @@ from onnxdiff.storage.limits import Refused
 
 FORMAT = 1
 HEADER, RUN, TENSORS, FRAGMENTS = "capture.json", "run.json", "tensors.safetensors", "fragments"
+TRAINING = "training.safetensors"
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -87,9 +88,28 @@ class RunOptions(Entry):
 
     train: bool = False
     backward: bool = False
-    """Gradients were asked for. Format 1 holds none, so a comparison counts them as not judged."""
+    """Gradients were asked for. Where the capture holds none, a comparison counts them as not judged."""
     step: Count | None = None
     """Which call of the model it was, in a series."""
+    update: Count | None = None
+    """How many optimizer steps came before it."""
+
+
+class SettingEntry(Entry):
+    name: str
+    value: bool | int | float | str | None
+
+
+class UpdateEntry(Entry):
+    place: PlaceEntry
+    settings: dict[str, SettingEntry]
+    calls: Count
+    reduction: PlaceEntry | None = None
+
+
+class TrainingEntry(Entry):
+    dtypes: Annotated[dict[str, str], Field(max_length=limits.VALUES)]
+    update: UpdateEntry | None = None
 
 
 class RunEntry(Entry):
@@ -107,6 +127,7 @@ class RunEntry(Entry):
     state: dict[str, str] = {}
     literals: dict[str, Any] | None = None
     unsaved: list[str] = []
+    training: TrainingEntry | None = None
 
 
 E = TypeVar("E", bound=Entry)

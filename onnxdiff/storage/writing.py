@@ -20,6 +20,7 @@ from onnxdiff.storage import limits, schema, tensors
 from onnxdiff.storage.limits import Refused
 from onnxdiff.storage.reading import read_header
 from onnxdiff.storage.tagged import encode
+from onnxdiff.storage.training import training_entry, training_tensors
 
 
 def check_destination(folder: Path) -> None:
@@ -53,10 +54,11 @@ def write_capture(
     run = schema.dump(_run(capture, audits, inputs, fragments, model, options))
     if len(run) > limits.JSON_BYTES:
         raise OnnxdiffError("This run has too many calls for one capture. Use a shorter input, or compare live.")
-    target = folder.resolve()
+    target, (trained, arrays) = folder.resolve(), training_tensors(capture)
+    values = [*capture.values.values(), *trained.values()]
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        _check_space(folder, len(run) + sum(map(len, fragments)) + sum(map(tensors.byte_size, capture.values.values())))
+        _check_space(folder, len(run) + sum(map(len, fragments)) + sum(map(tensors.byte_size, values)))
         with tempfile.TemporaryDirectory(prefix=".onnxdiff-", dir=target.parent) as scratch:
             draft = Path(scratch, "new")
             (draft / schema.FRAGMENTS).mkdir(parents=True)
@@ -65,6 +67,8 @@ def write_capture(
                 schema.TENSORS: _write(draft / schema.TENSORS, tensors.chunks(capture.values, capture.tensors)),
                 **{name: _write(draft / name, [data]) for data, name in fragments.items()},
             }
+            if capture.gradients is not None:
+                files[schema.TRAINING] = _write(draft / schema.TRAINING, tensors.chunks(trained, arrays))
             writer = f"onnxdiff {version('onnxdiff')}"
             header = schema.Header(kind="onnxdiff capture", format=schema.FORMAT, written_by=writer, files=files)
             _write(draft / schema.HEADER, [schema.dump(header)])
@@ -141,6 +145,7 @@ def _run(
         state=dict(capture.state),
         literals=None if capture.literals is None else {x: encode(y, {}, x) for x, y in capture.literals.items()},
         unsaved=list(capture.unsaved),
+        training=training_entry(capture),
     )
 
 

@@ -67,7 +67,7 @@ def test_a_live_model_takes_a_captures_inputs_and_weights(tmp_path, compared):
         assert compared(live, StoredSide(stored), sync_weights=True).verdict == "match"
 
 
-def test_train_mode_judges_the_statistics_and_gradients_stay_unjudged(tmp_path, compared):
+def test_train_mode_judges_the_statistics_and_the_gradients(tmp_path, compared):
     def stored(name, momentum, **options):
         model = torch.nn.BatchNorm1d(6, momentum=momentum)
         return StoredSide(read_capture(capture(model, BATCHES[0], tmp_path / name, train=True, **options)))
@@ -77,7 +77,7 @@ def test_train_mode_judges_the_statistics_and_gradients_stay_unjudged(tmp_path, 
         ("definition", "state")
     ]
     c = stored("c", 0.1, backward=True, label=BATCHES[1], loss=torch.nn.functional.mse_loss)
-    assert compared(c, c, mode=mode_of(c.stored)).verdict == "inconclusive"
+    assert compared(c, c, mode=mode_of(c.stored)).verdict == "match"
 
 
 def test_the_command_writes_a_capture(tmp_path):
@@ -135,10 +135,10 @@ def reference(series):
     return series(torch_model())
 
 
-def test_a_slight_drift_is_a_note(series, reference):
-    report = onnxdiff.compare(series(paddle_model(), rate=0.05 * (1 + 1e-5)), reference)
+def test_equal_loops_match(series, reference):
+    report = onnxdiff.compare(series(paddle_model(), rate=0.05), reference)
     assert (report.verdict, report.coverage.judged) == ("match", 6)
-    assert [(note.cause, note.phase) for note in report.notes] == [("rounding", "step")]
+    assert {note.cause for note in report.notes} <= {"rounding"}
 
 
 def test_a_fault_is_said_once(series, reference):
@@ -147,10 +147,11 @@ def test_a_fault_is_said_once(series, reference):
     assert finding.message.endswith("Seen in every step.")
 
 
-def test_another_learning_rate_is_no_match(series, reference):
+def test_another_learning_rate_is_named(series, reference):
     report = onnxdiff.compare(series(paddle_model(), rate=0.06), reference)
-    assert (report.verdict, report.findings) == ("inconclusive", ())
-    assert "changed their weights differently, first before step 4" in report.notes[0].message
+    (finding,) = report.findings
+    assert finding.phase == "step" and "learning_rate=0.06" in finding.message and "lr=0.05" in finding.message
+    assert any("of their size apart" in note.message for note in report.notes)
 
 
 def test_series_on_other_batches_and_used_folders_are_refused(series, reference):

@@ -85,6 +85,15 @@ def faint_difference(models: ModelPair, updates: Updates, b: Trajectory) -> Find
     return Finding("definition", message, a.optimizer, b.optimizer, "step", fix=fix, verified=verified)
 
 
+def differences_in_words(a: Trajectory, b: Trajectory, names: tuple[str, str]) -> list[str]:
+    """For optimizers that cannot be run again. Clipping is left out: torch's is done in the loop."""
+    parts = [_words(meaning, *entry, names) for meaning, entry in _differing(a, b).items() if meaning != "clipping"]
+    kinds = [short_name(trajectory.optimizer.op) for trajectory in (a, b)]
+    if len({_FAMILIES.get(kind.lower(), kind.lower()) for kind in kinds}) > 1:
+        parts.insert(0, sentence(f"{names[0]} uses {kinds[0]} where {names[1]} uses {kinds[1]}."))
+    return parts
+
+
 def _changes(differing: _Differences) -> dict[str, tuple[str, Any]]:
     """For each number of A's that can be set to B's from the start, its name and that value."""
     return {

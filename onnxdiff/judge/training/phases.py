@@ -22,6 +22,8 @@ from onnxdiff.judge.training.modes import with_mode_named
 from onnxdiff.judge.training.second_order import without_repeats
 from onnxdiff.judge.training.state import judge_state
 from onnxdiff.judge.training.steps import judge_steps
+from onnxdiff.judge.training.stored_gradients import judge_stored_gradients
+from onnxdiff.judge.training.stored_updates import judge_stored_updates
 from onnxdiff.reference import tolerances
 from onnxdiff.sides.side import Side
 
@@ -36,7 +38,11 @@ def judge_training(
 ) -> Result:
     states, later = forward.states, Result()
     first = replace(forward.result, findings=tuple(with_mode_named(models, x) for x in forward.result.findings))
-    if mode.differentiates:
+    if mode.differentiates and all(side.capture.gradients is not None for side in models.sides.values()):
+        later = judge_stored_gradients(models, first, selection)
+        if mode.steps:
+            later += judge_stored_updates(models, faulty=bool(first.findings or later.findings))
+    elif mode.differentiates:
         upstream = paired_upstream(models)
         progress("Running both models' backward pass")
         whole = model_gradients(models, sides, upstream)
