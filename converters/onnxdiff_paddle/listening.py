@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 import paddle
+from paddle.distributed.fleet.recompute.recompute import recompute
 
 from onnxdiff.capture.converter import Listener
 from onnxdiff_paddle import names
@@ -19,6 +20,7 @@ from onnxdiff_paddle.listener import current_listener, listened_to_by
 from onnxdiff_paddle.patches import diverted, replaced
 
 Function = Callable[..., Any]
+_RECOMPUTE_OPTIONS = ("preserve_rng_state", "use_reentrant", "offload_indices")
 
 
 class Hooks:
@@ -99,6 +101,7 @@ def _install() -> ExitStack:
         for forward in names.leaf_forwards():
             enter(diverted(forward, _leaf_hook))
         enter(diverted(paddle.nn.Layer.__call__, _module_hook))
+        enter(diverted(recompute, _recompute_hook))
         enter(replaced(paddle.autograd.PyLayer, "apply", classmethod(_apply_py_layer)))
         return stack.pop_all()
 
@@ -172,6 +175,17 @@ def _module_hook(call: Function) -> Function:
         if listener is None:
             return call(layer, *args, **kwargs)
         return listener.module(layer, args, kwargs, lambda: call(layer, *args, **kwargs))
+
+    return hook
+
+
+def _recompute_hook(original: Function) -> Function:
+    """Recomputing only saves memory, and would hide whole blocks with their parameters."""
+
+    def hook(function: Function, *args: Any, **kwargs: Any) -> Any:
+        if current_listener() is None:
+            return original(function, *args, **kwargs)
+        return function(*args, **{name: value for name, value in kwargs.items() if name not in _RECOMPUTE_OPTIONS})
 
     return hook
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
@@ -12,14 +13,18 @@ import onnx
 from onnxdiff.core.capture import Call
 from onnxdiff.core.converter import Converter, Example, Traits
 from onnxdiff.core.fragment import Fragment
+from onnxdiff.core.place import Place
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.recording.aliases import AliasWrite
 from onnxdiff.recording.batch_statistics import measured, statistics_model
 from onnxdiff.recording.cache import FragmentCache
 from onnxdiff.recording.families import family, resized
+from onnxdiff.recording.indexing import indexing_model
 from onnxdiff.recording.replay import NativeStep
 from onnxdiff.recording.tape import Tape
 from onnxdiff.reference.normalise import normalise
+
+_MOST_EXPORTS_OF_A_LINE = 16
 
 
 def exported_calls(converter: Converter, tape: Tape, environment: Mapping[str, str]) -> tuple[Call, ...]:
@@ -28,6 +33,8 @@ def exported_calls(converter: Converter, tape: Tape, environment: Mapping[str, s
     outcomes: dict[int, Fragment | str] = {}
     keys: dict[int, str] = {}
     examples: dict[str, Example] = {}
+    by_line: Counter[Place] = Counter()
+    written_here: dict[str, Fragment | str] = {}
     for call, step in zip(tape.calls, tape.steps, strict=True):
         if isinstance(step, AliasWrite):
             outcomes[call.index] = _normalised(step.model(), (step.target, step.alias), (step.target,))
@@ -45,10 +52,15 @@ def exported_calls(converter: Converter, tape: Tape, environment: Mapping[str, s
         else:
             identity = (context, step.operation.key, _types(step.traits), _types(step.results), step.written)
             keys[call.index] = key = hashlib.sha256(repr(identity).encode()).hexdigest()
-            if key not in examples:
+            if key in examples or key in written_here:
+                continue
+            by_line[call.place] += 1
+            if by_line[call.place] > _MOST_EXPORTS_OF_A_LINE and (indexing := indexing_model(step)):
+                written_here[key] = _normalised(indexing, step.traits, step.results)
+            else:
                 operands = tuple(tape.arrays[name] for name in call.inputs)
                 examples[key] = Example(step.operation, operands, step.traits, step.results, step.outputs, step.written)
-    exported = _export(converter, examples)
+    exported = _export(converter, examples) | written_here
     outcomes |= {index: exported[key] for index, key in keys.items()}
     return tuple(_attach(call, outcomes[call.index]) for call in tape.calls)
 

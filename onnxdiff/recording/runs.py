@@ -108,7 +108,7 @@ class Runs:
             with self._mode():
                 result = self._entry(*args, **kwargs)
             outputs = {path: np.array(self._converter.to_array(each)) for path, each in self._tensors(result).items()}
-            built_lazily = self._has_grown() and self._may_grow
+            built_lazily = self.before.has_grown() and self._may_grow
         except BaseException:
             self.before.restore()
             raise
@@ -145,7 +145,8 @@ class Runs:
                 result = recorder.run(self._model, self._entry, args, kwargs)
             outputs = {path: value for path, leaf in leaves(result) if (value := tape.value_of(leaf))}
             literals = literals_in(result) | self.before.changed_attributes()
-            state, grew = written_state(self._converter, self._model, self.before, tape, recorder), self._has_grown()
+            state = written_state(self._converter, self._model, self.before, tape, recorder)
+            grew = self.before.has_grown()
         finally:
             self.before.restore()
         capture = Capture(
@@ -162,9 +163,6 @@ class Runs:
             unsaved=tuple(sorted(self._converter.unsaved(self._model) or ())),
         )
         return RecordedRun(capture, tape, recorder, grew)
-
-    def _has_grown(self) -> bool:
-        return bool(self._converter.parameters(self._model).keys() - self.before.parameters.keys())
 
     def _take_snapshot(self, *, may_grow: bool = True, spent: Path | None = None) -> None:
         self._may_grow = may_grow

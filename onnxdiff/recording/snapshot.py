@@ -57,17 +57,24 @@ class Attributes:
             for container in (vars(layer), *vars(layer).values()):
                 if isinstance(container, dict):
                     self._saved.append((container, dict(container)))
-                elif isinstance(container, list):
+                elif isinstance(container, list | set):
                     self._saved.append((container, list(container)))
 
     def restore(self) -> None:
         for container, contents in self._saved:
+            # What the run left alone is not written to: it may be read-only, as the configs of diffusers are.
+            if _identities(container) == _identities(contents):
+                continue
             if isinstance(container, list):
                 container[:] = contents
                 continue
             if list(container) != list(contents):
                 container.clear()
             container.update(contents)
+
+
+def _identities(container: Any) -> list[int]:
+    return [*map(id, container), *map(id, container.values() if isinstance(container, dict) else ())]
 
 
 class Snapshot:
@@ -83,6 +90,22 @@ class Snapshot:
         self._attributes = Attributes(converter, model)
         self._random = RandomState.now(converter)
         self._model, self._counters = model, _counters(converter, model)
+        self._empty = {
+            name
+            for path, layer in converter.modules(model).items()
+            for held in (vars(layer), *(each for each in vars(layer).values() if isinstance(each, dict)))
+            for key, value in held.items()
+            if value is None and (name := f"{path}.{key}".lstrip("."))
+        }
+
+    def has_grown(self) -> bool:
+        """Whether the model has built weights since. State that started as None is none, and goes with `restore`."""
+        converter, unsaved = self._converter, self._converter.unsaved(self._model)
+        return any(
+            name not in self._empty or converter.traits(tensor).requires_grad
+            for name, tensor in converter.parameters(self._model).items()
+            if name not in self.parameters and name not in unsaved
+        )
 
     def changed_attributes(self) -> dict[str, Any]:
         now = _counters(self._converter, self._model)
