@@ -7,7 +7,10 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-_MODEL = "A .py file, folder or module (file.py:Name picks one), a capture, or an .onnx, .pt2 or Paddle .json file."
+_MODEL = (
+    "A .py file, folder or module (file.py:Name or 'module:Name(1, b=2)' picks one), "
+    "a capture, or an .onnx, .pt2 or Paddle .json file."
+)
 _ALL, _JUDGING, _REPORTING = "compare check capture explain", "compare check", "compare check explain"
 _TRAINING = "compare check capture"
 
@@ -52,7 +55,7 @@ _FLAGS = (
     Flag("capture", "--output DIR", Path, "A new folder, or an earlier capture to replace.", required=True),
     Flag("explain", "--observed FILE", Path, "The recorded output: a .npy, .npz, .safetensors or reprod_log file.",
          required=True),
-    Flag(_ALL, "--input [NAME=]FILE", list[str], "A .npy, .npz or .safetensors file. Repeat it, in order."),
+    Flag(_ALL, "--input [NAME=]FILE", list[str], "A .npy, .npz, .safetensors, PNG or JPEG file. Repeat it, in order."),
     Flag(_JUDGING, "--each-input FILE|DIR|'PATTERN'", list[str],
          "Run once on each of these files, and give one report. Any --input follows as further arguments."),
     Flag(_ALL, "--random-input [NAME=]SHAPE[:DTYPE[:LOW..HIGH]]", list[str],
@@ -60,6 +63,9 @@ _FLAGS = (
     Flag(_ALL, "--seed N", int, "The seed of --random-input. Default: 0."),
     Flag("compare", "--sync-weights", bool, "Copy B's weights into A first."),
     Flag("compare", "--init", bool, "Compare how the two models are initialised. Implies --sync-weights."),
+    Flag("compare", "--random-weights", bool, "Give B seeded weights like trained ones, and sync them."),
+    Flag("compare", "--weights-a FILE", Path, "Load this checkpoint into A first, by its keys."),
+    Flag("compare", "--weights-b FILE", Path, "Load this checkpoint into B first, by its keys."),
     Flag(_TRAINING, "--train", bool, "Run in train mode, in which running statistics are updated."),
     Flag(_JUDGING, "--backward", bool, "Judge the gradients too."),
     Flag("capture", "--backward", bool, "Store the loss, as `compare --backward` runs it."),

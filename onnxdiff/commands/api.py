@@ -32,6 +32,10 @@ def compare(
     kwargs: Mapping[str, Any] | None = None,
     sync_weights: bool = False,
     init: bool = False,
+    random_weights: bool = False,
+    weights_a: Name | None = None,
+    weights_b: Name | None = None,
+    call_model: Sequence[Callable[..., Any] | None] = (None, None),
     train: bool = False,
     backward: bool = False,
     steps: int = 0,
@@ -71,6 +75,8 @@ def compare(
     of B, `ignore` leaves out the modules that match its patterns, and `save_onnx` is a folder for both ONNX graphs.
 
     `save_map` writes the pairing for `onnxdiff convert`. `init` compares the initialisers, and then syncs.
+    `random_weights`, `weights_a` and `weights_b` change the models' weights for good too. For live models, `call_model`
+    is a pair of functions `call_model(model, *args, **kwargs)`, which are run and recorded in place of the models.
 
     The models run in eval mode unless `train`. `backward` also compares their gradients, and `steps` that many
     optimizer steps too. For live models, `loss` is a pair of functions `loss(output, label)`, one for each side, and
@@ -82,7 +88,9 @@ def compare(
     Raises `OnnxdiffError` where the models cannot be run.
     """
     options = Options.of(locals())
-    recipes = map(Recipe, _one_each("loss", loss), _one_each("optimizer", optimizer))
+    recipes = map(
+        Recipe, _one_each("loss", loss), _one_each("optimizer", optimizer), _one_each("call_model", call_model)
+    )
     subjects = dict(zip(SIDES, map(options.subject, SIDES, (a, b), recipes), strict=True))
     return report_of(_execute(Request("compare", subjects, options, _as_inputs(inputs, kwargs, label))))
 
@@ -96,6 +104,7 @@ def check(
     backward: bool = False,
     label: Any = None,
     loss: Callable[[Any, Any], Any] | None = None,
+    call_model: Callable[..., Any] | None = None,
     reference: Name | None = None,
     update_reference: bool = False,
     compiled: bool = False,
@@ -125,7 +134,7 @@ def check(
     Raises `OnnxdiffError` where the model cannot be run, or the reference not read or written.
     """
     options = Options.of(locals())
-    subjects = {SIDES[0]: options.subject("a", model, Recipe(loss))}
+    subjects = {SIDES[0]: options.subject("a", model, Recipe(loss, None, call_model))}
     return report_of(_execute(Request("check", subjects, options, _as_inputs(inputs, kwargs, label))))
 
 
@@ -141,6 +150,7 @@ def capture(
     label: Any = None,
     loss: Callable[[Any, Any], Any] | None = None,
     optimizer: Callable[[Any], Any] | None = None,
+    call_model: Callable[..., Any] | None = None,
     device: str | None = None,
     python: Name | None = None,
     timeout: float | None = None,
@@ -158,7 +168,7 @@ def capture(
     Raises `OnnxdiffError` where the model cannot be run or the folder not written.
     """
     options = Options.of(locals())
-    subjects = {SIDES[0]: options.subject("a", model, Recipe(loss, optimizer))}
+    subjects = {SIDES[0]: options.subject("a", model, Recipe(loss, optimizer, call_model))}
     _execute(Request("capture", subjects, options, _as_inputs(inputs, kwargs, label)))
     return Path(output)
 

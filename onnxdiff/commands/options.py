@@ -24,6 +24,9 @@ class Options:
     repeat: int = 0
     sync_weights: bool = False
     init: bool = False
+    random_weights: bool = False
+    weights_a: Path | None = None
+    weights_b: Path | None = None
     pairs: tuple[tuple[str, str], ...] = ()
     ignore: tuple[str, ...] = ()
     only: tuple[str, ...] = ()
@@ -66,7 +69,7 @@ class Options:
                 )
             return value
 
-        given = {**given, "sync_weights": given.get("sync_weights") or given.get("init")}
+        given = {**given, "sync_weights": any(map(given.get, ("sync_weights", "init", "random_weights")))}
         return Options(
             **{x.name: converted(x.type, given[x.name]) for x in fields(Options) if given.get(x.name) is not None}
         )

@@ -7,6 +7,7 @@ from onnxdiff.commands.acceptance.policy import Policy, read_policy
 from onnxdiff.commands.joining import joined
 from onnxdiff.commands.options import Finished, Request
 from onnxdiff.commands.validation import recorded_kind, validate
+from onnxdiff.commands.weights import load_weights
 from onnxdiff.core.inputs import plain
 from onnxdiff.core.result import Result, verdict_of
 from onnxdiff.errors import OnnxdiffError
@@ -53,6 +54,7 @@ def _run(request: Request, policy: Policy) -> Result:
         # The pipeline and its libraries are imported only now, while the workers import their frameworks.
         pipeline = import_module(f"onnxdiff.commands.{request.command}").run
         sides = dict(zip(request.subjects, opened, strict=True))
+        loaded = load_weights(sides, options)
         runs: dict[str, Finished] = {}
         for name, inputs in request.samples.items():
             try:
@@ -62,7 +64,8 @@ def _run(request: Request, policy: Policy) -> Result:
             except OnnxdiffError as error:
                 raise OnnxdiffError(f"{name}: {error}") from error
         last = next(reversed(runs.values())) if runs else pipeline(sides, request)
-        result = policy.apply(joined({name: x.result for name, x in runs.items()}, "input") if runs else last.result)
+        result = joined({name: x.result for name, x in runs.items()}, "input") if runs else last.result
+        result = policy.apply(result + loaded)
         result = last.with_reproducers(result, options.reproducers) if options.reproducers else result
         return last.with_saved_weights(result)
 

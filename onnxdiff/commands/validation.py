@@ -17,6 +17,16 @@ def validate(request: Request) -> None:
             options.save_weights and not options.sync_weights
         ),
         "A map holds the pairing of the sync. Add --sync-weights.": options.save_map and not options.sync_weights,
+        "--random-weights would overwrite --weights-b. Leave one of them out.": (
+            options.random_weights and options.weights_b
+        ),
+        "--init compares the weights that the models are built with. Load no others.": (
+            options.init and (options.random_weights or options.weights_b)
+        ),
+        "Syncing would overwrite --weights-a. Leave one of them out.": options.sync_weights and options.weights_a,
+        "Only a live model takes other weights, and this one is stored. Name the model's file.": (
+            (options.weights_a and first.kind) or ((options.weights_b or options.random_weights) and subjects[-1].kind)
+        ),
         f"--repeat {options.repeat} is out of range. Give 1 or more.": options.repeat < 0,
         f"--timeout {options.timeout or 0:g} is out of range. Give a positive number of seconds.": (
             options.timeout is not None and not 0 < options.timeout < 1e9
@@ -63,7 +73,7 @@ def _check_files(request: Request) -> None:
     folders = [*filter(None, [options.save_onnx, options.reproducers])]
     read = [
         *request.read,
-        *filter(None, [options.accept]),
+        *filter(None, [options.accept, options.weights_a, options.weights_b]),
         *(x for each in request.subjects.values() for x in each.files),
     ]
     captures = [options.output] if options.output and not options.steps else []
@@ -77,6 +87,11 @@ def _check_files(request: Request) -> None:
             (files if golden.kind == "onnx" else captures).append(golden.model.path)
         else:
             read += golden.files
+    for checkpoint in filter(None, [options.weights_a, options.weights_b]):
+        if not checkpoint.exists():
+            raise OnnxdiffError(
+                f"The checkpoint {checkpoint} does not exist. Check the name and the working directory."
+            )
     check_outputs(files, folders, read=read)
     for folder in captures:
         from onnxdiff.storage.writing import check_destination  # It needs pydantic and onnx.

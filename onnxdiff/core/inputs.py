@@ -10,9 +10,12 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the name bfloat16, which safetens
 import numpy as np
 import safetensors
 import safetensors.numpy
+from PIL import Image, ImageOps
 
 from onnxdiff.core.mode import LABEL
 from onnxdiff.errors import OnnxdiffError
+
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg")
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,8 @@ def _read(path: Path) -> dict[str, np.ndarray]:
     try:
         if path.suffix == ".safetensors":
             arrays = safetensors.numpy.load_file(path)
+        elif path.suffix.lower() in IMAGE_SUFFIXES:
+            arrays = {"arr_0": _read_image(path)}
         elif isinstance(loaded := np.load(path, allow_pickle=False), np.ndarray):
             arrays = {"arr_0": loaded}
         else:
@@ -85,7 +90,14 @@ def _read(path: Path) -> dict[str, np.ndarray]:
                 arrays = dict(loaded)
     except FileNotFoundError as error:
         raise OnnxdiffError(f"The input {path} does not exist. Check the name and the working directory.") from error
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile, safetensors.SafetensorError) as error:
+    except (
+        OSError,
+        ValueError,
+        EOFError,
+        zipfile.BadZipFile,
+        safetensors.SafetensorError,
+        Image.DecompressionBombError,
+    ) as error:
         cause = "it is not a file of plain arrays, and pickles are never loaded" if "pickle" in str(error) else error
         raise _unreadable(path, cause) from error
     if not arrays or not all(isinstance(array, np.ndarray) for array in arrays.values()):
@@ -93,7 +105,18 @@ def _read(path: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
+def _read_image(path: Path) -> np.ndarray:
+    """Upright RGB, as uint8 [height, width, 3], however the file stores it."""
+    with Image.open(path) as stored:
+        image = ImageOps.exif_transpose(stored)
+        if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to white.
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        return np.array(image.convert("RGBA" if "transparency" in image.info else image.mode).convert("RGB"))
+
+
 def _unreadable(path: Path, cause: object) -> OnnxdiffError:
+    if path.suffix.lower() in IMAGE_SUFFIXES:
+        return OnnxdiffError(f"Cannot read the image {path}: {cause}. Save it again as a PNG or JPEG file.")
     return OnnxdiffError(f"Cannot read the input {path}: {cause}. Save it with numpy.save, numpy.savez or safetensors.")
 
 

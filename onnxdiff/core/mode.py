@@ -1,7 +1,7 @@
 """How a model is run, beyond one forward pass in eval mode."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from onnxdiff.errors import OnnxdiffError
@@ -39,6 +39,8 @@ class Recipe:
 
     loss: Callable[[Any, Any], Any] | None = None
     optimizer: Callable[[Any], Any] | None = None
+    call_model: Callable[..., Any] | None = None
+    """Takes the model and the inputs, and is called in place of the model."""
 
     def for_run(self, mode: Mode, *, has_label: bool) -> "Recipe":
         """The parts that this run uses. A loss is left out unless there is a label or gradients are asked for."""
@@ -46,7 +48,7 @@ class Recipe:
             raise OnnxdiffError("A label needs a loss. Add loss(output, label) to the model file, or pass loss=.")
         if mode.steps and self.optimizer is None:
             raise OnnxdiffError("Steps need an optimizer. Add optimizer(model) to the model file, or pass optimizer=.")
-        return Recipe(self.loss if has_label or mode.differentiates else None, self.optimizer)
+        return replace(self, loss=self.loss if has_label or mode.differentiates else None)
 
 
 EVAL_ONLY = Mode()

@@ -42,6 +42,8 @@ def advice_on(inputs: Inputs, runs: Callable[[Inputs], bool]) -> str:
     for advice, repair in _REPAIRS.items():
         if runs(inputs.map_arrays(repair)):
             return advice
+    if any(array.dtype == np.uint8 and array.ndim == 3 for array in inputs.arrays()):
+        return "An image arrives as uint8 [height, width, 3]. Prepare it in the file's call_model(model, image)."
     return "Check that the inputs' number, names, shapes and dtypes are what forward() expects."
 
 

@@ -39,7 +39,9 @@ def indexing_model(step: NativeStep) -> onnx.ModelProto | None:
     written, which = np.unique(first[~moved], return_inverse=True)
     sources = np.zeros(first.shape, np.int64)
     sources[moved], sources[~moved] = first[moved], total + which
-    constants = {"flat": np.array([-1]), "sources": sources} | ({"written": written.astype(dtype)} if len(written) else {})
+    constants = {"flat": np.array([-1]), "sources": sources} | (
+        {"written": written.astype(dtype)} if len(written) else {}
+    )
     inputs = [helper.make_value_info(f"x{n}", tensor_type(each.shape, dtype)) for n, each in enumerate(step.traits)]
     nodes = [helper.make_node("Reshape", [each.name, "flat"], [f"flat_{each.name}"]) for each in inputs]
     parts = [*(node.output[0] for node in nodes), *constants.keys() & {"written"}]

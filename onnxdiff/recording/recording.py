@@ -12,13 +12,14 @@ import numpy as np
 from onnxdiff.core.arrays import same_bits
 from onnxdiff.core.capture import Capture, Remark
 from onnxdiff.core.converter import Converter, Model
+from onnxdiff.core.mode import NO_RECIPE, Recipe
 from onnxdiff.core.program import Differentiate, Replay
 from onnxdiff.recording.autograd import Differentiator
 from onnxdiff.recording.draws import clear_idle_draws
 from onnxdiff.recording.export import exported_calls
 from onnxdiff.recording.hidden_inputs import settle
 from onnxdiff.recording.replay import Replayer
-from onnxdiff.recording.runs import Loss, Runs
+from onnxdiff.recording.runs import Runs
 from onnxdiff.recording.store import StoredTensors
 
 
@@ -38,7 +39,7 @@ def record(
     *,
     device: str,
     folder: Path,
-    loss: Loss | None = None,
+    recipe: Recipe = NO_RECIPE,
     plain_run: Literal["before", "after", "none"] = "before",
     on_export: Callable[[Capture], None] = lambda capture: None,
     spent: Path | None = None,
@@ -54,7 +55,7 @@ def record(
     """
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{uuid.uuid4().hex}.tensors"
-    runs = Runs(converter, model, (tuple(args), dict(kwargs)), device, path, loss, spent)
+    runs = Runs(converter, model, (tuple(args), dict(kwargs)), device, path, recipe, spent)
     plain, run = None, None if plain_run == "before" else runs.unprepared()
     if run is None:
         plain, run = runs.first(), runs.recorded()

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from onnxdiff.core.capture import Capture, Remark
 from onnxdiff.core.converter import Converter, GradientSwitch, MemorySwitch, Model, Tensor
-from onnxdiff.core.mode import LABEL, LOSS
+from onnxdiff.core.mode import LABEL, LOSS, NO_RECIPE, Recipe
 from onnxdiff.core.nested import leaves, map_leaves
 from onnxdiff.errors import OnnxdiffError, OutOfSpace, short_reason
 from onnxdiff.recording.recorder import Recorder
@@ -21,14 +22,13 @@ from onnxdiff.recording.store import TensorWriter
 from onnxdiff.recording.tape import Tape
 from onnxdiff.reference.runtime import placement
 
-Loss = Callable[[Any, Any], Any]
-
 
 def run_with_loss(
-    converter: Converter, model: Model, loss: Loss | None, args: Sequence[Any], kwargs: Mapping[str, Any]
+    converter: Converter, model: Model, recipe: Recipe, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Any:
     """The model's result, opened. With a loss, its outputs by path, and the loss as one more."""
-    result = model(*args, **{name: value for name, value in kwargs.items() if name != LABEL})
+    run, loss = partial(recipe.call_model, model) if recipe.call_model else model, recipe.loss
+    result = run(*args, **{name: value for name, value in kwargs.items() if name != LABEL})
     outputs = opened(result, converter.is_tensor)
     return outputs if loss is None else {**dict(leaves(outputs)), LOSS: loss(result, kwargs.get(LABEL))}
 
@@ -53,13 +53,13 @@ class Runs:
         arguments: Any,
         device: str,
         path: Path,
-        loss: Loss | None = None,
+        recipe: Recipe = NO_RECIPE,
         spent: Path | None = None,
     ) -> None:
         self.remarks: list[Remark] = []
         self._converter = converter
         self._model = model
-        self._loss = loss
+        self._recipe = recipe
         self._arguments = arguments
         self._device = device
         self._path = path
@@ -99,7 +99,7 @@ class Runs:
             raise
         except Exception:
             return None
-        complete = run.capture.outputs and (LOSS in run.capture.outputs or not self._loss)
+        complete = run.capture.outputs and (LOSS in run.capture.outputs or not self._recipe.loss)
         return run if complete and not run.grew else None
 
     def plain(self) -> dict[str, np.ndarray]:
@@ -116,7 +116,7 @@ class Runs:
         if built_lazily:
             self._take_snapshot(may_grow=False)
             return self.plain()
-        if self._loss and LOSS not in outputs:
+        if self._recipe.loss and LOSS not in outputs:
             raise OnnxdiffError("loss(output, label) returned no single tensor. Return the loss itself.")
         if not outputs and not literals_in(result):
             raise OnnxdiffError(
@@ -170,7 +170,7 @@ class Runs:
         self.before = Snapshot(self._converter, self._model, self._store)
 
     def _entry(self, /, *args: Any, **kwargs: Any) -> Any:
-        result = run_with_loss(self._converter, self._model, self._loss, args, kwargs)
+        result = run_with_loss(self._converter, self._model, self._recipe, args, kwargs)
         return with_tensors(result, self._converter, self._device)
 
     def _fresh_arguments(self) -> tuple[Any, list[Tensor]]:

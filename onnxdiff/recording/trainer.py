@@ -101,7 +101,7 @@ class Trainer:
         try:
             with switch.with_backward(self.model) if switch else nullcontext():
                 outputs = dict(
-                    leaves(run_with_loss(self.converter, self.model, self.recipe.loss, inputs.args, inputs.kwargs))
+                    leaves(run_with_loss(self.converter, self.model, self.recipe, inputs.args, inputs.kwargs))
                 )
             ends = [(outputs[p], array) for p, array in upstream.items() if self.converter.is_tensor(outputs[p])]
             loss = sum(float(np.vdot(self.converter.to_array(end).astype(np.float64), up)) for end, up in ends)

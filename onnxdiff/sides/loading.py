@@ -17,6 +17,7 @@ from onnxdiff.core.registry import converter_names, load_converter, not_installe
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.recording.failures import user_error
 from onnxdiff.sides.import_hook import after_import
+from onnxdiff.sides.literals import parse_call, run_call
 from onnxdiff.sides.names import ARCHIVES, ModelSource
 from onnxdiff.sides.packages import overwritten_packages
 
@@ -47,9 +48,9 @@ def load_with_recipe(source: ModelSource, held: ExitStack) -> tuple[Converter, M
         raise user_error("The model could not be loaded", error, _advice(error)) from error
     for converter in converters.values():
         if converter.is_model(model):
-            return converter, model, Recipe(_offered(module, "loss"), _offered(module, "optimizer"))
+            return converter, model, Recipe(*(_offered(module, x) for x in ("loss", "optimizer", "call_model")))
     raise OnnxdiffError(
-        f"{source.member or 'build'}() returned {'None' if model is None else f'a {type(model).__name__}'}, "
+        f"{(source.member or 'build').partition('(')[0]}() returned {'None' if model is None else f'a {type(model).__name__}'}, "
         f"which is not a {' or '.join(converter_names())} model. Return the model itself."
     )
 
@@ -88,6 +89,8 @@ def _is_package(folder: Path) -> bool:
 
 def _build(module: ModuleType, source: ModelSource, converters: list[Converter]) -> Any:
     name = source.member or ("build" if hasattr(module, "build") else _only_class(module, source, converters))
+    if "(" in name:
+        return run_call(parse_call(name), module)
     if not hasattr(module, name):
         offered = ", ".join(_model_classes(module, converters)) or "none"
         raise OnnxdiffError(f"There is no {name} in that file. Its model classes are: {offered}.")
@@ -97,7 +100,7 @@ def _build(module: ModuleType, source: ModelSource, converters: list[Converter])
     try:
         inspect.signature(maker).bind()
     except TypeError as error:
-        advice = "Add a build() that takes no arguments and returns the model."
+        advice = f"Give the arguments in its name, as in ':{name}(10)', or add a build() that returns the model."
         raise OnnxdiffError(f"Cannot call {name}(): {error}. {advice}") from error
     return maker()
 

@@ -22,7 +22,7 @@ from onnxdiff.evaluation.background_audit import BackgroundAudit
 from onnxdiff.recording.failures import cause_of, stack_of, user_error, user_line
 from onnxdiff.recording.fitting import advice_on, fitted
 from onnxdiff.recording.recording import Recording, record
-from onnxdiff.recording.runs import Loss, run_with_loss
+from onnxdiff.recording.runs import run_with_loss
 from onnxdiff.recording.trainer import Trainer, leaving_no_trace
 from onnxdiff.sides.packages import overwritten_packages
 from onnxdiff.sides.side import Side
@@ -72,6 +72,10 @@ class LocalSide(Side):
     def native_inputs(self) -> Inputs:
         """New tensors on the model's device. A label is among the keywords, as `LABEL`."""
         return self._native(self._inputs, self.device)
+
+    @property
+    def has_call_model(self) -> bool:
+        return self._recipe.call_model is not None
 
     @property
     def trainer(self) -> Trainer:
@@ -204,7 +208,7 @@ class LocalSide(Side):
                         native.kwargs,
                         device=device,
                         folder=self._folder,
-                        loss=self._recipe.loss,
+                        recipe=self._recipe,
                         plain_run="none" if not judged else "after" if self._recording else "before",
                         on_export=self._start_auditing if judged else lambda capture: None,
                         spent=self._recording.file if self._recording else None,
@@ -215,7 +219,7 @@ class LocalSide(Side):
                 raise OnnxdiffError("\n".join([str(error), *user_line(stack_of(error))])) from error
             except (Exception, SystemExit):
                 # Only a model that fails without us is at fault, and its traceback then has no frame of ours.
-                refusal = self._failure_of_plain_run(inputs, device, self._recipe.loss)
+                refusal = self._failure_of_plain_run(inputs, device, with_loss=True)
                 if refusal is None:
                     raise
                 refusals.append(refusal)
@@ -227,11 +231,12 @@ class LocalSide(Side):
             advice = f"{advice}\n{mixed}"
         raise user_error(f"The model fails on its input ({forms[0]})", refusals[0], advice) from refusals[0]
 
-    def _failure_of_plain_run(self, inputs: Inputs, device: str, loss: Loss | None = None) -> BaseException | None:
+    def _failure_of_plain_run(self, inputs: Inputs, device: str, *, with_loss: bool = False) -> BaseException | None:
         native = self._native(inputs, device)
         try:
             with leaving_no_trace(self.converter, self.model, self._folder):
-                run_with_loss(self.converter, self.model, loss, native.args, native.kwargs)
+                recipe = self._recipe if with_loss else replace(self._recipe, loss=None)
+                run_with_loss(self.converter, self.model, recipe, native.args, native.kwargs)
         except (Exception, SystemExit) as error:
             return error
         return None

@@ -1,5 +1,6 @@
 """What a model's name stands for. Nothing here runs the user's code."""
 
+import re
 import sys
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
@@ -10,9 +11,11 @@ from typing import Literal
 
 from onnxdiff.core.framework import Framework
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.sides.literals import parse_call
 from onnxdiff.storage.steps import steps_in
 
 _FILE_SUFFIXES = (".py", ".onnx", ".pt2", ".json", ".pdiparams", ".npy")
+_CALL = re.compile(r"([^:]+):([\w.]+\s*\(.*)", re.DOTALL)
 ARCHIVES = "onnxdiff.archives"
 """The entry points that load a framework's exported file as a live model, each named as the file's suffix."""
 
@@ -25,7 +28,7 @@ class ModelSource:
     module: str | None
     """An importable module's dotted name, where the name is not a path."""
     member: str | None
-    """The class or function picked with `:Name`."""
+    """The class or function picked with `:Name`, or a call such as `Name(10)`."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class StoredSource:
 
 
 def find_source(name: str) -> ModelSource | StoredSource:
+    if _CALL.fullmatch(name):  # It can be too long for a path.
+        return find_model(name)
     path = Path(name).expanduser()
     if any((path / own).exists() for own in ("capture.json", "tensors.safetensors")):
         return StoredSource(name, path, "capture")
@@ -64,9 +69,12 @@ def find_source(name: str) -> ModelSource | StoredSource:
 
 
 def find_model(name: str) -> ModelSource:
-    """Resolve `model`, `model.py`, a folder or `package.module`, each with an optional `:Name`."""
+    """Resolve `model`, `model.py`, a folder or `package.module`, each with an optional `:Name` or `:Name(arguments)`."""
     target, _, member = name.rpartition(":")
-    if not target or not member.isidentifier():
+    if call := _CALL.fullmatch(name):
+        target, member = call.groups()
+        parse_call(member)
+    elif not target or not member.isidentifier():
         target, member = name, ""
     path = Path(target).expanduser()
     for file in (path, Path(f"{path}.py")):

@@ -57,7 +57,9 @@ def subject(
         raise OnnxdiffError(f"Unknown device {device}. Choose cpu, cuda or cuda:N, for either framework.")
     found = find_source(os.fspath(model)) if isinstance(model, str | os.PathLike) else model
     if isinstance(found, ModelSource) and recipe != NO_RECIPE:
-        raise OnnxdiffError(f"{found.name} runs in a process of its own. Put its loss and optimizer in its file.")
+        raise OnnxdiffError(
+            f"{found.name} runs in a process of its own. Put its loss, optimizer and call_model in its file."
+        )
     if python is not None and not isinstance(found, ModelSource):
         raise OnnxdiffError("Only a model file can run under another interpreter. Leave the interpreter out.")
     return Subject(found, None if device is None else str(device), recipe, find_interpreter(python) if python else None)

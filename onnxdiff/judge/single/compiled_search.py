@@ -55,6 +55,8 @@ def _layer_runs(backend: str | None, side: LocalSide) -> Iterator[tuple[LayerRun
     converter, inputs = side.converter, side.native_inputs()
     if not isinstance(converter, Compiling):
         raise NotEvaluable(f"the converter for {converter.name} knows no compiler")
+    if side.has_call_model:
+        raise NotEvaluable("a compiler takes the model's forward, and this model is run through call_model")
     compiler = converter.compiler(backend)
     kwargs = {name: value for name, value in inputs.kwargs.items() if name != LABEL}
     with tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True) as scratch:
