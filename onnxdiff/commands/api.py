@@ -48,6 +48,7 @@ def compare(
     allow: str | Iterable[str] = (),
     accept: Name | None = None,
     repeat: int = 0,
+    exact: bool = False,
     device: str | None = None,
     device_a: str | None = None,
     device_b: str | None = None,

@@ -19,7 +19,9 @@ from onnxdiff.judge.details import region_details
 from onnxdiff.judge.devices.kernels import with_kernel_names
 from onnxdiff.judge.devices.repeats import judge_repeats
 from onnxdiff.judge.devices.settings import setting_notes
+from onnxdiff.judge.exact import exact_notes
 from onnxdiff.judge.forward import judge_forward
+from onnxdiff.judge.gaps import measured_gaps
 from onnxdiff.judge.model_pair import ModelPair
 from onnxdiff.judge.selection import Selection, check_selection
 from onnxdiff.judge.training.live_gradients import with_gradients_like
@@ -105,6 +107,7 @@ def compare_runs(
 
     forward = judge_forward(models, selection, progress)
     result = expected(mode) + judge_training(models, forward, sides, mode, selection, progress)
+    result += measured_gaps(models) + Result(notes=tuple(exact_notes(models, forward) if options.exact else ()))
     result = assemble(models, forward, result, request.names, selection, synced=options.sync_weights)
     devices = expected(EVAL_ONLY, repeats=bool(options.repeat and sides))
     devices += Result(notes=tuple(setting_notes(a.capture, b.capture)))

@@ -2,10 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from operator import attrgetter
+from statistics import fmean
 
-from onnxdiff.core.report import Finding
+from onnxdiff.core.report import Finding, Gap
 from onnxdiff.core.result import Result
 from onnxdiff.core.text import listed
+
+_NUMBERS = attrgetter("largest", "mean", "scale", "agreeing", "count")
 
 
 def joined(results: Mapping[str, Result], noun: str) -> Result:
@@ -33,12 +37,29 @@ def joined(results: Mapping[str, Result], noun: str) -> Result:
         notes=_said_once(results, noun, lambda result: result.notes),
         coverage=replace(first.coverage, **counts, **by_side),  # type: ignore[arg-type]
         regions=tuple(region for result in results.values() for region in result.regions),
+        output_gaps=_over_all(gap for result in results.values() for gap in result.output_gaps),
+        layer_gaps=_over_all(gap for result in results.values() for gap in result.layer_gaps),
         details={"sources": sources} if sources else None,
     )
 
 
 def named(noun: str, names: Sequence[object]) -> str:
     return f"{noun}{'s' * (len(names) > 1)} {listed(names, 8)}"
+
+
+def _over_all(gaps: Iterable[Gap]) -> tuple[Gap, ...]:
+    """For each name the largest gap of any run, the mean of the runs' means, and the sums of their counts."""
+    by_name: dict[str, list[Gap]] = {}
+    for gap in gaps:
+        by_name.setdefault(gap.name, []).append(gap)
+
+    def merged(name: str, runs: list[Gap]) -> Gap:
+        if any(each.largest is None for each in runs):
+            return Gap(name)
+        largest, means, scales, agreeing, counts = zip(*map(_NUMBERS, runs), strict=True)
+        return Gap(name, max(largest), fmean(means), max(scales), runs[0].counted, sum(agreeing), sum(counts))
+
+    return tuple(merged(name, runs) for name, runs in by_name.items())
 
 
 def _said_once(

@@ -22,6 +22,7 @@ class Options:
     backward: bool = False
     steps: int = 0
     repeat: int = 0
+    exact: bool = False
     sync_weights: bool = False
     init: bool = False
     random_weights: bool = False

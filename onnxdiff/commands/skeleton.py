@@ -33,7 +33,7 @@ def report_of(result: Result) -> Report:
         ignored=ignored + more.ignored,
     )
     said = result.findings, result.notes, coverage, result.regions, result.sides, result.steps, result.details
-    return Report(verdict_of(result), *said, result.observations)
+    return Report(verdict_of(result), *said, result.observations, result.output_gaps, result.layer_gaps)
 
 
 def _run(request: Request, policy: Policy) -> Result:

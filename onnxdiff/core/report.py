@@ -84,6 +84,22 @@ class StepResult:
 
 
 @dataclass(frozen=True)
+class Gap:
+    """How far the two recorded runs are apart in one output, or after one layer."""
+
+    name: str
+    largest: float | None = None
+    """None where the shapes differ."""
+    mean: float | None = None
+    scale: float | None = None
+    """The largest finite size among B's values."""
+    counted: Literal["argmax", "elements"] | None = None
+    """What the next two count: the top classes of scores, or the elements of integers such as tokens."""
+    agreeing: int = 0
+    count: int = 0
+
+
+@dataclass(frozen=True)
 class Observation:
     """Something that the user could observe. It is unknown until evidence, or an option that names it, settles it."""
 
@@ -107,6 +123,8 @@ class ReportData:
     """What only the HTML page shows. Its form is private, and may change from release to release."""
     observations: tuple[Observation, ...] = ()
     """What the verdict rests on."""
+    output_gaps: tuple[Gap, ...] = ()
+    layer_gaps: tuple[Gap, ...] = ()
 
 
 SIDES: tuple[SideName, SideName] = ("a", "b")

@@ -8,6 +8,7 @@ from onnxdiff.core.mode import Mode
 from onnxdiff.core.report import (
     Coverage,
     Finding,
+    Gap,
     Observation,
     RegionResult,
     SideName,
@@ -41,6 +42,8 @@ class Result:
     """The counts of calls. Those of regions are made last."""
     sides: Mapping[SideName, SideSummary] = field(default_factory=dict)
     details: Mapping[str, Any] | None = None
+    output_gaps: tuple[Gap, ...] = ()
+    layer_gaps: tuple[Gap, ...] = ()
 
     def __add__(self, later: "Result") -> "Result":
         """A later phase's findings index its own regions if it has any, and else these."""
@@ -67,6 +70,8 @@ class Result:
             later.coverage if later.sides else self.coverage,
             later.sides or self.sides,
             later.details or self.details,
+            self.output_gaps + later.output_gaps,
+            self.layer_gaps + later.layer_gaps,
         )
 
 

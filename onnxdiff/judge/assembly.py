@@ -90,7 +90,7 @@ def _unpaired(models: ModelPair, side: SideName, *, used_only: bool) -> tuple[st
         name
         for name, value in graph.capture.values.items()
         if value.kind == "parameter" and name not in paired and not name.endswith("num_batches_tracked")
-        if graph.consumers[name] or not used_only
+        if graph.consumers[name] or (value.requires_grad and not used_only)
     )
 
 

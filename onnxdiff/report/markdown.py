@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from onnxdiff.core.grouping import grouped
 from onnxdiff.core.report import Finding, ReportData
 from onnxdiff.core.text import listed, printable
+from onnxdiff.report.tables import Table, gap_tables, step_table
 from onnxdiff.report.wording import cause_in_phase, headline, locations, main_place, paragraphs, place_name
 
 # A comment on GitHub holds 65,536 characters.
 _MOST_GROUPS = 20
+_MOST_ROWS = 100
 
 
 def to_markdown(report: ReportData) -> str:
@@ -20,6 +22,7 @@ def to_markdown(report: ReportData) -> str:
     blocks += _entries(report.findings)
     if skipped := [next(iter(r.a + r.b), None) for r in report.regions if r.result == "not judged"]:
         blocks.append(f"**Not judged:** {_listed([place_name(place) for place in skipped])}")
+    blocks += [block for table in (*gap_tables(report), step_table(report)) if table.rows for block in _table(table)]
     if report.notes:
         blocks += [f"<details><summary>Notes ({len(report.notes)})</summary>", *_entries(report.notes), "</details>"]
     return "\n\n".join(blocks) + "\n"
@@ -36,6 +39,15 @@ def _entries(findings: Sequence[Finding]) -> Iterator[str]:
         yield "- " + "\\\n  ".join(filter(None, lines))
     if len(groups) > _MOST_GROUPS:
         yield f"The JSON report has {sum(map(len, groups[_MOST_GROUPS:]))} more."
+
+
+def _table(table: Table) -> Iterator[str]:
+    # A bar ends a cell even inside code.
+    rows = [(_code(name).replace("|", r"\|"), *cells) for name, *cells in table.rows[:_MOST_ROWS]]
+    yield f"**{table.title}**"
+    yield "\n".join(f"| {' | '.join(row)} |" for row in [table.header, ("---",) * len(table.header), *rows])
+    if len(table.rows) > _MOST_ROWS:
+        yield f"The JSON report has {len(table.rows) - _MOST_ROWS} more rows."
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -1,5 +1,6 @@
 """The report for a terminal: the answer, the findings, the notes, and then what was left out."""
 
+import math
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -14,6 +15,7 @@ from onnxdiff.core.grouping import grouped, numbered
 from onnxdiff.core.place import Place
 from onnxdiff.core.report import Finding, RegionResult, ReportData, StepResult
 from onnxdiff.core.text import counted, listed, printable
+from onnxdiff.report.tables import gap_sentence
 from onnxdiff.report.wording import doubts, headline, location, main_place, place_name
 
 _VERDICT_STYLE = {"match": "bold green", "mismatch": "bold red", "inconclusive": "bold yellow"}
@@ -86,6 +88,12 @@ def _entry(label: str, group: Sequence[Finding], style: str) -> Iterator[_Line]:
 
 
 def _closing(report: ReportData) -> Iterator[_Line]:
+    gaps = report.output_gaps
+    if len(gaps) > _MOST_LISTED:
+        gaps = (gaps[0], max(gaps[1:], key=lambda gap: math.inf if gap.largest is None else gap.largest))
+    yield from (_line(f"{gap.name}: {gap_sentence(gap)}") for gap in gaps)
+    if others := len(report.output_gaps) - len(gaps):
+        yield _line(f"The other {others} outputs have no larger gap than that.")
     agreeing = sum(region.result == "rounding" for region in report.regions)
     if agreeing:
         yield _line(f"{agreeing} of {counted(len(report.regions), 'region')} agree{'s' * (agreeing == 1)} to rounding.")

@@ -49,8 +49,9 @@ def load_with_recipe(source: ModelSource, held: ExitStack) -> tuple[Converter, M
     for converter in converters.values():
         if converter.is_model(model):
             return converter, model, Recipe(*(_offered(module, x) for x in ("loss", "optimizer", "call_model")))
+    maker = (source.member or "build").partition("(")[0]
     raise OnnxdiffError(
-        f"{(source.member or 'build').partition('(')[0]}() returned {'None' if model is None else f'a {type(model).__name__}'}, "
+        f"{maker}() returned {'None' if model is None else f'a {type(model).__name__}'}, "
         f"which is not a {' or '.join(converter_names())} model. Return the model itself."
     )
 

@@ -69,7 +69,7 @@ def find_source(name: str) -> ModelSource | StoredSource:
 
 
 def find_model(name: str) -> ModelSource:
-    """Resolve `model`, `model.py`, a folder or `package.module`, each with an optional `:Name` or `:Name(arguments)`."""
+    """Resolve `model`, `model.py`, a folder or `package.module`, each with an optional `:Name` or `:Name(10)`."""
     target, _, member = name.rpartition(":")
     if call := _CALL.fullmatch(name):
         target, member = call.groups()

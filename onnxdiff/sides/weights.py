@@ -11,7 +11,7 @@ from onnxdiff.core.layout import squeezed
 from onnxdiff.core.text import counted, listed
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.sides.local import LocalSide
-from onnxdiff.storage.checkpoints import read_checkpoint
+from onnxdiff.storage.checkpoints import open_checkpoint
 
 _OTHER_LAYOUT = "For a checkpoint of the other framework, load it into the other side and pass --sync-weights."
 _LARGEST_WINDOW = 16  # a longer last axis holds a stacked matrix's features
@@ -19,7 +19,7 @@ _LARGEST_WINDOW = 16  # a longer last axis holds a stacked matrix's features
 
 def load_checkpoint(path: Path, side: LocalSide) -> list[str]:
     """Load it by name, and give a sentence each for the missing and the unexpected keys."""
-    converter, checkpoint = side.converter, read_checkpoint(path)
+    converter, checkpoint = side.converter, open_checkpoint(path)
     parameters, layers = converter.parameters(side.model), converter.modules(side.model)
 
     def tensor_for(key: str) -> Any:
@@ -44,7 +44,7 @@ def load_checkpoint(path: Path, side: LocalSide) -> list[str]:
         raise OnnxdiffError(f"{path} does not fit the model: {listed(misfits, 3, '; ')}. {_OTHER_LAYOUT}")
     for key, tensor in targets.items():
         traits = converter.traits(tensor)
-        converter.assign(tensor, np.asarray(checkpoint[key], traits.dtype).reshape(traits.shape))
+        converter.assign(tensor, np.asarray(checkpoint[key].read(), traits.dtype).reshape(traits.shape))
     loaded, unsaved = {id(tensor) for tensor in targets.values()}, converter.unsaved(side.model)
     missing = [name for name, tensor in parameters.items() if id(tensor) not in loaded and name not in unsaved]
     unexpected = [key for key in checkpoint if key not in targets]

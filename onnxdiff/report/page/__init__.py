@@ -15,6 +15,7 @@ from markupsafe import Markup
 from onnxdiff.core.report import ReportData
 from onnxdiff.report.page.cards import cards
 from onnxdiff.report.page.data import MARKS, script_data
+from onnxdiff.report.tables import gap_tables
 from onnxdiff.report.wording import headline, location, place_name
 
 __all__ = ["notebook_html", "render"]
@@ -32,6 +33,7 @@ def render(report: ReportData) -> str:
         findings=cards(report, report.findings),
         notes=cards(report, report.notes),
         unjudged=Counter(x.reason or "no reason is known" for x in report.regions if x.result == "not judged"),
+        tables=gap_tables(report),
         marks=MARKS,
         location=location,
         place_name=place_name,
