@@ -23,6 +23,7 @@ _UNTRANSLATED = "pkg.torch.ops"
 _SPLITS = frozenset(
     f"{owner}.{name}" for owner in ("torch", "torch.Tensor") for name in ("split", "split_with_sizes", "chunk")
 )
+_LARGEST_GROUPED = 1 << 24  # elements
 _one_at_a_time = threading.Lock()
 
 
@@ -82,11 +83,22 @@ class _Program(torch.nn.Module):
 def _results(example: Example, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """The exporter writes a split with ONNX sequences, which hide the shapes. Slices say the same."""
     axis = example.operation.arguments.get("dim")
+    if "grouped_mm" in example.operation.name and [x.ndim for x in operands] == [2, 3, 1]:
+        return [_grouped_product(*operands)]
     if example.operation.name not in _SPLITS or len(operands) != 1 or not isinstance(axis, int):
         return example.outputs(operands, torch.is_tensor)
     sizes = [result.shape[axis] for result in example.results]
     starts = accumulate(sizes, initial=0)
     return [operands[0].narrow(axis, start, size) for start, size in zip(starts, sizes, strict=False)]
+
+
+def _grouped_product(rows: torch.Tensor, stack: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
+    """ONNX has no grouped product. So every row meets every matrix, and keeps the result of its own group."""
+    if len(stack) * len(rows) * stack.shape[-1] > _LARGEST_GROUPED:
+        raise ValueError("it is too large to write out")
+    positions = torch.arange(len(rows))
+    groups = (positions[:, None] >= ends[:-1]).sum(1)
+    return (rows @ stack).flatten(0, 1).index_select(0, groups * len(rows) + positions)
 
 
 def _export_or_halve(examples: Sequence[Example]) -> list[onnx.ModelProto | str]:

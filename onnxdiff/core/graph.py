@@ -1,12 +1,17 @@
 """A capture as a graph of the calls that lead to the compared outputs."""
 
+import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
+from functools import cached_property
 
 import networkx as nx
 
+from onnxdiff.core.arrays import is_float
 from onnxdiff.core.capture import Call, Capture
 from onnxdiff.core.operations import label
+
+_LEARNED = re.compile(r"(weight|bias|mean|var|variance)$")  # in a frozen model too
 
 
 class Graph:
@@ -31,6 +36,21 @@ class Graph:
         for call in self.calls:
             if call.inputs and (moves(call) or casts(call)) and self.parameter_views.issuperset(call.inputs):
                 self.parameter_views.update(call.outputs)
+
+    @cached_property
+    def tables(self) -> set[str]:
+        """The values that no learned weight, float input or random draw went into: positions, masks and the like."""
+        found = {
+            name
+            for name, value in self.capture.values.items()
+            if value.kind == "constant"
+            or (value.kind == "input" and not is_float(value.dtype))
+            or (value.kind == "parameter" and not value.requires_grad and not _LEARNED.search(name))
+        }
+        for call in self.calls:
+            if found.issuperset(call.inputs) and not call.random:
+                found.update(call.outputs)
+        return found
 
     def size(self, value: str) -> int:
         return self.capture.values[value].size

@@ -10,11 +10,13 @@ from onnxdiff.core.text import sentence
 from onnxdiff.judge.blame import align_calls, layout_origin
 from onnxdiff.judge.definitions import call_names
 from onnxdiff.judge.model_pair import ModelPair
+from onnxdiff.judge.tables import as_one_rotary_finding
 
 _MOST_HOPS = 4  # regions that a misplaced call may have slipped past
 
 
 def consolidate(models: ModelPair, found: Mapping[int, Finding]) -> list[Finding]:
+    found = as_one_rotary_finding(models, found)
     kept = dict(found)
     for index, finding in found.items():
         region = models.regions[index]

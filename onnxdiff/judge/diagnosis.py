@@ -5,16 +5,19 @@ from dataclasses import replace
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, Finding, SideName
 from onnxdiff.errors import NotEvaluable
+from onnxdiff.judge.attention import attention_finding
 from onnxdiff.judge.blame import align_calls, layout_origin
 from onnxdiff.judge.definitions import definition_finding, has_other_sources, layout_finding, wiring_finding
+from onnxdiff.judge.experts import experts_finding
 from onnxdiff.judge.fixes import Fix, find_fix
 from onnxdiff.judge.fresh_inputs import FreshInputs
 from onnxdiff.judge.kernels import always_wrong_kernel, kernel_finding, off_calls, shows_natively
 from onnxdiff.judge.masks import inverted_mask_finding, masked_rows_finding
 from onnxdiff.judge.model_pair import ModelPair, Outcome, Setup
 from onnxdiff.judge.precision import emulated_finding
+from onnxdiff.judge.tables import table_finding
 from onnxdiff.judge.weight_changes import WeightChanges
-from onnxdiff.judge.weights import weights_finding
+from onnxdiff.judge.weights import tied_on_one_side, weights_finding
 from onnxdiff.reference import tolerances
 
 
@@ -41,6 +44,8 @@ class Diagnosis:
             setup = replace(setup, same_weights=True)
             with_same_weights = self._confirmed(region, setup)
             if with_same_weights.agrees:
+                if tie := tied_on_one_side(models, unequal[0]):
+                    return replace(tie, evidence=outcome.evidence, region=region.index)
                 return weights_finding(self._changes, region, unequal, outcome)
             outcome = with_same_weights
         aligned = align_calls(models, region, self._cleared)
@@ -52,6 +57,8 @@ class Diagnosis:
             models, region, aligned, outcome, setup
         ):
             return mask
+        if table := table_finding(models, region, outcome, setup):
+            return table
         fix = find_fix(models, region, aligned, outcome, setup, self._fresh)
         if fix and _is_readout_rounding(fix):
             return None
@@ -59,7 +66,12 @@ class Diagnosis:
             return reduced
         if fix is None and (wrong := always_wrong_kernel(models, region, aligned, setup)):
             return kernel_finding(models, region, *wrong)
-        finding = definition_finding(models, region, aligned, outcome, fix)
+        inside = (
+            None
+            if fix
+            else attention_finding(models, region, outcome, setup) or experts_finding(models, region, outcome)
+        )
+        finding = inside or definition_finding(models, region, aligned, outcome, fix)
         if unequal and aligned.call_pairs:
             also = weights_finding(self._changes, region, unequal, outcome)
             return replace(finding, message=f"{finding.message} The weights differ too. {also.message}", kind=None)

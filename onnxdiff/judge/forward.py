@@ -27,7 +27,7 @@ from onnxdiff.judge.screening import is_identical
 from onnxdiff.judge.selection import Selection
 from onnxdiff.judge.states import RegionStates, observations, region_result, without_fault_behind
 from onnxdiff.judge.weight_changes import WeightChanges
-from onnxdiff.judge.weights import independent_start, weights_finding
+from onnxdiff.judge.weights import independent_start, tie_notes, weights_finding
 from onnxdiff.reference import tolerances
 
 
@@ -91,6 +91,7 @@ def judge_forward(models: ModelPair, selection: Selection, progress: Callable[[s
         *latent_notes(models, agreeing, setup),
         *export_notes(models, blamed),
         *idle_notes(models),
+        *tie_notes(models),
     ]
     results = tuple(region_result(region, states, drifts[region.index]) for region in models.regions)
     entries = observations(models, states, differing=bool(findings) and not states.faults)
@@ -114,7 +115,7 @@ def _evaluate(models: ModelPair, region: Region, setup: Setup, selection: Select
             finding, states.agreeing[region.index], states.excess[region.index] = None, True, 0.0
         else:
             finding = dropout_finding(models, region)
-            outcome = models.compare(region, setup)
+            outcome = models.compare(region, models.routed(region, setup))
             if outcome.agrees and outcome.deviation and outcome.deviation.is_loose(models.parting(region)):
                 states.loose.add(region.index)
             if outcome.agrees and outcome.deviation and outcome.deviation.vacuous > tolerances.MOSTLY:
@@ -145,7 +146,7 @@ def _diagnose(
             settled |= group
         if index in states.faults:
             continue
-        finding = None if agrees or index in settled else diagnosis.of_differing(region, setup)
+        finding = None if agrees or index in settled else diagnosis.of_differing(region, models.routed(region, setup))
         if finding := finding or (None if index in settled and not agrees else diagnosis.of_agreeing(region)):
             states.faults[index] = _as_hidden(finding) if index in search.hidden else finding
 

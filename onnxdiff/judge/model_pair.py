@@ -90,6 +90,7 @@ class ModelPair:
         for region in regions:
             for source in region.sources:
                 self.readers[source].append(region.index)
+        self._experts = {(side, getattr(x, side).call.index) for x in weights if x.expert is not None for side in SIDES}
         self._unequal: dict[int, list[WeightPair]] = defaultdict(list)
         self.recast: dict[tuple[SideName, str], np.dtype] = {}
         """Weights and inputs that one side holds in a narrower dtype."""
@@ -115,6 +116,15 @@ class ModelPair:
     def unequal_weights(self, region: Region) -> list[WeightPair]:
         return [pair for call in region.a.calls for pair in self._unequal.get(call.index, ())]
 
+    def expert_calls(self, region: Region, side: SideName) -> list[Call]:
+        return [call for call in region.subgraph(side).calls if (side, call.index) in self._experts]
+
+    def routed(self, region: Region, setup: Setup) -> Setup:
+        """A loop over experts holds only for the routing that it was recorded with. Behind a fault that is A's own."""
+        loops = len(self.expert_calls(region, "a")) > len(self.expert_calls(region, "b"))
+        shapes = all(self.recorded(self.regions[x], "a").shape == self.regions[x].layout.shape for x in region.sources)
+        return replace(setup, data="a") if loops and shapes else setup
+
     def computing(self, region: Region, side: SideName) -> list[Call]:
         return [call for call in region.subgraph(side).calls if self.graphs[side].computes(call)]
 
@@ -133,7 +143,7 @@ class ModelPair:
     def result(self, region: Region, side: SideName, setup: Setup) -> Bounded:
         """One side's value for the region, in that side's own arrangement."""
         replays = not all(self.sides[s].trusts(call) for s in SIDES for call in region.subgraph(s).calls)
-        read = self.reader(region, side, setup)
+        read, in_loop = self.reader(region, side, setup), bool(self.expert_calls(region, side))
 
         def leaf(key: str | int) -> Bounded:
             if isinstance(key, int):
@@ -144,7 +154,12 @@ class ModelPair:
         def step(each: Instruction, inputs: list[Bounded]) -> Sequence[Bounded]:
             if (side, each.call.index) in setup.trusted and each.call.fragment:
                 return evaluate(each.call.fragment, inputs, native=True)
-            return self.sides[side].bounded(each, inputs, setup.values, against_native=replays, emulated=setup.emulated)
+            found = self.sides[side].bounded(
+                each, inputs, setup.values, against_native=replays, emulated=setup.emulated
+            )
+            if in_loop and [x.shape for x in found] != [*map(self.graphs[side].shape, each.call.outputs)]:
+                raise NotEvaluable("these inputs send the tokens to other experts than the recorded run did")
+            return found
 
         program = region.subgraph(side).program.overriding(without_dropout)
         [result] = program.overriding(lambda call: setup.overrides.get((side, call.index), {})).run(step, leaf)

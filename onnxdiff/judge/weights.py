@@ -1,12 +1,16 @@
 """Findings and notes about weights."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
 
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import Finding
+from onnxdiff.core.report import SIDES, Finding, opposite
 from onnxdiff.core.text import sentence
 from onnxdiff.judge.model_pair import ModelPair, Outcome
 from onnxdiff.judge.weight_changes import WeightChanges
+from onnxdiff.match.transfer import differing
 from onnxdiff.match.weights import WeightPair
 
 _MOST_DESCRIBED = 4
@@ -50,3 +54,31 @@ def independent_start(models: ModelPair, changes: WeightChanges) -> Finding | No
         fix="Pass --sync-weights to copy b's weights into a, or load one checkpoint into both. "
         "--init compares the distributions that they were drawn from.",
     )
+
+
+def tied_on_one_side(models: ModelPair, pair: WeightPair) -> Finding | None:
+    """For a pair of which one side's parameter is also the partner of another parameter of the other side."""
+    for side in SIDES if pair.a.mixes_features else ():
+        own, partner = (getattr(pair, each).piece for each in (side, opposite(side)))
+        if own.size != models.graphs[side].size(own.parameter):
+            continue
+        for earlier in takewhile(lambda each: each is not pair, models.weights):
+            first, other = (getattr(earlier, each).piece for each in (side, opposite(side)))
+            if first.parameter == own.parameter and other.parameter != partner.parameter and first.size == own.size:
+                message = (
+                    f"Only {models.name(side)} ties these weights: it uses {own.parameter} here too, where "
+                    f"{models.name(opposite(side))} has {partner.parameter} apart from {other.parameter}."
+                )
+                fix = "Tie them on both sides or on neither (tie_word_embeddings)."
+                return Finding("definition", message, pair.a.call.place, pair.b.call.place, fix=fix, kind=fix)
+    return None
+
+
+def tie_notes(models: ModelPair) -> Iterator[Finding]:
+    """For one-sided ties between weights that are equal for now."""
+    uses = [Counter(getattr(pair, side).piece.parameter for pair in models.weights) for side in SIDES]
+    for pair in models.weights:
+        lopsided = uses[0][pair.a.piece.parameter] != uses[1][pair.b.piece.parameter]
+        note = tied_on_one_side(models, pair) if lopsided and pair.layout else None
+        if note and not differing([pair], *(side.capture for side in models.sides.values())):
+            yield replace(note, message=f"{note.message} They are equal now, and training would part them.")

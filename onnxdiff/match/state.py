@@ -45,7 +45,9 @@ class Matching:
         self.partners_a: dict[int, set[int]] = defaultdict(set)
         """For an anchor of A, a call that uses paired weights or that the user paired, the calls of B that do too."""
         self.partners_b: dict[int, set[int]] = defaultdict(set)
-        for call_a, call_b in [*((pair.a.call, pair.b.call) for pair in pairing.pairs), *pinned]:
+        # Experts are no anchors: the two sides may hand them other tokens, or the same ones in another order.
+        anchors = [(pair.a.call, pair.b.call) for pair in pairing.pairs if pair.expert is None]
+        for call_a, call_b in [*anchors, *pinned]:
             self.partners_a[call_a.index].add(call_b.index)
             self.partners_b[call_b.index].add(call_a.index)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, replace
 
 from onnxdiff.core.capture import Call
@@ -51,7 +52,7 @@ def uses_by_call(graph: Graph) -> dict[int, list[Use]]:
         ]
         if ranked:
             found[call.index] = [use for *_, use in sorted(ranked, key=lambda entry: entry[:2])]
-    return _widen_excerpts(graph, found)
+    return found
 
 
 def _kind(call: Call, role: str, piece: WeightSlice) -> str:
@@ -74,13 +75,13 @@ def _recurrent_rank(role: str) -> tuple[int, bool, bool]:
     return int(layer[1]) if layer else 0, "reverse" in role, "_hh" in role
 
 
-def _widen_excerpts(graph: Graph, uses: dict[int, list[Use]]) -> dict[int, list[Use]]:
+def widen_excerpts(graph: Graph, uses: dict[int, list[Use]], stacks: Container[str] = ()) -> dict[int, list[Use]]:
     """A parameter of which only a part is ever used, as the first rows of a position table are, is paired whole."""
     parts: dict[str, dict[int, int]] = defaultdict(dict)
     for use in (use for listed in uses.values() for use in listed):
         index = use.piece.index
         parts[use.piece.parameter][-1 if index is None else int(index.min())] = use.piece.size
-    excerpts = {name for name, sizes in parts.items() if sum(sizes.values()) < graph.size(name)}
+    excerpts = {name for name, sizes in parts.items() if sum(sizes.values()) < graph.size(name) and name not in stacks}
 
     def widened(use: Use) -> Use:
         name = use.piece.parameter

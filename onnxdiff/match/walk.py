@@ -14,6 +14,7 @@ from onnxdiff.core.place import is_inside
 from onnxdiff.core.regions import Region
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.match.aligned_calls import join_aligned, join_anchors
+from onnxdiff.match.blocks import join_attention_operands, join_experts, join_tables
 from onnxdiff.match.outputs import OutputPair
 from onnxdiff.match.similarity import SAME, nearest
 from onnxdiff.match.state import Matching
@@ -21,6 +22,8 @@ from onnxdiff.match.substitution import try_values
 from onnxdiff.match.transfer import TransferredWeights, differing
 from onnxdiff.match.unmatched import Unmatched
 from onnxdiff.match.weights import Pairing
+
+_REPAIRS = (join_experts, join_tables, join_aligned, try_values, join_attention_operands, join_anchors)
 
 
 def find_regions(
@@ -90,7 +93,7 @@ def _links_next(matching: Matching, anchor: Call) -> bool:
 def _repair(matching: Matching, goal_a: Sequence[str], goal_b: Sequence[str], needed: Callable[[], bool]) -> None:
     while needed():
         unmatched = Unmatched(matching, goal_a, goal_b)
-        if not (join_aligned(unmatched) or try_values(unmatched) or join_anchors(unmatched)):
+        if not any(repair(unmatched) for repair in _REPAIRS):
             return
         for call in matching.links.a.open_calls((None, value) for value in goal_a)[0]:
             _link_by_value(matching, call)

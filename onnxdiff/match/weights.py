@@ -21,6 +21,7 @@ from onnxdiff.core.layout import Layout, natural_layouts, squeezed
 from onnxdiff.core.operations import label
 from onnxdiff.core.place import is_inside
 from onnxdiff.match.alignment import align
+from onnxdiff.match.experts import Experts
 from onnxdiff.match.order import ordered_uses, structural_order
 from onnxdiff.match.packing import Packing, find_packing, matrix_sizes
 from onnxdiff.match.uses import Use, uses_by_call
@@ -32,6 +33,8 @@ _MOST_DISPLACEMENT = 48  # uses between a leftover and its partner: a few layers
 class WeightPair:
     a: Use
     b: Use
+    expert: int | None = None
+    """In a mixture. An expert that did not run has the call of one that did."""
 
     @cached_property
     def layout(self) -> Layout | None:
@@ -48,9 +51,20 @@ class Pairing:
     anchors: tuple[tuple[Call, Call], ...] = ()
     """Calls that belong together though their weights do not pair, as where B's were folded into A's."""
 
+    @cached_property
+    def experts_a(self) -> set[int]:
+        return {pair.a.call.index for pair in self.pairs if pair.expert is not None}
+
+    @cached_property
+    def experts_b(self) -> set[int]:
+        return {pair.b.call.index for pair in self.pairs if pair.expert is not None}
+
 
 def pair_weights(a: Graph, b: Graph, pinned_modules: Sequence[tuple[str, str]] = ()) -> Pairing:
-    found_a, found_b = uses_by_call(a), uses_by_call(b)
+    experts_a, experts_b = Experts(a, uses_by_call(a)), Experts(b, uses_by_call(b))
+    experts_a.keep_shared(experts_b)
+    experts_b.keep_shared(experts_a)
+    found_a, found_b = experts_a.uses(), experts_b.uses()
     sizes_a, sizes_b = matrix_sizes(a, found_a), matrix_sizes(b, found_b)
     uses_a, rank_a = _listed(a, found_a, find_packing(a, found_a, sizes_a, sizes_b))
     uses_b, rank_b = _listed(b, found_b, find_packing(b, found_b, sizes_b, sizes_a))
@@ -62,7 +76,15 @@ def pair_weights(a: Graph, b: Graph, pinned_modules: Sequence[tuple[str, str]] =
         uses_a = [use for use in uses_a if use not in pinned_a]
         uses_b = [use for use in uses_b if use not in pinned_b]
     pairs += _pair(a, uses_a, b, uses_b, movable=True)
+    pairs = [each for pair in pairs for each in _for_each_expert(pair, experts_a, experts_b)]
     return Pairing(tuple(sorted(pairs, key=lambda pair: pair.a.call.index)), rank_a, rank_b)
+
+
+def _for_each_expert(pair: WeightPair, experts_a: Experts, experts_b: Experts) -> list[WeightPair]:
+    a, b = experts_a.bank_of(pair.a), experts_b.bank_of(pair.b)
+    if a is None or b is None or len(a.names) != len(b.names):
+        return [pair]
+    return [WeightPair(a.use_of(n, pair.a.piece), b.use_of(n, pair.b.piece), n) for n in range(len(a.names))]
 
 
 def fingerprint(array: np.ndarray) -> Hashable | None:
