@@ -81,6 +81,7 @@ _FLAGS = (
     Flag(_JUDGING, "--only PATTERN", list[str], "Judge only the modules that match. Repeatable."),
     Flag(_REPORTING, "--allow CAUSE", list[str], "Report findings of this cause as notes. Repeatable."),
     Flag(_REPORTING, "--accept FILE", Path, "Accepted differences, as `onnxdiff accept` writes them."),
+    Flag("compare", "--where INPUT", str, "Count the outputs only where this mask input is on."),
     Flag("compare", "--exact", bool, "Also list the calls whose bits differ on equal inputs, in ULPs."),
     Flag(_JUDGING, "--repeat N", int, "Run each call N more times, and find those that vary."),
     Flag(_TRAINING, "--device cpu|cuda[:N]", str, "Where to run. Default: where build() put the model."),

@@ -49,6 +49,7 @@ def compare(
     accept: Name | None = None,
     repeat: int = 0,
     exact: bool = False,
+    where: str | None = None,
     device: str | None = None,
     device_a: str | None = None,
     device_b: str | None = None,

@@ -23,6 +23,7 @@ from onnxdiff.judge.exact import exact_notes
 from onnxdiff.judge.forward import judge_forward
 from onnxdiff.judge.gaps import measured_gaps
 from onnxdiff.judge.model_pair import ModelPair
+from onnxdiff.judge.padding import named_padding
 from onnxdiff.judge.selection import Selection, check_selection
 from onnxdiff.judge.training.live_gradients import with_gradients_like
 from onnxdiff.judge.training.modes import mode_notes
@@ -105,9 +106,10 @@ def compare_runs(
     if cuts := selection.borders(models):
         models = matched(cuts)
 
-    forward = judge_forward(models, selection, progress)
+    where = None if options.where is None else named_padding(b.capture, options.where)
+    forward = judge_forward(models, selection, progress, where)
     result = expected(mode) + judge_training(models, forward, sides, mode, selection, progress)
-    result += measured_gaps(models) + Result(notes=tuple(exact_notes(models, forward) if options.exact else ()))
+    result += measured_gaps(models, where) + Result(notes=tuple(exact_notes(models, forward) if options.exact else ()))
     result = assemble(models, forward, result, request.names, selection, synced=options.sync_weights)
     devices = expected(EVAL_ONLY, repeats=bool(options.repeat and sides))
     devices += Result(notes=tuple(setting_notes(a.capture, b.capture)))

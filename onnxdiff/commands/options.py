@@ -23,6 +23,7 @@ class Options:
     steps: int = 0
     repeat: int = 0
     exact: bool = False
+    where: str | None = None
     sync_weights: bool = False
     init: bool = False
     random_weights: bool = False

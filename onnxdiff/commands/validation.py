@@ -125,6 +125,8 @@ def _refuse_live_options(request: Request) -> None:
         "--reproducers": options.reproducers,
         "--repeat": options.repeat,
         "--backward": is_log and options.mode.differentiates,
+        "--exact": options.exact,
+        "--where": is_log and options.where,
         "--pair": is_log and options.pairs,
         "--ignore": is_log and options.ignore,
         "--only": is_log and options.only,

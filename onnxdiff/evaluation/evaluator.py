@@ -11,6 +11,7 @@ from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Arguments, Call, Capture
 from onnxdiff.core.fragment import Fragment
 from onnxdiff.core.framework import Framework
+from onnxdiff.core.operations import label
 from onnxdiff.core.program import BackwardPass, Differentiate, Gradients, Instruction, Key, Replay
 from onnxdiff.core.registry import framework_named
 from onnxdiff.errors import NotEvaluable
@@ -31,6 +32,7 @@ bare: a native replay, with no bound.
 float64: a native replay in float64, or else its fragment, with no bound.
 """
 Arrays = Sequence[np.ndarray]
+_COUNTING = ("histc", "bincount", "onehot")
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,11 @@ class Evaluator:
 
         if method == "bare":
             return native()
+        if label(call.place.op) in _COUNTING and all(map(_is_whole, inputs)) and self.replay:
+            # Counts of tokens are exact, though they may pass through floats. A bound would make them uncertain.
+            counts = native()
+            if all(map(_is_whole, counts)):
+                return counts
         if method == "float64":
             return self._in_float64(each, [Bounded(x).widened() for x in values])
         if not each.overrides and (fragment := self.fragment_for(call, values)):
@@ -146,3 +153,7 @@ class Evaluator:
                 array.astype(self.capture.values[name].dtype, copy=False)
                 for name, array in zip(call.inputs, inputs, strict=True)
             ]
+
+
+def _is_whole(x: Bounded) -> bool:
+    return bool((x.value % 1 == 0).all() and (x.radius < 0.25).all())

@@ -22,6 +22,8 @@ from onnxdiff.judge.latent import idle_notes, latent_notes
 from onnxdiff.judge.masks import masked_rows_finding
 from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.judge.nonfinite import nonfinite_notes, one_sided
+from onnxdiff.judge.padding import Padding, settle_padding
+from onnxdiff.judge.random_masks import applied_masks, mask_finding
 from onnxdiff.judge.randomness import distribution_finding, draws_freely, dropout_finding
 from onnxdiff.judge.screening import is_identical
 from onnxdiff.judge.selection import Selection
@@ -45,7 +47,9 @@ class Judgement:
         return [region for region in models.regions if not region.is_input or region.index in self.states.faults]
 
 
-def judge_forward(models: ModelPair, selection: Selection, progress: Callable[[str], None]) -> Judgement:
+def judge_forward(
+    models: ModelPair, selection: Selection, progress: Callable[[str], None], where: Padding | None = None
+) -> Judgement:
     changes = WeightChanges(models)
     drifts = {region.index: drift.drift(models, region) for region in models.regions}
     independent = independent_start(models, changes) if _outputs_differ(models, drifts) else None
@@ -73,6 +77,7 @@ def judge_forward(models: ModelPair, selection: Selection, progress: Callable[[s
     for region in amplifiers:
         if not drift.accounted_for(models, region):
             states.unjudged[region.index] = "replaying its calls does not give what they gave in the recorded run"
+    padded = settle_padding(models, states, setup, where)
     findings = [*filter(None, [independent]), *consolidate(models, dict(sorted(states.faults.items())))]
     nonfinite = [note for side in SIDES for note in nonfinite_notes(models.graphs[side], side, models.name(side))]
     if not findings and not states.ignored and (side := one_sided(models)):
@@ -84,6 +89,7 @@ def judge_forward(models: ModelPair, selection: Selection, progress: Callable[[s
     blamed = {(side, call.index) for index in states.faults for side, call in off_calls(models, models.regions[index])}
     notes = [
         *nonfinite,
+        *padded,
         *unseen,
         *(drift.amplifier_note(models, r, drifts) for r in amplifiers if r.index not in states.unjudged),
         *([] if states.doubts else drift.output_notes(models, sound)),
@@ -109,7 +115,9 @@ def _evaluate(models: ModelPair, region: Region, setup: Setup, selection: Select
         states.ignored.add(region.index)
         return
     try:
-        if draws_freely(region):
+        if masks := applied_masks(models, region):
+            finding = mask_finding(models, region, masks, setup)
+        elif draws_freely(region):
             finding = distribution_finding(models, region)
         elif is_identical(models, region, setup):
             finding, states.agreeing[region.index], states.excess[region.index] = None, True, 0.0

@@ -5,22 +5,29 @@ import re
 import numpy as np
 
 from onnxdiff.core.arrays import blocks, gap, is_float, real
-from onnxdiff.core.mode import output_name
+from onnxdiff.core.mode import READ, output_name
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import Gap
 from onnxdiff.core.result import Result
 from onnxdiff.judge.model_pair import ModelPair
+from onnxdiff.judge.padding import Padding
 
 _BLOCK = re.compile(r"(.*?\.)??\d+(?=\.|$)")
 
 
-def measured_gaps(models: ModelPair) -> Result:
-    a, b = (side.capture.tensors for side in models.sides.values())
-    paired = [(output_name(pair.path), a[pair.a], b[pair.b]) for pair in models.outputs if pair.a and pair.b]
-    layers = [
-        _gap(name, models.recorded(region, "a"), region.layout.to_a(models.recorded(region, "b")))
-        for name, region in _last_regions(models).items()
-    ]
+def measured_gaps(models: ModelPair, where: Padding | None) -> Result:
+    def counted(end: Region) -> tuple[np.ndarray, np.ndarray]:
+        a, b = models.recorded(end, "a"), models.recorded(end, "b")
+        if a.shape != end.layout.shape:
+            return a, b
+        b = end.layout.to_a(b)
+        if where is None or not where.readings(a.shape):
+            return a, b
+        kept = where.kept if a.ndim == 3 and a.shape[:2] == where.kept.shape else where.counted(a.shape)
+        return a[kept], b[kept]
+
+    paired = [(output_name(x.path), *counted(end)) for x, end in models.ends() if not x.path.startswith(READ)]
+    layers = [_gap(name, *counted(region)) for name, region in _last_regions(models).items()]
     return Result(output_gaps=tuple(_gap(*each, choices=True) for each in paired), layer_gaps=tuple(layers))
 
 

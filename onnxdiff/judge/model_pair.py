@@ -45,6 +45,8 @@ class Setup:
     carried: Mapping[tuple[SideName, int], Bounded] = field(default_factory=dict)
     """A side's own result for an earlier region, which merges that region into this one."""
     overrides: Mapping[tuple[SideName, int], Arguments] = field(default_factory=dict)
+    drawn: Mapping[tuple[SideName, int], np.ndarray] = field(default_factory=dict)
+    """Results for some random calls."""
     trusted: frozenset[tuple[SideName, int]] = frozenset()
     """Calls to evaluate by their fragments, whatever the audit says."""
     emulated: Emulation | None = None
@@ -152,6 +154,8 @@ class ModelPair:
             return exact(read(key) if dtype is None else read(key).astype(dtype))
 
         def step(each: Instruction, inputs: list[Bounded]) -> Sequence[Bounded]:
+            if (side, each.call.index) in setup.drawn:
+                return [exact(setup.drawn[side, each.call.index])]
             if (side, each.call.index) in setup.trusted and each.call.fragment:
                 return evaluate(each.call.fragment, inputs, native=True)
             found = self.sides[side].bounded(

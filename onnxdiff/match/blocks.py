@@ -11,8 +11,10 @@ from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.layout import Layout, possible_layouts
 from onnxdiff.core.operations import label
+from onnxdiff.match.aligned_calls import join_aligned
 from onnxdiff.match.attention import find_attentions
 from onnxdiff.match.similarity import is_uniform, near
+from onnxdiff.match.substitution import try_values
 from onnxdiff.match.unmatched import MOST_ATTEMPTS, Unmatched
 
 
@@ -67,7 +69,9 @@ def join_attention_operands(unmatched: Unmatched) -> bool:
             if a in open_a.by_value or array is None or array.shape != layout.shape:
                 break
             if not near(array, matching.b.capture.tensors[b], possible_layouts(array.shape, array.shape)):
-                matching.force(a, b, layout)
+                before = Unmatched(matching, [a], [b])
+                if not (join_aligned(before) or try_values(before)):
+                    matching.force(a, b, layout)
                 return True
             break
     return False

@@ -15,6 +15,7 @@ from onnxdiff.core.regions import Subgraph
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.match.cross_evaluation import CrossEvaluator
+from onnxdiff.match.draws import masks_spelt_apart
 from onnxdiff.match.identity import corresponding_operands, is_plain, same_stored
 from onnxdiff.match.lookup import Lookup
 from onnxdiff.match.region_builder import RegionBuilder
@@ -40,6 +41,9 @@ class Matching:
         self.cross = CrossEvaluator(self.links, sides[0], weights)
         self._sides, self._weights = sides, weights
         self.lookup = Lookup(b)
+        self.masks = masks_spelt_apart(a, b)
+        # Two draws are equal only by chance, so a mask is paired as a whole, once it has been applied.
+        self._drawn = [{x for pair in self.masks for call in pair[side].calls for x in call.outputs} for side in (0, 1)]
         self.confirmed: set[tuple[str, str, str]] = set()
         """Two values that a repair paired, and the later value that bore it out. Each counts once, so repairs end."""
         self.partners_a: dict[int, set[int]] = defaultdict(set)
@@ -58,7 +62,7 @@ class Matching:
 
     def counterpart(self, call: Call, value: str) -> tuple[str, Similarity] | None:
         """The value of B that one of this call's results equals, unless a region holds that result already."""
-        if value in self.a.parameter_views or self.links.a.is_settled(value):
+        if value in self.a.parameter_views or value in self._drawn[0] or self.links.a.is_settled(value):
             return None
         if counterpart := self._identical(call, value):
             return counterpart, Similarity(Layout.flat(self.b.shape(counterpart)), 0.0)
@@ -119,6 +123,7 @@ class Matching:
         start = max((self.b.producer[value].index for value in sources if value in self.b.producer), default=0)
         start = max([start, *(min(self.partners_a[c.index]) for c in subgraph.calls if self.partners_a[c.index])])
         candidates = (value for value in self.lookup.around(array, start) if not self.links.b.is_settled(value))
+        candidates = (value for value in candidates if value not in self._drawn[1])
         found = list(self.lookup.equal(array, islice(candidates, _MOST_CANDIDATES)))
         anchors = {index for inner in subgraph.calls for index in self.partners_a[inner.index]}
 

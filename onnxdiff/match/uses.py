@@ -37,6 +37,10 @@ class Use:
 
 
 def uses_by_call(graph: Graph) -> dict[int, list[Use]]:
+    return widen_excerpts(graph, exact_uses(graph))
+
+
+def exact_uses(graph: Graph) -> dict[int, list[Use]]:
     found: dict[int, list[Use]] = {}
     for call in graph.calls:
         if graph.parameter_views.issuperset(call.outputs):

@@ -23,7 +23,7 @@ from onnxdiff.match.transfer import TransferredWeights, differing
 from onnxdiff.match.unmatched import Unmatched
 from onnxdiff.match.weights import Pairing
 
-_REPAIRS = (join_experts, join_tables, join_aligned, try_values, join_attention_operands, join_anchors)
+_REPAIRS = (join_experts, join_tables, join_aligned, join_attention_operands, try_values, join_anchors)
 
 
 def find_regions(
@@ -42,20 +42,27 @@ def find_regions(
     for path, value in a.capture.inputs.items():
         if (other := b.capture.inputs.get(path)) is not None:
             matching.links.link(value, other, Layout.flat(b.shape(other)))
+    masks = {x.calls[-1].outputs[0]: y.calls[-1].outputs[0] for x, y in matching.masks}
     for call in a.calls:
         for value in (value for value in (*call.inputs, *call.outputs) if cuts and value in cuts):
             _cut(matching, call, value, (cuts or {})[value])
         if matching.partners_a[call.index]:
             _catch_up(matching, call)
+        for value in (value for value in call.outputs if value in masks):
+            layouts = natural_layouts(a.shape(value), b.shape(masks[value]))
+            matching.force(value, masks[value], layouts[0] if layouts else Layout.flat(b.shape(masks[value])))
         _link_by_value(matching, call)
-    compared = [(pair.path, pair.a, pair.b) for pair in outputs if pair.a is not None and pair.b is not None]
-    for path, value, other in compared:
+    compared = [(pair, pair.a, pair.b) for pair in outputs if pair.a is not None and pair.b is not None]
+    for pair, value, other in compared:
         _repair(matching, [value], [other], lambda: True)
         layout = Layout.flat(b.shape(other))
+        if pair.any_layout and (array := matching.cross.read(None, value)) is not None:
+            best = nearest(array, b.capture.tensors[other], natural_layouts(array.shape, b.shape(other)))
+            layout = best.layout if best else layout
         known = matching.links.a.by_value.get(value)
         region = None if known is None else matching.links.regions[known]
         if not (region and region.b.output == other and region.layout == layout):
-            matching.links.add(value, other, layout, path)
+            matching.links.add(value, other, layout, pair.path)
     return tuple(matching.links.regions)
 
 

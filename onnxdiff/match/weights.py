@@ -24,7 +24,7 @@ from onnxdiff.match.alignment import align
 from onnxdiff.match.experts import Experts
 from onnxdiff.match.order import ordered_uses, structural_order
 from onnxdiff.match.packing import Packing, find_packing, matrix_sizes
-from onnxdiff.match.uses import Use, uses_by_call
+from onnxdiff.match.uses import Use, exact_uses
 
 _MOST_DISPLACEMENT = 48  # uses between a leftover and its partner: a few layers
 
@@ -61,7 +61,7 @@ class Pairing:
 
 
 def pair_weights(a: Graph, b: Graph, pinned_modules: Sequence[tuple[str, str]] = ()) -> Pairing:
-    experts_a, experts_b = Experts(a, uses_by_call(a)), Experts(b, uses_by_call(b))
+    experts_a, experts_b = Experts(a, exact_uses(a)), Experts(b, exact_uses(b))
     experts_a.keep_shared(experts_b)
     experts_b.keep_shared(experts_a)
     found_a, found_b = experts_a.uses(), experts_b.uses()
