@@ -145,10 +145,13 @@ def _repeats(
     models: ModelPair, region: Region, a: np.ndarray, b: np.ndarray, others: dict[SideName, Call]
 ) -> Verdict | None:
     """For arrays that repeat the same slices in other orders."""
+    # Two orders of repeats are also two layouts of one value, so the repeating may have ended a region of its own.
+    reordered = [models.regions[x] for x in region.sources if not models.regions[x].layout.keeps_order]
     growing = {
         side: call
         for side in SIDES
-        for call in region.subgraph(side).calls
+        for each in (*reordered, region)
+        for call in each.subgraph(side).calls
         if not models.graphs[side].computes(call) and call.inputs and call.inputs[0] not in models.graphs[side].tables
         if models.graphs[side].size(call.outputs[0]) > models.graphs[side].size(call.inputs[0])
     }
