@@ -29,7 +29,7 @@ ARCHITECTURES = (
 )
 
 
-def torch_model(name: str, size: int) -> torch.nn.Module:
+def torch_model(name: str, size: int, batch: int = 2) -> torch.nn.Module:
     """With running statistics from one batch: at their initial values, deep activations die away."""
     torch.manual_seed(0)
     options = {"aux_logits": False, "init_weights": False} if name in ("googlenet", "inception_v3") else {}
@@ -38,7 +38,7 @@ def torch_model(name: str, size: int) -> torch.nn.Module:
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.momentum = 1.0
     with torch.no_grad():
-        model(torch.rand(2, 3, size, size))
+        model(torch.rand(batch, 3, size, size))
     return model
 
 

@@ -1,0 +1,148 @@
+"""Draw a mutant, learn natively whether it differs from its original, and grade onnxdiff's report on it."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from kits import PADDLE, TORCH, Kit
+
+import onnxdiff
+from mutation import changes
+from mutation.changes import KINDS, Change, pick
+from mutation.pairs import Pair, pair_for, pair_name, results
+from mutation.planting import Site, in_float64, sites_of
+
+FRESH_INPUTS = 4
+EQUAL, DIFFERENT = 1e-11, 1e-6
+"""Float64 gaps, relative to the outputs' size. One between the two is lost in float32, so either verdict is right."""
+
+WRAPS: dict[str, Callable[[Kit, Any, Any, Any], Any]] = {
+    "none": lambda kit, block, y, mask: y,
+    "argmax": lambda kit, block, y, mask: y.argmax(max(i for i, n in enumerate(y.shape) if n > 1)),
+    "threshold": lambda kit, block, y, mask: y > 0,
+    "mask": lambda kit, block, y, mask: y * mask,
+    "zero gain": lambda kit, block, y, mask: kit.ops.tanh(y * block.gain + 0.5),
+}
+
+
+@dataclass(frozen=True)
+class Mutant:
+    seed: int
+    pair: Pair
+    kind: str
+    site: Site
+    change: Change
+    gap: float
+    wrap: str
+    torch_side: str
+
+    @property
+    def truth(self) -> str:
+        return "equal" if self.gap <= EQUAL else "different" if self.gap >= DIFFERENT else "slight"
+
+    def compare(self, changed: bool = True, **options: Any) -> onnxdiff.Report:
+        inputs, wrap = self.pair.draw(np.random.default_rng([self.seed, 0])), WRAPS[self.wrap]
+        shapes = [y.shape for y in results(self.pair.torch, {key: torch.tensor(x) for key, x in inputs.items()})]
+        random = np.random.default_rng(self.seed)
+        masks = [(random.random(shape) < 0.05).astype("f") for shape in shapes] if self.wrap == "mask" else []
+
+        def wrapped(kit: Kit, model: Any) -> Any:
+            def run(block: Any, *arrays: Any) -> Any:
+                outputs = results(block.model, dict(zip(inputs, arrays, strict=False)))
+                given = arrays[len(inputs) :] or [None] * len(outputs)
+                return [wrap(kit, block, y, mask) for y, mask in zip(outputs, given, strict=True)]
+
+            block = kit.block(run, model=model, **{"gain": np.zeros(1, "f")} if self.wrap == "zero gain" else {})
+            block.eval()
+            return block
+
+        models = [wrapped(PADDLE, self.pair.paddle), wrapped(TORCH, self.pair.torch)]
+        with self.change.plant(self.pair.torch) if changed else nullcontext():
+            return onnxdiff.compare(
+                *models[:: 1 if self.torch_side == "b" else -1], [*inputs.values(), *masks], **options
+            )
+
+
+def draw(seed: int, ports: Path | None = None) -> Mutant:
+    """A change after which the model fails, or gives other shapes or NaN, is drawn again."""
+    pair, random = pair_for(seed, ports), np.random.default_rng([seed, 100])
+    inputs = [pair.draw(np.random.default_rng([seed, index])) for index in range(1 + FRESH_INPUTS)]
+    given = {key: torch.tensor(x) for key, x in inputs[0].items()}
+    sites = sites_of(pair.torch, lambda: results(pair.torch, given))
+    wrap, torch_side = pick(random, ["none"] * 3 + list(WRAPS)), pick(random, "abb")
+    before = _in_float64(pair, inputs)
+    while True:
+        kind = pick(random, KINDS)
+        for index in random.permutation(len(sites))[:40]:
+            if (change := kind(sites[index], random, pair.torch)) is None:
+                continue
+            try:
+                with change.plant(pair.torch):
+                    finite = all(y.isfinite().all() for y in results(pair.torch, given))
+                with change.plant(pair.double):
+                    after = _in_float64(pair, inputs)
+            except Exception:  # Whatever torch or the model raises.
+                continue
+            if finite and all(x.shape == y.shape and np.isfinite(y).all() for x, y in zip(before, after, strict=True)):
+                gap = max(np.abs(x - y).max() / np.abs(x).max() for x, y in zip(before, after, strict=True))
+                return Mutant(seed, pair, kind.__name__, sites[index], change, float(gap), wrap, torch_side)
+
+
+def _in_float64(pair: Pair, inputs: list[dict]) -> list[np.ndarray]:
+    """The outputs ahead of any wrap: as with a gain of 1 or a full mask, and before an argmax hides them."""
+    outputs = []
+    for each in inputs:
+        tensors = {key: torch.tensor(x.astype("d") if x.dtype.kind == "f" else x) for key, x in each.items()}
+        with in_float64():
+            outputs += results(pair.double, tensors)
+    return [y.detach().numpy() for y in outputs]
+
+
+def outcome(mutant: Mutant, report: onnxdiff.Report) -> str:
+    if report.verdict == "inconclusive":
+        return "inconclusive"
+    if report.verdict == "match":
+        return "false match" if mutant.truth == "different" else "right"
+    if mutant.truth == "equal":
+        return "false alarm"
+    if not _names_the_change(mutant, report):
+        return "wrong place"
+    # Two swapped weights are two findings, and a changed weight has one for each call that reads it.
+    return "right" if len(report.findings) <= 1 + (mutant.kind in ("swapped", "weight")) else "further findings"
+
+
+def _names_the_change(mutant: Mutant, report: onnxdiff.Report) -> bool:
+    own, other = mutant.torch_side, "a" if mutant.torch_side == "b" else "b"
+    module = f"model.{mutant.site.module}".rstrip(".")
+    for place in filter(None, (getattr(finding, own) for finding in report.findings)):
+        if place.module == module and (place.file == changes.__file__ or mutant.kind in ("weight", "dropped")):
+            return True
+    # A dropped call has a place on Paddle's side only. The unchanged pair's regions say which that is.
+    counterparts = {
+        place
+        for region in mutant.compare(changed=False).regions
+        if any(place.module == module for place in getattr(region, own))
+        for place in getattr(region, other)
+    }
+    return any(getattr(finding, other) in counterparts for finding in report.findings)
+
+
+def trial(seed: int, ports: Path | None = None) -> dict[str, Any]:
+    mutant = draw(seed, ports)
+    report = mutant.compare()
+    return {
+        "seed": seed,
+        "outcome": outcome(mutant, report),
+        "truth": mutant.truth,
+        "verdict": report.verdict,
+        "pair": pair_name(seed, ports),
+        "kind": mutant.kind,
+        "wrap": mutant.wrap,
+        "change": f"{mutant.site.name} in '{mutant.site.module}' of {mutant.torch_side}: {mutant.change.text}",
+        "gap": mutant.gap,
+        "report": str(report),
+    }
