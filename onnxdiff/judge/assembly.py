@@ -98,7 +98,7 @@ def recording_remarks(capture: Capture, side: SideName) -> Result:
     result = Result()
     for remark in capture.remarks:
         note = finding_at(side, remark.place, "unexplained", remark.message, kind=remark.message)
-        hidden = Observation("output", f"the objects that side {side} returns")
+        hidden = Observation("output", f"all that side {side} returns")
         result += doubted(hidden, note) if remark.hides_results else Result(notes=(note,))
     return result
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from onnxdiff.core.arrays import same_bits
+from onnxdiff.core.arrays import is_float, real, same_bits
 from onnxdiff.core.capture import Capture, Remark
 from onnxdiff.core.converter import Converter, Model
 from onnxdiff.core.mode import NO_RECIPE, Recipe
@@ -21,6 +21,8 @@ from onnxdiff.recording.hidden_inputs import settle
 from onnxdiff.recording.replay import Replayer
 from onnxdiff.recording.runs import Runs
 from onnxdiff.recording.store import StoredTensors
+from onnxdiff.reference import formats, tolerances
+from onnxdiff.reference.sampling import typical_size
 
 
 @dataclass(frozen=True)
@@ -79,13 +81,23 @@ def record(
 
 
 def _changes(runs: Runs, plain: Mapping[str, np.ndarray], capture: Capture) -> tuple[Remark, ...]:
-    if (gap := _gap(plain, {path: capture.tensors[value] for path, value in capture.outputs.items()})) is None:
+    recorded = {path: capture.tensors[value] for path, value in capture.outputs.items()}
+    if (gap := _gap(plain, recorded)) is None:
         return ()
-    if _gap(plain, runs.plain()) is not None:
-        why = "Two plain runs differ too: it draws from a generator of its own, or a kernel is nondeterministic."
-    else:
+    if repeats := _gap(plain, runs.plain()) is None:
         why = "Plain runs agree, so they take a fast path that recording turns off. That path was not judged."
-    return (Remark(f"The recorded run differs from a plain run: {gap}. {why}"),)
+    else:
+        why = "Two plain runs differ too: it draws from a generator of its own, or a kernel is nondeterministic."
+    # What was judged is then not what the model returns.
+    hides = repeats and (plain.keys() != recorded.keys() or not all(_is_near(plain[x], recorded[x]) for x in plain))
+    return (Remark(f"The recorded run differs from a plain run: {gap}. {why}", hides_results=hides),)
+
+
+def _is_near(a: np.ndarray, b: np.ndarray) -> bool:
+    if a.shape != b.shape or not is_float(a.dtype):
+        return np.array_equal(a, b)
+    relative = max(tolerances.VISIBLE, tolerances.PARTED_IN_16_BITS * formats.unit_of([a, b]))
+    return np.allclose(real(a), real(b), relative, relative * typical_size(real(a)), equal_nan=True)
 
 
 def _without_idle_constants(capture: Capture, stored: StoredTensors) -> Capture:

@@ -56,3 +56,15 @@ def test_a_weight_decay_shows_at_a_fine_tuning_rate():
     models = [kit.linear(weight("decayed", 6, 6)) for kit in (PADDLE, TORCH)]
     finding = only_finding(onnxdiff.compare(*models, IMAGE, steps=3, optimizer=optimizers))
     assert finding.verified and "weight_decay=0.01" in finding.fix
+
+
+def test_a_model_that_returns_other_values_when_not_recorded_is_no_match():
+    def off_by(factor):
+        def run(kit, x):
+            recorded = kit.is_paddle or torch.overrides.has_torch_function((x,))
+            return kit.ops.tanh(x) if recorded else kit.ops.tanh(x) * factor
+
+        return compare(function(run))
+
+    assert off_by(1.01).verdict == "inconclusive"
+    assert off_by(1 + 3e-7).verdict == "match"
