@@ -1,6 +1,6 @@
 """Draw a mutant, learn natively whether it differs from its original, and grade onnxdiff's report on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,7 +22,7 @@ EQUAL, DIFFERENT = 1e-11, 1e-6
 
 WRAPS: dict[str, Callable[[Kit, Any, Any, Any], Any]] = {
     "none": lambda kit, block, y, mask: y,
-    "argmax": lambda kit, block, y, mask: y.argmax(max(i for i, n in enumerate(y.shape) if n > 1)),
+    "argmax": lambda kit, block, y, mask: y.argmax(_last_axis(y)),
     "threshold": lambda kit, block, y, mask: y > 0,
     "mask": lambda kit, block, y, mask: y * mask,
     "zero gain": lambda kit, block, y, mask: kit.ops.tanh(y * block.gain + 0.5),
@@ -37,12 +37,14 @@ class Mutant:
     site: Site
     change: Change
     gap: float
+    visible_gap: float
+    """Without what the wrap removes on every input."""
     wrap: str
     torch_side: str
 
     @property
     def truth(self) -> str:
-        return "equal" if self.gap <= EQUAL else "different" if self.gap >= DIFFERENT else "slight"
+        return "equal" if self.gap <= EQUAL else "different" if self.visible_gap >= DIFFERENT else "slight"
 
     def compare(self, changed: bool = True, **options: Any) -> onnxdiff.Report:
         inputs, wrap = self.pair.draw(np.random.default_rng([self.seed, 0])), WRAPS[self.wrap]
@@ -88,8 +90,25 @@ def draw(seed: int, ports: Path | None = None) -> Mutant:
             except Exception:  # Whatever torch or the model raises.
                 continue
             if finite and all(x.shape == y.shape and np.isfinite(y).all() for x, y in zip(before, after, strict=True)):
-                gap = max(np.abs(x - y).max() / np.abs(x).max() for x, y in zip(before, after, strict=True))
-                return Mutant(seed, pair, kind.__name__, sites[index], change, float(gap), wrap, torch_side)
+                visible = ([_visible(y, wrap) for y in outputs] for outputs in (before, after))
+                gaps = _gap(before, after), _gap(*visible)
+                return Mutant(seed, pair, kind.__name__, sites[index], change, *gaps, wrap, torch_side)
+
+
+def _gap(before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -> float:
+    return float(max(np.abs(x - y).max() / (np.abs(x).max() or 1) for x, y in zip(before, after, strict=True)))
+
+
+def _last_axis(y: Any) -> int:
+    return max(axis for axis, size in enumerate(y.shape) if size > 1)
+
+
+def _visible(y: np.ndarray, wrap: str) -> np.ndarray:
+    """No input lets an argmax show a row's shift or positive scale, or a threshold at zero such a scale."""
+    if wrap not in ("argmax", "threshold"):
+        return y
+    y = y - y.max(_last_axis(y), keepdims=True) * (wrap == "argmax")
+    return y / np.maximum(np.abs(y).max(_last_axis(y), keepdims=True), 1e-300)
 
 
 def _in_float64(pair: Pair, inputs: list[dict]) -> list[np.ndarray]:
