@@ -6,13 +6,14 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import cache
 from itertools import accumulate, islice
 from typing import Any
 from unittest import mock
 
 import onnx
 import torch
-from torch.onnx._internal.exporter import _core
+from torch.onnx._internal.exporter import _core, _registration
 
 from onnxdiff.capture.converter import OPSET, Example, short_reason
 from onnxdiff_torch.autocast import autocasting, computing_dtypes
@@ -25,6 +26,8 @@ _SPLITS = frozenset(
 )
 _LARGEST_GROUPED = 1 << 24  # elements
 _one_at_a_time = threading.Lock()
+# The exporter parses the source of all its translations for each export, which takes most of a small one's time.
+_registry = cache(_registration.ONNXRegistry.from_torchlib)
 
 
 def export(examples: Sequence[Example]) -> list[onnx.ModelProto | str]:
@@ -174,6 +177,7 @@ def _exporter_settings() -> Iterator[None]:
     try:
         with (
             mock.patch.object(_core, "_handle_call_function_node_with_lowering", translate_or_keep),
+            mock.patch.object(_registration.ONNXRegistry, "from_torchlib", staticmethod(_registry)),
             _switching_only("cudnn"),
             _switching_only("mkldnn"),
             warnings.catch_warnings(),
