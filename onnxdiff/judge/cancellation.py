@@ -9,7 +9,7 @@ from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.fresh_inputs import FreshInputs
-from onnxdiff.judge.hidden import at_jump
+from onnxdiff.judge.jumps import at_jump
 from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.reference import tolerances
 
@@ -39,7 +39,7 @@ class CancellationSearch:
         return merged
 
     def _on_fresh_inputs(self, region: Region, merged: set[int], setup: Setup) -> set[int]:
-        """An argmax, a threshold or a zero gain hides a difference. It does not cancel it."""
+        """An argmax, a threshold, a mask or a zero gain hides a difference. It does not cancel it."""
         models = self._models
         try:
             for fresh in (replace(each, values=setup.values) for each in self._fresh.setups):
@@ -49,6 +49,10 @@ class CancellationSearch:
                     return set()
                 merged = merged | again
             ends = [index for index in merged if merged.isdisjoint(models.readers[index])]
+            if unmasked := self._fresh.with_masks_inverted(region, merged):
+                for end, a, b in models.through(merged, replace(unmasked, values=setup.values)):
+                    if end.index in ends and not models.outcome(end, a, b).agrees:
+                        return set()
             paths = ([index for index in merged if index <= end] for end in ends)
             return merged if all(at_jump(models, path, self._fresh) == "agrees" for path in paths) else set()
         except NotEvaluable:

@@ -3,7 +3,7 @@
 Drawing each region's operands apart would break what ties them, as a mean is tied to its values.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -13,21 +13,24 @@ import numpy as np
 from onnxdiff.core.arrays import blocks, is_float, real
 from onnxdiff.core.graph import calls_behind
 from onnxdiff.core.program import Instruction, Program
+from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, SideName
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.match.transfer import TransferredWeights, differing
 
 _MOST_KEPT = 256 << 20
+FILL = -1e3
+"""Values below this are a mask's."""
 
 
 class FreshValues(Mapping[int, np.ndarray]):
     """By region, arranged as in B. Each is computed when it is asked for."""
 
-    def __init__(self, models: ModelPair, weights: Mapping[str, np.ndarray], seed: int) -> None:
+    def __init__(self, models: ModelPair, given: Mapping[str, np.ndarray], seed: int) -> None:
         self._regions, self._side = models.regions, models.sides["b"]
         capture, random = self._side.capture, np.random.default_rng(seed)
-        self._drawn = {**weights, **{name: redrawn(capture.tensors[name], random) for name in capture.inputs.values()}}
+        self._drawn = {**{name: redrawn(capture.tensors[name], random) for name in capture.inputs.values()}, **given}
         self._known: dict[str, np.ndarray] = {}
 
     def __getitem__(self, index: int) -> np.ndarray:
@@ -76,6 +79,26 @@ class FreshInputs:
         drawn = (FreshValues(self._models, self.weights["b"], seed) for seed in (1, 2))
         return [replace(self._setup, substitutes=values, weights=self.weights) for values in drawn]
 
+    def with_masks_inverted(self, start: Region, later: Iterable[int]) -> Setup | None:
+        """For the mask inputs that later regions read. One that `start` reads too may be what makes it differ."""
+        capture, regions = self._models.sides["b"].capture, self._models.regions
+        masks = {
+            name: array
+            for name in capture.inputs.values()
+            if (array := capture.tensors[name]).any() and not array.all() and np.isin(array, (0, 1)).all()
+        }
+
+        def read_by(values: list[str]) -> set[str]:
+            return {*values, *(name for call in calls_behind(capture, values) for name in call.inputs)}
+
+        if not masks:
+            return None
+        own = read_by([start.b.output, *(regions[index].b.output for index in start.sources)])
+        names = masks.keys() & read_by([regions[index].b.output for index in later]) - own
+        inverted = {name: (masks[name] == 0).astype(masks[name].dtype) for name in names}
+        values = FreshValues(self._models, {**self.weights["b"], **inverted}, 1)
+        return replace(self.setups[0], substitutes=values) if names else None
+
     @cached_property
     def weights(self) -> dict[SideName, Mapping[str, np.ndarray]]:
         """Other values for the weights that are zero or constant on both sides, as freshly built ones are."""
@@ -105,7 +128,7 @@ def is_constant(array: np.ndarray) -> bool:
 
 def is_mask(array: np.ndarray) -> bool:
     """Of zeros and ones, or with the fill value of a mask that is added."""
-    return bool(array.any() and (np.isin(array, (0, 1)).all() or not (np.abs(real(array)) < 1e3).all()))
+    return bool(array.any() and (np.isin(array, (0, 1)).all() or not (np.abs(real(array)) < -FILL).all()))
 
 
 def redrawn(array: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -1,14 +1,11 @@
 """Find the differences that this input hides: behind a zero gain, a dead activation, an argmax or a threshold."""
 
 import zlib
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Literal
 
-import numpy as np
-
-from onnxdiff.core.arrays import bytes_of, gap, is_float, real
+from onnxdiff.core.arrays import bytes_of, is_float
 from onnxdiff.core.layout import Layout
 from onnxdiff.core.operations import family, label
 from onnxdiff.core.regions import Region
@@ -17,12 +14,9 @@ from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.blame import align_calls
 from onnxdiff.judge.definitions import has_other_sources
 from onnxdiff.judge.fresh_inputs import FreshInputs, is_constant, is_mask
+from onnxdiff.judge.jumps import at_jump
 from onnxdiff.judge.model_pair import ModelPair, Setup
-from onnxdiff.reference import tolerances
 
-_HALVINGS = 22
-_REACHES = (1.0, -1.0, 4.0, -4.0, 32.0, -32.0)
-_NUDGE = 2.0**-16
 _JUMPS = {
     "ArgMax",
     "ArgMin",
@@ -92,55 +86,6 @@ class HiddenDifferences:
             stored = [key for key in program.leaves if isinstance(key, str) and capture.values[key].kind != "parameter"]
             parts += [zlib.crc32(bytes_of(capture.tensors[key]).data) for key in stored]
         return tuple(parts)
-
-
-def at_jump(models: ModelPair, indices: Collection[int], fresh: FreshInputs) -> Setup | Literal["agrees", "constant"]:
-    """For regions whose last result moves in steps, such as labels: a setup on which the two sides differ.
-
-    Two such results are equal on nearly every input. So this closes in on an input at which B's result jumps, by
-    halving the way between two fresh ones. Sides that compute the same jump at the same point, up to their bounds.
-    """
-    sources = {source for index in indices for source in models.regions[index].sources}
-    ends = [{source: each.substitutes[source] for source in sources} for each in fresh.setups]
-    varying = [
-        x
-        for x in sources
-        if is_float(ends[0][x].dtype) and np.isfinite(ends[0][x]).all() and (ends[0][x] != ends[1][x]).any()
-    ]
-    if not varying:
-        return "agrees"
-    found: list[Setup] = []
-
-    def result_at(start: int, share: float) -> np.ndarray:
-        here, there = ends[start], ends[1 - start]
-        mixed = {
-            x: np.asarray(real(here[x]) + share * (real(there[x]) - real(here[x]))).astype(here[x].dtype)
-            for x in varying
-        }
-        setup = replace(fresh.setups[0], substitutes=here | mixed)
-        *_, (region, a, b) = models.through(indices, setup)
-        found.extend([] if models.outcome(region, a, b).agrees else [setup])
-        return np.asarray(b.value)
-
-    for start in (0, 1):
-        first = result_at(start, 0.0)
-        if is_float(first.dtype) and (gap(result_at(start, _NUDGE), first) > 0).mean() > tolerances.MOSTLY:
-            return "agrees"  # It moves smoothly, and the fresh inputs have shown all there is.
-        moved = ((reach, gap(result_at(start, reach), first) > 0) for reach in _REACHES)
-        far, changed = next(((reach, mask) for reach, mask in moved if mask.any()), (0.0, None))
-        if changed is None:
-            return found[0] if found else "constant"
-        near, element = 0.0, np.flatnonzero(changed)[-start]
-        for _ in range(0 if found else _HALVINGS):
-            middle = (near + far) / 2
-            near, far = (
-                (middle, far) if result_at(start, middle).flat[element] == first.flat[element] else (near, middle)
-            )
-            if found:
-                break
-        if found:
-            return found[0]
-    return "agrees"
 
 
 def _before_saturation(models: ModelPair, region: Region) -> Region | None:

@@ -12,12 +12,12 @@ from onnxdiff.core.report import SIDES, Finding
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.blame import AlignedCalls, place_of
 from onnxdiff.judge.cancellation import cancelling
+from onnxdiff.judge.fresh_inputs import FILL
 from onnxdiff.judge.model_pair import ModelPair, Outcome, Setup
 from onnxdiff.reference import tolerances
 from onnxdiff.reference.bounded import exact
 
 MASKED_ROWS = "fully masked rows"
-_FILL = -1e3
 
 
 def inverted_mask_finding(
@@ -87,4 +87,4 @@ def _fully_masked(array: np.ndarray) -> float:
     """The share of rows."""
     if array.ndim < 2 or not array.size or not (array.dtype == bool or is_float(array.dtype)):
         return 0.0
-    return float((~array if array.dtype == bool else array < _FILL).all(-1).mean())
+    return float((~array if array.dtype == bool else array < FILL).all(-1).mean())
