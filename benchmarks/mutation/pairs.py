@@ -21,7 +21,9 @@ from mutation import ROOT
 
 ZOO = ("resnet18", "mobilenet_v3_small", "shufflenet_v2_x0_5")
 PORTS = ("llama", "t5", "repvgg")
-SCHEDULE = (*["blocks"] * 16, "ci", "pinn", "squeezenet", *ZOO, *PORTS)
+SCHEDULE = (*["blocks"] * 35, *["ci", "pinn"] * 4, "squeezenet", *ZOO, *PORTS)
+NETWORKS = 32
+"""Of blocks. Each takes several mutants, since exporting a new one costs more than judging it."""
 Draw = Callable[[np.random.Generator], dict[str | int, np.ndarray]]
 """Gives an input: positional arguments by their number, and keyword arguments by name."""
 
@@ -56,6 +58,11 @@ def pair_name(seed: int, ports: Path | None) -> str:
 def pair_for(seed: int, ports: Path | None = None) -> Pair:
     if (name := pair_name(seed, ports)) != "blocks":
         return _ports(ports)[name] if name in PORTS else _named(name)
+    return _blocks(seed % NETWORKS)
+
+
+@cache
+def _blocks(seed: int) -> Pair:
     drawn = replace(networks.draw(seed), paddle_first=True, sync=False, faulty=None, fault=None)
     return _checked(Pair(drawn.model(0), drawn.model(1), _normal(*SHAPE)))
 
