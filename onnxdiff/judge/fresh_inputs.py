@@ -118,12 +118,19 @@ class FreshInputs:
                     drawn[name] = np.asarray(first + random.uniform(low, 0.5, array.shape) * (abs(first) or 1)).astype(
                         array.dtype
                     )
+            elif pair.layout and name not in unequal and b.values[name].requires_grad and _has_idle_channels(array):
+                drawn[name] = np.where(array == 0, random.uniform(-0.5, 0.5, array.shape), array).astype(array.dtype)
         pairs = [pair for pair in self._models.weights if pair.b.piece.parameter in drawn]
         return {"a": TransferredWeights(pairs, a, replace(b, tensors=drawn)), "b": drawn}
 
 
 def is_constant(array: np.ndarray) -> bool:
     return bool(array.size) and all((block == array.flat[0]).all() for (block,) in blocks(array))
+
+
+def _has_idle_channels(array: np.ndarray) -> bool:
+    """A gain with zeros in it, as pruning leaves one."""
+    return array.size in array.shape and not array.all()
 
 
 def is_mask(array: np.ndarray) -> bool:
@@ -140,6 +147,7 @@ def redrawn(array: np.ndarray, random: np.random.Generator) -> np.ndarray:
     if is_mask(array):
         return array
     if is_constant(array):
-        return np.asarray(real(array) + random.uniform(0, 0.5, array.shape) * (array.size > 1)).astype(array.dtype)
+        moves = array.size > 1 or not array.any()  # A single number is as a rule a setting, but a zero hides much.
+        return np.asarray(real(array) + random.uniform(0, 0.5, array.shape) * moves).astype(array.dtype)
     whole = (array == np.rint(array)).all()
     return first if whole else np.asarray(0.75 * real(first) + 0.25 * real(second)).astype(array.dtype)

@@ -53,12 +53,13 @@ def judge_literals(models: ModelPair, so_far: Result, selection: Selection) -> R
     own, other = (f"{models.name(side)} has {cut(repr(value), 80)}" for side, value in zip(SIDES, (x, y), strict=True))
     message = f"The two sides differ in {names}: {own} where {other}."
     entries = tuple(replace(_entry(path), status="differs") for path, *_ in unequal)
-    if any(finding.phase == "forward" for finding in so_far.findings):
-        return result + Result(entries)  # That may well be the findings' effect.
-    if any(region.result == "ignored" and region.drift != 0 for region in so_far.regions) or _reads_differ(
-        models, unequal
-    ):
-        doubt = "the values that it is made from differ, by rounding or in an ignored part"
+    doubt = "the values that it is made from differ, by rounding or in a part that is waived"
+    affected = _reads_any_difference(models, so_far)
+    if affected and any(finding.phase == "forward" for finding in so_far.findings):
+        # That may well be the findings' effect. Waiving them does not show that it is.
+        return result + Result(tuple(replace(entry, doubt=doubt) for entry in entries))
+    ignored = any(region.result == "ignored" and region.drift != 0 for region in so_far.regions)
+    if (affected and ignored) or _reads_differ(models, unequal):
         return result + observed(_entry(path), doubt=doubt) + Result(notes=(Finding("unexplained", message),))
     fix = "Compare the Python code that makes it. The tensors that it reads agree."
     phase: Phase = "state" if path.startswith(ATTRIBUTE) else "forward"
@@ -74,7 +75,16 @@ def _entry(path: str) -> Observation:
 def _lone_texts(capture: Capture, other: Container[str]) -> list[str]:
     """Text inside an object is as a rule its bookkeeping, which the other side need not have."""
     texts = (path for path, value in (capture.literals or {}).items() if isinstance(value, str) and path not in other)
-    return [path for path in texts if not (path.startswith(ATTRIBUTE) or capture.object_around(path))]
+    return [
+        path
+        for path in texts
+        if not path.startswith(ATTRIBUTE) and (not capture.object_around(path) or _extends_a_list(path, other))
+    ]
+
+
+def _extends_a_list(path: str, other: Container[str]) -> bool:
+    start, _, position = path.rpartition(".")
+    return position.isdigit() and f"{start}.0" in other
 
 
 def _is_left_out(path: str, selection: Selection) -> bool:
@@ -87,6 +97,14 @@ def _same(a: object, b: object) -> bool:
     if isinstance(a, float) and isinstance(b, float):
         return math.isclose(a, b, rel_tol=tolerances.VISIBLE) or (math.isnan(a) and math.isnan(b))
     return a == b
+
+
+def _reads_any_difference(models: ModelPair, so_far: Result) -> bool:
+    """Whether a difference between tensors can have reached Python: through a value that it reads, or a shape."""
+    captures = [models.sides[side].capture for side in SIDES]
+    a, b = ([capture.tensors[each.value] for each in capture.readouts] for capture in captures)
+    same = len(a) == len(b) and all(x.shape == y.shape and same_values(x, y) for x, y in zip(a, b, strict=True))
+    return not same or any(region.drift is None for region in so_far.regions)
 
 
 def _reads_differ(models: ModelPair, unequal: Sequence[tuple[str, Any, Any]]) -> bool:

@@ -1,6 +1,7 @@
 """Open up a model's result, so that all it holds can be compared: tensors in any object, numbers and text."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, MappingView
 from enum import Enum
 from types import ModuleType
 from typing import Any
@@ -28,6 +29,8 @@ def opened(result: Any, is_tensor: Callable[[Any], bool], _around: tuple[int, ..
     def open_one(leaf: Any) -> Any:
         if leaf is None or is_tensor(leaf) or isinstance(leaf, np.ndarray) or _is_numbers(leaf):
             return Plain(leaf.tolist()) if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "U" else leaf
+        if isinstance(leaf, deque | range | MappingView):
+            return opened(list(leaf), is_tensor, _around)
         if isinstance(leaf, Enum | bytes | set | frozenset):
             return Plain(
                 leaf.name
