@@ -15,6 +15,7 @@ from mutation import changes
 from mutation.changes import KINDS, Change, pick
 from mutation.pairs import Pair, pair_for, pair_name, results
 from mutation.planting import Site, in_float64, sites_of
+from mutation.ties import keeps_ties
 
 FRESH_INPUTS = 4
 EQUAL, DIFFERENT = 1e-11, 1e-6
@@ -37,14 +38,28 @@ class Mutant:
     site: Site
     change: Change
     gap: float
-    visible_gap: float
-    """Without what the wrap removes on every input."""
     wrap: str
     torch_side: str
 
-    @property
-    def truth(self) -> str:
-        return "equal" if self.gap <= EQUAL else "different" if self.visible_gap >= DIFFERENT else "slight"
+    def truth(self, verdict: str) -> str:
+        """The search for ties is costly, and only a match needs it."""
+        if self.gap < DIFFERENT:
+            return "equal" if self.gap <= EQUAL else "slight"
+        return "equal" if verdict == "match" and self._is_wrapped_away() else "different"
+
+    def _is_wrapped_away(self) -> bool:
+        def original(inputs: dict) -> np.ndarray:
+            [y] = _in_float64(self.pair, [inputs])
+            return np.moveaxis(y, _last_axis(y), -1)
+
+        def changed(inputs: dict) -> np.ndarray:
+            with self.change.plant(self.pair.double):
+                return original(inputs)
+
+        inputs = _inputs(self.pair, self.seed)
+        if self.wrap not in ("argmax", "threshold") or len(_in_float64(self.pair, inputs[:1])) > 1:
+            return False
+        return keeps_ties(original, changed, inputs, with_zero=self.wrap == "threshold")
 
     def compare(self, changed: bool = True, **options: Any) -> onnxdiff.Report:
         inputs, wrap = self.pair.draw(np.random.default_rng([self.seed, 0])), WRAPS[self.wrap]
@@ -72,7 +87,7 @@ class Mutant:
 def draw(seed: int, ports: Path | None = None) -> Mutant:
     """A change after which the model fails, or gives other shapes or NaN, is drawn again."""
     pair, random = pair_for(seed, ports), np.random.default_rng([seed, 100])
-    inputs = [pair.draw(np.random.default_rng([seed, index])) for index in range(1 + FRESH_INPUTS)]
+    inputs = _inputs(pair, seed)
     given = {key: torch.tensor(x) for key, x in inputs[0].items()}
     sites = sites_of(pair.torch, lambda: results(pair.torch, given))
     wrap, torch_side = pick(random, ["none"] * 3 + list(WRAPS)), pick(random, "abb")
@@ -90,9 +105,11 @@ def draw(seed: int, ports: Path | None = None) -> Mutant:
             except Exception:  # Whatever torch or the model raises.
                 continue
             if finite and all(x.shape == y.shape and np.isfinite(y).all() for x, y in zip(before, after, strict=True)):
-                visible = ([_visible(y, wrap) for y in outputs] for outputs in (before, after))
-                gaps = _gap(before, after), _gap(*visible)
-                return Mutant(seed, pair, kind.__name__, sites[index], change, *gaps, wrap, torch_side)
+                return Mutant(seed, pair, kind.__name__, sites[index], change, _gap(before, after), wrap, torch_side)
+
+
+def _inputs(pair: Pair, seed: int) -> list[dict]:
+    return [pair.draw(np.random.default_rng([seed, index])) for index in range(1 + FRESH_INPUTS)]
 
 
 def _gap(before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -> float:
@@ -101,14 +118,6 @@ def _gap(before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -> float:
 
 def _last_axis(y: Any) -> int:
     return max(axis for axis, size in enumerate(y.shape) if size > 1)
-
-
-def _visible(y: np.ndarray, wrap: str) -> np.ndarray:
-    """No input lets an argmax show a row's shift or positive scale, or a threshold at zero such a scale."""
-    if wrap not in ("argmax", "threshold"):
-        return y
-    y = y - y.max(_last_axis(y), keepdims=True) * (wrap == "argmax")
-    return y / np.maximum(np.abs(y).max(_last_axis(y), keepdims=True), 1e-300)
 
 
 def _in_float64(pair: Pair, inputs: list[dict]) -> list[np.ndarray]:
@@ -121,12 +130,12 @@ def _in_float64(pair: Pair, inputs: list[dict]) -> list[np.ndarray]:
     return [y.detach().numpy() for y in outputs]
 
 
-def outcome(mutant: Mutant, report: onnxdiff.Report) -> str:
+def outcome(mutant: Mutant, truth: str, report: onnxdiff.Report) -> str:
     if report.verdict == "inconclusive":
         return "inconclusive"
     if report.verdict == "match":
-        return "false match" if mutant.truth == "different" else "right"
-    if mutant.truth == "equal":
+        return "false match" if truth == "different" else "right"
+    if truth == "equal":
         return "false alarm"
     if not _names_the_change(mutant, report):
         return "wrong place"
@@ -153,10 +162,11 @@ def _names_the_change(mutant: Mutant, report: onnxdiff.Report) -> bool:
 def trial(seed: int, ports: Path | None = None) -> dict[str, Any]:
     mutant = draw(seed, ports)
     report = mutant.compare()
+    truth = mutant.truth(report.verdict)
     return {
         "seed": seed,
-        "outcome": outcome(mutant, report),
-        "truth": mutant.truth,
+        "outcome": outcome(mutant, truth, report),
+        "truth": truth,
         "verdict": report.verdict,
         "pair": pair_name(seed, ports),
         "kind": mutant.kind,

@@ -55,7 +55,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Readout:
-    """A tensor that Python code turned into a truth value, a number, a list or an array."""
+    """A tensor that Python code turned into a truth value, a number, a list or an array, or left in an attribute."""
 
     value: str
     place: Place

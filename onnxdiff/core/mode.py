@@ -11,7 +11,7 @@ LABEL = "<label>"
 LOSS = "<loss>"
 """The loss's path among a capture's outputs."""
 ATTRIBUTE = "<attribute>"
-"""Starts the path of an attribute among a capture's literals."""
+"""Starts the path of an attribute among a capture's literals, and the operation of a readout that is one."""
 OBJECT = "<object>"
 """Ends the path of a literal that marks where the result holds an object other than a container."""
 READ = "<read>"
@@ -56,6 +56,8 @@ NO_RECIPE = Recipe()
 
 
 def output_name(path: str) -> str:
+    if path.startswith(READ + ATTRIBUTE):
+        return f"the attribute {path.removeprefix(READ + ATTRIBUTE)}"
     if path.startswith(READ):
         return f"the value that Python reads at {path.removeprefix(READ)}"
     return "loss" if path == LOSS else f"output.{path}" if path else "output"

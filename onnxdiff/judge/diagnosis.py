@@ -72,7 +72,7 @@ class Diagnosis:
             else attention_finding(models, region, outcome, setup) or experts_finding(models, region, outcome)
         )
         finding = inside or definition_finding(models, region, aligned, outcome, fix)
-        if unequal and aligned.call_pairs:
+        if unequal and aligned.call_pairs and not aligned.same_spelling:
             also = weights_finding(self._changes, region, unequal, outcome)
             return replace(finding, message=f"{finding.message} The weights differ too. {also.message}", kind=None)
         return finding

@@ -29,7 +29,7 @@ from onnxdiff.judge.screening import is_identical
 from onnxdiff.judge.selection import Selection
 from onnxdiff.judge.states import RegionStates, observations, region_result, without_fault_behind
 from onnxdiff.judge.weight_changes import WeightChanges
-from onnxdiff.judge.weights import independent_start, tie_notes, weights_finding
+from onnxdiff.judge.weights import independent_start, tie_notes, weights_beside_faults, weights_finding
 from onnxdiff.reference import tolerances
 
 
@@ -79,6 +79,7 @@ def judge_forward(
             states.unjudged[region.index] = "replaying its calls does not give what they gave in the recorded run"
     padded = settle_padding(models, states, setup, where)
     findings = [*filter(None, [independent]), *consolidate(models, dict(sorted(states.faults.items())))]
+    findings += [] if independent else weights_beside_faults(models, changes, states.faults)
     nonfinite = [note for side in SIDES for note in nonfinite_notes(models.graphs[side], side, models.name(side))]
     if not findings and not states.ignored and (side := one_sided(models)):
         findings.append(_nonfinite_finding(nonfinite, side))

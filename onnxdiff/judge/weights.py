@@ -1,13 +1,14 @@
 """Findings and notes about weights."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, Finding, opposite
 from onnxdiff.core.text import sentence
+from onnxdiff.judge.blame import align_calls
 from onnxdiff.judge.model_pair import ModelPair, Outcome
 from onnxdiff.judge.weight_changes import WeightChanges
 from onnxdiff.match.transfer import differing
@@ -33,6 +34,16 @@ def weights_finding(
         kind=" ".join(sorted({change.kind for change in found})),
         region=region.index,
     )
+
+
+def weights_beside_faults(models: ModelPair, changes: WeightChanges, faults: Mapping[int, Finding]) -> list[Finding]:
+    """Other weights in a call that differs anyway are a second fault, which waiving the first must leave."""
+    regions = (models.regions[index] for index, fault in sorted(faults.items()) if fault.cause != "weights")
+    return [
+        weights_finding(changes, region, unequal, None)
+        for region in regions
+        if (unequal := models.unequal_weights(region)) and align_calls(models, region).same_spelling
+    ]
 
 
 def independent_start(models: ModelPair, changes: WeightChanges) -> Finding | None:

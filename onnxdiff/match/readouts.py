@@ -1,7 +1,7 @@
 """Pair the values that both models read into Python, so that the calls behind them are judged too.
 
 Libraries read much that the other side never does, to check a mask or to log. So two readouts pair only if they have
-one shape and equally many weights behind them.
+one shape and equally many weights behind them. A tensor that is left in a new attribute pairs by that one's name.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -15,9 +15,9 @@ from onnxdiff.core.arrays import is_float
 from onnxdiff.core.capture import Capture, Readout
 from onnxdiff.core.graph import calls_behind, casts, moves
 from onnxdiff.core.layout import squeezed
-from onnxdiff.core.mode import READ
+from onnxdiff.core.mode import ATTRIBUTE, READ
 from onnxdiff.core.operations import label
-from onnxdiff.core.place import short_location
+from onnxdiff.core.place import Place, short_location
 from onnxdiff.match.alignment import align
 from onnxdiff.match.outputs import OutputPair
 
@@ -37,10 +37,14 @@ def pair_readouts(a: Capture, b: Capture, outputs: Sequence[OutputPair]) -> list
 
     pairs = [(own[row], other[column]) for row, column in align(len(own), len(other), scores)] if own and other else []
     return [
-        OutputPair(f"{READ}{short_location(x.readout.place)}", x.readout.value, y.readout.value)
+        OutputPair(READ + _name(x.readout.place), x.readout.value, y.readout.value)
         for x, y in pairs
         if not (x.judged and y.judged)
     ]
+
+
+def _name(place: Place) -> str:
+    return place.op if place.op.startswith(ATTRIBUTE) else short_location(place)
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,10 @@ def _described(capture: Capture, outputs: Sequence[str]) -> list[_Read]:
         # A check on an input is spelt in many ways that mean other things, so there more of the calls must be alike.
         operation = recent[value.name][: 1 if size or floats else None]
         form = squeezed(value.shape), floats, value.dtype == "bool", size
-        found.append(_Read(readout, form, operation, floats and bool(size), value.name in judged))
+        if readout.place.op.startswith(ATTRIBUTE):
+            found.append(_Read(readout, (*form[:-1], readout.place.op), (), floats, judged=False))
+        else:
+            found.append(_Read(readout, form, operation, floats and bool(size), value.name in judged))
     return found
 
 

@@ -3,16 +3,16 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxdiff.core.capture import Capture, Remark
+from onnxdiff.core.capture import Capture, Readout, Remark
 from onnxdiff.core.converter import Converter, GradientSwitch, MemorySwitch, Model, Tensor
-from onnxdiff.core.mode import LABEL, LOSS, NO_RECIPE, Recipe
+from onnxdiff.core.mode import ATTRIBUTE, LABEL, LOSS, NO_RECIPE, Recipe
 from onnxdiff.core.nested import leaves, map_leaves
 from onnxdiff.errors import OnnxdiffError, OutOfSpace, short_reason
 from onnxdiff.recording.recorder import Recorder
@@ -146,7 +146,7 @@ class Runs:
             outputs = {path: value for path, leaf in leaves(result) if (value := tape.value_of(leaf))}
             literals = literals_in(result) | self.before.changed_attributes()
             state = written_state(self._converter, self._model, self.before, tape, recorder)
-            grew = self.before.has_grown()
+            grew, kept = self.before.has_grown(), self._kept(tape)
         finally:
             self.before.restore()
         capture = Capture(
@@ -156,13 +156,22 @@ class Runs:
             inputs=inputs,
             outputs=outputs,
             environment={"framework": self._converter.name, **self._converter.environment(), **placement(self._device)},
-            readouts=tuple(recorder.readouts),
+            readouts=(*recorder.readouts, *kept),
             remarks=(*recorder.remarks, *closed_objects(result, self._converter.is_tensor)),
             state=state,
             literals=literals,
             unsaved=tuple(sorted(self._converter.unsaved(self._model) or ())),
         )
         return RecordedRun(capture, tape, recorder, grew)
+
+    def _kept(self, tape: Tape) -> list[Readout]:
+        """The results that the run leaves in new attributes, as a streaming model does for its next call."""
+        places = {value: call.place for call in tape.calls for value in call.outputs}
+        return [
+            Readout(value, replace(places[value], op=ATTRIBUTE + name), len(tape.calls))
+            for name, tensor in attribute_tensors(self._converter, self._model, self.before.parameters).items()
+            if name not in self.before.constants and (value := tape.value_of(tensor)) and value in places
+        ]
 
     def _take_snapshot(self, *, may_grow: bool = True, spent: Path | None = None) -> None:
         self._may_grow = may_grow

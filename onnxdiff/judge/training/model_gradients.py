@@ -75,6 +75,17 @@ def drift_by_region(models: ModelPair, whole: ModelGradients) -> dict[int, float
     return {index: max(gaps) for index, gaps in found.items() if gaps}
 
 
+def gradient_doubt(models: ModelPair, whole: ModelGradients, regions: Result) -> str | None:
+    """The whole models' gradients speak for a region that was not judged only if one of them came through it."""
+    covered: set[int] = set()
+    if regions.unjudged and regions.errors["gradient excess"]:
+        flowing = {name for name in whole.gaps if whole.gradients["a"][name].any()}
+        for region in models.regions:
+            if not (covered.isdisjoint(region.sources) and flowing.isdisjoint(region.a.program.leaves)):
+                covered.add(region.index)
+    return next((reason for index, reason in regions.unjudged.items() if index not in covered), None)
+
+
 def judge_model_gradients(
     models: ModelPair, upstream: Mapping[SideName, Arrays], whole: ModelGradients, so_far: Result, selection: Selection
 ) -> Result:

@@ -14,6 +14,7 @@ from onnxdiff.judge.training.backward import judge_backward
 from onnxdiff.judge.training.groups import GradientContext
 from onnxdiff.judge.training.model_gradients import (
     drift_by_region,
+    gradient_doubt,
     judge_model_gradients,
     model_gradients,
     paired_upstream,
@@ -48,7 +49,7 @@ def judge_training(
         whole = model_gradients(models, sides, upstream)
         apart = any(size > tolerances.VISIBLE for size in whole.gaps.values())
         later = judge_backward(GradientContext(models, forward.setup), states, progress, apart=apart)
-        later += Result(observed(GRADIENTS, later.findings).observations)
+        later += Result(observed(GRADIENTS, later.findings, gradient_doubt(models, whole, later)).observations)
         later += judge_model_gradients(models, upstream, whole, first + later, selection)
         later += Result(errors={"gradient drift": drift_by_region(models, whole)})
         if mode.steps:
