@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
+from PIL import Image
 
 from onnxdiff import OnnxdiffError
 from onnxdiff.core.converter import Traits
@@ -94,3 +97,19 @@ def test_ids_are_tried_wide_and_then_as_given():
 def test_a_cast_that_overflows_is_refused():
     with pytest.raises(OnnxdiffError, match="too large for the model's float32"):
         fitted(Inputs((np.array([1e300]),)), [weight("float32")])
+
+
+def test_an_image_is_upright_rgb_however_it_was_saved():
+    grey = np.arange(0, 240, 10, dtype="uint8").reshape(4, 6)
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    for mode in ("RGB", "RGBA", "L", "P"):
+        Image.fromarray(grey).convert(mode).save(f"{mode}.png")
+    Image.fromarray(grey.astype("uint16") << 8).save("deep.png")
+    Image.fromarray(np.rot90(grey)).save("phone.JPG", exif=turned, quality=100)
+    for array in read_inputs([*map(str, Path().iterdir())]).args:
+        assert (array.dtype, array.shape) == (np.uint8, (4, 6, 3))
+        np.testing.assert_allclose(array[..., 1].astype(int), grey, atol=2)
+    Path("cut.png").write_bytes(Path("RGB.png").read_bytes()[:50])
+    with pytest.raises(OnnxdiffError, match="Cannot read the image cut"):
+        read_inputs(["cut.png"])

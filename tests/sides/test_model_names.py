@@ -26,6 +26,7 @@ def project(tmp_path, monkeypatch):
     [
         ("net", "net.py", None),
         ("net.py:Small", "net.py", "Small"),
+        ('net:Net("a:b/c", sizes=[1, -2])', "net.py", 'Net("a:b/c", sizes=[1, -2])'),
         ("v1.2", "v1.2.py", None),
         ("package", "package/__init__.py", None),
         ("lone:build", "lone/any.py", "build"),
@@ -44,7 +45,14 @@ def test_importable_modules(module):
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("absent", "no absent.py"), ("absent.py", "no such file"), ("two", "x.py, y.py"), ("net.pt", "not a Python file")],
+    [
+        ("absent", "no absent.py"),
+        ("absent.py", "no such file"),
+        ("two", "x.py, y.py"),
+        ("net.pt", "not a Python file"),
+        ("net:Net(resnet18)", "resnet18 is no literal"),
+        ("net:Net(1", "Cannot read Net"),
+    ],
 )
 def test_names_that_stand_for_no_model(name, message):
     with pytest.raises(OnnxdiffError, match=message):

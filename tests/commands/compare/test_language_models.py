@@ -1,0 +1,183 @@
+"""The parts of a language model, in the spellings of the two ecosystems, and with the faults that ports have."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+import pytest
+import torch
+from expectations import TOKENS, assert_match, note_texts, only_finding
+from kits import PADDLE, TORCH, weight
+
+import onnxdiff
+
+LENGTH, HEADS, WIDTH = 6, 4, 8
+X = weight("hidden", 2, LENGTH, HEADS * WIDTH, scale=1)
+CAUSAL = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril()
+
+
+def halves(x, cos, sin):
+    return x * torch.cat([cos, cos], -1) + torch.cat([-x[..., 4:], x[..., :4]], -1) * torch.cat([sin, sin], -1)
+
+
+def interleaved(x, cos, sin):
+    turned = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+    return x * cos.repeat_interleave(2, -1) + turned * sin.repeat_interleave(2, -1)
+
+
+def fused(q, k, v, mask):
+    return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+
+
+def written_out(scale=WIDTH**-0.5, hide=lambda mask: ~mask, lowest=-1e9):
+    return lambda q, k, v, mask: (q @ k.mT * scale).masked_fill(hide(mask), lowest).softmax(-1) @ v
+
+
+def attention(attend=fused, repeat=lambda x: x.repeat_interleave(2, 1), rotate=halves, base=1e4):
+    def run(s, x, mask=None):
+        q, k, v = (layer(x).unflatten(-1, (-1, WIDTH)).transpose(1, 2) for layer in (s.q, s.k, s.v))
+        q, k = (rotate(each, s.cos_cached[:LENGTH], s.sin_cached[:LENGTH]) for each in (q, k))
+        seen = CAUSAL if mask is None else CAUSAL & (mask[:, None, None] > 0)
+        return s.o(attend(q, repeat(k), repeat(v), seen).transpose(1, 2).flatten(2))
+
+    angles = torch.arange(16)[:, None] * base ** -(torch.arange(0, WIDTH, 2) / WIDTH)
+    layers = {name: TORCH.linear(weight(name, 16 if name in "kv" else 32, 32)) for name in "qkvo"}
+    return TORCH.block(run, cos_cached=angles.cos(), sin_cached=angles.sin(), **layers)
+
+
+def test_written_out_attention_matches_the_fused_call():
+    assert_match(onnxdiff.compare(attention(written_out()), attention(), X))
+
+
+@pytest.mark.parametrize(
+    ("fault", "says", "operation"),
+    [
+        ({"attend": written_out(scale=1 / WIDTH)}, "0.35", "mul"),
+        ({"attend": written_out(hide=lambda mask: ~mask.triu(-2))}, "masks differ", "masked_fill"),
+        ({"attend": written_out(), "repeat": lambda x: x.tile(1, 2, 1, 1)}, "0, 1, 0", "tile"),
+        ({"rotate": interleaved}, "interleaved", "getitem"),
+        ({"base": 500}, "500 against 10000", "getitem"),
+    ],
+    ids=["scale", "window", "tiled heads", "interleaved rotary", "rotary base"],
+)
+def test_a_fault_in_attention_is_put_at_its_call(fault, says, operation):
+    report = onnxdiff.compare(attention(**fault), attention(), X)
+    assert report.findings, report
+    for finding in report.findings:
+        assert says in f"{finding.message} {finding.fix}" and operation in finding.a.op, report
+
+
+def test_a_difference_in_padding_alone_names_the_flag_and_is_left_out_by_it():
+    inputs = {"x": X, "mask": np.array([[0, 0, 1, 1, 1, 1], [1] * LENGTH])}
+    a, b = attention(written_out()), attention()
+    assert "--where mask" in only_finding(onnxdiff.compare(a, b, inputs)).message
+    report = onnxdiff.compare(a, b, inputs, where="mask")
+    assert report.verdict == "match" and "only where the input mask is 0" in note_texts(report), report
+    assert report.output_gaps[0].largest < 1e-5
+
+    def pooled(model, x, mask):
+        return model(x, mask).mean(1)
+
+    assert onnxdiff.compare(a, b, inputs, where="mask", call_model=(pooled, pooled)).verdict == "mismatch"
+    assert onnxdiff.compare(attention(written_out(scale=1)), b, inputs, where="mask").verdict == "mismatch"
+    for name, says in {"padding": "names no input", "x": "is no mask"}.items():
+        with pytest.raises(onnxdiff.OnnxdiffError, match=says):
+            onnxdiff.compare(a, b, inputs, where=name)
+
+
+EXPERTS = 6
+FEW_TOKENS = TOKENS[0, :2]
+
+
+def listed_experts(normalise=True):
+    def run(s, x):
+        shares, chosen = paddle.topk(PADDLE.F.softmax(s.router(x)), 2)
+        shares = shares / shares.sum(-1, keepdim=True) if normalise else shares
+        result = paddle.zeros_like(x)
+        for number, expert in enumerate(s.experts):
+            rows, slots = paddle.nonzero(chosen == number).T
+            if len(rows):
+                result = paddle.index_add(result, rows, 0, expert(x[rows]) * shares[rows, slots].unsqueeze(-1))
+        return s.out(x + result)
+
+    def expert():
+        parts = {"up": paddle.nn.Linear(8, 12, bias_attr=False), "down": paddle.nn.Linear(12, 8, bias_attr=False)}
+        return PADDLE.block(lambda s, x: s.down(PADDLE.F.silu(s.up(x))), **parts)
+
+    experts = paddle.nn.LayerList([expert() for _ in range(EXPERTS)])
+    return PADDLE.block(run, router=paddle.nn.Linear(8, EXPERTS), experts=experts, out=paddle.nn.Linear(8, 8))
+
+
+def sliced(s, x, shares, chosen):
+    result = torch.zeros_like(x)
+    for number in chosen.unique().tolist():
+        rows, slots = torch.where(chosen == number)
+        hidden = TORCH.F.silu(TORCH.F.linear(x[rows], s.up[number]))
+        result = result.index_add(0, rows, TORCH.F.linear(hidden, s.down[number]) * shares[rows, slots, None])
+    return result
+
+
+def grouped(s, x, shares, chosen):
+    order = chosen.flatten().argsort(stable=True)
+    ends = torch.bincount(chosen.flatten(), minlength=EXPERTS).cumsum(0).int()
+    hidden = TORCH.F.silu(TORCH.F.grouped_mm(x[order // 2], s.up.mT, offs=ends))
+    results = TORCH.F.grouped_mm(hidden, s.down.mT, offs=ends)[order.argsort()]
+    return (results.view(-1, 2, 8) * shares[..., None]).sum(1)
+
+
+def stacked_experts(dispatch):
+    def run(s, x):
+        shares, chosen = s.router(x).softmax(-1).topk(2)
+        return s.out(x + dispatch(s, x, shares / shares.sum(-1, keepdim=True), chosen))
+
+    stacks = {"up": weight("up", EXPERTS, 12, 8, scale=0.4), "down": weight("down", EXPERTS, 8, 12, scale=0.4)}
+    router, out = (TORCH.linear(weight(name, n, 8), weight(name, n)) for name, n in (("router", EXPERTS), ("out", 8)))
+    return TORCH.block(run, router=router, out=out, **stacks)
+
+
+@pytest.mark.parametrize("dispatch", [sliced, grouped])
+def test_listed_experts_match_stacked_ones_and_those_without_a_token_are_synced_too(dispatch):
+    a, b = listed_experts(), stacked_experts(dispatch)
+    assert_match(onnxdiff.compare(a, b, FEW_TOKENS, sync_weights=True))
+    many = TOKENS.reshape(-1, 8)
+    np.testing.assert_allclose(a(paddle.to_tensor(many)).numpy(), b(torch.tensor(many)).detach(), atol=1e-5)
+
+
+def test_a_router_that_does_not_normalise_is_one_finding():
+    report = onnxdiff.compare(listed_experts(normalise=False), stacked_experts(grouped), FEW_TOKENS, sync_weights=True)
+    assert "div" in only_finding(report).message
+
+
+def test_a_head_that_is_tied_on_one_side_is_said_to_be():
+    def model(tied):
+        embedding, head = TORCH.load(torch.nn.Embedding(20, 8), weight=weight("table", 20, 8)), weight("head", 20, 8)
+        built = TORCH.block(lambda s, ids: s.head(s.embedding(ids).tanh()), embedding=embedding, head=TORCH.linear(head))
+        built.head.weight = embedding.weight if tied else built.head.weight
+        return built
+
+    finding = only_finding(onnxdiff.compare(model(True), model(False), np.arange(6)[None], sync_weights=True))
+    assert "ties these weights" in finding.message and finding.a.module == "head"
+
+
+def test_outputs_pair_by_what_they_are_in_any_container():
+    def model(pack):
+        layers = {name: TORCH.linear(weight(name, 8, 8)) for name in ("first", "second")}
+        return TORCH.block(lambda s, x: pack(hidden := s.first(x), s.second(hidden), hidden[:, -1].exp()), **layers)
+
+    in_tuples = model(lambda hidden, logits, last: (logits, (hidden, last)))
+    in_objects = model(lambda hidden, logits, last: {"cache": SimpleNamespace(a=last, b=hidden), "logits": logits})
+    assert_match(onnxdiff.compare(in_tuples, in_objects, TOKENS))
+
+
+def floored(keep=0.7, scale=0.7, shape=(64, 1)):
+    return TORCH.block(lambda s, x: x + x.tanh() / scale * (keep + torch.rand(shape)).floor())
+
+
+@pytest.mark.parametrize(
+    ("fault", "says"),
+    [({}, None), ({"keep": 0.3}, "other rates"), ({"scale": 0.9}, "same random mask"), ({"shape": (64, 8)}, "shape")],
+)
+def test_stochastic_depth_is_judged_in_any_spelling(fault, says):
+    b = TORCH.block(lambda s, x: x + x.tanh() * x.new_empty(64, 1).bernoulli_(0.7).div_(0.7))
+    report = onnxdiff.compare(floored(**fault), b, weight("rows", 64, 8, scale=1), train=True)
+    assert says in only_finding(report).message if says else report.verdict == "match", report
