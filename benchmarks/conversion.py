@@ -1,6 +1,6 @@
-"""The figures of docs/converting.md.
+"""The figures on converting checkpoints in docs/measurements.md.
 
-python benchmarks/conversion.py zoo|memory|init
+python benchmarks/conversion.py zoo [NAME ...] | pretrained | memory | init
 """
 
 import os
@@ -39,10 +39,10 @@ def zoo(folder: Path) -> None:
     import torch
     from zoo import torch_model
 
-    x, fresh = np.random.default_rng(0).random((2, 1, 3, 224, 224), dtype="float32")
+    x, fresh = np.random.default_rng(0).random((2, 1, 3, 64, 64), dtype="float32")
     saved, mapped, map_file = folder / "saved.pdparams", folder / "mapped.pdparams", folder / "map.toml"
-    for name in MATCHING.split():
-        build, b = getattr(paddle.vision.models, name), torch_model(name, 224).eval()
+    for name in sys.argv[2:] or MATCHING.split():
+        build, b = getattr(paddle.vision.models, name), torch_model(name, 64).eval()
         report = onnxdiff.compare(build(), b, x, sync_weights=True, save_weights=saved, save_map=map_file)
         assert report.verdict == "match", report
         torch.save(b.state_dict(), folder / "b.pt")
@@ -53,6 +53,35 @@ def zoo(folder: Path) -> None:
             assert a.set_state_dict(paddle.load(str(file))) == ([], [])
             gaps.append(np.abs(a(paddle.to_tensor(fresh)).numpy() - expected).max() / np.abs(expected).max())
         print(name, *(f"{gap:.1e}" for gap in gaps), flush=True)
+
+
+def pretrained(folder: Path) -> None:
+    """A map from two freshly built layers, applied to the 30 of SmolLM2-135M. It needs transformers."""
+    import paddle
+    import torch
+    from huggingface_hub import hf_hub_download
+    from llama_paddle import Llama
+    from transformers import AutoConfig, AutoTokenizer, LlamaForCausalLM
+
+    name, map_file, output = "HuggingFaceTB/SmolLM2-135M", folder / "map.toml", folder / "a.pdparams"
+    small = AutoConfig.from_pretrained(name, num_hidden_layers=2)
+
+    class Logits(LlamaForCausalLM):
+        def forward(self, ids: torch.Tensor) -> torch.Tensor:
+            return super().forward(ids, use_cache=False).logits
+
+    ids = np.random.default_rng(0).integers(0, small.vocab_size, (1, 8))
+    report = onnxdiff.compare(Llama(small.to_dict()), Logits(small), ids, sync_weights=True, save_map=map_file)
+    assert report.verdict == "match", report
+    print(map_file.read_text(), convert_checkpoint(Path(hf_hub_download(name, "model.safetensors")), map_file, output))
+    a, b = Llama(AutoConfig.from_pretrained(name).to_dict()), Logits.from_pretrained(name, dtype=torch.float32)
+    state = paddle.load(str(output))
+    assert {each.dtype for each in state.values()} == {paddle.bfloat16}
+    assert a.set_state_dict({key: each.astype("float32") for key, each in state.items()}) == ([], [])
+    ids = np.array([AutoTokenizer.from_pretrained(name).encode("The first job of a port is to convert the weights.")])
+    own, other = a(paddle.to_tensor(ids)).numpy(), b(torch.tensor(ids)).detach().numpy()
+    print(f"logits up to {np.abs(other).max():.0f} are within {np.abs(own - other).max():.1e}")
+    print("the same next tokens:", np.array_equal(own.argmax(-1), other.argmax(-1)))
 
 
 def memory(folder: Path) -> None:
@@ -106,4 +135,4 @@ def init(_: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        {"zoo": zoo, "memory": memory, "init": init}[sys.argv[1]](Path(scratch))
+        {"zoo": zoo, "pretrained": pretrained, "memory": memory, "init": init}[sys.argv[1]](Path(scratch))

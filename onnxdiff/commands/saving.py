@@ -1,18 +1,21 @@
 """`--save-weights` and `--save-map`: complete the conversion, check it natively, and only then write it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from math import inf
 
 from onnxdiff.commands.options import Request
 from onnxdiff.conversion.completion import Conversion
 from onnxdiff.conversion.entries import entries_of, write_safetensors
-from onnxdiff.conversion.further_runs import fresh_inputs, output_gaps, traced
+from onnxdiff.conversion.further_runs import Gaps, fresh_inputs, output_gaps, traced, weights_read
+from onnxdiff.conversion.other_weights import other_weights, untested
+from onnxdiff.conversion.patterns import layer_of
 from onnxdiff.conversion.plan import Evaluated, Plan
 from onnxdiff.conversion.weight_map import map_text
 from onnxdiff.core.capture import Capture
-from onnxdiff.core.files import shown_path, write_text
+from onnxdiff.core.files import replacing, shown_path
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.report import Finding, Observation
 from onnxdiff.core.result import Result
@@ -24,6 +27,18 @@ from onnxdiff.sides.side import Side, both
 
 _PAIRING_SEEDS, _CHECKING_SEEDS = range(100, 108), range(200, 206)
 _FEW = 2  # fresh inputs, unless other data may run other layers
+_RUN_THEM = "Add inputs that run them with --each-input"
+
+
+@dataclass
+class _Check:
+    """What the native runs have shown."""
+
+    largest: list[float] = field(default_factory=list)
+    """The largest gap of each run."""
+    reached: set[str] = field(default_factory=set)
+    failure: tuple[str, float] | None = None
+    """The first output that was too far off, and its gap."""
 
 
 class Saving:
@@ -34,7 +49,7 @@ class Saving:
     ) -> None:
         self._sides, self._captures, self._request, self._plan = sides, captures, request, plan
         self._modes = {request.mode.train, False}
-        read = {name for call in captures[0].calls for name in call.inputs}
+        read = weights_read(captures[0])
         idle = any(
             x.requires_grad and x.kind == "parameter" and x.name not in read for x in captures[0].values.values()
         )
@@ -44,53 +59,61 @@ class Saving:
 
     def added_to(self, result: Result) -> Result:
         self._request.progress("Completing the checkpoint")
-        outputs_settled = all(x.status in ("agrees", "waived") for x in result.observations if x.kind == "output")
-        usual = output_gaps(*self._captures) if outputs_settled else {}
+        options = self._request.options
+        # --only names nothing that may differ, so it excuses no gap.
+        outputs = [each.status for each in result.observations if each.kind == "output"]
+        settled = not options.only and all(status in ("agrees", "waived") for status in outputs)
+        usual = output_gaps(*self._captures).sizes if settled else {}
         conversion = self._completed()
         # The notes below account for every entry.
         result = replace(result, coverage=replace(result.coverage, unpaired_parameters={}))
-        ignored = [key for key in conversion.missing if any(covers_path(x, key) for x in self._request.options.ignore)]
-        if missing := [key for key in conversion.missing if key not in ignored]:
+        if missing := self._not_ignored(conversion.missing):
             spare = f" b has these to spare: {listed(conversion.left_over, 8)}." * bool(conversion.left_over)
             why = f"no source in b was found for {counted(len(missing), 'trained weight')} of a: {listed(missing, 12)}."
-            fix = (
-                "Add inputs that run them with --each-input, name the layers as b does, or pass "
-                f"--ignore {missing[0].rpartition('.')[0] or missing[0]} to keep the values that a was built with."
-            )
+            keep = f"pass {_ignoring(missing)} to keep the values that a was built with"
+            fix = f"{_RUN_THEM}, name the layers as b does, or {keep}."
             return result + self._refused(missing, why + spare, fix)
         self._request.progress("Checking the converted weights on fresh inputs")
-        checked, failure = self._checked(usual)
-        if failure:
-            return result + self._failed(conversion, *failure, known=not outputs_settled)
-        if not checked and conversion.inferred:
-            why = f"no fresh input could be run, and only a pattern pairs {listed(conversion.inferred)}."
-            return result + self._refused(conversion.inferred, why, "Add inputs that run them with --each-input.")
-        if not checked and not outputs_settled:
-            why = "the outputs were not shown to agree, and no fresh input could be run."
-            return result + self._refused(list(conversion.formulas), why, "Mend the findings first, or accept them.")
+        check = self._checked(conversion, usual)
+        refusal = self._refusal(conversion, check, settled=settled)
+        if refusal := refusal or (self._refusal_of_map(conversion, usual) if options.save_map else None):
+            return result + refusal
         self._write(conversion)
-        entries = (Observation("checkpoint", key, "waived" if key in ignored else "agrees") for key in conversion.a)
-        return result + Result(tuple(entries), notes=(self._account(conversion, ignored, checked),))
+        unchecked = conversion.unchecked(check.reached)
+        waived = {*conversion.missing, *unchecked}.difference(self._not_ignored(conversion.a))
+        entries = (Observation("checkpoint", key, "waived" if key in waived else "agrees") for key in conversion.a)
+        return result + Result(tuple(entries), notes=(self._account(conversion, unchecked, check.largest),))
+
+    def _not_ignored(self, keys: Iterable[str]) -> list[str]:
+        return [key for key in keys if not any(covers_path(each, key) for each in self._request.options.ignore)]
 
     def _completed(self) -> Conversion:
-        """Find the sources, and load their values into A."""
-        (a, b), request = self._captures, self._request
+        """Find the sources, and load their values into A. What a run shows goes before any pattern."""
+        (a, b), request, train = self._captures, self._request, self._request.mode.train
         conversion = Conversion(entries_of(self._sides[0], a), entries_of(self._sides[1], b))
         conversion.add_run(self._plan(a, b).formulas(a, b))
         conversion.add_tables(a)
+        conversion.add_twins(b)
         synced = set(conversion.formulas)
-        conversion.add_siblings()
-        train = request.mode.train
         latest: Capture | None = b
+
+        def pair(inputs: Inputs, mode: bool) -> None:
+            nonlocal latest
+            if self._sides[1].replays and conversion.missing and conversion.left_over:
+                own, latest = self._run(inputs, mode)
+                if own and latest and conversion.add_run(self._plan(own, latest).formulas(own, latest)):
+                    self._modes.add(mode)
+
+        for inputs in request.samples.values():
+            pair(inputs, train)
+        conversion.compared = set(conversion.formulas)
+        # Not so where data picks the layers: behind an expert that lacks its weights, the two sides pick differently.
+        if self._branches:
+            conversion.add_siblings()
         drawn = fresh_inputs(request.inputs, _PAIRING_SEEDS if self._branches else range(0))
-        others = chain([(request.inputs, not train)], ((x, train) for x in chain(request.samples.values(), drawn)))
-        for inputs, mode in others if self._sides[1].replays else ():
-            if not (conversion.missing and conversion.left_over):
-                break
-            own, latest = self._run(inputs, mode)
-            if own and latest and conversion.add_run(self._plan(own, latest).formulas(own, latest)):
-                self._modes.add(mode)
-                conversion.add_siblings()
+        for inputs, mode in [(request.inputs, not train), *((each, train) for each in drawn)]:
+            pair(inputs, mode)
+            conversion.add_siblings()
         conversion.add_names(alike=a.environment["framework"] == b.environment["framework"])
         if later := {key: formula for key, formula in conversion.formulas.items() if key not in synced}:
             if not (latest := latest or traced(self._sides[1], request.inputs, train=train)):
@@ -102,34 +125,74 @@ class Saving:
         a, b = (partial(traced, side, inputs, train=train) for side in self._sides)
         return both(a, b)
 
-    def _gaps(self) -> Iterator[tuple[Mapping[str, float], bool]]:
-        for train in sorted(self._modes) if self._sides[1].replays else ():
-            for inputs in fresh_inputs(self._request.inputs, _CHECKING_SEEDS[: None if self._branches else _FEW]):
-                a, b = self._run(inputs, train)
-                if b and (gaps := output_gaps(a, b) if a else {"the result": float("inf")}):
-                    yield gaps, train
+    def _gaps(self, inputs: Inputs, train: bool) -> Gaps:
+        a, b = self._run(inputs, train) if self._sides[1].replays else (None, None)
+        return output_gaps(a, b) if a and b else Gaps({"result": inf} if b else {})
 
-    def _checked(self, usual: Mapping[str, float]) -> tuple[list[float], tuple[str, float] | None]:
-        """The largest gap of each run, or the first that is too large. `usual` has those that the comparison passed."""
-        largest = []
-        for gaps, train in self._gaps():
-            least = tolerances.VISIBLE if train == self._request.mode.train else tolerances.OTHER_MODE
-            for name, size in gaps.items():
-                if size > max(least, tolerances.FRESH_INPUT * usual.get(name, 0)):
-                    return [], (f"{name}{' in train mode' * train}", size)
-            largest.append(max(gaps.values()))
-        return largest, None
+    def _checked(self, conversion: Conversion, usual: Mapping[str, float]) -> _Check:
+        """`usual` has the gaps that the comparison passed."""
+        check, given = _Check(), self._request.inputs
 
-    def _failed(self, conversion: Conversion, output: str, size: float, *, known: bool) -> Result:
-        how = f"differs from b's by {size:.2g} of its size" if size < float("inf") else "fails, or is nothing like b's"
-        why = f"with the converted weights, on a fresh input, a's {output} {how}."
-        why += f" Only a pattern pairs {listed(conversion.inferred)}." * bool(conversion.inferred and not known)
-        fix = "Mend the findings first, or accept them." if known else "Compare on more inputs with --each-input."
-        refusal = self._refused(list(conversion.formulas), why, fix)
-        if known or size < tolerances.BEYOND_PRECISION:
-            return refusal
-        entries = tuple(replace(each, status="differs", doubt=None) for each in refusal.observations)
-        return Result(entries, (replace(refusal.notes[0], cause="unexplained"),))
+        def runs() -> Iterator[tuple[Gaps, bool]]:
+            for train in sorted(self._modes):
+                for inputs in fresh_inputs(given, _CHECKING_SEEDS[: None if self._branches else _FEW]):
+                    yield self._gaps(inputs, train), train
+            # Train mode need not agree, unless it runs what a pattern has paired.
+            if self._branches and True not in self._modes and (unchecked := conversion.unchecked(check.reached)):
+                gaps = self._gaps(given, True)
+                yield from [(gaps, True)] * (not gaps.reached.isdisjoint(unchecked))
+
+        for gaps, train in runs():
+            if failure := self._too_far(gaps, usual, train):
+                return _Check(failure=failure)
+            check.largest += [max(gaps.sizes.values())] if gaps.sizes else []
+            check.reached |= gaps.reached
+        return check
+
+    def _too_far(self, gaps: Gaps, usual: Mapping[str, float], train: bool) -> tuple[str, float] | None:
+        least = tolerances.VISIBLE if train == self._request.mode.train else tolerances.OTHER_MODE
+        far = (x for x in gaps.sizes.items() if x[1] > max(least, tolerances.FRESH_INPUT * usual.get(x[0], 0)))
+        return next(((name + " in train mode" * train, size) for name, size in far), None)
+
+    def _refusal(self, conversion: Conversion, check: _Check, *, settled: bool) -> Result | None:
+        every, unchecked = list(conversion.formulas), self._not_ignored(conversion.unchecked(check.reached))
+        mend = "Leave out --only." if self._request.options.only else "Mend the findings first, or accept them."
+        if check.failure:
+            why = f"with the converted weights, on a fresh input, {_apart(*check.failure)}."
+            why += f" Only a pattern pairs {listed(conversion.inferred)}." * bool(conversion.inferred and settled)
+            refusal = self._refused(every, why, "Compare on more inputs with --each-input." if settled else mend)
+            if not settled or check.failure[1] < tolerances.BEYOND_PRECISION:
+                return refusal
+            entries = tuple(replace(each, status="differs", doubt=None) for each in refusal.observations)
+            return Result(entries, (replace(refusal.notes[0], cause="unexplained"),))
+        if not check.largest and unchecked:
+            why = f"no fresh input could be run, and nothing confirms the sources of {listed(unchecked)}."
+            return self._refused(unchecked, why, f"{_RUN_THEM}.")
+        if not check.largest and not settled:
+            return self._refused(every, "the outputs were not shown to agree, and no fresh input could be run.", mend)
+        if doubts := {key: left for key in unchecked if (left := conversion.left_beside(key))}:
+            left = list(dict.fromkeys(name for each in doubts.values() for name in each))
+            why = f"no run confirms {listed(list(doubts))}, and b has more beside their sources: {listed(left)}."
+            fix = f"{_RUN_THEM}, or pass {_ignoring(list(doubts))} to take them as they are."
+            return self._refused(list(doubts), why, fix)
+        return None
+
+    def _refusal_of_map(self, conversion: Conversion, usual: Mapping[str, float]) -> Result | None:
+        given, train, live = self._request.inputs, self._request.mode.train, self._sides[1].live
+        a, b = self._run(given, train) if self._sides[1].replays else self._captures
+        if not (a and b):
+            raise OnnxdiffError("The models no longer run on their input, so the map cannot be checked.")
+        keys = self._not_ignored(untested(conversion, b))
+        dropped = [key for key in conversion.left_over if key in keys and (live or b.values[key].requires_grad)]
+        if live and keys:
+            with other_weights(self._sides, a, b, conversion, keys):
+                failure = self._too_far(self._gaps(given, train), usual, train)
+            how = failure and f"With other values for b's {listed(dropped or keys)}, {_apart(*failure)}"
+        else:
+            how = f"b uses {listed(dropped)}, and the map does not" * bool(dropped)
+        why = f"the weights convert, but the map would be wrong for other checkpoints. {how}."
+        fix = "Add a counterpart for each to a." if dropped else "Compare with a trained checkpoint loaded into b."
+        return self._refused(list(conversion.formulas), why, fix) if how else None
 
     def _refused(self, keys: list[str], why: str, fix: str) -> Result:
         entries = tuple(Observation("checkpoint", key, doubt="it was not written") for key in keys)
@@ -137,15 +200,18 @@ class Saving:
 
     def _write(self, conversion: Conversion) -> None:
         options, a = self._request.options, self._sides[0]
-        if options.save_map:
-            write_text(options.save_map, map_text(conversion.as_map()))
-        if options.save_weights and options.save_weights.suffix == ".safetensors":
-            a.perform(partial(write_safetensors, options.save_weights.absolute()), "saving the weights")
-        elif options.save_weights:
-            a.save_weights(options.save_weights)
+        if options.save_map and not conversion.formulas:
+            raise OnnxdiffError("No weight of a comes from b, so there is no map to write.")
+        with ExitStack() as drafts:  # The map appears only once the weights are written too.
+            if options.save_map:
+                drafts.enter_context(replacing(options.save_map)).write_text(map_text(conversion.as_map()), "utf-8")
+            if options.save_weights and options.save_weights.suffix == ".safetensors":
+                a.perform(partial(write_safetensors, options.save_weights.absolute()), "saving the weights")
+            elif options.save_weights:
+                a.save_weights(options.save_weights)
 
-    def _account(self, conversion: Conversion, ignored: list[str], checked: list[float]) -> Finding:
-        made, copied = len(conversion.formulas), conversion.copied
+    def _account(self, conversion: Conversion, unchecked: list[str], gaps: list[float]) -> Finding:
+        made, copied, ignored = len(conversion.formulas), conversion.copied, conversion.missing
         own = [key for key in conversion.a if key not in conversion.formulas and key not in ignored]
 
         def named(keys: list[str], words: str) -> str:
@@ -153,13 +219,27 @@ class Saving:
 
         counts = [f"{copied} copied", f"{made - copied} transformed", named(own, "computed by a itself")]
         counts += [named(ignored, "ignored")] * bool(ignored)
+        runs = f"In {counted(len(gaps), 'native run')} on fresh inputs"
+        if not gaps:
+            checked = "No fresh input could be run, so it is checked on the given one only."
+        elif max(gaps) < tolerances.BEYOND_PRECISION:
+            checked = f"{runs}, the outputs were within {max(gaps):.1e} of their size."
+        else:
+            checked = f"It does not reproduce b, as was ignored or allowed. {runs}, {_apart('output', max(gaps))}."
         lines = [
-            f"Wrote {self._files}. a has {len(conversion.a)} entries: {', '.join(counts)}.",
+            f"Wrote {self._files}. Of a's entries: {', '.join(counts)}.",
             f"b has {named(conversion.left_over, 'left over')}.",
             *[f"{named(conversion.inferred, 'did not run, and were paired by pattern')}."] * bool(conversion.inferred),
-            f"In {counted(len(checked), 'native run')} on fresh inputs, the outputs were within {max(checked):.1e} of "
-            "their size."
-            if checked
-            else "No fresh input could be run, so it is checked on the given one only.",
+            checked,
+            *[f"No checked output depends on {listed(unchecked, 4)}."] * bool(unchecked),
         ]
         return Finding("weights", " ".join(lines))
+
+
+def _apart(output: str, size: float) -> str:
+    how = f"differs from b's by {size:.2g} of its size" if size < inf else "fails, or is nothing like b's"
+    return f"a's {output} {how}"
+
+
+def _ignoring(keys: list[str]) -> str:
+    return f"--ignore {layer_of(keys[0]) or keys[0]}"

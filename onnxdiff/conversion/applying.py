@@ -2,11 +2,11 @@
 
 import re
 import zlib
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
-from itertools import product
+from itertools import islice, product
 
 import numpy as np
 
@@ -43,11 +43,6 @@ class Instance:
                 return f"{key} has the shape {list(shapes[key])}, and the map expects {self.rule.shapes[position]}"
         return None
 
-    def layers(self) -> Iterator[tuple[str, str]]:
-        """The repeated layers that it lies in, as a pattern and as a name: `h.{i}` and `h.3`."""
-        for found in _VARIABLE.finditer(self.rule.to):
-            yield self.rule.to[: found.end()], filled(self.rule.to[: found.end()], self.numbers)
-
 
 def filled(pattern: str, numbers: Mapping[str, int]) -> str:
     return _VARIABLE.sub(lambda found: str(numbers[found[1]] + int(found[2] or 0)), pattern)
@@ -68,18 +63,23 @@ def instances(rule: Rule, shapes: Shapes) -> list[Instance]:
     ]
 
 
-def gaps(applied: Sequence[Instance]) -> Iterator[tuple[Rule, str]]:
-    """Each rule that leaves out one of the repeated layers to which another applies, with that layer."""
-    every: dict[str, set[str]] = defaultdict(set)
-    own: dict[tuple[int, str], set[str]] = defaultdict(set)
-    rules = {id(each.rule): each.rule for each in applied}
+def _depths(applied: Sequence[Instance]) -> dict[str, int]:
+    """The highest number of each repeated layer, by its pattern in A, such as `h.{i}`."""
+    highest: dict[str, int] = {}
     for each in applied:
-        for pattern, layer in each.layers():
-            every[pattern].add(layer)
-            own[id(each.rule), pattern].add(layer)
-    for (rule, pattern), layers in own.items():
-        if lacking := every[pattern] - layers:
-            yield rules[rule], min(lacking)
+        for layer, name in _layers(each.rule):
+            highest[layer] = max(highest.get(layer, 0), each.numbers[name])
+    return highest
+
+
+def gaps(applied: Sequence[Instance]) -> Iterator[Instance]:
+    """For each rule that skips one of the repeated layers, or ends before another rule does, the first such place."""
+    highest, made = _depths(applied), {each.to for each in applied}
+    for rule in {id(each.rule): each.rule for each in applied}.values():
+        spans = {name: range(rule.first.get(name, 0), highest[layer] + 1) for layer, name in _layers(rule)}
+        every = product(*(span[: len(made) + 1] for span in spans.values()))
+        places = (Instance(rule, dict(zip(spans, numbers, strict=True))) for numbers in every)
+        yield from islice((each for each in places if each.to not in made), 1)
 
 
 def converted(weight_map: WeightMap, checkpoint: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
@@ -95,7 +95,7 @@ def converted(weight_map: WeightMap, checkpoint: Mapping[str, LazyTensor]) -> di
             raise Refused(f"the map makes {each.to} twice")
         sources = [replace(tensors[key], read=partial(last.read, tensors[key])) for key in each.sources]
         try:
-            results[each.to] = transformed(each.rule.transform, sources, each.numbers)
+            results[each.to] = transformed(each.rule.transform, sources, each.numbers, name=each.to)
         except Refused as error:
             raise Refused(f"the transform for {each.to} cannot be used: {error}") from None
     for names in ([key for key in names if key in checkpoint] for names in weight_map.tied):
@@ -107,7 +107,7 @@ def converted(weight_map: WeightMap, checkpoint: Mapping[str, LazyTensor]) -> di
 def _applied(weight_map: WeightMap, shapes: Shapes, twins: set[str]) -> list[Instance]:
     found = [(each, each.misfit(shapes)) for rule in weight_map.rules for each in instances(rule, shapes)]
     applied = [each for each, misfit in found if not misfit]
-    used, working = {key for each in applied for key in each.sources}, {id(each.rule) for each in applied}
+    used, working = {key for each in applied for key in each.sources}, Counter(id(each.rule) for each in applied)
     left = [key for key in shapes if key not in used and key not in twins]
     left = [key for key in left if all(_numbers(pattern, key) is None for pattern in weight_map.unused)]
     for each, misfit in found:
@@ -118,11 +118,14 @@ def _applied(weight_map: WeightMap, shapes: Shapes, twins: set[str]) -> list[Ins
         raise Refused(
             f"the map does not cover {counted(len(left), 'key')}: {listed(left)}. Add a rule, or list it in `unused`"
         )
-    if idle := [rule.sources[0] for rule in weight_map.rules if id(rule) not in working]:
+    if idle := [rule.sources[0] for rule in weight_map.rules if id(rule) not in working and rule.at_least != 0]:
         raise Refused(f"it lacks {listed(idle)}")
-    for rule, layer in gaps(applied):
-        if not rule.optional:
-            raise Refused(f"it lacks {rule.sources[0]} for {layer}")
+    for each in (each for each in gaps(applied) if each.rule.at_least is None):
+        if misfit := each.misfit(shapes):
+            raise Refused(f"{misfit}. If only some layers have it, give its rule `at_least`")
+        raise Refused(f"{each.sources[0]} holds too few parts for {each.to}")
+    for rule in (rule for rule in weight_map.rules if working[id(rule)] < (rule.at_least or 0)):
+        raise Refused(f"it has {working[id(rule)]} of {rule.sources[0]}, and the map expects at least {rule.at_least}")
     return applied
 
 
@@ -152,6 +155,11 @@ class _LastRead:
             self._held.clear()  # first, so that two are never in memory
             self._held[tensor] = tensor.read()
         return self._held[tensor]
+
+
+def _layers(rule: Rule) -> list[tuple[str, str]]:
+    """The repeated layers that it lies in, each with its variable."""
+    return [(rule.to[: found.end()], found[1]) for found in _VARIABLE.finditer(rule.to)]
 
 
 def _variables(pattern: str) -> list[str]:

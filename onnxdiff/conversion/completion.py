@@ -1,16 +1,20 @@
 """Find a source for each entry of A's checkpoint, and account for those that have none."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from onnxdiff.conversion.entries import Entries
 from onnxdiff.conversion.formulas import Formula, entry, is_copy, sources_of, substituted
+from onnxdiff.conversion.further_runs import weights_read
 from onnxdiff.conversion.generalising import generalised
-from onnxdiff.conversion.patterns import by_names, by_siblings
+from onnxdiff.conversion.patterns import by_names, by_siblings, layer_of
 from onnxdiff.conversion.weight_map import WeightMap
+from onnxdiff.core.arrays import same_bits
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.layout import squeezed
+from onnxdiff.judge.fresh_inputs import is_constant
 
+STATISTICS = ("running_mean", "running_var")
 _COUNTER = "num_batches_tracked"
 
 
@@ -23,6 +27,10 @@ class Conversion:
     """The keys that were paired by pattern."""
     tables: set[str] = field(default_factory=set)
     """The keys that A read and does not train, and for which the comparison found no counterpart."""
+    compared: set[str] = field(default_factory=set)
+    """The keys that ran on an input that was compared."""
+    twins: dict[str, str] = field(default_factory=dict)
+    """For a key of B that ran and is left over, a source with the same values: A ties the two."""
 
     @property
     def open(self) -> list[str]:
@@ -40,18 +48,36 @@ class Conversion:
     @property
     def missing(self) -> list[str]:
         """The trained entries without a source. A buffer counts if B has one like it to spare, as a codebook may be."""
-        spare = {squeezed(self.b[key].shape) for key in self.left_over}
+        spare = [sorted(squeezed(self.b[key].shape)) for key in self.left_over]
         return [
             key
             for key in self.open
             if not self.a[key].buffer
-            or key.endswith(("running_mean", "running_var"))
-            or (squeezed(self.a[key].shape) in spare and not key.endswith(_COUNTER))
+            or key.endswith(STATISTICS)
+            or (sorted(squeezed(self.a[key].shape)) in spare and not key.endswith(_COUNTER))
         ]
 
     @property
     def copied(self) -> int:
         return sum(map(is_copy, self.formulas.values()))
+
+    def unchecked(self, reached: Iterable[str]) -> list[str]:
+        """The keys with a source that nothing confirms, given those that fresh inputs have reached."""
+        known = self.compared.union(reached)
+        return [key for key in self.formulas if key not in known and not key.endswith(_COUNTER)]
+
+    def left_beside(self, key: str) -> list[str]:
+        """What B has left over in the layers of this key's sources, or in a BatchNorm beside them.
+
+        It may have to be folded in, and only a run would tell.
+        """
+        layers = {layer_of(source) for source in sources_of(self.formulas[key])} - {""}
+        return [
+            name
+            for name in self.left_over
+            if (layer_of(name) in layers and not self.b[name].buffer)
+            or ("batchnorm" in self.b[name].layer and layer_of(layer_of(name)) in map(layer_of, layers))
+        ]
 
     def add_run(self, formulas: Mapping[str, Formula]) -> bool:
         """Take what a run has paired. A later run may only pair what is still free on both sides."""
@@ -63,11 +89,18 @@ class Conversion:
         return bool(new)
 
     def add_tables(self, a: Capture) -> None:
-        read = {name for call in a.calls for name in call.inputs}
+        read = weights_read(a)
         normalising = {name for call in a.calls if "norm" in call.place.op.lower() for name in call.inputs}
         frozen = (key for key in self.open if key in read - normalising and not a.values[key].requires_grad)
         spare = {squeezed(self.b[key].shape) for key in self.left_over}
         self.tables |= {key for key in frozen if squeezed(self.a[key].shape) not in spare}
+
+    def add_twins(self, b: Capture) -> None:
+        unused, read = set(self.unused), weights_read(b)
+        for key in (key for key in self.left_over if key in read and not is_constant(b.tensors[key])):
+            alike = (x for x in self.b if x not in unused and self.b[x].shape == self.b[key].shape)
+            if twin := next((x for x in alike if same_bits(b.tensors[x], b.tensors[key])), None):
+                self.twins[key] = twin
 
     def add_siblings(self) -> None:
         self._infer(by_siblings(self.formulas, {key: self.a[key].shape for key in self.open}, self.b))
@@ -81,13 +114,16 @@ class Conversion:
         formulas = {
             key: substituted(self.formulas[x], names) for x in self.a if x in self.formulas for key in self.a[x].keys
         }
-        unused = [key for name in self.unused for key in self.b[name].keys]
+        unused = [key for name in self.unused if name not in self.twins for key in self.b[name].keys]
+        tied = {name: list(each.keys) for name, each in self.b.items() if each.keys[0] not in unused}
+        for name, twin in self.twins.items():
+            tied[twin] += tied.pop(name)
         return generalised(
             formulas,
             {each.keys[0]: each.shape for each in self.b.values()},
             unused,
             (key for name, each in self.a.items() if name not in self.formulas for key in each.keys),
-            [list(each.keys) for each in self.b.values() if len(each.keys) > 1 and each.keys[0] not in unused],
+            [keys for keys in tied.values() if len(keys) > 1],
         )
 
     def _infer(self, formulas: Mapping[str, Formula]) -> None:

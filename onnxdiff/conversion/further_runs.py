@@ -1,6 +1,7 @@
 """Native runs of both models on other inputs or in the other mode, and how far their outputs are apart."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -41,16 +42,32 @@ def fresh_inputs(inputs: Inputs, seeds: range) -> Iterator[Inputs]:
         yield from [drawn for drawn in draws if is_new(drawn)][:1]
 
 
-def output_gaps(a: Capture, b: Capture) -> dict[str, float]:
-    """By output, relative to its size. Those with random draws behind them are left out."""
-    gaps = {}
+@dataclass(frozen=True)
+class Gaps:
+    sizes: Mapping[str, float]
+    """By output, relative to its size."""
+    reached: frozenset[str] = frozenset()
+    """The values of A behind those outputs."""
+
+
+def output_gaps(a: Capture, b: Capture) -> Gaps:
+    """Outputs with random draws behind them are left out."""
+    sizes, reached = {}, set[str]()
     for pair in pair_outputs(a, b):
-        if not (pair.a and pair.b) or any(x.random for x in (*calls_behind(a, [pair.a]), *calls_behind(b, [pair.b]))):
+        if not (pair.a and pair.b):
+            continue
+        behind = calls_behind(a, [pair.a])
+        if any(call.random for call in (*behind, *calls_behind(b, [pair.b]))):
             continue
         own, other = (real(each).ravel() for each in (a.tensors[pair.a], b.tensors[pair.b]))
         apart = gap(own, other) if own.size == other.size else np.array(np.inf)
-        gaps[output_name(pair.path)] = rms(apart) / (rms(other) or 1) if np.isfinite(apart).all() else np.inf
-    return gaps
+        sizes[output_name(pair.path)] = rms(apart) / (rms(other) or 1) if np.isfinite(apart).all() else np.inf
+        reached.update(name for call in behind for name in call.inputs)
+    return Gaps(sizes, frozenset(reached))
+
+
+def weights_read(capture: Capture) -> set[str]:
+    return {name for call in capture.calls for name in call.inputs if capture.values[name].kind == "parameter"}
 
 
 def _in_range(array: np.ndarray, random: np.random.Generator) -> np.ndarray:

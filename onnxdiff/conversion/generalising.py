@@ -26,8 +26,9 @@ def generalised(
         sizes = tuple(shapes[source] for source in sources_of(formula))
         groups[NUMBER.sub("#", key), NUMBER.sub("#", formula), sizes][key] = formula
     rules = [rule for group in groups.values() for rule in _rules(group, shapes)]
-    partial = {id(rule) for rule, _ in gaps([each for rule in rules for each in _fitting(rule, shapes)])}
-    rules = [rule.model_copy(update={"optional": id(rule) in partial}) for rule in rules]
+    applied = [each for rule in rules for each in _fitting(rule, shapes)]
+    counts = {id(each.rule): sum(x.rule is each.rule for x in applied) for each in gaps(applied)}
+    rules = [rule.model_copy(update={"at_least": counts.get(id(rule))}) for rule in rules]
     lists = {"unused": _patterns(unused), "not_written": _patterns(not_written), "tied": tied}
     return WeightMap.model_validate({"format": FORMAT, "rule": rules, **lists})
 
@@ -50,7 +51,9 @@ def _rules(group: Group, shapes: Shapes) -> Iterator[Rule]:
     to, pattern = (NUMBER.sub(lambda _: next(words), text) for text in (key, formula))
     sizes = [list(shapes[source]) for source in sources_of(formula)]
     transform = re.sub("[{}]", "", transform_of(pattern))
-    rule = Rule.model_validate({"to": to, "from": sources_of(pattern), "shapes": sizes, "transform": transform})
+    lowest = {name: low for name, step in zip(_NAMES, shared, strict=False) if (low := starts[step] + min(step))}
+    fields = {"to": to, "from": sources_of(pattern), "shapes": sizes, "transform": transform, "first": lowest}
+    rule = Rule.model_validate(fields)
     if not shared or {x.to: x.sources for x in _fitting(rule, shapes)} == {k: sources_of(f) for k, f in group.items()}:
         yield rule
     else:

@@ -47,7 +47,7 @@ def by_names(known: Formulas, wanted: Sequence[str], a: Entries, b: Entries, *, 
     own, others = _by_layer(wanted), _by_layer([key for key in b if key not in used])
     plain = {key: sources[0] for key, x in known.items() if key in a and len(sources := sources_of(x)) == 1}
     plain = {key: source for key, source in plain.items() if source in b}
-    renames = {_renaming(_layer(key), _layer(source)) for key, source in plain.items()}
+    renames = {_renaming(layer_of(key), layer_of(source)) for key, source in plain.items()}
     kinds = {(a[key].layer, b[source].layer) for key, source in plain.items()}
     endings: dict[Hashable, set[str]] = defaultdict(set)
     for key, source in plain.items():
@@ -58,10 +58,12 @@ def by_names(known: Formulas, wanted: Sequence[str], a: Entries, b: Entries, *, 
         if source is None:
             return None
         shape, other, kind = a[key].shape, b[source].shape, (a[key].layer, b[source].layer)
-        if len(shape) == 2 and shape[0] == shape[1] > 1 and other == shape:  # Only a precedent tells which way round.
+        if len(shape) == len(other) == 2 and min(shape) > 1:
             same = kind[0] == kind[1] and (alike or kind[0] == "embedding")
-            seen = endings[(*kind, _leaf(key))] or ({""} if same else set())
-            return entry(source) + next(iter(seen)) if seen in ({""}, {".T"}) else None
+            if (seen := endings[(*kind, _leaf(key))] or ({""} if same else set())) in ({""}, {".T"}):
+                return entry(source) + min(seen) if shape == other[:: -1 if ".T" in seen else 1] else None
+            if shape[0] == shape[1]:  # Only a precedent tells which way round.
+                return None
         if squeezed(shape) == squeezed(other) and (shape == other or len(squeezed(shape)) < 2):
             return reshaped(entry(source), other, shape)
         return f"{entry(source)}.T" if len(shape) == 2 and shape == other[::-1] else None
@@ -128,11 +130,11 @@ def _renaming(a: str, b: str) -> tuple[str, str]:
 def _by_layer(keys: Sequence[str]) -> dict[str, dict[str, str]]:
     layers: dict[str, dict[str, str]] = defaultdict(dict)
     for key in keys:
-        layers[_layer(key)][_leaf(key)] = key
+        layers[layer_of(key)][_leaf(key)] = key
     return layers
 
 
-def _layer(key: str) -> str:
+def layer_of(key: str) -> str:
     return key.rpartition(".")[0]
 
 

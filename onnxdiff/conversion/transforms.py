@@ -26,8 +26,13 @@ def source_names(count: int) -> list[str]:
     return ["x"] if count == 1 else [f"x{number}" for number in range(count)]
 
 
-def transformed(transform: str, sources: Sequence[LazyTensor], numbers: Mapping[str, int]) -> LazyTensor:
-    """The result has the dtype of the first source. Raises `Refused`."""
+def transformed(
+    transform: str, sources: Sequence[LazyTensor], numbers: Mapping[str, int], *, name: str | None = None
+) -> LazyTensor:
+    """The result has the dtype of the first source. Raises `Refused`.
+
+    With a `name`, so does reading it, if its arithmetic gives NaN or Inf.
+    """
     try:
         with np.errstate(all="ignore"):
             result = _value(_parsed(transform), {**numbers, **dict(zip(source_names(len(sources)), sources))})  # noqa: B905
@@ -43,7 +48,10 @@ def transformed(transform: str, sources: Sequence[LazyTensor], numbers: Mapping[
 
     def read() -> np.ndarray:
         with np.errstate(all="ignore"):
-            return np.asarray(result.read(), dtype)
+            array = np.asarray(result.read(), dtype)
+            if name and result.dtype != dtype and not np.isfinite(array).all():
+                raise Refused(f"the transform for {name} gives values that are not finite in {dtype}")
+        return array
 
     return LazyTensor(result.shape, dtype, read)
 

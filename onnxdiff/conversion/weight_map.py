@@ -14,7 +14,7 @@ FORMAT = 1
 _PREAMBLE = """\
 # Use: onnxdiff convert CHECKPOINT --map THIS_FILE --output FILE
 # Each rule makes the key `to` from the keys `from`, which its transform calls x, or x0, x1 and so on.
-# {i} stands for any number. A rule applies wherever its keys are found with its shapes.
+# {i} stands for any number. A rule applies wherever its keys are found with its shapes, and no layer may be skipped.
 """
 _KEYS = "a list of keys in quotes"
 
@@ -26,8 +26,10 @@ class Rule(BaseModel):
     sources: list[str] = Field(alias="from", min_length=1, description=_KEYS)
     shapes: list[list[int]] | None = Field(None, description="a shape for each key of `from`, as in [[64, 32]]")
     transform: str = "x"
-    optional: bool = Field(False, description="true or false")
-    """Some of the repeated layers lack it."""
+    first: dict[str, int] = Field({}, description="a whole number for each variable, as in {i = 1}")
+    """Where a variable starts, if not at 0."""
+    at_least: int | None = Field(None, ge=0, description="a whole number, from 0")
+    """For a rule that some of the repeated layers lack: how often it must apply."""
 
 
 class WeightMap(BaseModel):
@@ -60,6 +62,9 @@ def map_text(weight_map: WeightMap) -> str:
     document = weight_map.model_dump(by_alias=True, exclude_defaults=True)
     for table in (document, *document["rule"]):
         table |= {key: _array(value) for key, value in table.items() if isinstance(value, list) and key != "rule"}
+        if "first" in table:
+            table["first"], starts = tomlkit.inline_table(), table["first"]
+            table["first"].update(starts)
     return _PREAMBLE + tomlkit.dumps(document)
 
 

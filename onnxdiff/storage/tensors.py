@@ -72,11 +72,13 @@ def streamed(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> 
 def lazy_tensors(path: Path) -> dict[str, LazyTensor]:
     """The tensors of any safetensors file."""
     (length, header), size = _header(path), path.stat().st_size
+    # PaddleNLP and PaddleFormers save through NumPy, in which Paddle spells bfloat16 as uint16.
+    from_paddle = (header.get(_METADATA) or {}).get("format") in ("np", "pd")
 
     def lazy(name: str, code: str, shape: tuple[int, ...], start: int, end: int) -> LazyTensor:
         if code not in _DTYPES:
             raise Refused(f"its tensor {name} has the unknown dtype {code}")
-        dtype = np.dtype(_DTYPES[code])
+        dtype = np.dtype(_DTYPES["BF16" if from_paddle and code == "U16" else code])
         tensor = LazyTensor(
             shape, dtype, lambda: read_span(path, 8 + length + start, end - start).view(dtype).reshape(shape)
         )

@@ -47,3 +47,10 @@ def test_a_layer_that_does_not_run_is_compared_too():
     a, b = (torch.nn.Sequential(build(torch.nn, deviation)) for deviation in (1, 0.1))
     [finding] = onnxdiff.compare(a, b, IDS, init=True).findings
     assert finding.a.module == "0.spare" and "torch.nn.init.normal_(tensor, 0, 0." in finding.fix
+
+
+def test_a_weight_without_a_counterpart_is_not_judged_unless_it_is_ignored():
+    a, b = (torch.nn.Sequential(torch.nn.Embedding(8, 4)) for _ in range(2))
+    a[0].spare = torch.nn.Linear(3, 3)
+    assert onnxdiff.compare(a, b, IDS, init=True).verdict == "inconclusive"
+    assert onnxdiff.compare(a, b, IDS, init=True, ignore="0.spare").verdict == "match"

@@ -12,8 +12,10 @@ from onnxdiff.conversion import rearranging
 from onnxdiff.conversion.applying import converted
 from onnxdiff.conversion.formulas import evaluated
 from onnxdiff.conversion.generalising import generalised
+from onnxdiff.conversion.weight_map import map_text, read_map
 from onnxdiff.storage.checkpoints import open_checkpoint, write_checkpoint
 from onnxdiff.storage.lazy import LazyTensor
+from onnxdiff.storage.limits import Refused
 
 MAP = """\
 format = 1
@@ -70,7 +72,11 @@ def test_a_map_is_applied_and_keeps_bfloat16(text, tmp_path):
         ({"extra": np.ones(1)}, "does not cover 1 key: extra"),
         ({"h_1_stack": np.ones((2, 3, 4))}, "h.1.stack has the shape [2, 3, 4], and the map expects [2, 4, 3]"),
         ({"h_1_mean": None}, "it lacks h.1.mean"),
-        ({"h_2_stack": None}, "lacks h.{i}.stack for layers.3"),
+        ({"h_2_stack": None}, "it lacks h.2.stack"),
+        ({"h_1_stack": None, "h_1_bias": None, "h_1_mean": None}, "it lacks h.1.stack"),
+        ({"h_0_stack": None, "h_0_bias": None, "h_0_mean": None}, "it lacks h.0.stack"),
+        ({"h_0_bias": np.ones(3, np.float16), "h_0_mean": np.full(3, 6e4, np.float16)}, "not finite in float16"),
+        ({"text": MAP + "at_least = 3", "h_2_bias": None, "h_2_mean": None}, "expects at least 3"),
         ({"wte": None}, "it lacks wte"),
         ({"head": np.ones((5, 3))}, "wte and head differ"),
         ({"h_0_bias": np.ones(3, np.int8)}, "int8 values"),
@@ -123,3 +129,22 @@ def test_only_numbers_that_rise_together_become_variables():
     made = converted(weight_map, {key: LazyTensor.of(each) for key, each in tensors.items()})
     assert len(weight_map.rules) == 4 and made.keys() == deep.keys()
     assert all(np.array_equal(made[key].read(), evaluated(formula, tensors).read()) for key, formula in deep.items())
+
+
+def test_a_learnt_map_misses_no_key_or_expert_however_uneven_its_layers(tmp_path):
+    shapes = {f"h.{i}.e.{j}.{leaf}": (2,) for i in (1, 2) for j in range(3) for leaf in "wb"}
+    shapes |= {f"features.{i}.w": (3,) for i in (0, 2, 5)} | {"h.0.dense": (4,)}
+    learnt = generalised({f"a.{key}": f"«{key}»" for key in shapes}, shapes, [], [], [])
+    (tmp_path / "map.toml").write_text(map_text(learnt))
+    weight_map = read_map(tmp_path / "map.toml")
+    assert weight_map == learnt and len(learnt.rules) == 4
+    tensors = {key: LazyTensor.of(np.ones(shape)) for key, shape in shapes.items()}
+    assert len(converted(weight_map, tensors)) == len(shapes)
+    for lost in (*shapes, "h.2.e.2.", "h.1."):
+        with pytest.raises(Refused):
+            converted(weight_map, {key: each for key, each in tensors.items() if not key.startswith(lost)})
+
+
+def test_one_shard_is_no_checkpoint():
+    result = CliRunner().invoke(app, ["convert", "model-00001-of-00002.safetensors", "--map", "m", "--output", "a.pt"])
+    assert result.exit_code == 2 and "one shard" in result.output

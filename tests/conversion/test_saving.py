@@ -83,6 +83,11 @@ def with_other_heads():
     return t(forward, fc=tn.Linear(8, 8), left=tn.Linear(8, 8), right=tn.Linear(8, 8))
 
 
+def with_numbered_heads(make, nn, order):
+    heads = nn.Sequential(*(nn.Linear(8, 3) for _ in order))
+    return make(lambda m, x: tuple(m.heads[n](x) for n in order) if m.training else m.heads[0](x), heads=heads)
+
+
 wn, sn = tn.utils.parametrizations.weight_norm, tn.utils.parametrizations.spectral_norm
 PAIRS = {
     "branches, one grouped": (
@@ -123,6 +128,11 @@ PAIRS = {
         ROWS,
     ),
     "heads that run in training, under each other's names": (lambda: with_heads(p, pn.Linear), with_other_heads, ROWS),
+    "numbered heads that run in training, in another order": (
+        lambda: with_numbered_heads(p, pn, (0, 1, 2)),
+        lambda: with_numbered_heads(t, tn, (0, 2, 1)),
+        ROWS,
+    ),
     "packed attention": (
         lambda: p(lambda m, x: m.att(x[None]), att=pn.MultiHeadAttention(8, 2)),
         lambda: t(lambda m, x: m.att(*[x[None]] * 3)[0], att=tn.MultiheadAttention(8, 2, batch_first=True)),
@@ -253,3 +263,42 @@ def test_gradients_under_weight_norm_are_compared():
     a, b = pn.utils.weight_norm(pn.Linear(8, 8), dim=1), trained(wn(tn.Linear(8, 8)))
     report = onnxdiff.compare(a, b, ROWS, sync_weights=True, backward=True)
     assert report.verdict == "match" and not any(report.coverage.unpaired_parameters.values()), report
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "words"),
+    [
+        (lambda: [pn.Linear(8, 3)], lambda: [tn.Linear(8, 3), tn.BatchNorm1d(3)], "aux.1.running_mean"),
+        (lambda: [pn.Linear(8, 3, bias_attr=False)], lambda: [tn.Linear(8, 3)], "their sources: aux.0.bias"),
+        (lambda: [pn.Linear(8, 3, bias_attr=False)], lambda: [tn.Linear(3, 8, bias=False)], "no source"),
+    ],
+)
+def test_a_layer_that_never_runs_is_not_taken_from_one_that_is_built_otherwise(a, b, words, tmp_path):
+    port = p(lambda m, x: m.fc(x), fc=pn.Linear(8, 4), aux=pn.Sequential(*a()))
+    original = t(lambda m, x: m.fc(x), fc=tn.Linear(8, 4), aux=tn.Sequential(*b()))
+    report = onnxdiff.compare(port, original, ROWS, sync_weights=True, save_weights=tmp_path / "a.pdparams")
+    assert report.verdict == "inconclusive" and words in said(report) and not list(tmp_path.iterdir())
+
+
+def test_only_excuses_no_gap(tmp_path):
+    a = pn.Sequential(pn.Linear(8, 8), pn.ReLU(), pn.Linear(8, 3, bias_attr=False))
+    b = tn.Sequential(tn.Linear(8, 8), tn.ReLU(), tn.Linear(8, 3))
+    report = onnxdiff.compare(a, b, ROWS, sync_weights=True, only="0", save_weights=tmp_path / "a.pdparams")
+    assert report.verdict == "inconclusive" and not list(tmp_path.iterdir())
+
+
+def test_a_map_may_not_drop_a_weight_that_training_would_change(tmp_path):
+    a, b = pn.LayerNorm(8, bias_attr=False), tn.LayerNorm(8)
+    report = onnxdiff.compare(a, b, ROWS, sync_weights=True, save_map=tmp_path / "map.toml")
+    assert report.verdict == "inconclusive" and "b's bias" in said(report) and not list(tmp_path.iterdir())
+    assert a.weight.tolist() == b.weight.tolist() == [1] * 8 and not b.bias.any()
+    assert onnxdiff.compare(a, b, ROWS, sync_weights=True, save_weights=tmp_path / "a.pdparams").verdict == "match"
+
+
+def test_a_map_for_tied_weights_refuses_a_checkpoint_in_which_they_differ(tmp_path):
+    b, files = language_model(t, tn, 1, True), [tmp_path / name for name in ("b.pt", "map.toml", "a.pdparams")]
+    b.head.weight = tn.Parameter(b.embed.weight.detach().clone())
+    onnxdiff.compare(language_model(p, pn, 1, False), b, np.array([[3, 1, 4]]), sync_weights=True, save_map=files[1])
+    torch.save(b.state_dict() | {"head.weight": torch.ones(20, 8)}, files[0])
+    with pytest.raises(onnxdiff.OnnxdiffError, match="a model that ties them"):
+        convert_checkpoint(*files)

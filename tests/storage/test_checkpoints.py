@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 import paddle
 import pytest
+import safetensors.numpy
 import safetensors.torch
 import torch
 
@@ -41,6 +42,9 @@ def state(convert):
 
 SAVERS = {
     "a.safetensors": lambda path: safetensors.torch.save_file(state(to_torch), path),
+    "paddlenlp.safetensors": lambda path: safetensors.numpy.save_file(
+        ARRAYS | {"half": ARRAYS["half"].view(np.uint16)}, path, {"format": "np"}
+    ),
     "a.pt": lambda path: torch.save(state(to_torch), path),
     "legacy.pth": lambda path: torch.save(state(to_torch), path, _use_new_zipfile_serialization=False),
     "training.ckpt": lambda path: torch.save({"epoch": 3, "state_dict": state(to_torch), "lr": torch.ones(1)}, path),
