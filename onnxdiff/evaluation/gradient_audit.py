@@ -83,6 +83,7 @@ def _audit(side: Evaluator, call: Call, wanted: Container[str]) -> GradientAudit
     centre = _forward(side, call, wide)
     upstream = {end: seeded(end, centre[end].shape).astype(np.float64) for end in ends}
     slopes = {}
+    is_smooth = all(np.isfinite(x).all() for x in wide if is_float(x.dtype))
     for position, direction in directions.items():
         up, down = (
             _forward(side, call, [*wide[:position], wide[position] + step * direction, *wide[position + 1 :]])
@@ -91,6 +92,7 @@ def _audit(side: Evaluator, call: Call, wanted: Container[str]) -> GradientAudit
         for end in ends:
             first, second = up[end] - down[end], up[end] + down[end] - 2 * centre[end]
             smooth = np.abs(second) <= tolerances.KINK * np.abs(first) + tolerances.SATURATED * np.abs(centre[end])
+            is_smooth = is_smooth and bool(smooth.all())
             upstream[end] = np.where(smooth, upstream[end], 0.0)
             slopes[position, end] = np.where(smooth, first, 0.0) / (2 * tolerances.STEP)
     each = Instruction(call, tuple(range(len(inputs))), call.outputs, without_dropout(call))
@@ -107,6 +109,10 @@ def _audit(side: Evaluator, call: Call, wanted: Container[str]) -> GradientAudit
         expected = sum(float(np.vdot(upstream[end], slopes[position, end])) for end in ends)
         terms = gradient.astype(np.float64) * direction
         miss = abs(float(terms.sum()) - expected) - tolerances.SATURATED / tolerances.STEP * size
+        role = call.roles[position] if position < len(call.roles) else "input"
+        if np.isfinite(expected + size) and not np.isfinite(gradient).all() and is_smooth:
+            detail = f"Its gradient has NaN or Inf; along a random direction the derivative is {expected:.7g}."
+            return GradientAudit("custom" if is_custom(call) else "kernel", role, detail)
         if not np.isfinite(miss):
             raise NotEvaluable("its gradient or its derivative is NaN or infinite here")
         if miss <= tolerances.GRADIENT_SCREEN * unit * _norm(terms):
