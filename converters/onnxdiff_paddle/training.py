@@ -1,8 +1,9 @@
 """Gradients, batch statistics and optimizers in Paddle."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -123,23 +124,68 @@ class _Optimizer:
     def name(self) -> str:
         return f"paddle.optimizer.{type(self.native).__name__}"
 
+    @property
+    def _groups(self) -> list[dict[str, Any]]:
+        groups = self.native._param_groups
+        return groups if groups and isinstance(groups[0], dict) else [{"params": groups or []}]
+
     def settings(self) -> Mapping[str, Setting]:
-        native = self.native
-        found = {"learning_rate": Setting("learning_rate", native.get_lr())}
-        for meaning, attribute in _ATTRIBUTES.items():
-            if isinstance(value := getattr(native, attribute, None), int | float):
-                found[meaning] = Setting(attribute.lstrip("_"), value)
-        decay = native._weight_decay if isinstance(native, paddle.optimizer.AdamW) else native.regularization
-        decay = decay or getattr(native, "_regularization_coeff", 0.0)
-        decay = decay._coeff if isinstance(decay, L2Decay) else decay
-        found["weight_decay"] = Setting("weight_decay", decay if isinstance(decay, int | float) else str(decay))
+        native, rate = self.native, self.native.get_lr()
+        readers: dict[str, tuple[str, Callable[[Any, Any], Any]]] = {
+            "learning_rate": ("learning_rate", lambda _, x: rate * _factor(x)),
+            **{
+                meaning: (attribute.lstrip("_"), partial(self._attribute, attribute))
+                for meaning, attribute in _ATTRIBUTES.items()
+                if isinstance(getattr(native, attribute, None), int | float)
+            },
+            "weight_decay": ("weight_decay", self._decay),
+        }
+        found = {}
+        for meaning, (name, read) in readers.items():
+            # A step leaves the last group's values in the optimizer's attributes, so the first group's stand for all.
+            usual = read(self._groups[0], None)
+            own = {
+                id(x): value for group in self._groups for x in group["params"] if (value := read(group, x)) != usual
+            }
+            found[meaning] = Setting(name, usual, own, is_factor=meaning == "learning_rate")
         if (clip := native._grad_clip) is not None:
             limit = getattr(clip, "clip_norm", getattr(clip, "max", ""))
             found["clipping"] = Setting(f"grad_clip={type(clip).__name__}({limit})", None)
         return found
 
+    def _attribute(self, attribute: str, group: Mapping[str, Any], _: Any) -> Any:
+        return group.get(attribute.lstrip("_"), getattr(self.native, attribute))
+
+    def _decay(self, group: Mapping[str, Any], parameter: Any) -> float | str:
+        native = self.native
+        if isinstance(native, paddle.optimizer.AdamW):
+            applies = native._apply_decay_param_fun
+            skipped = parameter is not None and applies is not None and not applies(parameter.name)
+            decay = 0.0 if skipped else group.get("weight_decay", native._weight_decay)
+        else:
+            general = native.regularization or getattr(native, "_regularization_coeff", 0.0)
+            decay = getattr(parameter, "regularizer", None) or group.get("weight_decay", general) or 0.0
+        decay = decay._coeff if isinstance(decay, L2Decay) else decay
+        return decay if isinstance(decay, int | float) else str(decay)
+
+    def _change_each(self, meaning: str, values: Mapping[int, Any]) -> None:
+        for group in self._groups:
+            for parameter in (each for each in group["params"] if id(each) in values):
+                value = values[id(parameter)]
+                if meaning == "learning_rate":
+                    parameter.optimize_attr["learning_rate"] = value / (self.native.get_lr() or 1.0)
+                elif meaning == "weight_decay" and not isinstance(self.native, paddle.optimizer.AdamW):
+                    parameter.regularizer = L2Decay(float(value))
+                else:
+                    group[_ATTRIBUTES.get(meaning, meaning).lstrip("_")] = value
+
     def change(self, meaning: str, value: Any) -> None:
         native = self.native
+        if isinstance(value, Mapping):
+            self._change_each(meaning, value)
+            return
+        if meaning != "learning_rate" and self._groups is native._param_groups:
+            self._change_each(meaning, {id(x): value for group in self._groups for x in group["params"]})
         if meaning in _ATTRIBUTES:
             setattr(native, _ATTRIBUTES[meaning], value)
         elif meaning == "learning_rate" and self.scheduler is None:
@@ -157,3 +203,8 @@ class _Optimizer:
             self.scheduler.step(loss)
         elif self.scheduler is not None:
             self.scheduler.step()
+
+
+def _factor(parameter: Any) -> float:
+    """A group's learning_rate, or that of a `ParamAttr`."""
+    return float((getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0))

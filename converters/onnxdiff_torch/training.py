@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -80,19 +80,25 @@ class _Optimizer:
         return f"torch.optim.{type(self.native).__name__}"
 
     def settings(self) -> Mapping[str, Setting]:
-        group = self.native.param_groups[0]
-        found = {meaning: Setting(name, _plain(group[name])) for name, meaning in _MEANINGS.items() if name in group}
-        for index, value in enumerate(group.get("betas", ())[: len(_BETAS)]):
-            found[_BETAS[index]] = Setting(f"betas[{index}]", _plain(value))
+        groups = self.native.param_groups
+        found, others = _settings(groups[0]), [(_settings(group), group["params"]) for group in groups[1:]]
+        for meaning, first in found.items():
+            own = {id(x): each[meaning].value for each, tensors in others if meaning in each for x in tensors}
+            found[meaning] = replace(first, by_parameter={key: x for key, x in own.items() if x != first.value})
+        if groups[0].get("decoupled_weight_decay") and not isinstance(self.native, torch.optim.AdamW):
+            found["decoupled"] = Setting("decoupled_weight_decay", True)
         if self.native._optimizer_step_pre_hooks:
             found["clipping"] = Setting("a step pre-hook", None)
         return found
 
     def change(self, meaning: str, value: Any) -> None:
         for group in self.native.param_groups:
+            own = value
+            if isinstance(value, Mapping) and (own := value.get(id(next(iter(group["params"]), None)))) is None:
+                continue
             if meaning in _BETAS:
-                group["betas"] = tuple(value if b == meaning else group["betas"][i] for i, b in enumerate(_BETAS))
-            group.update({name: value for name in group if _MEANINGS.get(name) == meaning})
+                group["betas"] = tuple(own if b == meaning else group["betas"][i] for i, b in enumerate(_BETAS))
+            group.update({name: own for name in group if _MEANINGS.get(name) == meaning})
 
     def step(self, loss: float) -> None:
         self.native.step()
@@ -100,6 +106,13 @@ class _Optimizer:
             self.scheduler.step(loss)
         elif self.scheduler is not None:
             self.scheduler.step()
+
+
+def _settings(group: Mapping[str, Any]) -> dict[str, Setting]:
+    found = {meaning: Setting(name, _plain(group[name])) for name, meaning in _MEANINGS.items() if name in group}
+    for index, value in enumerate(group.get("betas", ())[: len(_BETAS)]):
+        found[_BETAS[index]] = Setting(f"betas[{index}]", _plain(value))
+    return found
 
 
 def _plain(value: Any) -> Any:

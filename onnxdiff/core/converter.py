@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar, cast, runtime_checkable
 
@@ -98,6 +98,10 @@ class Setting:
 
     name: str
     value: Any
+    by_parameter: Mapping[Any, Any] = field(default_factory=dict)
+    """What some parameters get in its place, as through a group. A converter keys it by `id`, the engine by name."""
+    is_factor: bool = False
+    """A group states it as a multiple of `value`."""
 
 
 class Optimizer(Protocol):
@@ -110,7 +114,7 @@ class Optimizer(Protocol):
         """Those for the next step, by what they mean: `learning_rate`, `epsilon`, `decay`, `beta1`, `clipping`..."""
 
     def change(self, meaning: str, value: Any) -> None:
-        """Replace a setting before the first step, where that is possible."""
+        """Replace a setting before the first step, where that is possible. A mapping is by parameters' `id`."""
 
     def step(self, loss: float) -> None:
         """Update the parameters from their gradients, and then advance the schedule."""

@@ -4,7 +4,7 @@ import inspect
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +89,8 @@ class Trainer:
         with leaving_no_trace(self.converter, self.model, self.folder):
             optimizer, taken = self._optimizer(), []
             for meaning, value in changes.items():
-                optimizer.change(meaning, value)
+                by_name = isinstance(value, Mapping)
+                optimizer.change(meaning, {id(self._trained()[x]): value[x] for x in value} if by_name else value)
             for step_input in step_inputs:
                 self._load(step_input.weights)
                 taken.append(self._step(optimizer, step_input.loss, step_input.gradients, keep=False))
@@ -111,7 +112,12 @@ class Trainer:
         return loss, {name: array for name, array in zip(trained, found, strict=True) if array is not None}
 
     def _step(self, optimizer: Optimizer, loss: float, gradients: Arrays, *, keep: bool) -> StepOutput:
-        converter, trained, settings = self.converter, self._trained(), optimizer.settings()
+        converter, trained = self.converter, self._trained()
+        names = {id(tensor): name for name, tensor in trained.items()}
+        settings = {
+            meaning: replace(each, by_parameter={names[x]: y for x, y in each.by_parameter.items() if x in names})
+            for meaning, each in optimizer.settings().items()
+        }
         for name in trained.keys() & gradients.keys():
             device = converter.traits(trained[name]).device
             optional_part(converter, Trainable).set_gradient(
