@@ -54,6 +54,11 @@ SPELLINGS = (
     Spelling("direction", "bidirectional", lambda v: v != "forward", lambda v: "bidirect" if v else "forward"),
     Spelling("approximate", "approximate", lambda v: v in (True, "tanh"), bool, "paddle"),
     Spelling("approximate", "approximate", lambda v: v == "tanh", lambda v: "tanh" if v else "none", "torch"),
+    Spelling("beta", "delta", operation="smoothl1loss"),
+    Spelling("kernel_sizes", "kernel_size"),
+    Spelling("strides", "stride", framework="paddle"),
+    Spelling("paddings", "padding"),
+    Spelling("dilations", "dilation", framework="paddle"),
     Spelling("momentum", "momentum", _complement, _complement, "paddle", "batchnorm"),
 )
 
@@ -64,6 +69,9 @@ BUILT_IN: Mapping[tuple[str, str], Arguments] = {
     ("torch", "dropout"): {"mode": "upscale_in_train"},
     ("torch", "conv"): {"padding_mode": "zeros"},
     ("torch", "selu"): {"scale": 1.0507009873554805, "alpha": 1.6732632423543772},
+    ("torch", "median"): {"mode": "min"},
+    ("torch", "nanmedian"): {"mode": "min"},
+    ("torch", "smoothl1loss"): {"is_huber": False},
     ("paddle", "avgpool"): {"divisor_override": None},
     ("paddle", "maxpool"): {"dilation": 1},
     ("paddle", "interpolate"): {"antialias": False},
@@ -82,6 +90,11 @@ EXPLANATIONS = {
 _PLACEMENT = ("data_format", "data_layout", "device", "dtype", "inplace", "memory_format", "non_blocking", "out")
 _EXTRAS = ("cudnn_enable", "cudnn_enabled", "name", "need_weights", "return_indices", "return_mask", "use_cudnn")
 IRRELEVANT = frozenset({*_PLACEMENT, *_EXTRAS, "momentum", "requires_grad", "sparse"})
+SCALARS = frozenset({"other", "y", "exponent"})
+"""The names of an operator's second operand, where that is a plain number."""
+OPTIONAL = frozenset({"padding_idx", "max_norm"})
+"""Arguments that None switches off."""
+_SYNONYMS = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic", "prod": "mul", "multiply": "mul"}
 
 
 @dataclass(frozen=True)
@@ -93,6 +106,8 @@ class Stated:
     spelling: Spelling | None
 
     def __str__(self) -> str:
+        if self.spelling and self.spelling.name in SCALARS and isinstance(self.written, int | float):
+            return f"the constant {self.written:.8g}"
         if self.spelling:
             return f"{self.spelling.name}={self.written!r}"
         return f"a fixed {self.value:.7g}" if isinstance(self.value, float) else f"a fixed {self.value!r}"
@@ -154,4 +169,6 @@ def _equal(a: Any, b: Any, rank: int) -> bool:
         return a % rank == b % rank
     if isinstance(a, int | float) and isinstance(b, int | float):
         return math.isclose(a, b, rel_tol=5e-7)
+    if isinstance(a, str) and isinstance(b, str):
+        return _SYNONYMS.get(a, a) == _SYNONYMS.get(b, b)
     return bool(a == b) or not (a or b)

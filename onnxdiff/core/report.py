@@ -32,6 +32,8 @@ class Finding:
     """Equal for findings that are one fault made in several places. The views show those together."""
     region: int | None = None
     """An index into the report's regions."""
+    rule: str | None = None
+    """The name of the known difference that this is. `--allow` takes it."""
 
 
 @dataclass(frozen=True)

@@ -2,35 +2,54 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
-from onnxdiff.core.arguments import EXPLANATIONS
-from onnxdiff.core.capture import Call
+from onnxdiff.core.arguments import EXPLANATIONS, SCALARS
+from onnxdiff.core.capture import Arguments, Call
 from onnxdiff.core.mode import output_name
 from onnxdiff.core.operations import label, short_name
-from onnxdiff.core.place import Place, short_location
+from onnxdiff.core.place import Place
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import SIDES, Finding, SideName, opposite
+from onnxdiff.core.report import SIDES, Finding, SideName
 from onnxdiff.core.text import listed, sentence
 from onnxdiff.judge.blame import AlignedCalls, CallPair, permutes, place_of
-from onnxdiff.judge.fixes import Fix, suggested_fixes
+from onnxdiff.judge.fixes import Fix, Search, partial_fix, suggested_fixes
+from onnxdiff.judge.from_data import branch_remark, is_from_data
 from onnxdiff.judge.model_pair import ModelPair, Outcome
+from onnxdiff.judge.operands import differing_operands, differing_weights, source_name
 
 
 def definition_finding(
-    models: ModelPair, region: Region, aligned: AlignedCalls, outcome: Outcome, fix: Fix | None
+    models: ModelPair,
+    region: Region,
+    aligned: AlignedCalls,
+    outcome: Outcome,
+    fix: Fix | None,
+    search: Search | None = None,
 ) -> Finding:
+    """Without a `fix`, `search` tells whether the arguments that differ matter at all."""
     calls = dict(zip(SIDES, aligned.suspects(), strict=True))
-    call_pair = next((t for t in aligned.differing if fix is None or getattr(t, fix.side) is fix.call), None)
-    if call_pair and (fix or aligned.same_spelling):
+    partial, tried = partial_fix(search, aligned) if search and not fix else (None, False)
+    helping = fix or partial
+    call_pair = next((t for t in aligned.differing if not helping or getattr(t, helping.side) is helping.call), None)
+    if not fix and (shapes := differing_weights(models, aligned)):
+        call_pair, message, advice = shapes
         calls = {"a": call_pair.a, "b": call_pair.b}
-        message, advice = differing_arguments(models, call_pair, fix), _unverified_advice(models, aligned)
+    elif call_pair and (fix or (aligned.same_spelling and (partial or not tried))):
+        calls = {"a": call_pair.a, "b": call_pair.b}
+        message, advice = differing_arguments(models, call_pair, helping), _unverified_advice(models, aligned, partial)
     else:
         message, advice = _differing_calls(models, region, aligned)
-        if call_pair and not aligned.only_moves and call_pair.a.index == aligned.calls_a[-1].index:
-            message += f" In {short_name(call_pair.a.place.op)}, {differing_arguments(models, call_pair)}"
+        if call_pair and tried and not partial:
+            message += " Their arguments differ too, but making those equal does not help." * aligned.same_spelling
+        elif call_pair and not aligned.only_moves and (partial or call_pair.a.index == aligned.calls_a[-1].index):
+            message += f" In {short_name(call_pair.a.place.op)}, {differing_arguments(models, call_pair, partial)}"
     if fix:
         calls[fix.side] = fix.call
-        advice = describe_fix(models, fix)
+        advice = describe_fix(models, aligned, fix)
+        if not call_pair and aligned.same_spelling:
+            name, was = short_name(fix.call.place.op), replace(fix, arguments=_recorded(fix))
+            message = f"The two sides' {name} give other results, and {models.name(fix.side)}'s {was} accounts for it."
     kind = f"{message} {advice}"
     if outcome.deviation is None:
         message += f" The results differ in shape: {list(outcome.shapes[0])} against {list(outcome.shapes[1])}."
@@ -39,11 +58,11 @@ def definition_finding(
         places = _readers(models, region)
     return Finding(
         "definition" if any(places.values()) else "unexplained",
-        message + _branch_remark(models, aligned),
+        message + ("" if fix and not is_from_data(aligned, fix) else branch_remark(models, aligned)),
         places["a"],
         places["b"],
         fix=advice,
-        verified=fix is not None,
+        verified=fix is not None and not is_from_data(aligned, fix),
         evidence=outcome.evidence,
         kind=kind,
         region=region.index,
@@ -52,7 +71,7 @@ def definition_finding(
 
 def wiring_finding(models: ModelPair, region: Region, outcome: Outcome) -> Finding:
     """The calls are right, but one of them is handed another tensor than its counterpart."""
-    a, b = (_source_name(models, region, side) for side in SIDES)
+    a, b = (source_name(models, region, side) for side in SIDES)
     verb = "returns" if region.output is not None else "passes on"
     where = f" as {output_name(region.output)}" if region.output else ""
     places = _readers(models, region)
@@ -65,11 +84,6 @@ def wiring_finding(models: ModelPair, region: Region, outcome: Outcome) -> Findi
         evidence=outcome.evidence,
         region=region.index,
     )
-
-
-def has_other_sources(models: ModelPair, region: Region) -> bool:
-    a, b = ({models.regions[index].b.output for index in region.subgraph(side).feeds.values()} for side in SIDES)
-    return a != b
 
 
 def layout_finding(models: ModelPair, region: Region, origin: Region, outcome: Outcome) -> Finding:
@@ -101,21 +115,42 @@ def differing_arguments(models: ModelPair, call_pair: CallPair, fix: Fix | None 
     return sentence(f"{models.name('a')} has {a} where {models.name('b')} has {b}.{explanations}")
 
 
-def describe_fix(models: ModelPair, fix: Fix) -> str:
-    name = short_name(fix.call.place.op)
-    if fix.arguments.keys() <= {"other", "y"}:
+def describe_fix(models: ModelPair, aligned: AlignedCalls, fix: Fix) -> str:
+    """What to change in the port. A change to the reference, to a library or to data is only told as evidence."""
+    name, owner, port = short_name(fix.call.place.op), models.name(fix.side), models.name("a")
+    if is_from_data(aligned, fix):
+        return f"Python computes this number from a tensor. Make {port} compute it as {models.name('b')} does."
+    if not fix.arguments.keys() <= SCALARS or None in _recorded(fix).values():
+        change = f"pass {fix} to {owner}'s {name}"
+    else:
         ((argument, value),) = fix.arguments.items()
-        return f"Use {value:.8g} for the {fix.call.arguments[argument]:.8g} in {models.name(fix.side)}'s {name}."
-    return f"Pass {fix} to {models.name(fix.side)}'s {name}."
+        change = f"use {value:.8g} for the {fix.call.arguments[argument]:.8g} in {owner}'s {name}"
+        if fix.side == "a" and "site-packages" in (fix.call.place.file or ""):
+            return (
+                f"The difference goes away if you {change}. That line is an installed library's, so change the "
+                "setting that it computes the constant from."
+            )
+    if fix.side == "a":
+        return sentence(f"{change}.")
+    return (
+        f"No argument of {port}'s was found to mend it, so write out in {port} what {owner}'s {name} computes. "
+        f"The difference also goes away if you {change}, but that changes the reference."
+    )
+
+
+def _recorded(fix: Fix) -> Arguments:
+    return {name: fix.call.arguments.get(name) for name in fix.arguments}
 
 
 def call_names(calls: Sequence[Call]) -> str:
     return listed([short_name(call.place.op) for call in calls])
 
 
-def _unverified_advice(models: ModelPair, aligned: AlignedCalls) -> str:
-    fix = next(suggested_fixes(aligned), None)
-    return describe_fix(models, fix) if fix else "Give both calls the same arguments."
+def _unverified_advice(models: ModelPair, aligned: AlignedCalls, partial: Fix | None) -> str:
+    if partial and partial.side == "a":
+        return f"{describe_fix(models, aligned, partial)} That narrows the difference, and does not remove it."
+    fix = next(suggested_fixes(aligned, "a"), None)
+    return describe_fix(models, aligned, fix) if fix else f"Make {models.name('a')} compute what the other call does."
 
 
 def _differing_calls(models: ModelPair, region: Region, aligned: AlignedCalls) -> tuple[str, str]:
@@ -132,7 +167,7 @@ def _differing_calls(models: ModelPair, region: Region, aligned: AlignedCalls) -
             "Compare the shapes, the order of the axes and the indices of these calls.",
         )
     if aligned.same_spelling:
-        return _differing_operands(models, region, aligned)
+        return differing_operands(models, region, aligned)
     if Counter(label(c.place.op) for c in aligned.calls_a) == Counter(label(c.place.op) for c in aligned.calls_b):
         return (
             f"The order differs: {a} runs {call_names(aligned.calls_a)}, and {b} runs {call_names(aligned.calls_b)}.",
@@ -150,48 +185,8 @@ def _differing_calls(models: ModelPair, region: Region, aligned: AlignedCalls) -
     names = call_names(only[side])
     return (
         f"Only {models.name(side)} calls {names} here.",
-        f"Remove {names} from {a}, or call it in {b} too." if side == "a" else f"Call {names} in {a} too.",
+        f"Remove {names} from {a}." if side == "a" else f"Call {names} in {a} too.",
     )
-
-
-def _differing_operands(models: ModelPair, region: Region, aligned: AlignedCalls) -> tuple[str, str]:
-    call_pair = aligned.call_pairs[-1]
-    name = short_name(call_pair.a.place.op)
-    weights = {
-        side: {
-            role.strip("_").removeprefix("running_"): models.graphs[side].shape(value)
-            for role, value in zip(call.roles, call.inputs, strict=True)
-            if value in models.graphs[side].parameter_views
-        }
-        for side, call in zip(SIDES, (call_pair.a, call_pair.b), strict=True)
-    }
-    for side in SIDES:
-        # An operator's operand can be a buffer on one side and a plain tensor on the other.
-        extra = weights[side].keys() - weights[opposite(side)].keys()
-        extra = extra if len(call_pair.a.inputs) != len(call_pair.b.inputs) else set()
-        if extra and len(weights[side]) > len(weights[opposite(side)]):
-            lacking = " and ".join(sorted(extra))
-            return f"Only {models.name(side)}'s {name} has a {lacking}.", f"Give both layers a {lacking}, or neither."
-    for pair in models.weights:
-        if pair.a.call is call_pair.a and pair.layout is None:
-            shapes = f"{list(pair.a.piece.shape)} against {list(pair.b.piece.shape)}"
-            return f"The layers' weights differ in shape: {shapes}.", "Give both layers the same sizes."
-    if call_pair.a.fragment is None and call_pair.b.fragment is None:
-        return f"The two sides' {name} give other results on the same input.", "Compare the two implementations."
-    if has_other_sources(models, region):
-        return f"Both sides call {name}, but on different values.", "Check which tensors are passed to it."
-    return (
-        f"Both sides call {name} and get other results on the same input.",
-        "Check the order of its operands, any constant among them, and both frameworks' definitions of it.",
-    )
-
-
-def _source_name(models: ModelPair, region: Region, side: SideName) -> str:
-    graph, subgraph = models.graphs[side], region.subgraph(side)
-    value = next((value for _, value in subgraph.feeds), subgraph.output)
-    if call := graph.producer.get(value):
-        return f"the result of {short_name(call.place.op)} at {short_location(call.place)}"
-    return f"the {graph.capture.values[value].kind} {value.removeprefix('input:')}"
 
 
 def _readers(models: ModelPair, region: Region) -> dict[SideName, Place | None]:
@@ -202,23 +197,3 @@ def _readers(models: ModelPair, region: Region) -> dict[SideName, Place | None]:
         later = (call for index in models.readers[region.index] for call in models.regions[index].subgraph(side).calls)
         places[side] = place_of(next((c for c in later if value in c.inputs), models.graphs[side].producer.get(value)))
     return places
-
-
-def _branch_remark(models: ModelPair, aligned: AlignedCalls) -> str:
-    """Other calls, right after Python looked at a tensor, are most likely another branch."""
-    if aligned.same_spelling and not aligned.differing:
-        return ""
-    seen = []
-    for side in SIDES:
-        capture, calls = models.sides[side].capture, aligned.calls(side)
-        for readout in capture.readouts:
-            if calls and readout.place.op != "numpy" and calls[0].index - 2 <= readout.before_call <= calls[-1].index:
-                value = capture.tensors[readout.value]
-                shown = f"{value.item():.6g}" if value.size == 1 and value.dtype.kind == "f" else value.tolist()
-                seen.append(f"{models.name(side)} read {shown} at {short_location(readout.place)}")
-                break
-    if not seen:
-        return ""
-    if aligned.same_spelling:
-        return f" An argument may come from the data, or from another branch: {', and '.join(seen)}."
-    return f" This follows a Python branch on data, so the sides took different branches: {', and '.join(seen)}."

@@ -7,13 +7,17 @@ from onnxdiff.core.report import SIDES, Finding, SideName
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.attention import attention_finding
 from onnxdiff.judge.blame import align_calls, layout_origin
-from onnxdiff.judge.definitions import definition_finding, has_other_sources, layout_finding, wiring_finding
+from onnxdiff.judge.definitions import definition_finding, layout_finding, wiring_finding
 from onnxdiff.judge.experts import experts_finding
-from onnxdiff.judge.fixes import Fix, find_fix
+from onnxdiff.judge.exports import export_finding
+from onnxdiff.judge.fixes import Fix, Search, find_fix
 from onnxdiff.judge.fresh_inputs import FreshInputs
+from onnxdiff.judge.in_place import in_place_finding
 from onnxdiff.judge.kernels import always_wrong_kernel, kernel_finding, off_calls, shows_natively
+from onnxdiff.judge.known.forward import recognised
 from onnxdiff.judge.masks import inverted_mask_finding, masked_rows_finding
 from onnxdiff.judge.model_pair import ModelPair, Outcome, Setup
+from onnxdiff.judge.operands import has_other_sources
 from onnxdiff.judge.precision import emulated_finding
 from onnxdiff.judge.tables import table_finding
 from onnxdiff.judge.weight_changes import WeightChanges
@@ -49,6 +53,8 @@ class Diagnosis:
                 return weights_finding(self._changes, region, unequal, outcome)
             outcome = with_same_weights
         aligned = align_calls(models, region, self._cleared)
+        if written := in_place_finding(models, region, aligned, outcome):
+            return written
         if aligned.only_moves and has_other_sources(models, region):
             return wiring_finding(models, region, outcome)
         if origin := layout_origin(models, region):
@@ -62,6 +68,10 @@ class Diagnosis:
         fix = find_fix(models, region, aligned, outcome, setup, self._fresh)
         if fix and _is_readout_rounding(fix):
             return None
+        search = Search(models, region, outcome, setup)
+        plain = definition_finding(models, region, aligned, outcome, fix, search)
+        if not unequal and (known := recognised(models, aligned, search, fix, plain)):
+            return known
         if fix is None and (reduced := emulated_finding(models, region, outcome, setup)):
             return reduced
         if fix is None and (wrong := always_wrong_kernel(models, region, aligned, setup)):
@@ -71,7 +81,8 @@ class Diagnosis:
             if fix
             else attention_finding(models, region, outcome, setup) or experts_finding(models, region, outcome)
         )
-        finding = inside or definition_finding(models, region, aligned, outcome, fix)
+        finding = inside or plain
+        finding = export_finding(models, aligned, fix, finding) or finding
         if unequal and aligned.call_pairs and not aligned.same_spelling:
             also = weights_finding(self._changes, region, unequal, outcome)
             return replace(finding, message=f"{finding.message} The weights differ too. {also.message}", kind=None)
@@ -96,7 +107,10 @@ class Diagnosis:
         except NotEvaluable:
             return None
         fix = find_fix(self._models, region, aligned, outcome, setup, self._fresh)
-        return definition_finding(self._models, region, aligned, outcome, fix) if fix else None
+        if fix is None:
+            return None
+        plain = definition_finding(self._models, region, aligned, outcome, fix)
+        return export_finding(self._models, aligned, fix, plain) or plain
 
     def _confirmed(self, region: Region, setup: Setup) -> Outcome:
         if setup.values == "reference" and all(self._models.sides[side].replay for side in SIDES):

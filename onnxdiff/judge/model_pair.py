@@ -26,6 +26,9 @@ from onnxdiff.reference.emulation import Emulation
 from onnxdiff.reference.evaluate import evaluate
 from onnxdiff.reference.sampling import element_sizes
 
+Formula = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
+"""Gives a call's results from its operands."""
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -47,6 +50,8 @@ class Setup:
     overrides: Mapping[tuple[SideName, int], Arguments] = field(default_factory=dict)
     drawn: Mapping[tuple[SideName, int], np.ndarray] = field(default_factory=dict)
     """Results for some random calls."""
+    formulas: Mapping[tuple[SideName, int], Formula] = field(default_factory=dict)
+    """What to compute in place of some calls."""
     trusted: frozenset[tuple[SideName, int]] = frozenset()
     """Calls to evaluate by their fragments, whatever the audit says."""
     emulated: Emulation | None = None
@@ -156,6 +161,8 @@ class ModelPair:
         def step(each: Instruction, inputs: list[Bounded]) -> Sequence[Bounded]:
             if (side, each.call.index) in setup.drawn:
                 return [exact(setup.drawn[side, each.call.index])]
+            if formula := setup.formulas.get((side, each.call.index)):
+                return [exact(array) for array in formula([x.value for x in inputs])]
             if (side, each.call.index) in setup.trusted and each.call.fragment:
                 return evaluate(each.call.fragment, inputs, native=True)
             found = self.sides[side].bounded(

@@ -136,6 +136,9 @@ CANCELLED = 1e-12
 COLLAPSE = 1e-2
 """A difference that cancels shrinks to this share of itself within one region."""
 
+HELPS = 2
+"""A change that shrinks a difference by this factor is a part of its cause."""
+
 FIX_GAIN = 4
 """A fix must shrink a difference by this factor, not just stay within a bound that was wide all along."""
 

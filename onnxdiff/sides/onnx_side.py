@@ -63,6 +63,7 @@ class OnnxSide(Side):
             ) from error
         environment = {"framework": "onnxruntime", "version": onnxruntime.__version__, **placement(self._device)}
         environment["producer"] = f"{model.producer_name} {model.producer_version}".strip()
+        environment["opset"] = str(next((each.version for each in model.opset_import if not each.domain), ""))
         self._steps = walk.steps
         self._capture = Capture(tuple(walk.calls), walk.values, walk.tensors, inputs, results, environment)
         return self._capture

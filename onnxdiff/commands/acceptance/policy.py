@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, cast, get_args
 
@@ -10,6 +11,7 @@ from onnxdiff.commands.acceptance.entries import Entry, claims, size_of
 from onnxdiff.core.report import Cause, Finding, Observation
 from onnxdiff.core.result import Result, observed
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.judge.known.table import rules
 from onnxdiff.reference import tolerances
 
 
@@ -30,15 +32,19 @@ class Policy:
                 else:
                     reasons[position] = f"Accepted: {entry.reason}"
         for position, finding in enumerate(findings):
-            if finding.cause in self.allowed:
-                reasons.setdefault(position, f"Allowed, as is every {finding.cause} finding.")
+            for name in filter(self.allowed.__contains__, (finding.cause, finding.rule)):
+                reasons.setdefault(position, f"Allowed, as is every {name} finding.")
         return _waived(replace(result, findings=tuple(findings), notes=(*result.notes, *gone)), reasons)
 
 
 def read_policy(allow: str | Iterable[str], accept: str | os.PathLike[str] | None) -> Policy:
     allowed = frozenset([allow] if isinstance(allow, str) else allow)
-    if unknown := sorted(allowed - set(get_args(Cause))):
-        raise OnnxdiffError(f"There is no cause {unknown[0]} to allow. Choose from {', '.join(get_args(Cause))}.")
+    if unknown := [name for name in sorted(allowed - set(get_args(Cause))) if name not in rules()]:
+        close = "".join(f" Did you mean {name}?" for name in get_close_matches(unknown[0], rules(), 1))
+        raise OnnxdiffError(
+            f"There is no cause {unknown[0]} to allow, and no such rule.{close} "
+            f"Choose from {', '.join(get_args(Cause))}, or give the rule that a finding names."
+        )
     if accept is None:
         return Policy(allowed)
     from onnxdiff.commands.acceptance.toml_file import read_entries  # It needs pydantic and tomlkit.

@@ -25,6 +25,7 @@ from onnxdiff.evaluation.gradient_audit import (
 )
 from onnxdiff.evaluation.random_inputs import seeded
 from onnxdiff.judge.definitions import call_names
+from onnxdiff.judge.known.rules import applied, rules_for
 from onnxdiff.judge.training.agreement import Disagreement, disagreements
 from onnxdiff.judge.training.groups import GradientContext, Group, Target, reached_parameter
 from onnxdiff.match.weights import WeightPair
@@ -85,7 +86,7 @@ class Causes:
             if self._apart and (name := reached_parameter(group, [each.target for each in found])):
                 message = f"{note.message} This input has such values, and they change the gradient of {name}."
                 fix = "Write the call in a form whose subgradient both frameworks agree on, or keep the values apart."
-                return Result(findings=(replace(note, message=message, fix=fix),))
+                return Result(findings=(replace(note, message=message, fix=note.fix or fix),))
             return Result(notes=(note,))
         finding = finding or self._kernel(group, found)
         if not finding and (cutting := self._cut(group)):
@@ -160,7 +161,11 @@ class Causes:
             f"The gradients of {short_name(call.place.op) if call else 'these calls'} differ only at a tie or a kink, "
             "where there is no derivative and each framework picks its own subgradient. Just beside it they agree."
         )
-        return _with_evidence(self._finding(group, "a", call, message, None), found)
+        note = _with_evidence(self._finding(group, "a", call, message, None), found)
+        calls = [each for side in SIDES for each in group.calls(side) if self._models.graphs[side].computes(each)]
+        names = {label(each.place.op) for each in calls}
+        known = rules_for(self._models, "kink", names.pop()) if len(names) == 1 and len(calls) == len(SIDES) else []
+        return applied(known[0], self._models, note) if known else note
 
     @cached_property
     def _carriers(self) -> dict[SideName, set[str]]:

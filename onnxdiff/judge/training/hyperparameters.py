@@ -1,16 +1,20 @@
-"""Put a difference between two optimizers into words. To teach it a new one, add a row."""
+"""Put a difference between two optimizers into words."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from onnxdiff.core.converter import Setting
 from onnxdiff.core.operations import short_name
 from onnxdiff.core.report import Finding
 from onnxdiff.core.text import listed, sentence
+from onnxdiff.judge.known.rules import applied, rules_for, side_of
+from onnxdiff.judge.known.table import Rule
 from onnxdiff.judge.model_pair import ModelPair
 from onnxdiff.judge.training.updates import UpdateMismatch, Updates
 from onnxdiff.recording.trainer import Trajectory
+from onnxdiff.reference import tolerances
 
 _WORDS = {
     "learning_rate": "learning rate",
@@ -18,43 +22,61 @@ _WORDS = {
     "weight_decay": "weight decay",
     "initial_accumulator": "accumulator's start",
 }
-_FORMULAS = {
-    frozenset({"paddle.optimizer.RMSProp", "torch.optim.RMSprop"}): (
-        "Paddle's RMSProp adds epsilon under the square root and torch's outside it, which shows on small gradients."
-    ),
-    frozenset(
-        {"paddle.optimizer.Adam", "torch.optim.AdamW"}
-    ): "Adam adds weight decay to the gradient; AdamW does not.",
-    frozenset(
-        {"paddle.optimizer.AdamW", "torch.optim.Adam"}
-    ): "Adam adds weight decay to the gradient; AdamW does not.",
-}
 _FAMILIES = {"momentum": "sgd"}
-_CLEARLY_CLOSER = 2
 
-_Differences = dict[str, tuple[int, Setting | None, Setting | None]]
+
+@dataclass(frozen=True)
+class _Difference:
+    """A setting, at the first step where it differs."""
+
+    meaning: str
+    step: int
+    a: Setting | None
+    b: Setting | None
+    parameters: tuple[str, ...] = ()
+    """A's, where it differs for these only."""
+    base: float | None = None
+    """What A's group states it as a multiple of."""
+
+    @property
+    def mended(self) -> Any:
+        """The number that A would have to get from the start, if there is one."""
+        if self.step or not (self.a and isinstance(self.a.value, int | float)):
+            return None
+        value = self.b.value if self.b else type(self.a.value)()
+        return value if isinstance(value, int | float) else None
 
 
 def step_finding(models: ModelPair, updates: Updates, b: Trajectory, misses: Sequence[UpdateMismatch]) -> Finding:
     a, names = updates.plain, (models.name("a"), models.name("b"))
     first = min(misses, key=lambda miss: (miss.step, -miss.relative))
-    differing = _differing(a, b)
-    parts = [_words(meaning, *entry, names) for meaning, entry in differing.items()]
-    kinds = [short_name(trajectory.optimizer.op) for trajectory in (a, b)]
-    if len({_FAMILIES.get(kind.lower(), kind.lower()) for kind in kinds}) > 1:
-        parts.insert(0, f"{names[0]} uses {kinds[0]} where {names[1]} uses {kinds[1]}.")
+    differing = _differing(a, b, _partners(models, updates))
     changes = _changes(differing)
-    verified = bool(changes) and not updates.misses(updates.follow({key: new for key, (_, new) in changes.items()}))
-    if not verified and (formula := _FORMULAS.get(frozenset({a.optimizer.op, b.optimizer.op}))):
-        parts.append(formula)
+    mended = updates.follow(changes) if changes else a
+    verified = bool(changes) and not updates.misses(mended)
+    rule = _rule(models, a, b, differing) if verified else None
+    kinds = [_kind(a), _kind(b)]
+    parts = [_words(each, names) for each in differing]
+    if not verified and kinds == ["rmsprop"] * 2 and (moved := _moved_epsilon(models, updates, b, changes, mended)):
+        differing = [*(each for each in differing if each.meaning != "epsilon"), moved]
+        verified = not updates.misses(updates.follow(_changes(differing)))
+        [known] = rules_for(models, "update", "rmsprop")
+        # A rule is what `--allow` waives, so it names a finding only if that has no other cause.
+        rule = known if len(differing) == 1 else None
+        parts += [] if rule else [known.why]
+    if not verified and kinds[0] != kinds[1]:
+        parts.insert(0, f"{names[0]} uses {_written(a)} where {names[1]} uses {_written(b)}.")
+        parts += ["One adds weight decay to the gradient, and the other does not."] * (set(kinds) == {"adam", "adamw"})
     if not verified and not differing and len(misses) < len(updates.names):
         which = listed([miss.name for miss in misses], 4)
         idle = all(miss.idle for miss in misses)
         parts.append(f"Only one of them updates {which}." if idle else f"They treat {which} differently.")
     fix = "Give both optimizers the same parameters, groups, clipping and schedule."
-    if changes:
-        fix = _advice(changes, names[0], a) + " That alone does not remove the difference." * (not verified)
-    return Finding(
+    if not verified and kinds[0] != kinds[1]:
+        fix = f"Use the counterpart of {_written(b)} in {names[0]}, with the same settings."
+    elif _changes(differing):
+        fix = _advice(differing, names[0], a) + " That alone does not remove the difference." * (not verified)
+    finding = Finding(
         "definition",
         " ".join(["The optimizers take other steps from the same weights and gradients.", *map(sentence, parts)]),
         a.optimizer,
@@ -65,6 +87,7 @@ def step_finding(models: ModelPair, updates: Updates, b: Trajectory, misses: Seq
         evidence=f"{len(misses)} of {len(updates.names)} parameters differ, first at step {first.step + 1}: an element "
         f"of {first.name} moves by {first.example[0]:.6g} against {first.example[1]:.6g}.",
     )
+    return applied(rule, models, finding, keep_fix=True) if rule else finding
 
 
 def faint_difference(models: ModelPair, updates: Updates, b: Trajectory) -> Finding | None:
@@ -73,51 +96,118 @@ def faint_difference(models: ModelPair, updates: Updates, b: Trajectory) -> Find
     It is verified if the other side's settings bring the weights much closer. Otherwise it is only worth a note.
     """
     a, names = updates.plain, (models.name("a"), models.name("b"))
-    differing = _differing(a, b)
-    if not (changes := _changes(differing)):
+    differing = [each for each in _differing(a, b, _partners(models, updates)) if each.mended is not None]
+    if not differing:
         return None
-    before = updates.residual(a)
-    after = updates.residual(updates.follow({key: new for key, (_, new) in changes.items()}))
-    verified = after * _CLEARLY_CLOSER < before
+    verified = updates.residual(updates.follow(_changes(differing))) * tolerances.HELPS < updates.residual(a)
     effect = "One step shows it only in the last bits, but they add up." if verified else "These steps do not show it."
-    message = " ".join([*(_words(meaning, *differing[meaning], names) for meaning in changes), effect])
-    fix = _advice(changes, names[0], a)
-    return Finding("definition", message, a.optimizer, b.optimizer, "step", fix=fix, verified=verified)
+    message = " ".join([*(_words(each, names) for each in differing), effect])
+    fix = _advice(differing, names[0], a)
+    finding = Finding("definition", message, a.optimizer, b.optimizer, "step", fix=fix, verified=verified)
+    rule = _rule(models, a, b, differing) if verified else None
+    return applied(rule, models, finding, keep_fix=True) if rule else finding
 
 
 def differences_in_words(a: Trajectory, b: Trajectory, names: tuple[str, str]) -> list[str]:
     """For optimizers that cannot be run again. Clipping is left out: torch's is done in the loop."""
-    parts = [_words(meaning, *entry, names) for meaning, entry in _differing(a, b).items() if meaning != "clipping"]
-    kinds = [short_name(trajectory.optimizer.op) for trajectory in (a, b)]
-    if len({_FAMILIES.get(kind.lower(), kind.lower()) for kind in kinds}) > 1:
-        parts.insert(0, sentence(f"{names[0]} uses {kinds[0]} where {names[1]} uses {kinds[1]}."))
+    parts = [_words(each, names) for each in _differing(a, b, {"": ""}) if each.meaning != "clipping"]
+    if _kind(a) != _kind(b):
+        parts.insert(0, sentence(f"{names[0]} uses {_written(a)} where {names[1]} uses {_written(b)}."))
     return parts
 
 
-def _changes(differing: _Differences) -> dict[str, tuple[str, Any]]:
-    """For each number of A's that can be set to B's from the start, its name and that value."""
-    return {
-        meaning: (own.name, other.value if other else type(own.value)())
-        for meaning, (step, own, other) in differing.items()
-        if own and not step and isinstance(own.value, int | float)
-        if other is None or isinstance(other.value, int | float)
-    }
+def _kind(trajectory: Trajectory) -> str:
+    kind = short_name(trajectory.optimizer.op).lower()
+    return _FAMILIES.get(kind, kind) + "w" * ("decoupled" in trajectory.steps[0].settings)
 
 
-def _advice(changes: Mapping[str, tuple[str, Any]], side: str, trajectory: Trajectory) -> str:
-    arguments = ", ".join(f"{name}={_shown(value)}" for name, value in changes.values())
-    return f"Pass {arguments} to {side}'s {short_name(trajectory.optimizer.op)}."
+def _written(trajectory: Trajectory) -> str:
+    decoupled = trajectory.steps[0].settings.get("decoupled")
+    return short_name(trajectory.optimizer.op) + (f" with {decoupled.name}=True" if decoupled else "")
 
 
-def _differing(a: Trajectory, b: Trajectory) -> _Differences:
-    """Each setting that differs, at the first step where it does. One that a side lacks counts as off."""
-    found: _Differences = {}
+def _rule(models: ModelPair, a: Trajectory, b: Trajectory, differing: Sequence[_Difference]) -> Rule | None:
+    """The known difference that is all that differs, if there is one."""
+    paddle = side_of(models, "paddle")
+    if paddle is None or not all(each.a and each.b for each in differing):
+        return None
+    own, other = ([getattr(each, side) for each in differing] for side in (("a", "b") if paddle == "a" else ("b", "a")))
+    base = (a if paddle == "a" else b).steps[0].settings["learning_rate"].value
+    if all(each.meaning == "learning_rate" and each.parameters for each in differing) and all(
+        math.isclose(x.value, base * y.value, rel_tol=1e-6) for x, y in zip(own, other, strict=True)
+    ):
+        return next(iter(rules_for(models, "update", "group")), None)
+    stated = [(each.name, each.value) for each in own]
+    return next(
+        (rule for rule in rules_for(models, "setting", _kind(a)) if [(rule.argument, rule.value)] == stated), None
+    )
+
+
+def _moved_epsilon(
+    models: ModelPair, updates: Updates, b: Trajectory, changes: Mapping[str, Any], mended: Trajectory
+) -> _Difference | None:
+    """The epsilon that stands for B's on the other side of the square root, if it brings the steps closer."""
+    own, other = (each.steps[0].settings.get("epsilon") for each in (updates.plain, b))
+    if not (own and other and rules_for(models, "update", "rmsprop")):
+        return None
+    value = other.value ** (2 if side_of(models, "paddle") == "a" else 0.5)
+    after = updates.residual(updates.follow({**changes, "epsilon": value}))
+    moved = _Difference("epsilon", 0, own, Setting("", value))
+    return moved if after * tolerances.HELPS < updates.residual(mended) else None
+
+
+def _changes(differing: Sequence[_Difference]) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    for each in (each for each in differing if each.mended is not None):
+        if each.parameters:
+            changes.setdefault(each.meaning, {}).update(dict.fromkeys(each.parameters, each.mended))
+        else:
+            changes[each.meaning] = each.mended
+    return changes
+
+
+def _advice(differing: Sequence[_Difference], side: str, trajectory: Trajectory) -> str:
+    arguments: dict[tuple[str, ...], list[str]] = {}
+    for each in differing:
+        if each.a and each.mended is not None:
+            value = each.mended / each.base if each.base else each.mended
+            arguments.setdefault(each.parameters, []).append(f"{each.a.name}={_shown(value)}")
+    name = f"{side}'s {short_name(trajectory.optimizer.op)}"
+    return " ".join(
+        f"Pass {', '.join(given)} to {f'a group of {listed(names, 4)} in ' if names else ''}{name}."
+        for names, given in arguments.items()
+    )
+
+
+def _partners(models: ModelPair, updates: Updates) -> dict[str, str]:
+    partners = {pair.a.piece.parameter: pair.b.piece.parameter for pair in models.weights}
+    return {name: partners[name] for name in updates.names}
+
+
+def _differing(a: Trajectory, b: Trajectory, partners: Mapping[str, str]) -> list[_Difference]:
+    """Each setting that differs for some pair of parameters. One that a side lacks counts as off."""
+    found: dict[str, list[_Difference]] = {}
     for step, (x, y) in enumerate(zip(a.steps, b.steps, strict=True)):
-        for meaning in {**x.settings, **y.settings}:
-            own, other = x.settings.get(meaning), y.settings.get(meaning)
-            if not _same(own, other):
-                found.setdefault(meaning, (step, own, other))
-    return found
+        for meaning in [each for each in {**x.settings, **y.settings} if each != "decoupled" and not found.get(each)]:
+            found[meaning] = list(_at(meaning, step, x.settings.get(meaning), y.settings.get(meaning), partners))
+    return [each for differences in found.values() for each in differences]
+
+
+def _at(
+    meaning: str, step: int, a: Setting | None, b: Setting | None, partners: Mapping[str, str]
+) -> Iterator[_Difference]:
+    def of(setting: Setting | None, name: str) -> tuple[str, Any] | None:
+        return setting and (setting.name, setting.by_parameter.get(name, setting.value))
+
+    groups: dict[Any, list[str]] = {}
+    for name, partner in partners.items():
+        groups.setdefault((of(a, name), of(b, partner)), []).append(name)
+    grouped = len(groups) > 1 or bool(a and a.by_parameter)
+    for stated, names in groups.items():
+        own, other = (each and Setting(*each) for each in stated)
+        if not _same(own, other):
+            base = a.value if grouped and a and a.is_factor else None
+            yield _Difference(meaning, step, own, other, tuple(names) if grouped else (), base)
 
 
 def _same(a: Setting | None, b: Setting | None) -> bool:
@@ -127,13 +217,16 @@ def _same(a: Setting | None, b: Setting | None) -> bool:
     return math.isclose(a.value, b.value, rel_tol=1e-7) if numbers else a.value == b.value
 
 
-def _words(meaning: str, step: int, a: Setting | None, b: Setting | None, names: tuple[str, str]) -> str:
+def _words(difference: _Difference, names: tuple[str, str]) -> str:
     own, other = (
         "none" if each is None else each.name if each.value is None else f"{each.name}={_shown(each.value)}"
-        for each in (a, b)
+        for each in (difference.a, difference.b)
     )
-    when = f" from step {step + 1} of the schedule" if step else ""
-    return f"The {_WORDS.get(meaning, meaning)} differs{when}: {names[0]} has {own} where {names[1]} has {other}."
+    when = f" from step {difference.step + 1} of the schedule" if difference.step else ""
+    which = f" for {listed(difference.parameters, 4)}" if difference.parameters else ""
+    what = _WORDS.get(difference.meaning, difference.meaning)
+    verb = "comes to" if which else "has"
+    return f"The {what} differs{which}{when}: {names[0]} {verb} {own} where {names[1]} has {other}."
 
 
 def _shown(value: Any) -> str:

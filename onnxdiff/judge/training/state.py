@@ -18,6 +18,7 @@ from onnxdiff.core.report import SIDES, Finding, SideName, opposite
 from onnxdiff.core.result import STATE, Result, observed
 from onnxdiff.core.text import sentence
 from onnxdiff.errors import NotEvaluable
+from onnxdiff.judge.known.rules import applied, rules_for, side_of
 from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.judge.selection import Selection, covers
 from onnxdiff.reference import tolerances
@@ -34,6 +35,8 @@ class _Reason:
     message: str
     fix: str
     evidence: str | None = None
+    convention: str = ""
+    """What the table of known differences calls it."""
 
 
 def judge_state(
@@ -67,20 +70,30 @@ def judge_state(
                 None if i is None else models.sides[s].capture.calls[i].place
                 for s, i in zip(SIDES, indices, strict=True)
             )
-            findings.append(
-                Finding(
-                    "weights" if [reason.kind for reason in reasons] == ["start"] else "definition",
-                    " ".join(sentence(reason.message) for reason in reasons),
-                    a,
-                    b,
-                    "state",
-                    fix=" ".join(reason.fix for reason in reasons),
-                    evidence=reasons[0].evidence,
-                    kind=" and ".join(sorted(reason.kind for reason in reasons)),
-                    region=region,
-                )
+            finding = Finding(
+                "weights" if [reason.kind for reason in reasons] == ["start"] else "definition",
+                " ".join(sentence(reason.message) for reason in reasons),
+                a,
+                b,
+                "state",
+                fix=" ".join(reason.fix for reason in reasons),
+                evidence=reasons[0].evidence,
+                kind=" and ".join(sorted(reason.kind for reason in reasons)),
+                region=region,
             )
+            findings.append(_as_known(models, finding, reasons))
     return result + observed(STATE, findings)
+
+
+def _as_known(models: ModelPair, finding: Finding, reasons: list[_Reason]) -> Finding:
+    """Only if the table has every reason, so that `--allow` hides nothing else."""
+    known = [rules_for(models, "statistics", reason.convention) for reason in reasons]
+    if not all(known):
+        return finding
+    [rule] = known[0]
+    if rule.fixes:
+        return replace(finding, rule=rule.name)
+    return applied(rule, models, finding)
 
 
 class _State:
@@ -206,7 +219,15 @@ class _State:
                         f"{name[opposite(side)]}'s the unbiased one (divided by n - 1). Here n is {count}."
                     )
                     fix = "No argument changes the divisor. It shows only in eval mode, and less with larger batches."
-                    return [*found, _Reason(f"biased {side}", message, fix)]
+                    return [
+                        *found,
+                        _Reason(
+                            f"biased {side}",
+                            message,
+                            fix,
+                            convention="biased" * (side == side_of(self._models, "paddle")),
+                        ),
+                    ]
         return found or [_other(names)]
 
     def _momentum(self, region: Region, rates: dict[SideName, float]) -> _Reason:
@@ -219,7 +240,7 @@ class _State:
         if isinstance(given, float):
             keeps = self._models.sides["a"].framework.momentum_is_kept_share
             fix = f"Pass momentum={1 - rates['b'] if keeps else rates['b']:.6g} to {a}'s layer."
-        return _Reason(f"momentum {rates['a']:.4g} {rates['b']:.4g}", message, fix)
+        return _Reason(f"momentum {rates['a']:.4g} {rates['b']:.4g}", message, fix, convention="momentum" * reverse)
 
 
 def _other(names: Names) -> _Reason:
