@@ -12,10 +12,10 @@ from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.blame import align_calls
-from onnxdiff.judge.definitions import has_other_sources
 from onnxdiff.judge.fresh_inputs import FreshInputs, is_constant, is_mask
 from onnxdiff.judge.jumps import at_jump
 from onnxdiff.judge.model_pair import ModelPair, Setup
+from onnxdiff.judge.operands import has_other_sources
 
 _JUMPS = {
     "ArgMax",

@@ -13,8 +13,8 @@ from onnxdiff.core.place import Place
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, SideName, opposite
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.judge.definitions import has_other_sources
 from onnxdiff.judge.model_pair import ModelPair
+from onnxdiff.judge.operands import has_other_sources
 
 
 def covers(pattern: str, place: Place) -> bool:

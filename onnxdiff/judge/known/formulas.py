@@ -110,7 +110,7 @@ FORMULAS: Mapping[str, Callable[[TorchCall], Any]] = {
     "scatter-clears-rows": _index_add,
     "hardshrink-threshold": lambda call: np.where(np.abs(call.x) >= call.named["lambd"], call.x, 0),
     "diagonal-axes": lambda call: np.diagonal(call.x, call.named["offset"]),
-    "cross-product-axis": lambda call: np.cross(*call.operands[:2], axis=call.x.shape.index(3)),
+    "cross-product-axis": lambda call: np.cross(call.x, call.operands[1], axis=call.x.shape.index(3)),
     "erfinv-range": lambda call: call.run([np.clip(call.x, -1, 1)]),
     "softmax-implicit-axis": lambda call: call.run(
         call.operands, dim=-1 if call.named["dim"] is None else call.named["dim"]

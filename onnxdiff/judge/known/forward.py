@@ -51,7 +51,7 @@ def _changes(fix: Fix, rule: Rule) -> bool:
         return False
     stated = meanings(fix.call)
     changed = {meaning for meaning, each in stated.items() if each.spelling and each.spelling.name in fix.arguments}
-    paddle = replace(fix.call, place=replace(fix.call.place, op="paddle."), arguments={rule.argument or "": rule.value})
+    paddle = replace(fix.call, place=replace(fix.call.place, op="paddle."), arguments={rule.argument: rule.value})
     return changed == meanings(paddle).keys()
 
 

@@ -197,7 +197,7 @@ def _at(
     meaning: str, step: int, a: Setting | None, b: Setting | None, partners: Mapping[str, str]
 ) -> Iterator[_Difference]:
     def of(setting: Setting | None, name: str) -> tuple[str, Any] | None:
-        return setting and (setting.name, setting.by_parameter.get(name, setting.value))
+        return (setting.name, setting.by_parameter.get(name, setting.value)) if setting else None
 
     groups: dict[Any, list[str]] = {}
     for name, partner in partners.items():
