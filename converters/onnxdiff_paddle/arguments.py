@@ -17,10 +17,20 @@ from onnxdiff_paddle.tensors import dtype_name
 
 # Paddle's decorators accept torch's keywords, which its signatures do not show.
 _KEYWORD_ALIASES = {
-    "input": ("x",),
+    "input": ("x", "arr"),
     "tensors": ("x",),
     "other": ("y",),
-    "dim": ("axis",),
+    "dim": ("axis", "axes"),
+    "dimension": ("axis",),
+    "exponent": ("y",),
+    "lambd": ("threshold",),
+    "ord": ("p",),
+    "output_size": ("output_sizes",),
+    "kernel_size": ("kernel_sizes",),
+    "return_indices": ("return_mask",),
+    "target": ("label",),
+    "x1": ("x",),
+    "x2": ("y",),
     "dims": ("axis", "perm"),
     "size": ("shape",),
     "eps": ("epsilon",),

@@ -85,7 +85,7 @@ def describe_layer(
     template, inputs = take_apart(forward, args, kwargs, skip=1)
     tensors = _tensors(layer, kind)
     blueprint = _Blueprint(kind, _settings(layer, kind), _constructor_arguments(layer, kind), tuple(tensors))
-    name, modes = f"paddle.nn.{kind.__name__}", Modes.now()
+    name, modes = f"{kind.__module__.partition('.layer')[0]}.{kind.__name__}", Modes.now()
     try:
         key = f"{name}{fingerprint([blueprint.attributes, blueprint.tensor_names])}{template.key()}{modes.amp}"
     except Indescribable:
@@ -165,7 +165,7 @@ def _constructor_arguments(layer: nn.Layer, kind: type) -> dict[str, Any]:
     settings = _settings(layer, kind)
     arguments = {}
     for name in _constructor_names(kind):
-        stored = [attribute for attribute in (f"_{name}", name) if attribute in settings]
+        stored = [attribute for attribute in (f"_{name}", name, f"{name}s") if attribute in settings]
         if stored:
             arguments[name] = settings[stored[0]]
         elif name in _READERS:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 
 import paddle
+import paddle.compat.nn
 
 # A function that stands in several namespaces is named after the first.
 _NAMESPACES = (
@@ -18,6 +19,8 @@ _NAMESPACES = (
     "paddle.vision.ops",
     "paddle.incubate.nn.functional",
     "paddle.tensor",
+    "paddle.compat",
+    "paddle.compat.nn.functional",
 )
 _COMPUTING_MODULES = (
     "paddle.tensor.",
@@ -27,6 +30,7 @@ _COMPUTING_MODULES = (
     "paddle.vision.ops",
     "paddle.incubate.nn.functional.",
     "paddle.audio.functional.",
+    "paddle.compat",
     "paddle.base.dygraph.generated_tensor_methods_patch",
 )
 
@@ -55,6 +59,8 @@ _BOOKKEEPING = frozenset(
     array_length array_read array_write detach_
     """.split()  # noqa: SIM905
 ).union(ARRAY_READS, NUMBER_READS, UNRECORDED_METHODS)
+# The functions of `paddle.compat` that have torch's arguments in place of Paddle's.
+_COMPAT = ("linear", "max", "median", "min", "nanmedian", "pad", "sort", "split", "unfold")
 
 _COMPOSITE_MODULES = ("paddle.nn.layer.layers", "paddle.nn.layer.container", "paddle.nn.layer.transformer")
 _COMPOSITE_LAYERS = (paddle.nn.RNN, paddle.nn.BiRNN)
@@ -71,6 +77,7 @@ def public_functions() -> dict[FunctionType, str]:
             and value.__module__.startswith(_COMPUTING_MODULES)
             and not name.startswith(("_", "monkey_patch"))
             and name not in _BOOKKEEPING
+            and (not value.__module__.startswith("paddle.compat") or (name in _COMPAT and "compat" in namespace))
             and (namespace != "paddle" or not value.__module__.startswith("paddle.nn."))
         ]
         # Of two aliases, such as `concat` and `cat`, the function's own name comes first.
@@ -105,7 +112,7 @@ def tensor_methods() -> list[str]:
 
 
 def is_builtin_leaf(layer_class: type) -> bool:
-    return (
+    return layer_class.__module__ == "paddle.compat.nn" or (
         layer_class.__module__.startswith("paddle.nn.layer.")
         and layer_class.__module__ not in _COMPOSITE_MODULES
         and layer_class not in _COMPOSITE_LAYERS
@@ -114,7 +121,7 @@ def is_builtin_leaf(layer_class: type) -> bool:
 
 def leaf_forwards() -> set[FunctionType]:
     """The `forward` of each built-in layer that is one call."""
-    exported = [value for value in vars(paddle.nn).values() if isinstance(value, type)]
+    exported = [x for home in (paddle.nn, paddle.compat.nn) for x in vars(home).values() if isinstance(x, type)]
     return {
         vars(base)["forward"]
         for c in exported

@@ -44,6 +44,7 @@ SPELLINGS = (
     Spelling("min_val", "min"),
     Spelling("max_val", "max"),
     Spelling("lambd", "threshold"),
+    Spelling("ord", "p"),
     Spelling("exponent", "other"),
     Spelling("y", "other"),
     Spelling("size", "shape", operation="reshape"),
@@ -145,6 +146,18 @@ def meanings(call: Call) -> dict[str, Stated]:
     if "kernel_size" in stated and "stride" in stated and not stated["stride"].value:
         stated["stride"] = Stated(stated["kernel_size"].value, stated["stride"].written, stated["stride"].spelling)
     return stated
+
+
+def aliases(name: str) -> list[str]:
+    """torch's names for an argument of Paddle's, which Paddle often takes too."""
+    return [row.name for row in SPELLINGS if row.meaning == name != row.name and row.read is _same]
+
+
+def built_in_elsewhere(call: Call) -> Arguments:
+    """The call's arguments that another framework has built in with another value, and those values."""
+    framework, operation = call.place.op.partition(".")[0], label(call.place.op)
+    rows = (row for (owner, name), row in BUILT_IN.items() if owner != framework and name == operation)
+    return {name: x for row in rows for name, x in row.items() if not _equal(call.arguments.get(name, x), x, 0)}
 
 
 def differences(a: Call, b: Call, rank: int, skipped: frozenset[str] = IRRELEVANT) -> list[Difference]:

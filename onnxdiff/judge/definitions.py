@@ -1,10 +1,11 @@
 """Put a difference of definition into words."""
 
+import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from onnxdiff.core.arguments import EXPLANATIONS, SCALARS
+from onnxdiff.core.arguments import EXPLANATIONS, SCALARS, aliases
 from onnxdiff.core.capture import Arguments, Call
 from onnxdiff.core.mode import output_name
 from onnxdiff.core.operations import label, short_name
@@ -17,6 +18,7 @@ from onnxdiff.judge.fixes import Fix, Search, partial_fix, suggested_fixes
 from onnxdiff.judge.from_data import branch_remark, is_from_data
 from onnxdiff.judge.model_pair import ModelPair, Outcome
 from onnxdiff.judge.operands import differing_operands, differing_weights, source_name
+from onnxdiff.judge.sources import written_keywords
 
 
 def definition_finding(
@@ -50,6 +52,7 @@ def definition_finding(
         if not call_pair and aligned.same_spelling:
             name, was = short_name(fix.call.place.op), replace(fix, arguments=_recorded(fix))
             message = f"The two sides' {name} give other results, and {models.name(fix.side)}'s {was} accounts for it."
+    message, advice = (_as_written(models, calls, text) for text in (message, advice))
     kind = f"{message} {advice}"
     if outcome.deviation is None:
         message += f" The results differ in shape: {list(outcome.shapes[0])} against {list(outcome.shapes[1])}."
@@ -136,6 +139,17 @@ def describe_fix(models: ModelPair, aligned: AlignedCalls, fix: Fix) -> str:
         f"No argument of {port}'s was found to mend it, so write out in {port} what {owner}'s {name} computes. "
         f"The difference also goes away if you {change}, but that changes the reference."
     )
+
+
+def _as_written(models: ModelPair, calls: Mapping[SideName, Call | None], text: str) -> str:
+    """Paddle takes many of torch's keywords, and refuses its own beside them."""
+    for side, call in calls.items():
+        if call and models.sides[side].live and models.sides[side].framework.name == "paddle":
+            written = written_keywords(call.place)
+            for name in call.arguments.keys() - written:
+                for alias in written.intersection(aliases(name)):
+                    text = re.sub(rf"\b{name}=", f"{alias}=", text)
+    return text
 
 
 def _recorded(fix: Fix) -> Arguments:

@@ -76,12 +76,10 @@ class Diagnosis:
             return reduced
         if fix is None and (wrong := always_wrong_kernel(models, region, aligned, setup)):
             return kernel_finding(models, region, *wrong)
-        inside = (
-            None
-            if fix
-            else attention_finding(models, region, outcome, setup) or experts_finding(models, region, outcome)
-        )
-        finding = inside or plain
+        finding = plain
+        if fix is None:
+            inside = attention_finding(models, region, outcome, setup) or experts_finding(models, region, outcome)
+            finding = inside or plain
         finding = export_finding(models, aligned, fix, finding) or finding
         if unequal and aligned.call_pairs and not aligned.same_spelling:
             also = weights_finding(self._changes, region, unequal, outcome)

@@ -10,7 +10,7 @@ from itertools import chain, islice
 
 import numpy as np
 
-from onnxdiff.core.arguments import IRRELEVANT, OPTIONAL, SCALARS
+from onnxdiff.core.arguments import IRRELEVANT, OPTIONAL, SCALARS, built_in_elsewhere
 from onnxdiff.core.arrays import is_float
 from onnxdiff.core.capture import Arguments, Call
 from onnxdiff.core.layout import Layout
@@ -91,6 +91,8 @@ def is_node(call: Call) -> bool:
 
 
 def _switches(aligned: AlignedCalls, side: SideName) -> Iterator[Fix]:
+    for call in aligned.unmatched(side):
+        yield from (Fix(side, call, {name: value}) for name, value in built_in_elsewhere(call).items())
     for call in aligned.calls(side):
         for name, value in call.arguments.items():
             if isinstance(value, bool) and name not in IRRELEVANT:

@@ -2,6 +2,7 @@
 
 import ast
 import linecache
+import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from textwrap import dedent
@@ -19,6 +20,15 @@ _LONGEST_LINE = 240
 def quoted_sources(places: Iterable[tuple[SideName, Place]]) -> dict[str, list[tuple[int, str]]]:
     """Numbered lines by `source_key`. A place whose file is not at hand has none."""
     return {source_key(side, place): lines for side, place in places if (lines := _quote(place))}
+
+
+def written_keywords(place: Place) -> set[str]:
+    """The keywords on the call's line, and on those that build its layer."""
+    lines = linecache.getlines(place.file or "")
+    if not place.line or place.line > len(lines):
+        return set()
+    text = "".join(lines[number - 1] for number in (*_constructor(place, lines), place.line))
+    return set(re.findall(r"[(,]\s*(\w+)\s*=(?!=)", text))
 
 
 def _quote(place: Place) -> list[tuple[int, str]]:

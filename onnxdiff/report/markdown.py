@@ -7,7 +7,7 @@ from onnxdiff.core.grouping import grouped
 from onnxdiff.core.report import Finding, ReportData
 from onnxdiff.core.text import listed, printable
 from onnxdiff.report.tables import Table, gap_tables, step_table
-from onnxdiff.report.wording import cause_in_phase, headline, locations, main_place, paragraphs, place_name
+from onnxdiff.report.wording import cause_in_phase, headline, locations, main_place, paragraphs, place_name, port_remark
 
 # A comment on GitHub holds 65,536 characters.
 _MOST_GROUPS = 20
@@ -19,7 +19,7 @@ def to_markdown(report: ReportData) -> str:
     for name, side in report.sides.items():
         running_on = " ".join(side.environment.get(key, "") for key in ("framework", "version", "device"))
         blocks.append(f"**{name}**: {_code(side.model)}, {_text(running_on.strip())}")
-    blocks += _entries(report.findings)
+    blocks += [*_entries(report.findings), *filter(None, [port_remark(report)])]
     if skipped := [next(iter(r.a + r.b), None) for r in report.regions if r.result == "not judged"]:
         blocks.append(f"**Not judged:** {_listed([place_name(place) for place in skipped])}")
     blocks += [block for table in (*gap_tables(report), step_table(report)) if table.rows for block in _table(table)]

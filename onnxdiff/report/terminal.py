@@ -16,7 +16,7 @@ from onnxdiff.core.place import Place
 from onnxdiff.core.report import Finding, RegionResult, ReportData, StepResult
 from onnxdiff.core.text import counted, listed, printable
 from onnxdiff.report.tables import gap_sentence
-from onnxdiff.report.wording import doubts, headline, location, main_place, place_name
+from onnxdiff.report.wording import doubts, headline, location, main_place, place_name, port_remark
 
 _VERDICT_STYLE = {"match": "bold green", "mismatch": "bold red", "inconclusive": "bold yellow"}
 _MOST_LISTED = 6
@@ -94,6 +94,8 @@ def _closing(report: ReportData) -> Iterator[_Line]:
     yield from (_line(f"{gap.name}: {gap_sentence(gap)}") for gap in gaps)
     if others := len(report.output_gaps) - len(gaps):
         yield _line(f"The other {others} outputs have no larger gap than that.")
+    if remark := port_remark(report):
+        yield _line(remark)
     agreeing = sum(region.result == "rounding" for region in report.regions)
     if agreeing:
         yield _line(f"{agreeing} of {counted(len(report.regions), 'region')} agree{'s' * (agreeing == 1)} to rounding.")

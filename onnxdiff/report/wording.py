@@ -44,6 +44,14 @@ def paragraphs(finding: Finding) -> list[str]:
     return [line for text in (finding.message, finding.evidence, fix) if text for line in text.split("\n")]
 
 
+def port_remark(report: ReportData) -> str | None:
+    """Said once, where a fix could be made on either side. An exported file is no port."""
+    files = any(side.environment.get("framework") == "onnxruntime" for side in report.sides.values())
+    if len(report.sides) < 2 or files or not any(each.fix and not each.side for each in report.findings):
+        return None
+    return "Fixes take a as the port, and b as the reference. For the other direction, swap the two."
+
+
 def doubts(report: ReportData) -> list[str]:
     """A line for each reason why something is unknown."""
     unknown: dict[str, list[str]] = {}

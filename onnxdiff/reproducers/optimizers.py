@@ -3,6 +3,7 @@
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,11 @@ def of_steps(models: ModelPair, sides: Mapping[SideName, Side], count: int) -> D
         if not (misses := updates.misses(updates.plain)):
             raise NoReproducer("the optimizers agree in a second run")
         miss, trajectories = min(misses, key=lambda each: (each.step, -each.relative)), (updates.plain, b)
-        taken = [trajectory.steps[: miss.step + 1] for trajectory in trajectories]
+        partner = next(pair.b.piece.parameter for pair in models.weights if pair.a.piece.parameter == miss.name)
+        taken = [
+            [_for_parameter(step, name) for step in trajectory.steps[: miss.step + 1]]
+            for trajectory, name in zip(trajectories, (miss.name, partner), strict=True)
+        ]
         weights = (updates.weights[0], taken[0][-1].weights, updates.weights[miss.step + 1])
         start, *ends = (np.array(each[miss.name]).ravel() for each in weights)
         tolerance = _tolerance(start, ends[1], taken[1])
@@ -61,6 +66,14 @@ def of_steps(models: ModelPair, sides: Mapping[SideName, Side], count: int) -> D
         Measurement(own, other, other.shape, tolerance[chosen]),
         remark=remark,
     )
+
+
+def _for_parameter(step: StepOutput, name: str) -> StepOutput:
+    """With the settings of that parameter's group."""
+    settings = {
+        key: replace(each, value=each.by_parameter.get(name, each.value)) for key, each in step.settings.items()
+    }
+    return replace(step, settings=settings)
 
 
 def _tolerance(start: np.ndarray, end: np.ndarray, steps: Sequence[StepOutput]) -> np.ndarray:
