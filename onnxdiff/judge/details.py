@@ -12,13 +12,14 @@ from onnxdiff.core.arguments import meanings
 from onnxdiff.core.capture import Call
 from onnxdiff.core.encoding import short_number
 from onnxdiff.core.grouping import grouped
+from onnxdiff.core.mode import READ, output_name
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import SIDES, SideName
+from onnxdiff.core.report import SIDES, SideName, opposite
 from onnxdiff.core.result import Result
 from onnxdiff.core.text import cut
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
-from onnxdiff.judge.blame import align_calls
+from onnxdiff.judge.blame import CallPair, align_calls
 from onnxdiff.judge.error_profile import bounded_profile, sampled_profile
 from onnxdiff.judge.forward import Judgement
 from onnxdiff.judge.model_pair import ModelPair
@@ -64,6 +65,11 @@ def region_details(models: ModelPair, judgement: Judgement, result: Result) -> d
     ]
     return {
         "regions": regions,
+        "outputs": {
+            output_name(pair.path): position[region.index]
+            for pair, region in models.ends()
+            if region.index in position and not pair.path.startswith(READ)
+        },
         "arguments": [dict(stated) for stated in arguments],
         "sources": source_lines(result, models.sides),
         **_training_details(result.errors, position),
@@ -79,7 +85,9 @@ def source_lines(result: Result, sides: Mapping[SideName, Evaluator]) -> dict[st
 
 def _training_details(errors: Mapping[str, Mapping[int, float]], shown: Iterable[int]) -> dict[str, Any]:
     excess, drift = errors.get("gradient excess", {}), errors.get("gradient drift", {})
+    buffers = errors.get("state excess", {})
     return {
+        "buffers": [short_number(buffers.get(index)) for index in shown if buffers],
         "gradients": [
             [short_number(excess.get(index)), short_number(drift.get(index))] for index in shown if excess or drift
         ],
@@ -88,15 +96,15 @@ def _training_details(errors: Mapping[str, Mapping[int, float]], shown: Iterable
 
 
 def _worth_evaluating(models: ModelPair, judgement: Judgement) -> set[int]:
-    """The first fault of each kind. One fault can repeat in every layer, so repeats count only while they are small."""
+    """The worst fault of each kind. One fault can repeat in every layer, so repeats count only while they are small."""
     faults = judgement.states.faults
-    firsts = [index for group in grouped(judgement.result.findings) if (index := group[0].region) in faults][
-        :_MOST_KINDS
-    ]
-    repeats = [index for index in faults if index not in firsts][:_MOST_REPEATS]
+    excess = judgement.states.excess
+    kinds = [[x.region for x in group if x.region in faults] for group in grouped(judgement.result.findings)]
+    worst = [max(kind, key=lambda index: excess.get(index, 0)) for kind in kinds if kind][:_MOST_KINDS]
+    repeats = [index for index in faults if index not in worst][:_MOST_REPEATS]
     sizes = accumulate(models.recorded(models.regions[index], "b").size for index in repeats)
     small = [index for index, size in zip(repeats, sizes, strict=True) if size <= _ELEMENTS_OF_REPEATS]
-    return {index for index in (*firsts, *small) if index is not None}
+    return {*worst, *small}
 
 
 def _error(models: ModelPair, judgement: Judgement, region: Region, *, on_equal_input: bool) -> dict[str, Any] | None:
@@ -126,9 +134,26 @@ def _call_pairs(models: ModelPair, region: Region) -> list[dict[str, Any]]:
             "a": a[call_pair.a.index],
             "b": b[call_pair.b.index],
             "differing": [each.meaning for each in call_pair.differences],
+            "only": _lone_weights(models, call_pair),
         }
         for call_pair in align_calls(models, region).call_pairs
     ]
+
+
+def _lone_weights(models: ModelPair, call_pair: CallPair) -> dict[str, SideName]:
+    """The weights that only one side's layer has, such as a bias. No argument of the call shows them."""
+    if len(call_pair.a.inputs) == len(call_pair.b.inputs):
+        return {}
+    side: SideName = "a" if len(call_pair.a.inputs) > len(call_pair.b.inputs) else "b"
+    call, other = getattr(call_pair, side), getattr(call_pair, opposite(side))
+    paired = {getattr(pair, side).piece.parameter for pair in models.weights}
+    values = models.sides[side].capture.values
+    return {
+        role: side
+        for role, name in zip(call.roles, call.inputs, strict=False)
+        if values[name].kind == "parameter" and values[name].requires_grad
+        if name not in paired and role not in other.roles
+    }
 
 
 def _stated(call: Call) -> _Stated:

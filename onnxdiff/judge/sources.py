@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from textwrap import dedent
+from typing import TypeGuard
 
 from onnxdiff.core.encoding import source_key
 from onnxdiff.core.place import Place
@@ -13,7 +14,7 @@ from onnxdiff.core.report import SideName
 from onnxdiff.core.text import cut
 
 _CONTEXT = 2
-_LONGEST_CONSTRUCTOR = 6
+_LONGEST_CONSTRUCTOR, _MOST_CONSTRUCTORS = 12, 3
 _LONGEST_LINE = 240
 
 
@@ -45,28 +46,40 @@ def _quote(place: Place) -> list[tuple[int, str]]:
     return [(number, cut(text, _LONGEST_LINE)) for number, text in zip(numbers, texts, strict=True)]
 
 
-def _constructor(place: Place, lines: Sequence[str]) -> Sequence[int]:
-    """A layer's arguments stand where its class assigns it, which is where a fix goes."""
-    line, target = place.line or 0, f"self.{place.module.rpartition('.')[2]}"
-    if f"{target}(" not in lines[line - 1]:
-        return []
-    owners = [assignments for span, assignments in _classes("".join(lines)) if line in span]
-    found = [span for name, span in owners[-1] if name == target] if owners else []
-    return found[0][:_LONGEST_CONSTRUCTOR] if len(found) == 1 else []
+def _constructor(place: Place, lines: Sequence[str]) -> list[int]:
+    """A layer's arguments stand where its class builds it or its container, which is where a fix goes.
+
+    The source does not say which branch of a constructor ran, so each is quoted.
+    """
+    line, classes = place.line or 0, _classes("".join(lines))
+    owners = [owner for owner in classes if line in _span(owner)][-1:]
+    for owner in owners:  # the list grows by the base classes that this file defines
+        owners += [x for x in classes if x.name in map(ast.unparse, owner.bases) and x not in owners]
+    *outer, last = place.module.split(".")
+    # A member of a container is often called in a loop, where the line does not name it.
+    names = [name for name in (last, *reversed(outer)) if re.search(rf"self\.{re.escape(name)}\b", lines[line - 1])]
+    for name in names or (outer[-1:] if last.isdigit() and place.op.rpartition(".")[2][:1].isupper() else []):
+        for owner in owners:
+            if found := [_span(node) for node in ast.walk(owner) if _builds(node, f"self.{name}")]:
+                return [number for span in found[:_MOST_CONSTRUCTORS] for number in span[:_LONGEST_CONSTRUCTOR]]
+    return []
+
+
+def _builds(node: ast.AST, target: str) -> TypeGuard[ast.stmt]:
+    """`self.conv = None` in the other branch builds nothing."""
+    if not isinstance(node, ast.Assign | ast.AnnAssign):
+        return False
+    stored = (ast.unparse(x) for x in ast.walk(node) if isinstance(x, ast.Attribute) and isinstance(x.ctx, ast.Store))
+    return target in stored and any(isinstance(x, ast.Call) for x in ast.walk(node))
 
 
 @lru_cache(maxsize=8)
-def _classes(source: str) -> list[tuple[range, list[tuple[str, range]]]]:
-    """Each class's lines, with the targets and lines of its assignments. An inner class follows its outer one."""
+def _classes(source: str) -> list[ast.ClassDef]:
+    """An inner class follows its outer one."""
     try:
-        tree = ast.parse(source)
+        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ClassDef)]
     except (SyntaxError, ValueError):  # a notebook's cell, or a file that was edited since it ran
         return []
-    return [
-        (_span(owner), [(ast.unparse(x.targets[0]), _span(x)) for x in ast.walk(owner) if isinstance(x, ast.Assign)])
-        for owner in ast.walk(tree)
-        if isinstance(owner, ast.ClassDef)
-    ]
 
 
 def _span(node: ast.stmt) -> range:

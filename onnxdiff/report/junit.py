@@ -5,8 +5,17 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from onnxdiff.core.files import shown_path
 from onnxdiff.core.report import ReportData
-from onnxdiff.core.text import printable
-from onnxdiff.report.wording import cause_in_phase, headline, locations, main_place, paragraphs, place_name
+from onnxdiff.core.text import listed, printable
+from onnxdiff.report.wording import (
+    cause_in_phase,
+    doubts,
+    headline,
+    locations,
+    main_place,
+    paragraphs,
+    place_name,
+    unknown_by_reason,
+)
 
 
 def to_junit(report: ReportData) -> str:
@@ -24,7 +33,8 @@ def to_junit(report: ReportData) -> str:
     verdict = case("verdict")
     if report.verdict != "match":
         kind = "failure" if report.verdict == "mismatch" else "error"
-        SubElement(verdict, kind, type=report.verdict, message=f"{report.verdict}: {headline(report)}")
+        problem = SubElement(verdict, kind, type=report.verdict, message=f"{report.verdict}: {headline(report)}")
+        problem.text = _text(doubts(report))
     SubElement(verdict, "system-out").text = _text(str(report).split("\n"))
     for finding in report.findings:
         place = main_place(finding)
@@ -37,6 +47,8 @@ def to_junit(report: ReportData) -> str:
         if region.result in ("not judged", "ignored"):
             test = case(f"{region.result}: {place_name(next(iter(region.a + region.b), None))}")
             SubElement(test, "skipped", message=printable(region.reason or region.result))
+    for reason, names in unknown_by_reason(report).items():
+        SubElement(case(f"unknown: {listed(names)}"), "skipped", message=printable(reason))
     for total, tag in {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}.items():
         suite.set(total, str(len(list(suite.iter(tag)))))
     root = Element("testsuites")

@@ -7,7 +7,7 @@ from onnxdiff.core.grouping import grouped
 from onnxdiff.core.report import Finding, ReportData
 from onnxdiff.core.text import listed, printable
 from onnxdiff.report.tables import Table, gap_tables, step_table
-from onnxdiff.report.wording import cause_in_phase, headline, locations, main_place, paragraphs, place_name, port_remark
+from onnxdiff.report.wording import cause_in_phase, headline, locations, main_place, paragraphs, place_name, port_remark, unknown_by_reason
 
 # A comment on GitHub holds 65,536 characters.
 _MOST_GROUPS = 20
@@ -22,6 +22,8 @@ def to_markdown(report: ReportData) -> str:
     blocks += [*_entries(report.findings), *filter(None, [port_remark(report)])]
     if skipped := [next(iter(r.a + r.b), None) for r in report.regions if r.result == "not judged"]:
         blocks.append(f"**Not judged:** {_listed([place_name(place) for place in skipped])}")
+    for reason, names in list(unknown_by_reason(report).items())[:_MOST_GROUPS]:
+        blocks.append(f"**Unknown:** {_listed(names)}: {_text(reason)}")
     blocks += [block for table in (*gap_tables(report), step_table(report)) if table.rows for block in _table(table)]
     if report.notes:
         blocks += [f"<details><summary>Notes ({len(report.notes)})</summary>", *_entries(report.notes), "</details>"]

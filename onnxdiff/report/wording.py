@@ -52,10 +52,14 @@ def port_remark(report: ReportData) -> str | None:
     return "Fixes take a as the port, and b as the reference. For the other direction, swap the two."
 
 
-def doubts(report: ReportData) -> list[str]:
-    """A line for each reason why something is unknown."""
+def unknown_by_reason(report: ReportData) -> dict[str, list[str]]:
     unknown: dict[str, list[str]] = {}
     for entry in report.observations:
         if entry.status == "unknown":
             unknown.setdefault(entry.doubt or "no phase has judged it", []).append(entry.name)
-    return [f"Unknown: {listed(names)}: {doubt}" for doubt, names in unknown.items()]
+    return unknown
+
+
+def doubts(report: ReportData) -> list[str]:
+    """A line for each reason why something is unknown."""
+    return [f"Unknown: {listed(names)}: {doubt}" for doubt, names in unknown_by_reason(report).items()]

@@ -82,7 +82,7 @@ def judge_state(
                 region=region,
             )
             findings.append(_as_known(models, finding, reasons))
-    return result + observed(STATE, findings)
+    return result + observed(STATE, findings) + Result(errors={"state excess": state.excess})
 
 
 def _as_known(models: ModelPair, finding: Finding, reasons: list[_Reason]) -> Finding:
@@ -99,6 +99,8 @@ def _as_known(models: ModelPair, finding: Finding, reasons: list[_Reason]) -> Fi
 class _State:
     def __init__(self, models: ModelPair, setup: Setup) -> None:
         self._models, self._setup = models, setup
+        self.excess: dict[int, float] = {}
+        """By region, the largest error of its buffers as a multiple of the bound."""
         self._captures = {side: models.sides[side].capture for side in SIDES}
         self._known = {side: {r.subgraph(side).output: r.index for r in reversed(models.regions)} for side in SIDES}
         self._homes = {s: {c.index: r.index for r in models.regions for c in r.subgraph(s).calls} for s in SIDES}
@@ -151,6 +153,8 @@ class _State:
             message = f"{names['a']} and {names['b']} differ before the call, which shows only in eval mode."
             yield _Reason("start", message, "Load the running statistics along with the weights.")
         outcome = models.outcome(region, *(self._new(region, side, old["b"], names) for side in SIDES))
+        for index in self.regions_of(names) if outcome.deviation else ():
+            self.excess[index] = max(self.excess.get(index, 0.0), outcome.excess or 0.0)
         if not outcome.agrees:
             evidence = f"In {names['a']}: {outcome.deviation.describe()}" if outcome.deviation else None
             averages = (

@@ -16,11 +16,12 @@ from onnxdiff.core.report import ReportData
 from onnxdiff.report.page.cards import cards
 from onnxdiff.report.page.data import MARKS, script_data
 from onnxdiff.report.tables import gap_tables
+from onnxdiff.report.page.summary import summary
 from onnxdiff.report.wording import headline, location, place_name
 
 __all__ = ["notebook_html", "render"]
 
-_SCRIPTS = ("elements.js", "plots.js", "profile.js", "inspector.js", "folding.js", "graphs.js", "main.js")
+_SCRIPTS = ("elements.js", "plots.js", "profile.js", "inspector.js", "folding.js", "search.js", "graphs.js", "main.js")
 
 
 def render(report: ReportData) -> str:
@@ -30,6 +31,7 @@ def render(report: ReportData) -> str:
     return environment.from_string(_asset("page.html.j2")).render(
         report=report,
         headline=headline(report),
+        summary=list(summary(report)),
         findings=cards(report, report.findings),
         notes=cards(report, report.notes),
         unjudged=Counter(x.reason or "no reason is known" for x in report.regions if x.result == "not judged"),

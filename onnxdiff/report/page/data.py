@@ -6,6 +6,7 @@ from onnxdiff.core.encoding import short_number
 from onnxdiff.core.grouping import numbered
 from onnxdiff.core.place import Place
 from onnxdiff.core.report import ReportData
+from onnxdiff.report.page.cards import blamed_calls
 from onnxdiff.report.wording import location
 
 MARKS = {"agrees": "✓", "fault": "✕", "doubt": "?", "ignored": "\N{EN DASH}"}
@@ -16,6 +17,10 @@ _STATES = {"rounding": "agrees", "not judged": "doubt", "ignored": "ignored"}
 
 def script_data(report: ReportData) -> dict[str, Any]:
     """Regions point into `places`, since a loop repeats its places on every pass."""
+    details = report.details or {}
+    if len(details.get("regions", report.regions)) != len(report.regions):
+        raise ValueError("the details are not those of these regions")
+    blamed: dict[int, dict[str, int]] = {}
     places: dict[Place, int] = {}
     remarks: dict[int, list[dict[str, Any]]] = {}
     phases: dict[int, str] = {}
@@ -23,9 +28,16 @@ def script_data(report: ReportData) -> dict[str, Any]:
         for number, group in numbered(items):
             for item in group:
                 if item.region is not None:
-                    remarks.setdefault(item.region, []).append({"name": name, "number": number})
+                    remarks.setdefault(item.region, []).append({"name": name, "number": number, "phase": item.phase})
+                    if name == "finding":
+                        calls = blamed_calls(report, item)
+                        blamed.setdefault(item.region, {side: calls[side] for side in "ab" if side in calls})
                     if item.cause == report.regions[item.region].result:
                         phases.setdefault(item.region, item.phase)
+    differing = {entry.name for entry in report.observations if entry.status == "differs"}
+    outputs: dict[int, list[dict[str, Any]]] = {}
+    for name, index in details.get("outputs", {}).items():
+        outputs.setdefault(index, []).append({"name": name, "differs": name in differing})
     regions = [
         {
             **{side: [places.setdefault(place, len(places)) for place in getattr(region, side)] for side in "ab"},
@@ -36,17 +48,16 @@ def script_data(report: ReportData) -> dict[str, Any]:
             "reason": region.reason,
             "phase": phases.get(index, "forward"),
             "remarks": remarks.get(index, []),
+            "blamed": blamed.get(index, {}),
+            "outputs": outputs.get(index, []),
         }
         for index, region in enumerate(report.regions)
     ]
-    details = report.details or {}
-    if len(details.get("regions", regions)) != len(regions):
-        raise ValueError("the details are not those of these regions")
     return {
         "sides": {name: side.environment.get("framework", "") for name, side in report.sides.items()},
         "marks": MARKS,
         "regions": regions,
         "places": [{"module": place.module, "op": place.op, "location": location(place)} for place in places],
         "steps": [{"drift": short_number(step.weight_drift), "rounding": step.rounding} for step in report.steps],
-        "details": {key: details.get(key, []) for key in ("regions", "arguments", "gradients", "updates")},
+        "details": {key: details.get(key, []) for key in ("regions", "arguments", "gradients", "buffers", "updates")},
     }

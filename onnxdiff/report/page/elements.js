@@ -19,6 +19,8 @@ const svg = (tag, attributes = {}, ...children) =>
   filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
 const mark = (state) => html("span", { class: `mark ${state}`, "aria-hidden": true }, report.marks[state]);
 const muted = (text) => html("span", { class: "muted" }, text);
+/** Text that loses its start, and not its end, where there is no room. */
+const tail = (tag, text, style = "") => html(tag, { class: `tail ${style}` }, html("bdi", {}, text));
 
 /** JSON spells what is not finite as a string. NaN counts as the worst there is. */
 const magnitude = (number) => (typeof number === "string" ? Infinity : (number ?? null));
@@ -54,17 +56,23 @@ const regions = report.regions.map((region, index) => ({
   details: report.details.regions[index],
 }));
 
-/** The call that stands for one side of a region: the last that is no mere rearrangement, where that is known. */
-const mainCall = (region, side) => region[side][region.details?.twins.at(-1)?.[side]] ?? region[side].at(-1);
+/** The call that stands for one side of a region: the one that a finding blames, or the last that is no mere rearrangement. */
+const mainCall = (region, side) =>
+  region[side][region.blamed[side] ?? region.details?.twins.at(-1)?.[side]] ?? region[side].at(-1);
+
+/** An output can differ though its own region agrees, by what came in from earlier regions. */
+const inheritsGap = (region) => region.state === "agrees" && region.drift > 0 && region.outputs.some(({ differs }) => differs);
+const hasFinding = (region, phase) => region.remarks.some((remark) => remark.name === "finding" && remark.phase === phase);
 
 function regionName(region) {
-  const place = mainCall(region, "a") ?? mainCall(region, "b");
+  const place = mainCall(region, Object.keys(region.blamed)[0] ?? "a") ?? mainCall(region, "b");
   if (!place) return "the output";
   return place.module ? `${place.module} (${operation(place)})` : operation(place);
 }
 
 /** A fault of the gradient or the running statistics leaves the forward pass agreeing, and the other way round. */
-const stateIn = (phase, region) => (region.state === "fault" && region.phase !== phase ? "agrees" : region.state);
+const stateIn = (phase, region) =>
+  region.state === "fault" && region.phase !== phase && !hasFinding(region, phase) ? "agrees" : region.state;
 
 /** The one selected region. The plots, the graphs and the inspector all follow it. */
 const selection = {

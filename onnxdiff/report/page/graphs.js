@@ -5,20 +5,29 @@ const GUTTER = 40;
 const PAIRING = 136;
 
 function nodeBox(node, side) {
+  const outputs = node.open ? [] : regions.slice(node.start, node.end).flatMap((region) => region.outputs);
+  const tag = outputs.length && html("span", { class: "tag", title: outputs.map(({ name }) => name).join(", ") }, "output");
   if (node.children) {
-    const name = html("b", {}, `${node.open ? "▾" : "▸"} ${node.names[side] || "the model"} `);
-    return html("div", { class: "node" }, name, muted(counted(node.end - node.start, "region")));
+    const name = [html("b", {}, node.open ? "▾" : "▸"), tail("b", node.names[side] || "the model")];
+    return html("div", { class: "node", title: node.names[side] }, name, muted(counted(node.end - node.start, "region")), tag);
   }
   const region = regions[node.start];
   const place = mainCall(region, side);
   if (!place) return html("div", { class: "node empty" }, region.a.length + region.b.length ? "no call" : "the output");
   const more = region[side].length > 1 ? ` +${region[side].length - 1}` : "";
   const title = `${place.module} ${place.op} ${place.location}`.trim();
-  return html("div", { class: "node", title }, html("b", {}, operation(place) + more), muted(` ${place.module}`));
+  const name = html("b", { class: side in region.blamed ? "blamed" : null }, operation(place) + more);
+  return html("div", { class: "node", title }, name, tail("span", place.module, "muted"), tag);
 }
 
 function pairing(node) {
   const size = node.end - node.start;
+  const members = regions.slice(node.start, node.end);
+  const gap = node.state === "agrees" ? largest(members.filter(inheritsGap).map(({ drift }) => drift)) : null;
+  if (gap !== null) {
+    const title = "It agrees on equal input. The gap comes from earlier regions.";
+    return html("div", { class: "pairing apart", title }, `inherits a gap of ${shortNumber(gap)}`);
+  }
   const ofModule = { agrees: "agree", fault: "differ", doubt: "not judged", ignored: "ignored" }[node.state];
   const words = node.children
     ? `${node.count === size ? "all" : node.count} ${ofModule}${node.count === 1 && ["agrees", "fault"].includes(node.state) ? "s" : ""}`
@@ -59,9 +68,6 @@ class Graphs {
     this.host = host;
     this.canvas = host.appendChild(html("div", { role: "none" }));
     this.tree = moduleTree();
-    this.texts = regions.map((region) =>
-      [resultName(region), ...[...region.a, ...region.b].flatMap(Object.values)].join(" ").toLowerCase(),
-    );
     this.search = document.getElementById("search");
     this.troubled = document.getElementById("troubled");
     this.filter();
@@ -85,9 +91,9 @@ class Graphs {
   }
 
   filter() {
-    const words = this.search.value.toLowerCase().split(/\s+/).filter(Boolean);
-    const matches = (region) => words.every((word) => this.texts[region.index].includes(word));
-    this.wanted = regions.map((region) => matches(region) && !(this.troubled.checked && region.state === "agrees"));
+    const matches = search(this.search.value);
+    const agrees = (region) => region.state === "agrees" && !inheritsGap(region);
+    this.wanted = regions.map((region) => matches[region.index] && !(this.troubled.checked && agrees(region)));
     const count = this.wanted.filter(Boolean).length;
     const all = counted(regions.length, "region");
     document.getElementById("count").textContent = count < regions.length ? `${count} of ${all}` : all;

@@ -57,12 +57,17 @@ function forwardOpinion(region) {
 
 function opinions(region) {
   const gradient = magnitude(report.details.gradients[region.index]?.[0]);
+  const buffers = magnitude(report.details.buffers[region.index]);
+  const failed = (name, phase, excess) => hasFinding(region, phase) && opinion(name, "fault", "differ", excess > 1 && excess);
   return html(
     "table",
     { class: "opinions" },
+    failed("their buffers", "state", buffers),
+    failed("their updates", "step"),
     region.details && SIDES.map((side) => auditOpinion(region, side)),
     forwardOpinion(region),
-    gradient !== null && boundOpinion("their gradients", gradient, stateIn("backward", region)),
+    failed(PAIRED ? "their gradients" : "its gradients", "backward", gradient) ||
+      (gradient !== null && boundOpinion("their gradients", gradient, stateIn("backward", region))),
     region.drift !== null &&
       html("tr", {}, html("th", {}, "recorded runs"), html("td", {}, `${shortNumber(region.drift)} apart, relative`)),
   );
@@ -70,15 +75,18 @@ function opinions(region) {
 
 function callList(region, side) {
   const details = region.details?.[side];
-  const items = region[side].slice(-MOST_CALLS).map((place, shown, all) => {
-    const position = region[side].length - all.length + shown;
+  const isBlamed = (position) => position === region.blamed[side];
+  const shown = [...region[side].keys()].filter((position) => isBlamed(position) || position >= region[side].length - MOST_CALLS);
+  const items = shown.map((position) => {
+    const place = region[side][position];
     const differing = region.details?.twins.find((twins) => twins[side] === position)?.differing ?? [];
     const stated = Object.entries(report.details.arguments[details?.calls[position].arguments] ?? {});
     const codes = stated.map(([meaning, text]) =>
       differing.includes(meaning) ? html("code", { class: "differs" }, `≠ ${text}`) : html("code", {}, text),
     );
     const where = muted(` ${place.module} ${place.location}`);
-    return html("li", {}, html("b", {}, place.op), where, html("div", {}, codes));
+    const tag = isBlamed(position) && html("span", { class: "tag" }, "blamed");
+    return html("li", { class: tag ? "blamed" : null }, html("b", {}, place.op), where, " ", tag, html("div", {}, codes));
   });
   const earlier = region[side].length - items.length;
   return [
@@ -95,7 +103,14 @@ function inspect(host, region) {
   const content = [
     html("h3", {}, mark(region.state), regionName(region)),
     html("p", {}, muted(`Region ${region.index}: ${resultName(region)}${remark ? ` (${remark})` : ""}. `), links),
-    html("h4", {}, region.details ? "Three opinions " : "Result ", region.details && muted("on equal input")),
+    Object.entries(region.blamed).map(([side, position]) => {
+      const { op, location } = region[side][position];
+      return html("p", { class: "blame" }, "Blamed: ", html("span", { class: "side" }, side), ` ${op} `, muted(location));
+    }),
+    region.outputs.length && html("p", {}, `The model returns this as ${region.outputs.map(({ name }) => name).join(", ")}.`),
+    inheritsGap(region) &&
+      html("p", {}, `It agrees on equal input, but the runs are ${shortNumber(region.drift)} apart. That comes from earlier regions.`),
+    html("h4", {}, region.details ? "Opinions " : "Result ", region.details && muted("on equal input")),
     opinions(region),
     region.details?.error && errorProfile(region.details.error),
     SIDES.filter((side) => PAIRED || region[side].length).map((side) => callList(region, side)),

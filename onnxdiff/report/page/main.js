@@ -1,8 +1,16 @@
 // Put the views on the page, and tie them to the selection.
 
 const byId = (id) => document.getElementById(id);
+/** What had the focus before each jump. The browser restores only the scrolling. */
+const origins = [];
+window.addEventListener("popstate", ({ state }) => origins[state?.origin]?.focus({ preventScroll: true }));
 
+/** Each jump is an entry of the history, so that Back returns from it. A notebook's history is not ours to fill. */
 function goTo(section, control = section) {
+  if (window === window.top) {
+    history.replaceState({ origin: origins.push(document.activeElement) - 1 }, "");
+    history.pushState(null, "");
+  }
   control.focus({ preventScroll: true });
   section.scrollIntoView({ block: "start" });
 }
