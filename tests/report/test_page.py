@@ -142,7 +142,7 @@ def test_tab_reaches_every_control_and_results_need_no_colour(visit, trained):
         press(page, "Tab")
         reached.add(page.evaluate("document.activeElement.id || document.activeElement.className"))
     assert reached >= {"link scripted", "plot", "search", "troubled", "unfold", "fold", "tree", "inspector"}
-    assert all(("✓ agrees" in row) != ("✕ definition" in row) for row in rows(page))
+    assert all(sum(words in row for words in ("✓ agrees", "✕ definition", "inherits a gap")) == 1 for row in rows(page))
     shapes = [page.get_attribute(f"#forward .caption .{state}", "d") for state in ("agrees", "fault")]
     assert shapes[0] != shapes[1]
 

@@ -153,8 +153,9 @@ class _State:
             message = f"{names['a']} and {names['b']} differ before the call, which shows only in eval mode."
             yield _Reason("start", message, "Load the running statistics along with the weights.")
         outcome = models.outcome(region, *(self._new(region, side, old["b"], names) for side in SIDES))
-        for index in self.regions_of(names) if outcome.deviation else ():
-            self.excess[index] = max(self.excess.get(index, 0.0), outcome.excess or 0.0)
+        if outcome.deviation:
+            for index in self.regions_of(names):
+                self.excess[index] = max(self.excess.get(index, 0.0), outcome.deviation.excess)
         if not outcome.agrees:
             evidence = f"In {names['a']}: {outcome.deviation.describe()}" if outcome.deviation else None
             averages = (

@@ -25,6 +25,13 @@ function regionPaths() {
   return own;
 }
 
+/** What one side keeps in one module, the other may spread over several. */
+function foldName(members, side) {
+  const paths = members.filter((region) => region[side].length).map((region) => modulePath(mainCall(region, side)));
+  const outermost = [...new Set(paths.map((path) => path[0]).filter(Boolean))];
+  return commonPath(paths).join(".") || (outermost.length > 1 ? `${outermost[0]} to ${outermost.at(-1)}` : "");
+}
+
 /** A node covers the regions from `start` up to `end`. A module that runs twice, with others between, is two nodes. */
 function moduleNodes(paths, start, end, level, parent) {
   const nodes = [];
@@ -38,8 +45,7 @@ function moduleNodes(paths, start, end, level, parent) {
       node.children = moduleNodes(paths, first, next, commonPath(paths.slice(first, next)).length, node);
       node.open = regions.length <= SMALL_MODEL || node.state === "fault";
       node.count = members.filter((region) => region.state === node.state).length;
-      const name = (side) => commonPath(members.filter((r) => r[side].length).map((r) => modulePath(mainCall(r, side))));
-      node.names = Object.fromEntries(SIDES.map((side) => [side, name(side).join(".")]));
+      node.names = Object.fromEntries(SIDES.map((side) => [side, foldName(members, side)]));
     }
     nodes.push(node);
   }

@@ -103,9 +103,10 @@ function inspect(host, region) {
   const content = [
     html("h3", {}, mark(region.state), regionName(region)),
     html("p", {}, muted(`Region ${region.index}: ${resultName(region)}${remark ? ` (${remark})` : ""}. `), links),
-    Object.entries(region.blamed).map(([side, position]) => {
-      const { op, location } = region[side][position];
-      return html("p", { class: "blame" }, "Blamed: ", html("span", { class: "side" }, side), ` ${op} `, muted(location));
+    Object.keys(region.blamed).map((side) => {
+      const place = mainCall(region, side);
+      const line = muted(place.location.split("/").pop());
+      return html("p", {}, "Blamed: ", html("span", { class: "side" }, side), ` ${operation(place)} `, line);
     }),
     region.outputs.length && html("p", {}, `The model returns this as ${region.outputs.map(({ name }) => name).join(", ")}.`),
     inheritsGap(region) &&
