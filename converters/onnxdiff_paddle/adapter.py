@@ -64,6 +64,9 @@ class PaddleConverter:
     def prepare(self) -> AbstractContextManager[None]:
         return _HOOKS.held()
 
+    def unpatched(self) -> AbstractContextManager[None]:
+        return _HOOKS.lifted()
+
     @contextmanager
     def listening(self, listener: Listener) -> Iterator[None]:
         with _HOOKS.held(), listening.listening(listener):

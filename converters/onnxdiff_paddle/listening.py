@@ -47,7 +47,7 @@ class Hooks:
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
-        """For a compiler, which would translate the hooks too."""
+        """For a compiler, which would translate the hooks too, and for a model that they may have broken."""
         with self._lock:
             self._installed.close()
         try:

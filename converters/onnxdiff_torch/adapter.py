@@ -13,7 +13,7 @@ import torch
 from onnxdiff.capture.converter import Compiler, Example, OnnxdiffError, not_installed
 from onnxdiff_torch import profiling, tensors, training, watching
 from onnxdiff_torch.autocast import State, autocast_state, autocasting
-from onnxdiff_torch.listening import listening, patched
+from onnxdiff_torch.listening import listening, patched, unpatched
 
 
 class TorchConverter:
@@ -47,6 +47,9 @@ class TorchConverter:
     def prepare(self) -> AbstractContextManager[None]:
         # From before the import, so that a model file's `squash = Squash.apply` is recorded too.
         return patched()
+
+    def unpatched(self) -> AbstractContextManager[None]:
+        return unpatched()
 
     def is_model(self, candidate: object) -> bool:
         return isinstance(candidate, torch.nn.Module)

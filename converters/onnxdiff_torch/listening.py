@@ -80,7 +80,7 @@ def patched() -> Iterator[None]:
 
 @contextmanager
 def unpatched() -> Iterator[None]:
-    """For a compiler, which would trace the patches too."""
+    """For a compiler, which would trace the patches too, and for a model that they may have broken."""
     _set_patches(False)
     try:
         yield

@@ -330,6 +330,14 @@ class MemorySwitch(Protocol):
         """Leave gradients on, and drop what is saved for them. Taking a gradient that needs it raises."""
 
 
+@runtime_checkable
+class PatchSwitch(Protocol):
+    """Optional. A model that fails is run once more as it would be without onnxdiff, to learn whose fault it is."""
+
+    def unpatched(self) -> AbstractContextManager[None]:
+        """Take out what `prepare` has put into the framework."""
+
+
 def optional_part(converter: Converter, protocol: Callable[..., T]) -> T:
     """One of the converter's optional parts."""
     if not isinstance(converter, cast(type, protocol)):

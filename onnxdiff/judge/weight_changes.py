@@ -14,6 +14,7 @@ from onnxdiff.core.report import SideName
 from onnxdiff.judge.model_pair import ModelPair
 from onnxdiff.match.transfer import both_pieces
 from onnxdiff.match.weights import WeightPair, fingerprint
+from onnxdiff.reference.tolerances import LAST_BITS
 
 _SAMPLE = 1 << 16
 _FEW = 0.25
@@ -38,6 +39,7 @@ class WeightChanges:
             _unloaded,
             _rearranged,
             _rounded,
+            _last_bits,
             _few_elements,
             lambda *_: self._misplaced(pair, a, name, other),
             _transformed,
@@ -150,6 +152,18 @@ def _rounded(a: np.ndarray, b: np.ndarray, name: str, other: str) -> Change | No
     return None
 
 
+def _last_bits(a: np.ndarray, b: np.ndarray, name: str, other: str) -> Change | None:
+    x, y = (each if each.itemsize >= 4 else each.astype(np.float32) for each in (a, b))
+    # An element near zero, as in a table of sines, carries the rounding of the ordinary ones.
+    floor = LAST_BITS * np.fmin(np.median(np.abs(_sample(y))), 1)
+    if a.dtype.kind in "biu" or not np.allclose(x, y, rtol=LAST_BITS, atol=floor, equal_nan=True):
+        return None
+    gap = np.abs(x[x != y] - y[x != y])
+    message = f"{name} differs from {other} only in the last digits, by up to {np.nanmax(gap, initial=0):.3g}."
+    fix = "That is rounding, as when each side computes it. For equal bits, copy it from the other side unchanged."
+    return Change("last bits", message, fix)
+
+
 def _few_elements(a: np.ndarray, b: np.ndarray, name: str, other: str) -> Change | None:
     unequal = a != b
     count = int(unequal.sum())
@@ -168,7 +182,8 @@ def _transformed(a: np.ndarray, b: np.ndarray, name: str, other: str) -> Change 
     with np.errstate(all="ignore"):
         factor, offset = (x @ y) / (x @ x), (y - x).mean()
         forms = {
-            f"times {factor:.6g}": factor * x,
+            "": x,  # beside a huge element, any difference fits "times 1"
+            f"times {factor:.7g}": factor * x,
             f"plus {offset:.6g}": x + offset,
             "squared": x * x,
             "under a square root": np.sqrt(x),

@@ -6,12 +6,22 @@ import re
 import sysconfig
 import traceback
 from collections.abc import Sequence
+from itertools import pairwise
 from pathlib import Path
 
 from onnxdiff.core.files import shown_path
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.recording.places import PLUMBING
 
 _LONGEST_CAUSE = 600
+_SITE_FOLDERS = frozenset({"site-packages", "dist-packages"})
+_NO_MODELS = PLUMBING | {"onnx", "onnxruntime", "onnxscript", "onnx_ir", "paddle2onnx", "sympy"}
+"""The exporters run in a worker too."""
+_NO_KERNEL = (
+    r"kernel.* is not registered",  # Paddle
+    r"\" not implemented for '",  # torch, for a dtype
+    r"Could not run '.*' with arguments from the '.*' backend",  # torch, for a device
+)
 
 
 def user_error(summary: str, error: BaseException, advice: str) -> OnnxdiffError:
@@ -36,17 +46,29 @@ def cause_of(error: BaseException) -> str:
     return f"{type(error).__name__}: {text[:_LONGEST_CAUSE]}{'...' * (len(text) > _LONGEST_CAUSE)}".rstrip(": ")
 
 
-def user_line(stack: Sequence[tuple[str, int | None]]) -> list[str]:
-    """A message's line on the innermost frame of the user's own code, or else of a model zoo, if there is one."""
-    frames = [frame for frame in stack if _is_users(frame[0])]
-    frames = frames or [frame for frame in stack if "models" in Path(frame[0]).parts]
+def missing_kernel(error: BaseException) -> str | None:
+    """The advice, if the framework says that it cannot run a call in this dtype or on this device."""
+    if not any(re.search(words, str(error)) for words in _NO_KERNEL):
+        return None
+    return "The framework has no kernel for that call in this dtype on this device. Choose another dtype or device."
+
+
+def user_line(stack: Sequence[tuple[str, int | None]], words: str = "at") -> list[str]:
+    """A message's lines: the innermost frame of the user's own code, and of an installed model that it has called."""
+    frames = [frame for frame in stack if _is_model_code(frame[0])]
+    own = [frame for frame in frames if _SITE_FOLDERS.isdisjoint(Path(frame[0]).parts)]
     return [
-        f"  at {shown_path(file)}:{line}: {linecache.getline(file, line or 0).strip()}" for file, line in frames[-1:]
+        f"  {words} {shown_path(file)}:{line}: {linecache.getline(file, line or 0).strip()}"
+        for file, line in dict.fromkeys(own[-1:] + frames[-1:])
     ]
 
 
-def _is_users(file: str) -> bool:
-    if file.startswith((f"{Path(__file__).parents[1]}{os.sep}", f"{sysconfig.get_path('stdlib')}{os.sep}", "<")):
+def _is_model_code(file: str) -> bool:
+    path = Path(file)
+    in_converter = path.parent.name.startswith("onnxdiff_") and path.with_name("__init__.py").exists()
+    if in_converter or file.startswith((f"{Path(__file__).parents[1]}{os.sep}", "<")):
         return False
-    in_converter = Path(file).parent.name.startswith("onnxdiff_") and Path(file).with_name("__init__.py").exists()
-    return not in_converter and {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+    package = next((inner for outer, inner in pairwise(path.parts) if outer in _SITE_FOLDERS), None)
+    if package is None:
+        return not path.is_relative_to(sysconfig.get_path("stdlib"))
+    return package.removesuffix(".py") not in _NO_MODELS or "models" in path.parts[path.parts.index(package) :]

@@ -23,7 +23,7 @@ def fitted(inputs: Inputs, parameters: Iterable[Traits]) -> list[Inputs]:
     """The forms of the inputs to try, in order.
 
     Floats take the model's float type, or float32 where it has none. Ids become int64, which nearly every indexing
-    call wants; the few that want them narrow get the second form.
+    call wants; the few that want them narrow get the second form. The last is the inputs as they were given.
     """
     sizes: Counter[str] = Counter()
     for parameter in parameters:
@@ -32,9 +32,8 @@ def fitted(inputs: Inputs, parameters: Iterable[Traits]) -> list[Inputs]:
     usual = max(sizes, key=sizes.__getitem__, default="float32")
     kept = set(sizes) or {"float16", "bfloat16"}
     cast = inputs.map_arrays(lambda x: _cast(x, usual) if x.dtype.name in set(_FLOATS) - kept else x)
-    if not any(array.dtype.name in _ID_TYPES for array in cast.arrays()):
-        return [cast]
-    return [cast.map_arrays(lambda x: x.astype(np.int64) if x.dtype.name in _ID_TYPES else x), cast]
+    wide = cast.map_arrays(lambda x: x.astype(np.int64) if x.dtype.name in _ID_TYPES else x)
+    return list({tuple(array.dtype for array in form.arrays()): form for form in (wide, cast, inputs)}.values())
 
 
 def advice_on(inputs: Inputs, runs: Callable[[Inputs], bool]) -> str:

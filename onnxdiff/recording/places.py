@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
 
-_PLUMBING = frozenset({"onnxdiff", "torch", "paddle", "numpy", "decorator", "wrapt"})
+PLUMBING = frozenset({"onnxdiff", "torch", "paddle", "numpy", "decorator", "wrapt"})
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 
@@ -24,7 +24,7 @@ def user_line(framework: str, outermost: CodeType) -> tuple[str | None, int | No
 @cache
 def _is_model_code(file: str, module: str, framework: str) -> bool:
     package, *inner = module.split(".")
-    if package in _PLUMBING or package in (framework, f"onnxdiff_{framework}"):
+    if package in PLUMBING or package in (framework, f"onnxdiff_{framework}"):
         return "models" in inner
     if file.startswith("<frozen"):
         return False

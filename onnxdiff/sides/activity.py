@@ -5,8 +5,10 @@ import json
 import os
 import re
 import signal
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,7 +19,8 @@ DUMP_SIGNAL = signal.SIGUSR1
 NO_CALL = -1
 """In place of a call's index, as for a backward pass or a step: a crash there loses that request and no call."""
 STARTING = "starting"
-_SECONDS_BETWEEN_SAMPLES = 0.25
+_SECONDS_BETWEEN_SAMPLES = 0.02
+_HEADING = "(most recent call first):"
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ def last_activity(folder: Path) -> Activity:
 def last_stack(folder: Path) -> list[tuple[str, int]]:
     """The main thread's files and lines when last seen, outermost first. A dump lists that thread last."""
     dumps = (folder / "stack").read_bytes().decode("unicode_escape", errors="replace")
-    frames = re.findall(r'File "(.*)", line (\d+) in', dumps.rpartition("(most recent call first):")[2])
+    frames = re.findall(r'File "(.*)", line (\d+) in', dumps.rpartition(_HEADING)[2])
     return [(file, int(line)) for file, line in reversed(frames)]
 
 
@@ -72,12 +75,17 @@ class ActivityLog:
 
     def _write(self, activity: Activity) -> None:
         self._current = activity
+        os.ftruncate(self._stack, 0)  # a line from the last activity would mislead
         os.pwrite(self._file, f"{json.dumps([activity.doing, activity.call])}\n".encode(), 0)
 
     def _sample(self) -> None:
         """A process that is killed gets no last word, so its line is noted all along."""
+        main = threading.main_thread().ident or 0
         while True:
             time.sleep(_SECONDS_BETWEEN_SAMPLES)
             if os.fstat(self._stack).st_size > 1 << 20:
                 os.ftruncate(self._stack, 0)
-            faulthandler.dump_traceback(self._stack)
+            # In faulthandler's words, but with one write where it makes hundreds.
+            frames = traceback.walk_stack(sys._current_frames().get(main))
+            text = "".join(f'File "{frame.f_code.co_filename}", line {line} in\n' for frame, line in frames)
+            os.write(self._stack, f"{_HEADING}\n{text}".encode("ascii", "backslashreplace"))

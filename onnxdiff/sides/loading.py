@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
@@ -15,21 +16,27 @@ from onnxdiff.core.converter import Converter, Model
 from onnxdiff.core.mode import Recipe
 from onnxdiff.core.registry import converter_names, load_converter, not_installed
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.recording.failures import user_error
+from onnxdiff.recording.failures import missing_kernel, user_error
 from onnxdiff.sides.import_hook import after_import
 from onnxdiff.sides.literals import parse_call, run_call
 from onnxdiff.sides.names import ARCHIVES, ModelSource
 from onnxdiff.sides.packages import overwritten_packages
 
 
-def load_with_recipe(source: ModelSource, held: ExitStack) -> tuple[Converter, Model, Recipe]:
-    """The model, what its file offers, and its converter, whose `prepare()` is entered on `held`."""
+def load_with_recipe(
+    source: ModelSource, held: ExitStack, on_framework: Callable[[], None]
+) -> tuple[Converter, Model, Recipe]:
+    """The model, what its file offers, and its converter, whose `prepare()` is entered on `held`.
+
+    `on_framework` is called as soon as a framework has been imported.
+    """
     converters: dict[str, Converter] = {}
 
     def prepare(framework: str) -> None:
         if framework not in converters:
             converters[framework] = load_converter(framework)
             held.enter_context(converters[framework].prepare())
+            on_framework()
 
     sys.argv = [str(source.file or source.module)]
     try:
@@ -145,4 +152,4 @@ def _advice(error: BaseException) -> str:
         return f"Check the module's name, and that it is installed for {sys.executable} or lies beside the model file."
     if ".so" in str(error) and (mixed := overwritten_packages()):
         return mixed
-    return "Fix the model file, so that importing it and building the model work."
+    return missing_kernel(error) or "Fix the model file, so that importing it and building the model work."

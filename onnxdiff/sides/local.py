@@ -3,7 +3,7 @@
 import random
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,14 +12,14 @@ import numpy as np
 
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Arguments, Capture, Remark
-from onnxdiff.core.converter import Converter, DeviceSwitch, Model
+from onnxdiff.core.converter import Converter, DeviceSwitch, Model, PatchSwitch
 from onnxdiff.core.files import replacing
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, LABEL, NO_RECIPE, Mode, Recipe
 from onnxdiff.core.program import Replay
 from onnxdiff.errors import OnnxdiffError, OutOfSpace
 from onnxdiff.evaluation.background_audit import BackgroundAudit
-from onnxdiff.recording.failures import cause_of, stack_of, user_error, user_line
+from onnxdiff.recording.failures import cause_of, missing_kernel, stack_of, user_error, user_line
 from onnxdiff.recording.fitting import advice_on, fitted
 from onnxdiff.recording.recording import Recording, record
 from onnxdiff.recording.runs import run_with_loss
@@ -226,19 +226,23 @@ class LocalSide(Side):
         if self._recipe.loss and self._failure_of_plain_run(forms[0], device) is None:
             advice = "Check the label's shape and dtype." if LABEL in forms[0].kwargs else "Give a label with --label."
             raise user_error("loss(output, label) fails", refusals[0], advice) from refusals[0]
-        advice = advice_on(forms[0], lambda other: self._failure_of_plain_run(other, device) is None)
+        advice = missing_kernel(refusals[0]) or advice_on(
+            forms[0], lambda other: self._failure_of_plain_run(other, device) is None
+        )
         if device != "cpu" and (mixed := overwritten_packages()):
             advice = f"{advice}\n{mixed}"
         raise user_error(f"The model fails on its input ({forms[0]})", refusals[0], advice) from refusals[0]
 
     def _failure_of_plain_run(self, inputs: Inputs, device: str, *, with_loss: bool = False) -> BaseException | None:
+        """What the model raises without onnxdiff's patches. A failure of our own code around it passes through."""
         native = self._native(inputs, device)
-        try:
-            with leaving_no_trace(self.converter, self.model, self._folder):
-                recipe = self._recipe if with_loss else replace(self._recipe, loss=None)
+        recipe = self._recipe if with_loss else replace(self._recipe, loss=None)
+        unpatched = self.converter.unpatched if isinstance(self.converter, PatchSwitch) else nullcontext
+        with leaving_no_trace(self.converter, self.model, self._folder), unpatched():
+            try:
                 run_with_loss(self.converter, self.model, recipe, native.args, native.kwargs)
-        except (Exception, SystemExit) as error:
-            return error
+            except (Exception, SystemExit) as error:
+                return error
         return None
 
     def _native(self, inputs: Inputs, device: str) -> Inputs:

@@ -76,7 +76,7 @@ def open_sides(
             sides.append(cast(Side, _GuardedSide(side, label, run)))
         # Ending a large process takes a while, so all are told before any is waited for.
         stack.callback(run.stop)
-        stack.enter_context(_on_interrupt(lambda: run.fail(KeyboardInterrupt())))
+        stack.enter_context(_on_interrupt(run.interrupt))
         try:
             yield sides
         except KeyboardInterrupt as interrupt:
@@ -116,6 +116,11 @@ class _Supervisor:
         self._failures.append(error)
         self.stop()
         return self._failures[0]
+
+    def interrupt(self) -> None:
+        for worker in self.workers.values():
+            worker.note_line()
+        self.fail(KeyboardInterrupt())
 
     def stop(self) -> None:
         for worker in self.workers.values():

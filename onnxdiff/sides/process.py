@@ -17,13 +17,15 @@ from onnxdiff.sides.channel import receive, send, unpack
 from onnxdiff.sides.interpreter import shared_packages
 
 _LOG_LINES = 8
+_SECONDS_TO_DUMP = 0.2
 
 
 class WorkerDied(Exception):
     """The message completes "The worker ...", and says what it was doing."""
 
     def __init__(self, fate: str, activity: Activity) -> None:
-        self.crashed = fate.startswith("crashed")
+        self.crashed, self.killed = fate.startswith("crashed"), fate.startswith("was killed")
+        self.timed_out = fate.startswith("gave no answer")
         super().__init__(f"{fate} while {activity.doing}")
         self.doing, self.call = activity.doing, activity.call
 
@@ -76,11 +78,18 @@ class WorkerProcess:
         """Lines for a message: where in the user's code the worker was last seen, and the end of what it printed."""
         text = (self._folder / "log").read_text(errors="replace")
         printed = [f"  | {line[:200]}" for line in text.splitlines() if line.strip()]
-        return [*user_line(last_stack(self._folder)), *printed[-_LOG_LINES:]]
+        exact = self._timed_out or self._process.returncode != -signal.SIGKILL
+        return [*user_line(last_stack(self._folder), "at" if exact else "last seen at"), *printed[-_LOG_LINES:]]
 
     def last_seen(self, label: str) -> list[str]:
         doing = last_activity(self._folder).doing
         return [] if doing == STARTING else [f"{label} was {doing}.", *user_line(last_stack(self._folder))]
+
+    def note_line(self) -> None:
+        """Have the worker write where it is now. Its own samples stop while native code holds the interpreter."""
+        if last_activity(self._folder).doing != STARTING:  # until then the signal would end it
+            self._process.send_signal(DUMP_SIGNAL)
+            time.sleep(_SECONDS_TO_DUMP)
 
     def kill(self) -> None:
         """End the worker and its children. Safe from any thread and from a signal handler."""
@@ -102,8 +111,7 @@ class WorkerProcess:
 
     def _time_out(self) -> None:
         self._timed_out = True
-        self._process.send_signal(DUMP_SIGNAL)
-        time.sleep(0.2)
+        self.note_line()
         self.kill()
 
     def _fate(self) -> str:

@@ -61,7 +61,7 @@ class Server:
                 cap_memory(memory or default_memory())
                 self._side = exported_side(source, inputs, self._folder, device or "cpu")
                 return
-            converter, model, recipe = load_with_recipe(source, self._held)
+            converter, model, recipe = load_with_recipe(source, self._held, self._log.catch_crashes)
             self._log.catch_crashes()
             self._side = LocalSide(
                 converter, model, inputs, device=device, folder=self._folder, mode=mode, recipe=recipe

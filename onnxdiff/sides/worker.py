@@ -129,6 +129,10 @@ class WorkerSide(Side):
         """Lines for a message. None for a worker that was waiting."""
         return self._process.last_seen(label)
 
+    def note_line(self) -> None:
+        """For `last_seen`. Safe from a signal handler."""
+        self._process.note_line()
+
     def stop(self) -> None:
         """Make every running and later request fail at once. Safe from any thread and from a signal handler."""
         self._stopped = True
@@ -194,7 +198,11 @@ class WorkerSide(Side):
                 self._lost.setdefault(call.index, "what this call drew at random was lost when the worker died")
 
     def _fatal(self, death: WorkerDied) -> OnnxdiffError:
-        advice = "Check that the model runs on this input by itself. --verbose shows all that the worker prints."
+        advice = "If the model runs without onnxdiff, please report this. --verbose shows all that the worker prints."
+        if death.timed_out:
+            advice = "If it only needs longer, raise --timeout."
+        if death.killed:
+            advice = "Free some memory, or use a smaller batch."
         if not self.live:
             advice = "Check the file and the inputs. If it only needs longer or more, raise --timeout or --max-memory."
         if self._python and death.doing == STARTING:

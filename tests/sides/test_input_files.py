@@ -85,8 +85,8 @@ def test_an_empty_batch_and_text_are_refused_but_an_empty_cache_is_not():
     ],
 )
 def test_floats_follow_the_model(given, weights, expected):
-    [form] = fitted(Inputs((np.ones(2, given),)), weights)
-    assert form.args[0].dtype.name == expected
+    forms = fitted(Inputs((np.ones(2, given),)), weights)
+    assert [form.args[0].dtype.name for form in forms] == list(dict.fromkeys([expected, given]))
 
 
 def test_ids_are_tried_wide_and_then_as_given():

@@ -24,10 +24,11 @@ from onnxdiff.sides.subject import Subject, subject
 X = np.ones((2, 3), "float32")
 
 HANGS = """\
-import os, pathlib, time
+import ctypes, os, pathlib
 pathlib.Path(__file__).with_suffix(f".{os.getpid()}.pid").touch()
-time.sleep(600)
+while True: ctypes.PyDLL(None).sleep(600)
 """
+"""Like a kernel that keeps the interpreter, so that no thread can note the line."""
 
 FRAGILE = """\
 import argparse, ctypes, sys
@@ -144,11 +145,24 @@ def test_a_crash_in_the_run_names_the_side_and_the_line():
 def test_a_killed_worker_is_reported_where_it_was_last_seen():
     code = "import os, threading, time\nthreading.Timer(2, os.kill, [os.getpid(), 9]).start()\ntime.sleep(600)"
     message = failure({"net.py": code})
-    assert "was killed" in message and "net.py:3: time.sleep(600)" in message
+    assert "was killed" in message and "last seen at net.py:3: time.sleep(600)" in message
+
+
+def test_a_line_from_an_earlier_request_is_not_given():
+    killed = SMALL.replace("return self.linear(x)", "import os; os.kill(os.getpid(), 9)")
+    message = failure({"net.py": killed})
+    assert "was killed" in message and "while running the model" in message and "import paddle" not in message
+
+
+def test_a_crash_while_the_model_is_built_names_that_line():
+    message = failure({"net.py": "import ctypes, paddle\ndef build():\n    ctypes.string_at(0)"})
+    assert "at net.py:3: ctypes.string_at(0)" in message
 
 
 def test_a_worker_that_hangs_is_ended():
-    assert "no answer within the timeout of 1 s" in failure({"net.py": HANGS}, timeout=1)
+    message = failure({"net.py": HANGS}, timeout=3)
+    assert "no answer within the timeout of 3 s" in message and "raise --timeout" in message
+    assert "at net.py:3: " in message
 
 
 @pytest.mark.parametrize(
@@ -185,7 +199,8 @@ def test_one_side_failing_stops_the_other():
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_ended_command_leaves_nothing_behind(ending, scratch):
-    Path("net.py").write_text(HANGS)
+    # A worker cleans up after a killed parent by itself, so it needs the interpreter.
+    Path("net.py").write_text(HANGS.replace("PyDLL", "CDLL") if ending == signal.SIGKILL else HANGS)
     np.save("x.npy", X)
     command = [sys.executable, "-m", "onnxdiff", "compare", "net", "net", "--input", "x.npy", "--json", "out.json"]
     # A shell makes its background jobs ignore Ctrl-C, and children inherit that.
@@ -203,6 +218,7 @@ def test_an_ended_command_leaves_nothing_behind(ending, scratch):
     assert not list(scratch.iterdir()) and not Path("out.json").exists()
     if ending != signal.SIGKILL:
         assert parent.returncode == 130 and errors.startswith("Interrupted.\nside a (net) was loading the model.\n")
+        assert errors.count("at net.py:3: ") == 2
 
 
 def test_a_full_disk_names_the_side_and_the_line():

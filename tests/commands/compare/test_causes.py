@@ -38,6 +38,15 @@ def test_a_weights_finding_says_what_happened(w, words):
     assert words in only_finding(compare(with_kernel(w), other=with_kernel(KERNEL)), "weights").message
 
 
+def test_weights_that_differ_by_rounding_are_not_said_to_be_scaled():
+    def scaled(w):
+        return lambda kit: kit.block(lambda m, x: x * (m.w - 1), w=w)
+
+    w = 1 + weight("near one", TOKENS.shape[-1], scale=1e-3)
+    finding = only_finding(compare(scaled(w * np.float32(1 + 7e-7)), TOKENS, scaled(w)), "weights")
+    assert "only in the last digits" in finding.message and "Undo" not in finding.fix
+
+
 def layers(*names):
     return lambda kit: kit.nn.Sequential(*(kit.linear(weight(name, 8, 8)) for name in names))
 
