@@ -14,6 +14,8 @@ Signature = tuple[tuple[int, ...], str]
 """A tensor's shape and the name of its dtype."""
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+_WIDENED = (onnx.TensorProto.INT4, onnx.TensorProto.UINT4)
+"""Stored ones keep their values in 8 bits."""
 
 
 def element_type(dtype: str | np.dtype) -> int:
@@ -26,11 +28,15 @@ def element_type(dtype: str | np.dtype) -> int:
 
 
 def numpy_type(element: int) -> np.dtype:
-    return _BFLOAT16 if element == onnx.TensorProto.BFLOAT16 else helper.tensor_dtype_to_np_dtype(element)
+    dtype = _BFLOAT16 if element == onnx.TensorProto.BFLOAT16 else helper.tensor_dtype_to_np_dtype(element)
+    if element > onnx.TensorProto.BFLOAT16 and dtype.type.__module__ == "numpy":
+        # Older releases of onnx hand out float8 and 4-bit numbers under another type, which has other values.
+        raise ValueError(f"onnx {onnx.__version__} cannot read {onnx.TensorProto.DataType.Name(element)} tensors")
+    return dtype
 
 
 def to_array(tensor: onnx.TensorProto) -> np.ndarray:
-    if tensor.data_type != onnx.TensorProto.BFLOAT16:
+    if tensor.data_type in _WIDENED or numpy_type(tensor.data_type) != _BFLOAT16:
         return numpy_helper.to_array(tensor)
     bits = np.frombuffer(tensor.raw_data, np.uint16) if tensor.raw_data else np.array(tensor.int32_data, np.uint16)
     return bits.view(_BFLOAT16).reshape(tuple(tensor.dims))

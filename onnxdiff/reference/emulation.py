@@ -58,7 +58,7 @@ def is_recurrent(fragment: Fragment) -> bool:
 
 def can_emulate(fragment: Fragment) -> bool:
     """Whether it has a convolution, a matrix product or a recurrence, without which emulation changes nothing."""
-    return is_recurrent(fragment) or not products.RULES.keys().isdisjoint(fragment.op_types)
+    return not {*recurrent.RULES, *products.RULES, "DeformConv"}.isdisjoint(fragment.op_types)
 
 
 def emulations(fragments: Sequence[Fragment]) -> tuple[Emulation, ...]:

@@ -3,18 +3,32 @@
 from onnxdiff.reference.rules import (
     discrete,
     elementwise,
+    interpolation,
     movement,
     normalisation,
     products,
     recurrent,
     reductions,
     resize,
+    signals,
     softmax,
 )
 from onnxdiff.reference.rules.step import Rule
 
 RULES: dict[str, Rule] = {
     op: rule
-    for family in (discrete, elementwise, movement, normalisation, products, recurrent, reductions, resize, softmax)
+    for family in (
+        discrete,
+        elementwise,
+        interpolation,
+        movement,
+        normalisation,
+        products,
+        recurrent,
+        reductions,
+        resize,
+        signals,
+        softmax,
+    )
     for op, rule in family.RULES.items()
 }

@@ -1,4 +1,4 @@
-"""Batch, layer, instance and group normalisation."""
+"""Batch, layer, instance, group and local response normalisation."""
 
 from math import prod
 
@@ -93,9 +93,27 @@ def _group(step: Step) -> Bounded:
     return _affine(step, x, *_moments(step, x, (2, 3)), gain, bias).rearranged(lambda a: a.reshape(step.x.shape))
 
 
+def _local_response(step: Step) -> Bounded:
+    arithmetic, size = _inner(step), step.attributes["size"]
+
+    def neighbours(array: np.ndarray) -> np.ndarray:
+        padded = np.pad(array, [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (array.ndim - 2)])
+        return np.lib.stride_tricks.sliding_window_view(padded, size, 1)
+
+    squares = arithmetic.multiply(step.x, step.x)
+    mean = arithmetic.mean(squares.rearranged(neighbours), (-1,)).rearranged(lambda array: array[..., 0])
+    if arithmetic.native:  # A kernel may slide one sum along the channels, which then keeps earlier errors.
+        slid = 2 * arithmetic.sum_unit * np.cumsum(mean.value, 1)
+        mean = Bounded(mean.value, mean.radius + np.where(np.isfinite(slid), slid, 0.0))
+    base = arithmetic.add(arithmetic.multiply(mean, step.number("alpha", 1e-4)), step.number("bias", 1.0))
+    exponent = arithmetic.multiply(arithmetic.smooth(np.log, base, 1.0, (0, np.inf)), step.number("beta", 0.75))
+    return step.arithmetic.divide(step.x, arithmetic.smooth(np.exp, exponent))
+
+
 RULES: dict[str, Rule] = {
     "BatchNormalization": _batch,
     "InstanceNormalization": _instance,
     "LayerNormalization": _layer,
     "GroupNormalization": _group,
+    "LRN": _local_response,
 }

@@ -86,7 +86,7 @@ def _multiply(step: Step, product: Product, a: Bounded, b: Bounded) -> Bounded:
     return arithmetic.result(y, own, incoming)
 
 
-def _matrix_product(step: Step, a: Bounded, b: Bounded) -> Bounded:
+def matrix_product(step: Step, a: Bounded, b: Bounded) -> Bounded:
     product = Product(np.matmul, a.shape[-1], ([-1], [-min(2, b.value.ndim)]))
     if b.value.size <= _CHUNK or b.value.ndim != 2:
         return _multiply(step, product, a, b)
@@ -98,12 +98,12 @@ def _matrix_product(step: Step, a: Bounded, b: Bounded) -> Bounded:
     return Bounded(np.concatenate([p.value for p in parts], -1), np.concatenate([p.radius for p in parts], -1))
 
 
-def _with_bias(step: Step, product: Product, y: Bounded, bias: Bounded) -> Bounded:
+def with_bias(step: Step, terms: int, y: Bounded, bias: Bounded) -> Bounded:
     y = step.arithmetic.add(y, bias)
     if not step.arithmetic.native:
         return y
     # A kernel that starts from the bias rounds each term against it, and loses small ones whole.
-    walk = tolerances.RANDOM_WALK * np.sqrt(3 * product.terms) * step.arithmetic.sum_unit
+    walk = tolerances.RANDOM_WALK * np.sqrt(3 * terms) * step.arithmetic.sum_unit
     return step.arithmetic.result(y.value, walk * np.abs(bias.value), y.radius)
 
 
@@ -112,14 +112,14 @@ def _gemm(step: Step) -> Bounded:
         x.rearranged(np.transpose) if step.attributes.get(flag) else x
         for x, flag in zip(step.operands, ("transA", "transB"), strict=False)
     )
-    y, bias = _matrix_product(step, a, b), step.optional(2)
+    y, bias = matrix_product(step, a, b), step.optional(2)
     if step.attributes.get("alpha", 1) != 1:
         y = step.arithmetic.multiply(y, step.number("alpha", 1))
     if bias is None or step.attributes.get("beta", 1) == 0:
         return y
     if step.attributes.get("beta", 1) != 1:
         bias = step.arithmetic.multiply(bias.widened(), step.number("beta", 1))
-    return _with_bias(step, Product(np.matmul, a.shape[-1]), y, bias.widened())
+    return with_bias(step, a.shape[-1], y, bias.widened())
 
 
 def _convolution(step: Step) -> Bounded:
@@ -138,7 +138,7 @@ def _convolution(step: Step) -> Bounded:
     y, bias = _multiply(step, product, x, w), step.optional(2)
     if bias is None:
         return y
-    return _with_bias(step, product, y, bias.rearranged(lambda array: array.reshape(-1, *[1] * len(kernel))))
+    return with_bias(step, terms, y, bias.rearranged(lambda array: array.reshape(-1, *[1] * len(kernel))))
 
 
 def _einsum(step: Step) -> Bounded:
@@ -155,7 +155,7 @@ def _einsum(step: Step) -> Bounded:
 
 
 RULES: dict[str, Rule] = {
-    "MatMul": lambda step: _matrix_product(step, *step.operands),
+    "MatMul": lambda step: matrix_product(step, *step.operands),
     "Gemm": _gemm,
     "Conv": _convolution,
     "ConvTranspose": _convolution,
