@@ -15,11 +15,12 @@ from onnxdiff.cli.status import EXIT_STATUS
 from onnxdiff.commands.options import Options, Request
 from onnxdiff.commands.skeleton import execute, report_of
 from onnxdiff.core.files import shown_path, write_text
-from onnxdiff.core.inputs import IMAGE_SUFFIXES, Inputs, plain, read_inputs, split_input_option
+from onnxdiff.core.inputs import Inputs, plain
 from onnxdiff.core.report import SIDES
 from onnxdiff.core.text import printable
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.report.terminal import print_report
+from onnxdiff.storage.input_files import SUFFIXES, read_inputs, split_input_option
 from onnxdiff.storage.logs import read_recorded
 
 _VIEWS = {
@@ -28,7 +29,6 @@ _VIEWS = {
     "markdown": "markdown:to_markdown",
     "html": "page:render",
 }
-_SUFFIXES = (".npy", ".npz", ".safetensors", *IMAGE_SUFFIXES)
 
 
 def run_command(command: Any, given: Mapping[str, Any]) -> int:
@@ -91,7 +91,7 @@ def _sample_files(options: Sequence[str]) -> list[Path]:
     for option in options:
         path = Path(option).expanduser()
         if path.is_dir():
-            found = sorted(each for each in path.iterdir() if each.suffix.lower() in _SUFFIXES and each.name[0] != ".")
+            found = sorted(each for each in path.iterdir() if each.suffix.lower() in SUFFIXES and each.name[0] != ".")
         else:
             found = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
         if not found:

@@ -21,7 +21,9 @@ def equal(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def is_float(dtype: np.dtype | str) -> bool:
-    return np.dtype(dtype).kind == "f" or np.dtype(dtype) == ml_dtypes.bfloat16
+    """8-bit floats have no rounding bounds, and are compared exactly. NumPy gives only one of them the kind "f"."""
+    dtype = np.dtype(dtype)
+    return (dtype.kind == "f" and dtype.itemsize > 1) or dtype == ml_dtypes.bfloat16
 
 
 def real(array: np.ndarray) -> np.ndarray:

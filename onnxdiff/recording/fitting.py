@@ -10,6 +10,7 @@ from onnxdiff.core.inputs import Inputs
 from onnxdiff.errors import OnnxdiffError
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
+_FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 _ID_TYPES = ("int16", "int32", "uint16", "uint32", "uint64")
 
 _REPAIRS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
@@ -23,7 +24,8 @@ def fitted(inputs: Inputs, parameters: Iterable[Traits]) -> list[Inputs]:
     """The forms of the inputs to try, in order.
 
     Floats take the model's float type, or float32 where it has none. Ids become int64, which nearly every indexing
-    call wants; the few that want them narrow get the second form. The last is the inputs as they were given.
+    call wants; the few that want them narrow get the second form, as do the few that want 8-bit floats. The last is
+    the inputs as they were given.
     """
     sizes: Counter[str] = Counter()
     for parameter in parameters:
@@ -32,7 +34,8 @@ def fitted(inputs: Inputs, parameters: Iterable[Traits]) -> list[Inputs]:
     usual = max(sizes, key=sizes.__getitem__, default="float32")
     kept = set(sizes) or {"float16", "bfloat16"}
     cast = inputs.map_arrays(lambda x: _cast(x, usual) if x.dtype.name in set(_FLOATS) - kept else x)
-    wide = cast.map_arrays(lambda x: x.astype(np.int64) if x.dtype.name in _ID_TYPES else x)
+    wider = dict.fromkeys(_ID_TYPES, "int64") | dict.fromkeys(_FLOAT8, usual)
+    wide = cast.map_arrays(lambda x: x.astype(wider[x.dtype.name]) if x.dtype.name in wider else x)
     return list({tuple(array.dtype for array in form.arrays()): form for form in (wide, cast, inputs)}.values())
 
 

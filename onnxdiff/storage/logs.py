@@ -6,8 +6,8 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
-from onnxdiff.core.inputs import read_inputs
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.storage.input_files import read_inputs
 from onnxdiff.storage.limits import Refused
 from onnxdiff.storage.pickles import PickledTensor, Unpickler, leaves
 
@@ -22,7 +22,7 @@ def is_log(path: str | Path) -> bool:
 
 
 def read_recorded(path: Path) -> dict[str, np.ndarray]:
-    """The arrays of a log, or of an .npy, .npz or .safetensors file. Nested keys are joined with dots."""
+    """The arrays of a log, or of any file that can be an input. Nested keys are joined with dots."""
     if not is_log(path):
         # An absolute path cannot be taken for NAME=FILE.
         arrays = read_inputs([str(path if "=" not in str(path) else path.absolute())])

@@ -2,14 +2,18 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import paddle
 import pytest
 import safetensors.numpy
+import safetensors.torch
+import torch
 from PIL import Image
 
-from onnxdiff import OnnxdiffError
+from onnxdiff import OnnxdiffError, check
 from onnxdiff.core.converter import Traits
-from onnxdiff.core.inputs import Inputs, plain, read_inputs
+from onnxdiff.core.inputs import Inputs, plain
 from onnxdiff.recording.fitting import fitted
+from onnxdiff.storage.input_files import read_inputs
 
 
 @pytest.fixture(autouse=True)
@@ -37,6 +41,41 @@ def test_a_keyword_before_several_arrays_passes_a_dict():
     assert read_inputs(["batch=batch.npz"]).kwargs == {"batch": {"image": 1, "label": 2}}
 
 
+@pytest.mark.parametrize(("framework", "name"), [(torch, "x.pt"), (paddle, "x.pdtensor")])
+def test_what_a_framework_saved_is_passed_as_the_python_functions_would(framework, name):
+    x, ids = framework.ones([2, 3]), framework.arange(4)
+
+    def read(saved, option=name):
+        framework.save(saved, name)
+        inputs = read_inputs([option]).map_arrays(lambda array: (array.dtype.name, array.shape))
+        return inputs.args, inputs.kwargs
+
+    floats, integers = ("float32", (2, 3)), ("int64", (4,))
+    assert read(x) == ((floats,), {})
+    assert read([x, [ids], 0.5]) == ((floats, [integers], 0.5), {})
+    assert read({"x": x, "ids": ids}) == ((), {"x": floats, "ids": integers})
+    assert read([x, ids], f"pair={name}") == ((), {"pair": [floats, integers]})
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_narrow_floats_keep_their_values_and_suit_a_float32_model(dtype):
+    values = np.array([[1.5, -0.25, 3]], dtype)
+    tensor = torch.tensor(values.astype("float32")).to(getattr(torch, dtype))
+    safetensors.torch.save_file({"arr_0": tensor}, "x.safetensors")
+    torch.save(tensor, "x.pt")
+    np.save("x.npy", values)
+    np.savez("x.npz", values)
+    for name in ["x.safetensors", "x.pt", *["x.npy", "x.npz"] * (dtype == "bfloat16")]:
+        [array] = plain(read_inputs([name])).args
+        assert (array.dtype.name, array.tolist()) == (dtype, values.tolist())
+    assert check(torch.nn.Linear(3, 2), array).verdict == "match"
+
+
+class Touches:
+    def __reduce__(self):
+        return open, ("touched", "w")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -45,16 +84,32 @@ def test_a_keyword_before_several_arrays_passes_a_dict():
         (["cut.npy"], "Cannot read the input cut.npy"),
         (["cut.safetensors"], "Cannot read the input cut.safetensors"),
         (["."], "Cannot read the input"),
+        (["table.csv"], "a table in text.*numpy.loadtxt"),
+        (["x.bin"], "not a file of NumPy, safetensors, torch.save or paddle.save"),
+        (["empty.npy"], "it is empty"),
+        (["code.pt"], r"asks for _?io\.open, and no code is run"),
+        (["text.pt"], "it holds no array"),
+        (["numbered.pt"], "keys are not names of arguments"),
+        (["float8_e4m3fn.npy"], "which 8-bit float"),
+        (["float8_e5m2.npy"], "which 8-bit float"),
         (["m=x.npy", "m=x.npy"], "m is given twice"),
     ],
 )
 def test_bad_files_are_named(options, message, tmp_path):
     np.save("x.npy", np.ones(100))
     np.save("objects.npy", {"a": 1})
-    for name in ("cut.npy", "cut.safetensors"):
-        (tmp_path / name).write_bytes((tmp_path / "x.npy").read_bytes()[:200])
+    safetensors.numpy.save_file({"x": np.ones(100)}, "x.safetensors")
+    for suffix in ("npy", "safetensors"):
+        (tmp_path / f"cut.{suffix}").write_bytes((tmp_path / f"x.{suffix}").read_bytes()[:200])
+    for name, data in {"table.csv": b"1,2\n", "x.bin": bytes(16), "empty.npy": b""}.items():
+        (tmp_path / name).write_bytes(data)
+    for name, saved in {"code.pt": Touches(), "text.pt": ["a"], "numbered.pt": {0: torch.ones(1)}}.items():
+        torch.save(saved, name)
+    for dtype in ("float8_e4m3fn", "float8_e5m2"):
+        np.save(dtype, np.ones(2, dtype))
     with pytest.raises(OnnxdiffError, match=message):
         read_inputs(options)
+    assert not (tmp_path / "touched").exists()
 
 
 def test_fortran_order_big_endian_and_scalars_become_plain():
