@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 SUPPORTED := import sys, ensurepip; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
 
-.PHONY: demo test test-pretrained lint bench install
+.PHONY: demo test test-pretrained lint bench install gpu
 
 # The demo's port has faults on purpose, so the right status is 1, for a mismatch.
 demo: $(INSTALLED)
@@ -32,15 +32,24 @@ bench: $(INSTALLED)
 
 install: $(INSTALLED)
 
+# torch's and Paddle's GPU builds bring different releases of NVIDIA's libraries, under the same file names.
+# Paddle's CPU build brings none, so it can stand beside torch.
+gpu: | $(if $(PADDLE_INDEX),.venv-torch/bin/pip .venv-paddle/bin/pip)
+	$(if $(PADDLE_INDEX),,$(error Run make gpu PADDLE_INDEX=URL, with the package index that Paddle's installation guide gives for your CUDA version))
+	.venv-paddle/bin/python -m pip install "paddlepaddle-gpu>=3.1" --index-url "$(PADDLE_INDEX)"
+	.venv-paddle/bin/python -m pip install --editable ".[paddle-gpu]"
+	.venv-torch/bin/python -m pip install --editable ".[gpu]" "paddlepaddle>=3.1"
+	@echo "Now run: .venv-torch/bin/onnxdiff compare PADDLE_MODEL TORCH_MODEL --input x.npy --device cuda --python-a .venv-paddle"
+
 $(INSTALLED): pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --editable ".[dev]"
 	touch $@
 
 # Each candidate is run, since a version manager's shim can exist without its Python.
-$(BIN)/pip:
+$(BIN)/pip .venv-torch/bin/pip .venv-paddle/bin/pip:
 	@for python in $(PYTHON); do \
 		if "$$python" -c '$(SUPPORTED)' 2>/dev/null; then \
-			echo "$$python -m venv .venv"; exec "$$python" -m venv .venv; \
+			echo "$$python -m venv $(@:/bin/pip=)"; exec "$$python" -m venv $(@:/bin/pip=); \
 		fi; \
 	done; \
 	echo "onnxdiff needs Python 3.10, 3.11 or 3.12 with its venv module, because paddle2onnx supports no other." >&2; \

@@ -97,8 +97,8 @@ def _available(device: str) -> str:
     index = int(device.partition(":")[2] or 0)
     if index >= _gpu_count():
         raise OnnxdiffError(
-            f"Paddle cannot run on {device}: it sees {_gpu_count()} GPUs. Choose the device cpu, or install "
-            "paddlepaddle-gpu on a machine that has that GPU."
+            f"Paddle cannot run on {device}: it sees {_gpu_count()} GPUs. Choose the device cpu, or run this side "
+            "with paddlepaddle-gpu: `make gpu` sets up an environment for it, to name with --python-a or --python-b."
         )
     return f"cuda:{index}"
 

@@ -2,7 +2,8 @@
 
 1. A node that passes its input through becomes another name for that input.
 2. An `If` on a constant is replaced by its branch.
-3. A node whose inputs are constant, or that reads only a static shape, becomes a constant, unless that is large.
+3. A node whose inputs are constant, or that reads only a static shape, becomes a constant, unless that is large
+   or has lost more digits than a constant's error bound allows.
 4. Every other node is kept, with its default attributes written out and without a convolution's bias of zeros.
 """
 
@@ -14,7 +15,9 @@ import onnx
 from onnx import helper
 
 from onnxdiff.core import protos
+from onnxdiff.core.arrays import is_float, real
 from onnxdiff.errors import NotEvaluable
+from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.runtime import run_node
 
 _LARGEST_NEW_CONSTANT = 16384
@@ -140,7 +143,8 @@ class Folder:
             arrays = run_node(node, self.opsets, inputs)
         except NotEvaluable:
             return None
-        return arrays if all(array.size <= limit for array in arrays) else None
+        too_large = any(array.size > limit for array in arrays)
+        return None if too_large or _loses_digits(op, [inputs[x] for x in node.input if x], arrays[0]) else arrays
 
     def _fill_defaults(self, node: onnx.NodeProto, schema: onnx.defs.OpSchema | None) -> None:
         if schema is None:
@@ -154,3 +158,13 @@ class Folder:
                 lists["pads"] = [0, 0] * len(kernel)
             defaults |= {k: helper.make_attribute(k, v) for k, v in lists.items() if v and k in schema.attributes}
         node.attribute.extend(default for name, default in defaults.items() if name not in given)
+
+
+def _loses_digits(op: str, operands: Sequence[np.ndarray], result: np.ndarray) -> bool:
+    """As where a grid from -1 to 1 passes zero, or a range adds up a rounded step. The rules know those errors."""
+    if op not in ("Add", "Sub", "Range") or not is_float(result.dtype) or result.size < 2:
+        return False
+    rounded = [np.abs(x) * ~formats.is_short(x, result.dtype.name) for x in map(real, operands)]
+    if op == "Range":
+        return bool(rounded[0] or rounded[-1])
+    return any((size > tolerances.CONSTANT * np.abs(real(result))).any() for size in rounded)

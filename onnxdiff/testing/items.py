@@ -3,7 +3,6 @@
 import os
 import shlex
 import subprocess
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import pytest
 
 from onnxdiff.cli.status import EXIT_STATUS
+from onnxdiff.core.processes import command_for
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.testing import _FAILURES
 from onnxdiff.testing.suite import SuiteEntry, read_suite
@@ -33,7 +33,7 @@ class SuiteItem(pytest.Item):
     def runtest(self) -> None:
         arguments = self._run.arguments(update_reference=self.config.getoption("onnxdiff_update_references"))
         done = subprocess.run(
-            [sys.executable, "-m", "onnxdiff", *arguments],
+            [*command_for("onnxdiff.cli"), *arguments],
             cwd=self.path.parent,
             env=self._environment(),
             stdin=subprocess.DEVNULL,

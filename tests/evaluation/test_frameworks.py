@@ -5,6 +5,7 @@ import importlib
 import numpy as np
 import pytest
 
+from onnxdiff import check
 from onnxdiff.evaluation.audit import audit_capture
 from onnxdiff.recording.recording import record
 
@@ -46,3 +47,16 @@ def test_only_the_real_fault_is_found(name, faults, tmp_path):
             audits = audit_capture(recording.capture, recording.replay)
     pairs = zip(recording.capture.calls, audits, strict=True)
     assert {call.place.module: audit.result for call, audit in pairs if audit.result != "clean"} == faults
+
+
+def test_grids_that_pass_zero_are_clean():
+    """A spatial transformer starts as the identity, and an odd size puts a point at zero, give or take rounding."""
+    torch = importlib.import_module("torch")
+
+    class Grids(torch.nn.Module):
+        def forward(self, theta):
+            grid = torch.nn.functional.affine_grid(theta, [1, 1, 7, 23], align_corners=False)
+            return grid, torch.linspace(-1, 1, 99), torch.arange(-3, 50.05, 0.1)
+
+    report = check(Grids(), np.eye(2, 3, dtype="f")[None])
+    assert (report.verdict, report.coverage.opaque_calls) == ("match", {"a": 0}), report
