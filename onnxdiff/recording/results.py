@@ -1,7 +1,7 @@
 """Open up a model's result, so that all it holds can be compared: tensors in any object, numbers and text."""
 
 from collections import deque
-from collections.abc import Callable, MappingView
+from collections.abc import Callable, ItemsView, KeysView, ValuesView
 from enum import Enum
 from types import ModuleType
 from typing import Any
@@ -29,7 +29,7 @@ def opened(result: Any, is_tensor: Callable[[Any], bool], _around: tuple[int, ..
     def open_one(leaf: Any) -> Any:
         if leaf is None or is_tensor(leaf) or isinstance(leaf, np.ndarray) or _is_numbers(leaf):
             return Plain(leaf.tolist()) if isinstance(leaf, np.ndarray) and leaf.dtype.kind == "U" else leaf
-        if isinstance(leaf, deque | range | MappingView):
+        if isinstance(leaf, deque | range | KeysView | ValuesView | ItemsView):
             return opened(list(leaf), is_tensor, _around)
         if isinstance(leaf, Enum | bytes | set | frozenset):
             return Plain(

@@ -7,7 +7,16 @@ from onnxdiff.core.grouping import grouped
 from onnxdiff.core.report import Finding, ReportData
 from onnxdiff.core.text import listed, printable
 from onnxdiff.report.tables import Table, gap_tables, step_table
-from onnxdiff.report.wording import cause_in_phase, headline, locations, main_place, paragraphs, place_name, port_remark, unknown_by_reason
+from onnxdiff.report.wording import (
+    cause_in_phase,
+    headline,
+    locations,
+    main_place,
+    paragraphs,
+    place_name,
+    port_remark,
+    unknown_by_reason,
+)
 
 # A comment on GitHub holds 65,536 characters.
 _MOST_GROUPS = 20

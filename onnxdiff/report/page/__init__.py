@@ -15,8 +15,8 @@ from markupsafe import Markup
 from onnxdiff.core.report import ReportData
 from onnxdiff.report.page.cards import cards
 from onnxdiff.report.page.data import MARKS, script_data
-from onnxdiff.report.tables import gap_tables
 from onnxdiff.report.page.summary import summary
+from onnxdiff.report.tables import gap_tables
 from onnxdiff.report.wording import headline, location, place_name
 
 __all__ = ["notebook_html", "render"]

@@ -151,7 +151,9 @@ def test_a_router_that_does_not_normalise_is_one_finding():
 def test_a_head_that_is_tied_on_one_side_is_said_to_be():
     def model(tied):
         embedding, head = TORCH.load(torch.nn.Embedding(20, 8), weight=weight("table", 20, 8)), weight("head", 20, 8)
-        built = TORCH.block(lambda s, ids: s.head(s.embedding(ids).tanh()), embedding=embedding, head=TORCH.linear(head))
+        built = TORCH.block(
+            lambda s, ids: s.head(s.embedding(ids).tanh()), embedding=embedding, head=TORCH.linear(head)
+        )
         built.head.weight = embedding.weight if tied else built.head.weight
         return built
 

@@ -61,7 +61,9 @@ def build(framework, snippets, folder, names=ARRAYS):
     """
     parts, names = [_HEAD.format(names=", ".join(names))], ", ".join(names)
     for name, snippet in snippets.items():
-        *statements, result = re.sub(r"<<(.*?)\|(.*?)>>", r"\1" if framework == "paddle" else r"\2", snippet).split("; ")
+        *statements, result = re.sub(r"<<(.*?)\|(.*?)>>", r"\1" if framework == "paddle" else r"\2", snippet).split(
+            "; "
+        )
         built = [each for each in statements if each.startswith("self.")]
         run = [*(each for each in statements if each not in built), f"return {result}"]
         parts.append(_BRANCH.format(name=name, names=names, built="\n        ".join(built), run="\n        ".join(run)))
