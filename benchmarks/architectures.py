@@ -131,11 +131,6 @@ def inputs_of(a, b) -> dict:
     return {key: value for key, value in offered.items() if all(key in each for each in taken)}
 
 
-def first_output(model, **inputs):
-    result = model(**inputs)
-    return result if hasattr(result, "shape") else result[0]
-
-
 def main(library: str, *names: str) -> None:
     # PaddleFormers hides torch from transformers once it is imported.
     originals = {name: original(name, ARCHITECTURES[library][name]) for name in names or ARCHITECTURES[library]}
@@ -143,7 +138,7 @@ def main(library: str, *names: str) -> None:
         start = time.monotonic()
         try:
             a = port(library, name, b.config)
-            report = onnxdiff.compare(a, b, inputs_of(a, b), random_weights=True, call_model=[first_output] * 2)
+            report = onnxdiff.compare(a, b, inputs_of(a, b), random_weights=True)
         except Exception as error:
             report = f"{type(error).__name__}: {error}"
         print(f"== {name}, {time.monotonic() - start:.0f} s\n{report}\n", flush=True)

@@ -42,7 +42,9 @@ class Plan:
     """Where no conversion exists."""
 
     def weights(self, a: Capture, b: Capture) -> Mapping[str, np.ndarray]:
-        rearranged = TransferredWeights(differing(self.pairs, a, b), a, b)
+        # A tied weight goes by its first use, even where only a later one differs.
+        changing = {pair.a.piece.parameter for pair in differing(self.pairs, a, b)}
+        rearranged = TransferredWeights((pair for pair in self.pairs if pair.a.piece.parameter in changing), a, b)
         return ChainMap(cast(Any, Evaluated(self.computed, a, b)), cast(Any, rearranged))
 
     def formulas(self, a: Capture, b: Capture) -> dict[str, Formula]:

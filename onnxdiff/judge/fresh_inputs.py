@@ -11,6 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from onnxdiff.core.arrays import blocks, is_float, real
+from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import calls_behind
 from onnxdiff.core.program import Instruction, Program
 from onnxdiff.core.regions import Region
@@ -32,6 +33,7 @@ class FreshValues(Mapping[int, np.ndarray]):
         capture, random = self._side.capture, np.random.default_rng(seed)
         self._drawn = {**{name: redrawn(capture.tensors[name], random) for name in capture.inputs.values()}, **given}
         self._known: dict[str, np.ndarray] = {}
+        self._graph, self._seed = models.graphs["b"], seed
 
     def __getitem__(self, index: int) -> np.ndarray:
         if not 0 <= index < len(self._regions):
@@ -64,8 +66,19 @@ class FreshValues(Mapping[int, np.ndarray]):
         with suppress(NotEvaluable):
             results = self._side.plain(each, operands)
             if [x.shape for x in results] == [x.shape for x in recorded]:
-                return results
+                return [*map(self._varied, results)] if self._looks_up(each.call) else results
         return recorded
+
+    def _looks_up(self, call: Call) -> bool:
+        """Whether the call takes rows of a learned table by their numbers."""
+        graph, indices = self._graph, self._graph.data_inputs(call)
+        learned = any(x in graph.parameter_views and x not in graph.tables for x in call.inputs)
+        return learned and bool(indices) and not any(is_float(graph.capture.values[x].dtype) for x in indices)
+
+    def _varied(self, rows: np.ndarray) -> np.ndarray:
+        """Shuffling a short or sorted prompt gives nothing new. A gain by feature does, and keeps equal rows equal."""
+        gains = np.random.default_rng(self._seed).uniform(0.5, 1.5, rows.shape[-1:])
+        return np.asarray(real(rows) * gains).astype(rows.dtype) if is_float(rows.dtype) else rows
 
 
 class FreshInputs:

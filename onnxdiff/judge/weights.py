@@ -15,6 +15,7 @@ from onnxdiff.match.transfer import differing
 from onnxdiff.match.weights import WeightPair
 
 _MOST_DESCRIBED = 4
+_TIE_ALIKE = "Tie them on both sides or on neither (tie_word_embeddings)."
 
 
 def weights_finding(
@@ -38,7 +39,7 @@ def weights_finding(
 
 def weights_beside_faults(models: ModelPair, changes: WeightChanges, faults: Mapping[int, Finding]) -> list[Finding]:
     """Other weights in a call that differs anyway are a second fault, which waiving the first must leave."""
-    regions = (models.regions[index] for index, fault in sorted(faults.items()) if fault.cause != "weights")
+    regions = (models.regions[i] for i, x in sorted(faults.items()) if x.cause != "weights" and x.kind != _TIE_ALIKE)
     return [
         weights_finding(changes, region, unequal, None)
         for region in regions
@@ -80,8 +81,8 @@ def tied_on_one_side(models: ModelPair, pair: WeightPair) -> Finding | None:
                     f"Only {models.name(side)} ties these weights: it uses {own.parameter} here too, where "
                     f"{models.name(opposite(side))} has {partner.parameter} apart from {other.parameter}."
                 )
-                fix = "Tie them on both sides or on neither (tie_word_embeddings)."
-                return Finding("definition", message, pair.a.call.place, pair.b.call.place, fix=fix, kind=fix)
+                places = pair.a.call.place, pair.b.call.place
+                return Finding("definition", message, *places, fix=_TIE_ALIKE, kind=_TIE_ALIKE)
     return None
 
 

@@ -74,7 +74,7 @@ def record(
     calls = exported_calls(converter, tape, capture.environment)
     capture = _without_idle_constants(replace(capture, calls=calls), tape.arrays)
     on_export(capture)
-    changes = () if plain_run == "none" else _changes(runs, plain or runs.plain(), capture)
+    changes = () if plain_run == "none" else _changes(runs, plain or runs.first(), capture)
     capture = replace(capture, remarks=(*runs.remarks, *capture.remarks, *changes))
     steps = tuple(tape.steps)
     return Recording(capture, Replayer(steps), Differentiator(converter, capture, steps), path)

@@ -45,7 +45,7 @@ def test_call_model_generates_with_a_model_that_has_no_forward():
 
 def test_two_library_models_need_no_file():
     report = onnxdiff.compare(
-        "paddle.nn:Sequential(Linear(8, 4), LayerNorm(4, epsilon=0.1))",
+        "paddle.nn:Sequential(Linear(8, 4), LayerNorm(4, epsilon=1e-3))",
         "torch.nn:Sequential(Linear(8, 4), LayerNorm(4))",
         X,
         random_weights=True,

@@ -14,6 +14,7 @@ import onnxdiff
 LENGTH, HEADS, WIDTH = 6, 4, 8
 X = weight("hidden", 2, LENGTH, HEADS * WIDTH, scale=1)
 CAUSAL = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril()
+BEYOND_WINDOW = ~CAUSAL.triu(-2)
 
 
 def halves(x, cos, sin):
@@ -53,12 +54,13 @@ def test_written_out_attention_matches_the_fused_call():
     ("fault", "says", "operation"),
     [
         ({"attend": written_out(scale=1 / WIDTH)}, "0.35", "mul"),
-        ({"attend": written_out(hide=lambda mask: ~mask.triu(-2))}, "masks differ", "masked_fill"),
+        ({"attend": written_out(hide=lambda mask: ~mask.triu(-2))}, "calls triu", "triu"),
+        ({"attend": written_out(hide=lambda mask: BEYOND_WINDOW)}, "masks differ", "masked_fill"),
         ({"attend": written_out(), "repeat": lambda x: x.tile(1, 2, 1, 1)}, "0, 1, 0", "tile"),
         ({"rotate": interleaved}, "interleaved", "getitem"),
         ({"base": 500}, "500 against 10000", "getitem"),
     ],
-    ids=["scale", "window", "tiled heads", "interleaved rotary", "rotary base"],
+    ids=["scale", "window", "stored window", "tiled heads", "interleaved rotary", "rotary base"],
 )
 def test_a_fault_in_attention_is_put_at_its_call(fault, says, operation):
     report = onnxdiff.compare(attention(**fault), attention(), X)
