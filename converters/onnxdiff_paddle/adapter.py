@@ -21,6 +21,8 @@ class PaddleConverter:
     to_tensor = staticmethod(tensors.to_tensor)
     traits = staticmethod(tensors.traits)
     assign = staticmethod(tensors.assign)
+    rows = staticmethod(tensors.rows)
+    share = staticmethod(tensors.share)
     parameters = staticmethod(state.parameters)
     on_device = staticmethod(state.on_device)
     random_state = staticmethod(state.random_state)

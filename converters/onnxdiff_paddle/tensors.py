@@ -71,11 +71,21 @@ def assign(tensor: paddle.Tensor, array: np.ndarray) -> None:
         paddle.assign(values, tensor.detach())
 
 
+@listened_to_by(None)
+def rows(tensor: paddle.Tensor, start: int, stop: int) -> paddle.Tensor:
+    return tensor._slice(start, stop)
+
+
+def share(tensor: paddle.Tensor, array: np.ndarray) -> None:
+    tensor.get_tensor().set(_as_paddle_spells_it(array), paddle.CPUPlace(), zero_copy=True)
+
+
 def _copy(array: np.ndarray, device: str) -> paddle.Tensor:
-    array = np.asarray(array, order="C")
-    # Paddle spells bfloat16 as uint16 in NumPy.
-    array = array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
-    return paddle.to_tensor(array, place=paddle_device(device))
+    return paddle.to_tensor(_as_paddle_spells_it(np.asarray(array, order="C")), place=paddle_device(device))
+
+
+def _as_paddle_spells_it(array: np.ndarray) -> np.ndarray:
+    return array.view(np.uint16) if array.dtype == ml_dtypes.bfloat16 else array
 
 
 def _storage_for(array: np.ndarray, like: Traits) -> np.ndarray | None:

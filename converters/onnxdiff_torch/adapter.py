@@ -22,6 +22,8 @@ class TorchConverter:
     to_tensor = staticmethod(tensors.to_tensor)
     traits = staticmethod(tensors.traits)
     assign = staticmethod(tensors.assign)
+    rows = staticmethod(tensors.rows)
+    share = staticmethod(tensors.share)
     listening = staticmethod(listening)
     copy = staticmethod(torch.clone)
     pick = staticmethod(training.pick)

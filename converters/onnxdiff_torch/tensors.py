@@ -24,12 +24,7 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
 
 
 def to_tensor(array: np.ndarray, device: str, like: Traits | None = None) -> torch.Tensor:
-    name, copy = array.dtype.name, np.array(array, order="C")
-    if _numpy_lacks(name):
-        tensor = torch.from_numpy(copy.view(_SAME_WIDTH[copy.itemsize][1])).view(getattr(torch, name))
-    else:
-        tensor = torch.from_numpy(copy)
-    tensor = tensor.to(device)
+    tensor = _sharing(np.array(array, order="C")).to(device)
     if like is None:
         return tensor
     if like.shape == array.shape and like.strides != tensor.stride():
@@ -60,6 +55,20 @@ def assign(tensor: torch.Tensor, array: np.ndarray) -> None:
     target.copy_(source)
     # Autocast keeps its casts of weights until the outermost block ends, and that may be the caller's.
     torch.clear_autocast_cache()
+
+
+def rows(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    return tensor.data[start:stop]
+
+
+def share(tensor: torch.Tensor, array: np.ndarray) -> None:
+    tensor.data = _sharing(array)
+
+
+def _sharing(array: np.ndarray) -> torch.Tensor:
+    if _numpy_lacks(array.dtype.name):
+        return torch.from_numpy(array.view(_SAME_WIDTH[array.itemsize][1])).view(getattr(torch, array.dtype.name))
+    return torch.from_numpy(array)
 
 
 def _numpy_lacks(dtype: str) -> bool:

@@ -54,16 +54,12 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         unfolded = plan_of(capture_a, capture_b, fold=False)
         initial = compare_initialisation((a, b), capture_a, capture_b, unfolded, selection)
 
-    def sync_and_audit() -> Evaluator:
-        nonlocal plan
-        if not options.sync_weights:
-            return audited(a, capture_a)
+    if options.sync_weights:
+        progress("Copying the weights")
         plan = plan_of(capture_a, capture_b)
         a.load_weights(plan.weights(capture_a, capture_b))
-        return audited(a, a.capture())
-
     progress("Auditing every call against ONNX Runtime")
-    runs = both(sync_and_audit, lambda: audited(b, capture_b))
+    runs = both(lambda: audited(a, a.capture() if options.sync_weights else capture_a), lambda: audited(b, capture_b))
     if mode.differentiates:
         runs = with_gradients_like(a, runs[0], runs[1].capture), with_gradients_like(b, runs[1], runs[0].capture)
     finished = compare_runs(*runs, request, sides, plan)

@@ -266,6 +266,17 @@ class Checkpointing(Protocol):
 
 
 @runtime_checkable
+class LargeWeights(Protocol):
+    """Optional. Without it, every weight is copied into the temporary folder, and both models must fit in memory."""
+
+    def rows(self, tensor: Tensor, start: int, stop: int) -> Tensor:
+        """A view that `assign` can write to."""
+
+    def share(self, tensor: Tensor, array: np.ndarray) -> None:
+        """Give up a contiguous CPU tensor's own memory for that of this array, which has its shape and dtype."""
+
+
+@runtime_checkable
 class BackwardSwitch(Protocol):
     """Optional, for a framework in which some layers have no backward pass in eval mode."""
 

@@ -15,10 +15,11 @@ from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.random_inputs import well_conditioned_inputs
 from onnxdiff.evaluation.screen import screen
 from onnxdiff.reference import emulation, formats, tolerances
+from onnxdiff.reference.blocks import run_in_blocks
 from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.deviation import Deviation, deviation
 from onnxdiff.reference.evaluate import evaluate
-from onnxdiff.reference.runtime import run_fragment, usable
+from onnxdiff.reference.runtime import usable
 
 Arrays = Sequence[np.ndarray]
 
@@ -83,7 +84,7 @@ def _runtime_results(fragment: Fragment, inputs: Arrays, device: str) -> dict[st
     results: dict[str, Arrays] = {}
     for each in dict.fromkeys(("cpu", usable(device))):
         with suppress(NotEvaluable):
-            results[each] = run_fragment(fragment, inputs, each)
+            results[each] = run_in_blocks(fragment, inputs, each)
     return results
 
 

@@ -15,12 +15,12 @@ from onnxdiff.core.operations import label
 from onnxdiff.core.program import BackwardPass, Differentiate, Gradients, Instruction, Key, Replay
 from onnxdiff.core.registry import framework_named
 from onnxdiff.errors import NotEvaluable
+from onnxdiff.reference.blocks import run_in_blocks
 from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.deviation import deviation
 from onnxdiff.reference.emulation import Emulation, emulate
 from onnxdiff.reference.evaluate import evaluate, move
 from onnxdiff.reference.opaque import bound_opaque
-from onnxdiff.reference.runtime import run_fragment
 
 Method = Literal["reference", "checked", "native", "bare", "float64"]
 """Where a call's result comes from.
@@ -75,7 +75,7 @@ class Evaluator:
         inputs = self._in_own_types(each.call, inputs)
         if not each.overrides and (fragment := self.runtime_fragment(each.call, inputs)):
             with suppress(NotEvaluable):
-                return move(fragment, inputs) if fragment.moves_only else run_fragment(fragment, inputs)
+                return move(fragment, inputs) if fragment.moves_only else run_in_blocks(fragment, inputs)
         return self.native(each.call, inputs, each.overrides)
 
     def bounded(

@@ -8,7 +8,7 @@ from onnxdiff.core.arrays import blocks, equal, is_float
 from onnxdiff.core.fragment import MOVERS, Fragment
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.reference import formats, tolerances
-from onnxdiff.reference.runtime import run_fragment
+from onnxdiff.reference.blocks import run_in_blocks
 
 _SUMS = {"Conv", "ConvTranspose", "MatMul", "Gemm", "BatchNormalization", "AveragePool", "GlobalAveragePool"}
 _SIGN_KEEPING = _SUMS | MOVERS | {"Add", "Mul", "ReduceMean", "ReduceSum"}
@@ -49,11 +49,13 @@ def _summed_sizes(fragment: Fragment, inputs: Sequence[np.ndarray]) -> tuple[np.
     if any(attribute.name == "training_mode" and attribute.i for node in nodes for attribute in node.attribute):
         return ()
     subtracted = {node.input[3] for node in nodes if node.op_type == "BatchNormalization"}
-    magnitudes = [
-        (-np.abs(x) if value.name in subtracted else np.abs(x)) if is_float(x.dtype) else x
-        for value, x in zip(fragment.model.graph.input, inputs, strict=True)
-    ]
+
+    def magnitude(position: int, x: np.ndarray) -> np.ndarray:
+        if not is_float(x.dtype):
+            return x
+        return -np.abs(x) if fragment.model.graph.input[position].name in subtracted else np.abs(x)
+
     try:
-        return run_fragment(fragment, magnitudes)
+        return run_in_blocks(fragment, inputs, change=magnitude)
     except NotEvaluable:
         return ()

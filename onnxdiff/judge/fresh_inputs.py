@@ -16,6 +16,7 @@ from onnxdiff.core.graph import calls_behind
 from onnxdiff.core.program import Instruction, Program
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, SideName
+from onnxdiff.core.views import view_of
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.match.transfer import TransferredWeights, differing
@@ -58,7 +59,7 @@ class FreshValues(Mapping[int, np.ndarray]):
         return len(self._regions)
 
     def _leaf(self, name: str) -> np.ndarray:
-        return self._known.get(name, self._drawn.get(name, self._side.capture.tensors[name]))
+        return next(each[name] for each in (self._known, self._drawn, self._side.capture.tensors) if name in each)
 
     def _step(self, each: Instruction, operands: list[np.ndarray]) -> Sequence[np.ndarray]:
         """A call that cannot be run again, or whose shapes follow its data, keeps its recorded results."""
@@ -122,8 +123,9 @@ class FreshInputs:
         random, drawn = np.random.default_rng(0), {}
         for pair in self._models.weights:
             name = pair.b.piece.parameter
-            array = b.tensors[name]
-            if pair.layout and name not in unequal and is_float(array.dtype) and is_constant(array):
+            view = view_of(b.tensors, name)
+            if pair.layout and name not in unequal and is_float(view.dtype) and view.computed(is_constant):
+                array = view.read()
                 first = float(array.flat[0])
                 # A buffer of ones that is no statistic may be a mask.
                 if b.values[name].requires_grad or pair.b.kind in ("mean", "variance") or not first:

@@ -191,7 +191,7 @@ class ModelPair:
         names = {
             side: [x for call in region.subgraph(side).calls for x in (*call.inputs, *call.outputs)] for side in SIDES
         }
-        return formats.unit_of(self.sides[side].capture.tensors[name] for side in SIDES for name in names[side])
+        return formats.unit_of(self.sides[side].capture.values[name] for side in SIDES for name in names[side])
 
     def parting(self, region: Region) -> float:
         """The relative gap from which its two sides differ, whatever their bounds."""

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from onnxdiff.core.regions import Edge, Region
+from onnxdiff.core.capture import Call
+from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SideName
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.model_pair import ModelPair, Setup
-from onnxdiff.match.identity import corresponding_operands, is_plain, same_stored
+from onnxdiff.match.identity import Operands, corresponding_operands, is_plain, same_stored
 
 
 def is_identical(models: ModelPair, region: Region, setup: Setup) -> bool:
@@ -34,16 +35,17 @@ def _has_one_form(models: ModelPair, region: Region, setup: Setup) -> bool:
         return False
     made: dict[str, str] = {}
 
-    def same(edge_a: Edge, edge_b: Edge) -> bool:
-        source, other = region.a.feeds.get(edge_a), region.b.feeds.get(edge_b)
-        if source is not None or other is not None:
-            return source is not None and source == other and is_plain(sides, models.regions[source])
-        a, b = edge_a[1], edge_b[1]
-        return made[a] == b if a in made else same_stored(sides, weights, a, b)
+    def same(a: Call, b: Call, each: Operands) -> bool:
+        source, other = region.a.feeds.get((a.index, each.a)), region.b.feeds.get((b.index, each.b))
+        if source is None and other is None and each.a not in made:
+            return same_stored(sides, weights, each)
+        if each.transposed or source != other:
+            return False
+        return made[each.a] == each.b if source is None else is_plain(sides, models.regions[source])
 
     for a, b in zip(region.a.calls, region.b.calls, strict=True):
         operands = corresponding_operands(sides, a, b)
-        if operands is None or not all(same((a.index, x), (b.index, y)) for x, y in operands):
+        if operands is None or not all(same(a, b, each) for each in operands):
             return False
         made.update(zip(a.outputs, b.outputs, strict=True))
     return made.get(region.a.output) == region.b.output

@@ -13,7 +13,7 @@ from onnxdiff.core.arrays import same_values
 from onnxdiff.core.report import SideName
 from onnxdiff.judge.model_pair import ModelPair
 from onnxdiff.match.transfer import both_pieces
-from onnxdiff.match.weights import WeightPair, fingerprint
+from onnxdiff.match.weights import WeightPair, fingerprint, fingerprint_of
 from onnxdiff.reference.tolerances import LAST_BITS
 
 _SAMPLE = 1 << 16
@@ -68,7 +68,7 @@ class WeightChanges:
     def _by_values(self) -> dict[Hashable, list[WeightPair]]:
         found = defaultdict(list)
         for pair in self._models.weights:
-            found[fingerprint(pair.b.piece.read(self._models.sides["b"].capture.tensors))].append(pair)
+            found[fingerprint_of(pair.b, self._models.sides["b"].capture)].append(pair)
         return found
 
     def _misplaced(self, pair: WeightPair, a: np.ndarray, name: str, other: str) -> Change | None:

@@ -9,6 +9,7 @@ import onnx
 
 from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import Graph, moves
+from onnxdiff.core.views import View, view_of
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.reference.evaluate import move
 
@@ -32,6 +33,13 @@ class WeightSlice:
         if self.index is not None:
             return array.reshape(-1)[self.index]
         return array.T if self.transposed else array
+
+    def view(self, tensors: Mapping[str, np.ndarray]) -> View:
+        """`read`, put off until the values are needed."""
+        if self.index is not None:
+            return View(self.read(tensors))
+        whole = view_of(tensors, self.parameter)
+        return whole.T if self.transposed else whole
 
     def write(self, parameter: np.ndarray, values: np.ndarray) -> None:
         if self.index is not None:

@@ -16,7 +16,7 @@ from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.match.cross_evaluation import CrossEvaluator
 from onnxdiff.match.draws import masks_spelt_apart
-from onnxdiff.match.identity import corresponding_operands, is_plain, same_stored
+from onnxdiff.match.identity import Operands, corresponding_operands, is_plain, same_stored
 from onnxdiff.match.lookup import Lookup
 from onnxdiff.match.region_builder import RegionBuilder
 from onnxdiff.match.similarity import SAME, Similarity, is_uniform, near
@@ -86,14 +86,15 @@ class Matching:
                 continue
             counterpart = other.outputs[call.outputs.index(value)]
             is_open = counterpart in self.b.used_outputs(other) and not self.links.b.is_settled(counterpart)
-            if is_open and all(self._same_operand(call, a, b) for a, b in operands):
+            if is_open and all(self._same_operand(call, each) for each in operands):
                 return counterpart
         return None
 
-    def _same_operand(self, call: Call, a: str, b: str) -> bool:
-        if (index := self.links.a.region_at(call.index, a)) is None:
-            return same_stored(self._sides, self._weights, a, b)
-        return self.links.regions[index].b.output == b and is_plain(self._sides, self.links.regions[index])
+    def _same_operand(self, call: Call, operands: Operands) -> bool:
+        if (index := self.links.a.region_at(call.index, operands.a)) is None:
+            return same_stored(self._sides, self._weights, operands)
+        region = self.links.regions[index]
+        return region.b.output == operands.b and not operands.transposed and is_plain(self._sides, region)
 
     def _layout(self, a: str, b: str, similarity: Similarity) -> Layout:
         """Where the recorded values fit several layouts, run both sides on random ones, which fit only the true one."""

@@ -1,12 +1,12 @@
 """Carry B's weights over to A through the pairing."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from onnxdiff.core.arrays import same_values
 from onnxdiff.core.capture import Capture
+from onnxdiff.core.views import View, Viewable
 from onnxdiff.match.weights import WeightPair
 
 
@@ -16,11 +16,18 @@ def both_pieces(pair: WeightPair, a: Capture, b: Capture) -> tuple[np.ndarray, n
     return pair.a.piece.read(a.tensors), pair.layout.to_a(pair.b.piece.read(b.tensors))
 
 
+def both_views(pair: WeightPair, a: Capture, b: Capture) -> tuple[View, View]:
+    """The same, unread, and arranged as A stores a whole parameter."""
+    assert pair.layout is not None
+    own, other = pair.a.piece.view(a.tensors), pair.b.piece.view(b.tensors).arranged(pair.layout)
+    return (own.T, other.T) if pair.a.piece.index is None and pair.a.piece.transposed else (own, other)
+
+
 def differing(pairs: Iterable[WeightPair], a: Capture, b: Capture) -> list[WeightPair]:
-    return [pair for pair in pairs if pair.layout and not same_values(*both_pieces(pair, a, b))]
+    return [pair for pair in pairs if pair.layout and not View.has_values_of(*both_views(pair, a, b))]
 
 
-class TransferredWeights(Mapping[str, np.ndarray]):
+class TransferredWeights(Viewable):
     """Those of A's parameters that the pairs touch, with B's values in them. Each is made when it is asked for."""
 
     def __init__(self, pairs: Iterable[WeightPair], a: Capture, b: Capture) -> None:
@@ -33,14 +40,20 @@ class TransferredWeights(Mapping[str, np.ndarray]):
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self:
             raise KeyError(name)
-        own, first = self._a.tensors[name], self._pairs[name][0]
-        if first.a.piece.index is None and not first.a.piece.transposed:
-            return np.asarray(both_pieces(first, self._a, self._b)[1], own.dtype, order="C")
-        parameter = np.array(own, order="C")
+        if (first := self._pairs[name][0]).a.piece.index is None:
+            return np.asarray(both_views(first, self._a, self._b)[1].read(), self._a.values[name].dtype, order="C")
+        parameter = np.array(self._a.tensors[name], order="C")
         # Where A ties what B keeps apart, the first use decides.
         for pair in reversed(self._pairs[name]):
             pair.a.piece.write(parameter, both_pieces(pair, self._a, self._b)[1])
         return parameter
+
+    def view(self, name: str) -> View:
+        if (first := self._pairs[name][0]).a.piece.index is None:
+            own, other = both_views(first, self._a, self._b)
+            if other.is_held and own.dtype == other.dtype:
+                return other
+        return View(self[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self._pairs

@@ -15,7 +15,7 @@ from itertools import pairwise
 import networkx as nx
 import numpy as np
 
-from onnxdiff.core.capture import Call
+from onnxdiff.core.capture import Call, Capture
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.layout import Layout, natural_layouts, squeezed
 from onnxdiff.core.operations import label
@@ -87,10 +87,14 @@ def _for_each_expert(pair: WeightPair, experts_a: Experts, experts_b: Experts) -
     return [WeightPair(a.use_of(n, pair.a.piece), b.use_of(n, pair.b.piece), n) for n in range(len(a.names))]
 
 
+def fingerprint_of(use: Use, capture: Capture) -> Hashable | None:
+    return use.piece.view(capture.tensors).computed(fingerprint)
+
+
 def fingerprint(array: np.ndarray) -> Hashable | None:
     """Equal for the same values in any order. None for one repeated value, which says nothing of where it is from."""
     bits = array.view(f"u{min(array.itemsize, 8)}")
-    if not array.size or bits.min() == bits.max():
+    if not array.size or (bits.flat[0] == bits.flat[-1] and bits.min() == bits.max()):
         return None
     return array.size, int(bits.sum(dtype=np.uint64))
 
@@ -111,8 +115,8 @@ def _fit(a: Use, b: Use) -> Layout | None:
 
 
 def _pair(a: Graph, uses_a: list[Use], b: Graph, uses_b: list[Use], *, movable: bool) -> list[WeightPair]:
-    prints_a = [fingerprint(use.piece.read(a.capture.tensors)) for use in uses_a]
-    prints_b = [fingerprint(use.piece.read(b.capture.tensors)) for use in uses_b]
+    prints_a = [fingerprint_of(use, a.capture) for use in uses_a]
+    prints_b = [fingerprint_of(use, b.capture) for use in uses_b]
     codes: dict[Hashable, int] = {}
     features_a, features_b = _features(a, uses_a, prints_a, codes, -1), _features(b, uses_b, prints_b, codes, -2)
 

@@ -82,7 +82,8 @@ class LoopCall:
     ) -> None:
         self._converter, self._model, self._arguments = converter, model, (args, kwargs)
         store = TensorWriter(folder / "values.tensors")
-        self._before, self._tape = Snapshot(converter, model, store), Tape(converter, store)
+        self._before = Snapshot(converter, model, store)
+        self._tape = Tape(converter, store, self._before.in_place)
         for name, tensor in self._before.parameters.items():
             self._tape.declare(tensor, "parameter", name)
         for name, tensor in self._before.constants.items():

@@ -35,6 +35,7 @@ class Recorder(BaseListener):
         self._converter = converter
         self._tape = tape
         self._parameters = before.parameters
+        self._in_place = before.in_place
         self._paths = {id(layer): path for path, layer in reversed(list(converter.modules(model).items()))}
         self._stack: list[Invocation] = []
         self._accessed: list[str] = []
@@ -52,6 +53,9 @@ class Recorder(BaseListener):
             inputs = tuple(self._see(operand, operation.name) for operand in operands)
             traits = tuple(self._converter.traits(operand) for operand in operands)
             generators = self._converter.random_state()
+            # An embedding with a largest norm rescales its table, and says so by no name.
+            for position in range(len(operands)) if operation.arguments.get("max_norm") else operation.writes:
+                self._in_place.copy_before_writing(operands[position])
             result = proceed()
             returned = select(result, self._converter.is_tensor)
             if operation.imports and self._reader().reads:
@@ -67,6 +71,8 @@ class Recorder(BaseListener):
     def read(self, tensor: Tensor, into: Literal["array", "number"], proceed: Callable[[], Any]) -> Any:
         with self.paused():
             value, current = self._see(tensor, into), self._stack[-1]
+            if into == "array":
+                self._in_place.copy_before_writing(tensor)  # The array may share its memory.
             result = proceed()
             current.made_number |= not isinstance(result, bool)
             if into == "array":

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from onnxdiff.core.capture import Capture, Remark
 from onnxdiff.core.converter import Converter, Model
 from onnxdiff.core.mode import NO_RECIPE, Recipe
 from onnxdiff.core.program import Differentiate, Replay
+from onnxdiff.core.text import listed
 from onnxdiff.recording.autograd import Differentiator
 from onnxdiff.recording.draws import clear_idle_draws
 from onnxdiff.recording.export import exported_calls
@@ -30,7 +31,10 @@ class Recording:
     capture: Capture
     replay: Replay
     differentiate: Differentiate
-    file: Path
+
+    @property
+    def tensors(self) -> StoredTensors:
+        return cast(StoredTensors, self.capture.tensors)
 
 
 def record(
@@ -45,6 +49,7 @@ def record(
     plain_run: Literal["before", "after", "none"] = "before",
     on_export: Callable[[Capture], None] = lambda capture: None,
     spent: Path | None = None,
+    in_place: bool = False,
 ) -> Recording:
     """Run the model plainly and recorded, from the same state, and leave it and the inputs as they were.
 
@@ -53,12 +58,13 @@ def record(
 
     A first run can build layers and fill caches, so the plain one comes first. For a model that has run it may come
     after `on_export` has started other work, and a capture that is not to be judged needs none. `spent` is the file
-    of an earlier capture that nobody will read again.
+    of an earlier capture that nobody will read again. `in_place` leaves a large model's weights where they are. They
+    must then stay as they are while the capture is read, and the recorded run comes first, since it sees writes coming.
     """
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{uuid.uuid4().hex}.tensors"
-    runs = Runs(converter, model, (tuple(args), dict(kwargs)), device, path, recipe, spent)
-    plain, run = None, None if plain_run == "before" else runs.unprepared()
+    runs = Runs(converter, model, (tuple(args), dict(kwargs)), device, path, recipe, spent, in_place=in_place)
+    plain, run = None, None if plain_run == "before" and not runs.holds_weights else runs.unprepared()
     if run is None:
         plain, run = runs.first(), runs.recorded()
     if run.recorder.unknown_tensors:
@@ -75,9 +81,12 @@ def record(
     capture = _without_idle_constants(replace(capture, calls=calls), tape.arrays)
     on_export(capture)
     changes = () if plain_run == "none" else _changes(runs, plain or runs.first(), capture)
+    if lost := runs.before.lost:
+        message = f"The model changed {listed(lost, 3)} outside its framework's calls, before a copy was made."
+        runs.remarks.append(Remark(f"{message} What it was before was not judged.", hides_results=True))
     capture = replace(capture, remarks=(*runs.remarks, *capture.remarks, *changes))
     steps = tuple(tape.steps)
-    return Recording(capture, Replayer(steps), Differentiator(converter, capture, steps), path)
+    return Recording(capture, Replayer(steps), Differentiator(converter, capture, steps))
 
 
 def _changes(runs: Runs, plain: Mapping[str, np.ndarray], capture: Capture) -> tuple[Remark, ...]:
@@ -109,8 +118,7 @@ def _without_idle_constants(capture: Capture, stored: StoredTensors) -> Capture:
         *(each.value for each in capture.readouts),
     }
     values = {name: value for name, value in capture.values.items() if value.kind != "constant" or name in used}
-    tensors = StoredTensors(stored.path, {name: stored.slots[name] for name in values})
-    return replace(capture, values=values, tensors=tensors)
+    return replace(capture, values=values, tensors=stored.only(values))
 
 
 def _gap(first: Mapping[str, np.ndarray], second: Mapping[str, np.ndarray]) -> str | None:

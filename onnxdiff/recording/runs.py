@@ -15,6 +15,7 @@ from onnxdiff.core.converter import Converter, GradientSwitch, MemorySwitch, Mod
 from onnxdiff.core.mode import ATTRIBUTE, LABEL, LOSS, NO_RECIPE, Recipe
 from onnxdiff.core.nested import leaves, map_leaves
 from onnxdiff.errors import OnnxdiffError, OutOfSpace, short_reason
+from onnxdiff.recording.in_place import large_weights
 from onnxdiff.recording.recorder import Recorder
 from onnxdiff.recording.results import closed_objects, literals_in, opened, with_tensors
 from onnxdiff.recording.snapshot import Snapshot, attribute_tensors
@@ -55,7 +56,10 @@ class Runs:
         path: Path,
         recipe: Recipe = NO_RECIPE,
         spent: Path | None = None,
+        *,
+        in_place: bool = False,
     ) -> None:
+        self._in_place = in_place
         self.remarks: list[Remark] = []
         self._converter = converter
         self._model = model
@@ -67,6 +71,10 @@ class Runs:
             converter.saving_nothing if isinstance(converter, MemorySwitch) else nullcontext
         )
         self._take_snapshot(spent=spent)
+
+    @property
+    def holds_weights(self) -> bool:
+        return bool(self._store.tensors.held)
 
     def first(self) -> dict[str, np.ndarray]:
         """A plain run, which also finds out whether the model takes gradients itself, or can run only without."""
@@ -127,7 +135,7 @@ class Runs:
 
     def recorded(self, older: Sequence[Tensor] = ()) -> RecordedRun:
         """A recorded run, in which the `older` tensors count as constants."""
-        tape = Tape(self._converter, self._store)
+        tape = Tape(self._converter, self._store, self.before.in_place)
         for name, tensor in self.before.parameters.items():
             tape.declare(tensor, "parameter", name)
         for name, tensor in self.before.constants.items():
@@ -176,7 +184,8 @@ class Runs:
     def _take_snapshot(self, *, may_grow: bool = True, spent: Path | None = None) -> None:
         self._may_grow = may_grow
         self._store = TensorWriter(self._path, spent=spent)
-        self.before = Snapshot(self._converter, self._model, self._store)
+        large = large_weights(self._converter, self._model) if self._in_place else {}
+        self.before = Snapshot(self._converter, self._model, self._store, large)
 
     def _entry(self, /, *args: Any, **kwargs: Any) -> Any:
         result = run_with_loss(self._converter, self._model, self._recipe, args, kwargs)

@@ -1,7 +1,7 @@
 """Put a model and the random generators back as they were, so that each run starts from the same state."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import ModuleType
@@ -13,6 +13,7 @@ from onnxdiff.core.arrays import same_bits
 from onnxdiff.core.converter import Converter, Model, Tensor
 from onnxdiff.core.mode import ATTRIBUTE
 from onnxdiff.core.nested import leaves
+from onnxdiff.recording.in_place import InPlace
 from onnxdiff.recording.store import TensorWriter
 
 
@@ -80,13 +81,17 @@ def _identities(container: Any) -> list[int]:
 class Snapshot:
     """A model's state before a run. Its tensors' values go into the store, under their dotted paths."""
 
-    def __init__(self, converter: Converter, model: Model, store: TensorWriter) -> None:
+    def __init__(self, converter: Converter, model: Model, store: TensorWriter, in_place: Container[str] = ()) -> None:
+        """The weights `in_place` are not copied, and `lost` names those that it could not restore."""
         self._converter = converter
+        self.lost: list[str] = []
         self._stored = store.tensors
         self.parameters = dict(converter.parameters(model))
         self.constants = attribute_tensors(converter, model, self.parameters)
+        self.in_place = InPlace(converter, store, {x: y for x, y in self.parameters.items() if x in in_place})
         for name, tensor in (self.parameters | self.constants).items():
-            store.add(name, converter.to_array(tensor))
+            if name not in store.tensors.held:
+                store.add(name, converter.to_array(tensor))
         self._attributes = Attributes(converter, model)
         self._random = RandomState.now(converter)
         self._model, self._counters = model, _counters(converter, model)
@@ -115,8 +120,9 @@ class Snapshot:
         if attributes:
             self._attributes.restore()
         for name, tensor in (self.parameters | self.constants).items():
-            if not same_bits(self._converter.to_array(tensor), self._stored[name]):
+            if name not in self._stored.held and not same_bits(self._converter.to_array(tensor), self._stored[name]):
                 self._converter.assign(tensor, self._stored[name])
+        self.lost += self.in_place.changed()
         self._random.restore(self._converter)
 
 

@@ -2,8 +2,9 @@
 
 import mmap
 import shutil
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,14 @@ import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_*)
 import numpy as np
 
 from onnxdiff.core.arrays import bytes_of
-from onnxdiff.errors import OutOfSpace
+from onnxdiff.core.views import Held, View, Viewable
+from onnxdiff.errors import NotEvaluable, OutOfSpace
 
 _ALIGNMENT = 64
 _MOST_RESIDENT = 48 << 20
 _SMALL = 1 << 16
 _LEFT_FREE = 64 << 20
+_MOST_FETCHED = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -44,16 +47,21 @@ def whereabouts(array: np.ndarray) -> tuple[Path, Slot] | None:
     return owner.path, Slot(array.ctypes.data - owner.address, array.shape, array.dtype.name)
 
 
-class StoredTensors(Mapping[str, np.ndarray]):
-    """Read-only views of a file's arrays. A pickle holds the path and the slots, and no data."""
+class StoredTensors(Viewable):
+    """Read-only views of a file's arrays, and of those that are `held` in their model. A pickle holds no data."""
 
-    def __init__(self, path: Path, slots: Mapping[str, Slot]) -> None:
+    def __init__(self, path: Path, slots: Mapping[str, Slot], held: dict[str, Held] | None = None) -> None:
         self.path = path
         self.slots = slots
+        self.held = {} if held is None else held
+        self._fetched: dict[str, np.ndarray] | None = None
+        """The latest copies of the tensors that another process holds."""
         self._mapped: mmap.mmap | bytes = b""
         self._resident = 0
 
     def __getitem__(self, name: str) -> np.ndarray:
+        if name in self.held:
+            return self._read_held(name)
         slot = self.slots[name]
         dtype, count = np.dtype(slot.dtype), prod(slot.shape)
         if count == 0:
@@ -72,16 +80,51 @@ class StoredTensors(Mapping[str, np.ndarray]):
         return np.frombuffer(mapped, dtype, count, slot.offset).reshape(slot.shape)
 
     def __contains__(self, name: object) -> bool:
-        return name in self.slots
+        return name in self.slots or name in self.held
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.slots)
+        return iter([*self.slots, *self.held])
 
     def __len__(self) -> int:
-        return len(self.slots)
+        return len(self.slots) + len(self.held)
 
-    def __reduce__(self) -> tuple[type, tuple[Path, dict[str, Slot]]]:
-        return StoredTensors, (self.path, dict(self.slots))
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        held = {name: replace(each, compute=_out_of_reach) for name, each in self.held.items()}
+        return StoredTensors, (self.path, dict(self.slots), held)
+
+    def view(self, name: str) -> View:
+        return View(self.held.get(name) or self[name])
+
+    def only(self, names: Collection[str]) -> "StoredTensors":
+        slots = {name: slot for name, slot in self.slots.items() if name in names}
+        return StoredTensors(self.path, slots, {name: each for name, each in self.held.items() if name in names})
+
+    def reach_through(self, compute: Callable[[str, Callable[[np.ndarray], Any]], Any]) -> None:
+        """After unpickling: how to apply a function to a held tensor, in the process that it was left in."""
+        self.held = {name: replace(each, compute=partial(compute, name)) for name, each in self.held.items()}
+        self._fetched = {}
+
+    def forget(self, names: Collection[str]) -> None:
+        """These held tensors have been given other values."""
+        for name in self.held.keys() & names:
+            self.held[name].results.clear()
+            (self._fetched or {}).pop(name, None)
+
+    def _read_held(self, name: str) -> np.ndarray:
+        if self._fetched is None:
+            array = self.held[name].compute(np.ndarray.view)
+        elif (array := self._fetched.get(name)) is None:
+            array = self.view(name).read()
+            kept = list(self._fetched.items())
+            while kept and sum(each.nbytes for _, each in kept) + array.nbytes > _MOST_FETCHED:
+                del kept[0]
+            self._fetched = {**dict(kept), name: array}
+        array.flags.writeable = False
+        return array
+
+
+def _out_of_reach(function: Callable[[np.ndarray], Any]) -> Any:
+    raise NotEvaluable("this weight is in another process")
 
 
 class TensorWriter:
@@ -98,6 +141,10 @@ class TensorWriter:
         self._slots: dict[str, Slot] = {}
         self.tensors = StoredTensors(path.absolute(), self._slots)
 
+    def hold(self, name: str, shape: tuple[int, ...], dtype: str, read: Callable[[], np.ndarray]) -> None:
+        """Leave a tensor where it is. It must keep its values, or be added before it changes."""
+        self.tensors.held[name] = Held(shape, dtype, lambda function: function(read()), {})
+
     def add(self, name: str, array: np.ndarray) -> None:
         folder = self.tensors.path.parent
         # Stop short of a full disk, which would take other programs down too.
@@ -108,5 +155,6 @@ class TensorWriter:
                 self._slots[name] = Slot(file.seek(self._end + -self._end % _ALIGNMENT), array.shape, array.dtype.name)
                 file.write(bytes_of(array).data)
                 self._end = file.tell()
+            self.tensors.held.pop(name, None)
         except OSError as error:
             raise OutOfSpace(folder, error.strerror) from error

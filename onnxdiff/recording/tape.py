@@ -13,6 +13,7 @@ from onnxdiff.core.capture import Arguments, Call, Value
 from onnxdiff.core.converter import Converter, Tensor, Traits
 from onnxdiff.core.place import Place
 from onnxdiff.recording.aliases import AliasWrite
+from onnxdiff.recording.in_place import InPlace
 from onnxdiff.recording.store import TensorWriter
 
 Kind = Literal["input", "parameter", "constant", "result"]
@@ -38,7 +39,7 @@ class _Binding:
 class Tape:
     """Holds tensors weakly, so that recording keeps no activation alive."""
 
-    def __init__(self, converter: Converter, store: TensorWriter) -> None:
+    def __init__(self, converter: Converter, store: TensorWriter, in_place: InPlace) -> None:
         self.values: dict[str, Value] = {}
         self.calls: list[Call] = []
         self.steps: list[Step] = []
@@ -46,13 +47,14 @@ class Tape:
         self.arrays = store.tensors
         self._converter = converter
         self._store = store
+        self._in_place = in_place
         self._bindings: dict[int, _Binding] = {}
         self._by_storage: dict[tuple[str, int], dict[int, _Binding]] = defaultdict(dict)
 
     def add_value(self, tensor: Tensor, kind: Kind, name: str | None = None) -> str:
         """Store what the tensor holds now as a new value."""
         name = name or self._fresh_name()
-        self._store.add(name, self._converter.to_array(tensor))
+        self._in_place.store(name, tensor)
         return self.declare(tensor, kind, name)
 
     def declare(self, tensor: Tensor, kind: Kind, name: str) -> str:
@@ -79,7 +81,8 @@ class Tape:
         return binding.value
 
     def holds(self, tensor: Tensor, value: str) -> bool:
-        return same_bits(self._converter.to_array(tensor), self.arrays[value])
+        """A weight that stays in place is checked once, when the run is over."""
+        return value in self.arrays.held or same_bits(self._converter.to_array(tensor), self.arrays[value])
 
     def value_of_alias(self, tensor: Tensor) -> str | None:
         """The value of a known tensor of which this one is only another Python wrapper."""

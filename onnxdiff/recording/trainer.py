@@ -2,7 +2,7 @@
 
 import inspect
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -61,10 +61,12 @@ class Trainer:
     recipe: Recipe
     inputs: Callable[[], Inputs]
     folder: Path
+    unwritten: Container[str] = ()
+    """Large weights that a run was seen to leave alone. Only an optimizer's steps need a copy of those."""
 
     def gradients(self, upstream: Arrays) -> Arrays:
         """The parameters' gradients from the model's own backward pass."""
-        with leaving_no_trace(self.converter, self.model, self.folder):
+        with leaving_no_trace(self.converter, self.model, self.folder, self.unwritten):
             return self._stored(self._backward(upstream)[1])
 
     def train(self, steps: int, upstream: Arrays, start: Arrays) -> Trajectory:
@@ -168,9 +170,11 @@ class Trainer:
 
 
 @contextmanager
-def leaving_no_trace(converter: Converter, model: Model, folder: Path) -> Iterator[None]:
+def leaving_no_trace(
+    converter: Converter, model: Model, folder: Path, unwritten: Container[str] = ()
+) -> Iterator[None]:
     path = folder / f"{uuid.uuid4().hex}.tensors"
-    before = Snapshot(converter, model, TensorWriter(path))
+    before = Snapshot(converter, model, TensorWriter(path), unwritten)
     try:
         yield
     finally:
@@ -179,6 +183,8 @@ def leaving_no_trace(converter: Converter, model: Model, folder: Path) -> Iterat
                 converter.set_gradient(tensor, None)
         before.restore()
         path.unlink(missing_ok=True)
+    if before.lost:
+        raise NotEvaluable(f"the model changed {before.lost[0]}, of which there was no copy")
 
 
 def stored(arrays: Arrays, folder: Path) -> Arrays:

@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from onnxdiff.core.arrays import is_float
+from onnxdiff.core.capture import Value
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.reference.tolerances import PRECISION
 
@@ -55,9 +56,9 @@ def is_short(array: np.ndarray, name: str) -> np.ndarray:
     return whole | (round_bits(array, bits // 2) == array)
 
 
-def unit_of(arrays: Iterable[np.ndarray]) -> float:
+def unit_of(arrays: Iterable[np.ndarray | Value]) -> float:
     """The coarsest unit roundoff, and at least float32's: kernels keep settings such as epsilon in float32."""
-    return max(map(unit_roundoff, {"float32", *(x.dtype.name for x in arrays if is_float(x.dtype))}))
+    return max(map(unit_roundoff, {"float32", *(np.dtype(x.dtype).name for x in arrays if is_float(x.dtype))}))
 
 
 FORMAT_NAMES = {"tf32": "TF32", "float16": "float16", "bfloat16": "bfloat16"}

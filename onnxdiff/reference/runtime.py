@@ -34,7 +34,7 @@ def run_fragment(
     """
     fragment.check_shapes([np.shape(array) for array in inputs])
     feed = dict(zip((value.name for value in fragment.model.graph.input), inputs, strict=True))
-    return (_run_capped if capped else _run)(fragment.data, feed, usable(device))
+    return (_run_capped if capped else run_model)(fragment.data, feed, usable(device))
 
 
 def run_node(
@@ -61,16 +61,16 @@ def has_loop(serialised: bytes) -> bool:
 
 def _run_capped(model: bytes, inputs: Mapping[str, np.ndarray], device: str = "cpu") -> tuple[np.ndarray, ...]:
     if not has_loop(model):
-        return _run(model, inputs, device)
+        return run_model(model, inputs, device)
     if hash(model) not in _endless:
         try:
-            return call_capped(_run, model, {name: np.asarray(array) for name, array in inputs.items()})
+            return call_capped(run_model, model, {name: np.asarray(array) for name, array in inputs.items()})
         except CapExceeded as error:
             _endless[hash(model)] = f"its Loop was stopped, since {error}"
     raise NotEvaluable(_endless[hash(model)])
 
 
-def _run(model: bytes, inputs: Mapping[str, np.ndarray], device: str = "cpu") -> tuple[np.ndarray, ...]:
+def run_model(model: bytes, inputs: Mapping[str, np.ndarray], device: str = "cpu") -> tuple[np.ndarray, ...]:
     try:
         feed = {name: np.asarray(array, order="C") for name, array in inputs.items()}
         results = _session(model, device).run(None, feed)

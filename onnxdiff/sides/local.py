@@ -2,7 +2,7 @@
 
 import random
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -12,11 +12,12 @@ import numpy as np
 
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Arguments, Capture, Remark
-from onnxdiff.core.converter import Converter, DeviceSwitch, Model, PatchSwitch
+from onnxdiff.core.converter import Converter, DeviceSwitch, LargeWeights, Model, PatchSwitch, optional_part
 from onnxdiff.core.files import replacing
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, LABEL, NO_RECIPE, Mode, Recipe
 from onnxdiff.core.program import Replay
+from onnxdiff.core.views import view_of
 from onnxdiff.errors import OnnxdiffError, OutOfSpace
 from onnxdiff.evaluation.background_audit import BackgroundAudit
 from onnxdiff.recording.failures import cause_of, missing_kernel, stack_of, user_error, user_line
@@ -65,6 +66,10 @@ class LocalSide(Side):
         return self._recording
 
     @property
+    def _held(self) -> Container[str]:
+        return self._recording.tensors.held if self._recording else ()
+
+    @property
     def device(self) -> str:
         assert self._device is not None, "only inside a request"
         return self._device
@@ -79,7 +84,7 @@ class LocalSide(Side):
 
     @property
     def trainer(self) -> Trainer:
-        return Trainer(self.converter, self.model, self._recipe, self.native_inputs, self._folder)
+        return Trainer(self.converter, self.model, self._recipe, self.native_inputs, self._folder, self._held)
 
     def trace(self) -> Capture:
         return self._capture(judged=False)
@@ -110,7 +115,7 @@ class LocalSide(Side):
 
     def use_mode(self, *, train: bool) -> None:
         """For the requests after this one."""
-        self._mode = Mode(train)
+        self._mode = replace(self._mode, train=train)
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         with self._turn():
@@ -118,7 +123,19 @@ class LocalSide(Side):
             # The model works those out itself. Overwriting a wrong table would hide it until the next load.
             unsaved = self.converter.unsaved(self.model)
             for name in (name for name in weights if name not in unsaved):
-                self.converter.assign(parameters[name], weights[name])
+                if name in self._held and (view := view_of(weights, name)).is_held:
+                    for start, block in view.blocks():
+                        self.load_rows(name, start, block)
+                else:
+                    self.converter.assign(parameters[name], weights[name])
+            if self._recording:
+                self._recording.tensors.forget(weights.keys())
+
+    def load_rows(self, name: str, start: int, rows: np.ndarray) -> None:
+        """Overwrite a part of a weight that the last capture left in place."""
+        with self._turn():
+            tensor, large = self.converter.parameters(self.model)[name], optional_part(self.converter, LargeWeights)
+            self.converter.assign(large.rows(tensor, start, start + len(rows)), rows)
 
     def save_weights(self, path: Path) -> None:
         with self._turn(), replacing(path) as draft:
@@ -211,7 +228,8 @@ class LocalSide(Side):
                         recipe=self._recipe,
                         plain_run="none" if not judged else "after" if self._recording else "before",
                         on_export=self._start_auditing if judged else lambda capture: None,
-                        spent=self._recording.file if self._recording else None,
+                        spent=self._recording.tensors.path if self._recording else None,
+                        in_place=not self._mode.steps,
                     )
                 self._inputs = inputs
                 return recording

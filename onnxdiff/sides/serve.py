@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -107,6 +107,15 @@ class Server:
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         with self._log.doing("loading weights"):
             self._side.load_weights(weights)
+
+    def load_rows(self, name: str, start: int, rows: np.ndarray) -> None:
+        with self._log.doing("loading weights"):
+            cast(LocalSide, self._side).load_rows(name, start, rows)
+
+    def compute(self, name: str, function: Callable[[np.ndarray], Any]) -> Any:
+        """Apply a function to a weight that the last capture left in place."""
+        with self._log.doing("reading the weights"):
+            return function(cast(LocalSide, self._side).recording.tensors[name])
 
     def save_weights(self, path: Path) -> None:
         with self._log.doing("saving the weights"):

@@ -2,16 +2,19 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, Mode
+from onnxdiff.core.views import digest, view_of
 from onnxdiff.errors import Crashed, NotEvaluable, OnnxdiffError
+from onnxdiff.recording.store import StoredTensors
 from onnxdiff.sides.activity import NO_CALL, STARTING
 from onnxdiff.sides.names import ModelSource, StoredSource
 from onnxdiff.sides.process import WorkerDied, WorkerProcess
@@ -23,7 +26,7 @@ if TYPE_CHECKING:  # importing onnx can wait until the workers are on their way
 
 T = TypeVar("T")
 
-_BATCH_BYTES = 64 << 20
+_BATCH_BYTES = 16 << 20
 _DIVERGED = "the worker died, and in a new one the model made other calls"
 
 
@@ -53,7 +56,11 @@ class WorkerSide(Side):
         self._dead = False
         self._diverged = False
         self._capture: Capture | None = None
+        self._setup: list[tuple[Callable[[Any], Any], str]] = []
+        """The jobs before the first capture, such as loading a checkpoint."""
+        self._loaded_before: list[Mapping[str, np.ndarray]] = []
         self._loaded_since: list[Mapping[str, np.ndarray]] = []
+        """The weights that were loaded before the last capture, and since."""
         self._lost: dict[int, str] = {}
         """Why a call can no longer be replayed."""
         self._fatal_backward: dict[frozenset[str], NotEvaluable] = {}
@@ -111,16 +118,21 @@ class WorkerSide(Side):
                 raise
 
     def perform(self, job: Callable[[Any], T], doing: str) -> T:
-        return self._ask("perform", job, doing) if self.live else super().perform(job, doing)
+        if not self.live:
+            return super().perform(job, doing)
+        if self._capture is None:
+            self._setup.append((job, doing))
+        return self._ask("perform", job, doing)
 
     def use_inputs(self, inputs: Inputs) -> None:
         self._ask("use_inputs", inputs)
         self._load = (*self._load[:2], inputs, *self._load[3:])
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        for batch in _batches(weights):
-            self._ask("load_weights", batch)
+        self._send(weights, self._ask)
         self._loaded_since.append(weights)
+        if self._capture:
+            self._tensors.forget(weights.keys())
 
     def save_weights(self, path: Path) -> None:
         self._ask("save_weights", path.absolute())
@@ -145,8 +157,30 @@ class WorkerSide(Side):
             self._process.close()
 
     def _captured(self, capture: "Capture") -> "Capture":
+        self._loaded_before += self._loaded_since
         self._capture, self._loaded_since, self._lost, self._diverged = capture, [], {}, False
+        self._tensors.reach_through(partial(self._ask, "compute"))
         return capture
+
+    @property
+    def _tensors(self) -> StoredTensors:
+        assert self._capture is not None
+        return cast(StoredTensors, self._capture.tensors)
+
+    def _send(self, weights: Mapping[str, np.ndarray], ask: Callable[..., Any]) -> None:
+        """Through a small buffer: the mapping may make each array when asked, or read it from the other worker."""
+        batch: dict[str, np.ndarray] = {}
+        for name in weights:
+            view = view_of(weights, name)
+            if self._capture and name in self._tensors.held:
+                for start, block in view.blocks():
+                    ask("load_rows", name, start, block)
+                continue
+            batch[name] = view.read()
+            if sum(array.nbytes for array in batch.values()) >= _BATCH_BYTES:
+                ask("load_weights", batch)
+                batch = {}
+        ask("load_weights", batch)
 
     def _load_early(self) -> None:
         try:
@@ -182,13 +216,26 @@ class WorkerSide(Side):
             if self._stopped:
                 self._process.kill()
             self._process.ask("load", *self._load)
-            weights = {name: old.tensors[name] for name in old.tensors if old.values[name].kind == "parameter"}
-            self._process.ask("load_weights", weights)
+            for job in self._setup:
+                self._process.ask("perform", *job)
+            stored, held = self._tensors.slots, self._tensors.held
+            for loaded in self._loaded_before:
+                for name in held.keys() & loaded.keys():
+                    self._process.ask("load_weights", {name: loaded[name]})
+            self._send({x: old.tensors[x] for x in stored if old.values[x].kind == "parameter"}, self._process.ask)
             new = self._process.ask("trace")
             for loaded in self._loaded_since:
-                self._process.ask("load_weights", dict(loaded))
+                self._send(loaded, self._process.ask)
         except WorkerDied as death:
             raise self._fatal(death) from None
+        for name in (name for name in held if old.values[name].kind == "parameter"):
+            if any(name in loaded for loaded in self._loaded_since):
+                continue
+            if view_of(old.tensors, name).computed(digest) != view_of(new.tensors, name).computed(digest):
+                raise OnnxdiffError(
+                    f"The worker crashed, and a new one builds another {name}. A large model's weights are not "
+                    "copied, so seed its build() or load a checkpoint, and run again to see where it crashes."
+                )
         if [call.place for call in new.calls] != [call.place for call in old.calls]:
             self._diverged = True
             self._lost = dict.fromkeys(range(len(old.calls)), _DIVERGED)
@@ -210,17 +257,3 @@ class WorkerSide(Side):
                 f"{self._python} must be Python 3.10 or later, with onnxdiff's dependencies and one framework's extra."
             )
         return OnnxdiffError("\n".join([f"The worker {death}.", *self._process.last_words(), advice]))
-
-
-def _batches(weights: Mapping[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
-    """The mapping may make each array when asked, and a large model's should not all exist at once."""
-    batch: dict[str, np.ndarray] = {}
-    size = 0
-    for name, array in weights.items():
-        batch[name] = array
-        size += array.nbytes
-        if size >= _BATCH_BYTES:
-            yield batch
-            batch, size = {}, 0
-    if batch:
-        yield batch

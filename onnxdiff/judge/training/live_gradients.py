@@ -29,7 +29,7 @@ def with_gradients(side: Side, capture: Capture, upstream: Arrays | None = None)
 
 def _gradients(upstream: Arrays, side: Any) -> Arrays:
     """The values' come from the recorded calls. The parameters' are the model's own, so that a hook shows."""
-    capture, folder = side.recording.capture, side.recording.file.parent
+    capture, folder = side.recording.capture, side.recording.tensors.path.parent
     graph, carriers = Graph(capture, (capture.outputs[path] for path in upstream)), gradient_carriers(capture)
     request = BackwardPass.of(
         Program.of(graph.calls, graph.outputs), capture.tensors.__getitem__, carriers.__contains__, upstream.values()

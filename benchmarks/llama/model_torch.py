@@ -1,0 +1,6 @@
+from shapes import CONFIG
+from transformers import LlamaConfig, LlamaForCausalLM
+
+
+def build():
+    return LlamaForCausalLM(LlamaConfig(**CONFIG))
