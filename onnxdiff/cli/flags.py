@@ -101,7 +101,8 @@ _FLAGS = (
     Flag("compare", "--save-map FILE", Path, "Write how A's weights are made of B's, for `onnxdiff convert`."),
     Flag("compare", "--save-onnx DIR", Path, "Write both models' ONNX graphs."),
     Flag(_ALL, "--timeout SECONDS", float, "End a worker that takes longer over one step."),
-    Flag(_ALL, "--max-memory GIB", float, "Cap the memory of a worker that runs an exported file."),
+    Flag(_ALL, "--max-memory GIB", float, "The most memory for two models together, or for an exported file."),
+    Flag("compare", "--one-at-a-time", bool, "Keep B's weights on disk while A runs. Default: when both do not fit."),
     Flag(_ALL, "--verbose", bool, "Show what the models and frameworks print, and tracebacks."),
 )
 # fmt: on

@@ -61,6 +61,7 @@ def compare(
     reproducers: Name | None = None,
     timeout: float | None = None,
     max_memory: float | None = None,
+    one_at_a_time: bool = False,
     verbose: bool = False,
 ) -> Report:
     """Run two models on the same inputs, and name the cause of each difference.
@@ -84,8 +85,9 @@ def compare(
     optimizer steps too. For live models, `loss` is a pair of functions `loss(output, label)`, one for each side, and
     `optimizer` a pair of functions `optimizer(model)`. A model file has its own.
 
-    The other arguments are the command's options of the same names. `python_a`, `python_b`, `timeout` and
-    `max_memory` apply to models that are given by name, since only those run in a process of their own.
+    The other arguments are the command's options of the same names. `python_a`, `python_b`, `timeout`,
+    `max_memory` and `one_at_a_time` apply to models that are given by name, since only those run in a process of their
+    own.
 
     Raises `OnnxdiffError` where the models cannot be run.
     """

@@ -39,8 +39,16 @@ from onnxdiff.sides.side import Side, both
 
 def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     options, progress, (a, b) = request.options, request.progress, sides.values()
-    progress("Running and exporting both models")
-    capture_a, capture_b = both(a.trace if options.sync_weights else a.capture, b.capture)
+    first_of_a, run_b = a.trace if options.sync_weights else a.capture, None
+    if options.one_at_a_time:
+        progress("Running and auditing side b")
+        b.spill()
+        run_b = audited(b, b.capture())
+        progress("Loading and running side a")
+        capture_a, capture_b = first_of_a(), run_b.capture
+    else:
+        progress("Running and exporting both models")
+        capture_a, capture_b = both(first_of_a, b.capture)
     if (LOSS in capture_a.outputs) != (LOSS in capture_b.outputs):
         raise OnnxdiffError("Only one side has a loss. Give both a loss(output, label), or neither.")
     mode, selection = request.mode, Selection(options.ignore, options.only)
@@ -59,7 +67,9 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         plan = plan_of(capture_a, capture_b)
         a.load_weights(plan.weights(capture_a, capture_b))
     progress("Auditing every call against ONNX Runtime")
-    runs = both(lambda: audited(a, a.capture() if options.sync_weights else capture_a), lambda: audited(b, capture_b))
+    runs = both(
+        lambda: audited(a, a.capture() if options.sync_weights else capture_a), lambda: run_b or audited(b, capture_b)
+    )
     if mode.differentiates:
         runs = with_gradients_like(a, runs[0], runs[1].capture), with_gradients_like(b, runs[1], runs[0].capture)
     finished = compare_runs(*runs, request, sides, plan)

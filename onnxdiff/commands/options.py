@@ -52,6 +52,7 @@ class Options:
     reproducers: Path | None = None
     timeout: float | None = None
     max_memory: float | None = None
+    one_at_a_time: bool = False
     verbose: bool = False
     details: bool = True
     """Gather what only the HTML page shows."""

@@ -1,5 +1,6 @@
 """What every command does: validate, open the sides, run its pipeline on each input, waive, and give the verdict."""
 
+from contextlib import suppress
 from dataclasses import replace
 from importlib import import_module
 
@@ -12,6 +13,7 @@ from onnxdiff.core.inputs import plain
 from onnxdiff.core.result import Result, verdict_of
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.report.model import Report
+from onnxdiff.sides.memory import BothDoNotFit
 from onnxdiff.sides.opening import open_sides
 from onnxdiff.sides.subject import mode_for
 
@@ -19,7 +21,10 @@ from onnxdiff.sides.subject import mode_for
 def execute(request: Request) -> Result:
     policy = read_policy(request.options.allow, request.options.accept)
     validate(request)
-    return _run(request, policy)
+    with suppress(BothDoNotFit):
+        return _run(request, policy)
+    request.progress("Both models do not fit in memory: starting again, with one at a time")
+    return _run(replace(request, options=replace(request.options, one_at_a_time=True)), policy)
 
 
 def report_of(result: Result) -> Report:
@@ -49,6 +54,7 @@ def _run(request: Request, policy: Policy) -> Result:
         max_memory=options.max_memory,
         verbose=options.verbose,
         mode=request.mode,
+        one_at_a_time=options.one_at_a_time,
     ) as opened:
         request.progress("Loading the models" if len(opened) > 1 else "Loading the model")
         # The pipeline and its libraries are imported only now, while the workers import their frameworks.

@@ -5,6 +5,7 @@ from onnxdiff.core.files import check_outputs
 from onnxdiff.core.mode import LABEL
 from onnxdiff.core.report import SIDES
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.sides.opening import are_two_workers
 from onnxdiff.sides.subject import Subject, mode_for
 from onnxdiff.storage.steps import check_series_destination
 
@@ -33,6 +34,9 @@ def validate(request: Request) -> None:
         ),
         f"--max-memory {options.max_memory or 0:g} is out of range. Give 1 or more, in GiB.": (
             options.max_memory is not None and not 1 <= options.max_memory < 1e6
+        ),
+        "--one-at-a-time is for two models that are given by name. Leave it out.": (
+            options.one_at_a_time and not are_two_workers(subjects)
         ),
         "Reproducers are written for one input. Give that one with --input.": (
             options.reproducers and len(request.samples) > 1

@@ -20,7 +20,7 @@ def load_weights(sides: Mapping[SideName, Side], options: Options) -> Result:
         sides["b"].perform(weights.draw_weights, "drawing weights")
     notes = [
         finding_at(name, None, "weights", remark)
-        for name, path in files.items()
+        for name, path in reversed(files.items())  # With one model at a time, B comes first.
         for remark in sides[name].perform(partial(weights.load_checkpoint, path.absolute()), f"loading {path}")
     ]
     return Result(notes=tuple(notes))

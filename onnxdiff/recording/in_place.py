@@ -21,7 +21,7 @@ def large_weights(converter: Converter, model: Model) -> dict[str, Tensor]:
     if not (isinstance(converter, LargeWeights) and isinstance(converter, Checkpointing)):
         return {}
     tensors = converter.parameters(model)
-    sizes = {name: _bytes(converter.traits(tensor)) for name, tensor in tensors.items()}
+    sizes = {name: size_in_bytes(converter.traits(tensor)) for name, tensor in tensors.items()}
     if sum(sizes.values()) <= MOST_COPIED:
         return {}
     buffers = set(map(id, converter.buffers(model)))
@@ -41,7 +41,7 @@ class InPlace:
     def store(self, name: str, tensor: Tensor) -> None:
         """A new value of the run, which needs no copy if it is a large view of such a weight."""
         traits = self._converter.traits(tensor) if self._by_storage else None
-        if traits and (traits.device, traits.storage) in self._by_storage and _bytes(traits) >= SMALLEST_LEFT:
+        if traits and (traits.device, traits.storage) in self._by_storage and size_in_bytes(traits) >= SMALLEST_LEFT:
             self._hold(name, tensor)
         else:
             self._store.add(name, self._converter.to_array(tensor))
@@ -66,5 +66,5 @@ class InPlace:
         self._store.hold(name, traits.shape, traits.dtype, partial(self._converter.to_array, tensor))
 
 
-def _bytes(traits: Traits) -> int:
+def size_in_bytes(traits: Traits) -> int:
     return prod(traits.shape) * np.dtype(traits.dtype).itemsize

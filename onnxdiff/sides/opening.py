@@ -13,6 +13,7 @@ from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, Mode
 from onnxdiff.core.processes import default_memory
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
+from onnxdiff.sides.memory import watching_memory
 from onnxdiff.sides.names import ModelSource
 from onnxdiff.sides.quiet import silenced
 from onnxdiff.sides.side import Side
@@ -32,13 +33,16 @@ def open_sides(
     max_memory: float | None = None,
     verbose: bool = False,
     mode: Mode = EVAL_ONLY,
+    one_at_a_time: bool = False,
 ) -> Iterator[list[Side]]:
     """The subjects' sides in order. Errors name their side, by its key in `subjects`.
 
     A model that is compared with a capture takes that capture's mode, and its inputs where none are given.
+    Two models in workers raise `BothDoNotFit` where that is so. With `one_at_a_time`, the first is built only at its
+    first request, and the second's weights have by then gone to a file.
     """
     run = _Supervisor()
-    sides = []
+    sides: list[Side] = []
     if any(subject.kind for subject in subjects.values()):
         from onnxdiff.sides import file_sides  # Two model files need not wait for onnx and pydantic.
         from onnxdiff.sides.capture_side import StoredSide
@@ -64,6 +68,7 @@ def open_sides(
                     verbose=verbose,
                     mode=mode,
                     python=subject.python,
+                    after=(lambda: sides[1].spill()) if one_at_a_time and not sides else None,
                 )
                 run.workers[label] = side
                 stack.callback(side.close)
@@ -77,11 +82,21 @@ def open_sides(
         # Ending a large process takes a while, so all are told before any is waited for.
         stack.callback(run.stop)
         stack.enter_context(_on_interrupt(run.interrupt))
+        if are_two_workers(subjects.values()):
+            stack.enter_context(watching_memory(run.process_ids, max_memory, run.fail, one_at_a_time=one_at_a_time))
         try:
             yield sides
         except KeyboardInterrupt as interrupt:
             interrupt.args = tuple(line for label, worker in run.workers.items() for line in worker.last_seen(label))
             raise
+        except OnnxdiffError as error:  # A weight is read past the guard, from a worker that may have been stopped.
+            if (first := run.fail(error)) is not error:
+                raise first from None
+            raise
+
+
+def are_two_workers(subjects: Iterable[Subject]) -> bool:
+    return [isinstance(each.model, ModelSource) and not each.kind for each in subjects] == [True, True]
 
 
 def _local_side(
@@ -116,6 +131,9 @@ class _Supervisor:
         self._failures.append(error)
         self.stop()
         return self._failures[0]
+
+    def process_ids(self) -> list[int]:
+        return [worker.process_id for worker in self.workers.values()]
 
     def interrupt(self) -> None:
         for worker in self.workers.values():

@@ -48,6 +48,7 @@ class WorkerProcess:
                 env=_environment(folder) | (shared_packages(folder) if python else {}),
                 start_new_session=True,
             )
+        self.id = self._process.pid
         threading.Thread(target=self._end_orphans, daemon=True).start()
 
     def ask(self, request: str, *arguments: Any) -> Any:

@@ -23,6 +23,7 @@ from onnxdiff.core.mode import EVAL_ONLY, Mode
 from onnxdiff.core.processes import cap_memory, default_memory
 from onnxdiff.errors import NotEvaluable, OnnxdiffError, OutOfSpace
 from onnxdiff.recording.failures import cause_of
+from onnxdiff.recording.spilling import SpilledWeights
 from onnxdiff.sides.activity import NO_CALL, ActivityLog
 from onnxdiff.sides.channel import Packet, receive, send, unpack
 from onnxdiff.sides.loading import load_with_recipe
@@ -43,6 +44,9 @@ class Server:
         self._folder = folder
         self._log = ActivityLog(folder)
         self._held = ExitStack()
+        self._spilled: SpilledWeights | None = None
+        self._read: dict[str, np.ndarray] = {}
+        """The weight that is being read in blocks. Each reading from a GPU would copy all of it."""
 
     def load(
         self,
@@ -115,11 +119,27 @@ class Server:
     def compute(self, name: str, function: Callable[[np.ndarray], Any]) -> Any:
         """Apply a function to a weight that the last capture left in place."""
         with self._log.doing("reading the weights"):
-            return function(cast(LocalSide, self._side).recording.tensors[name])
+            if name not in self._read:
+                self._read = {name: cast(LocalSide, self._side).recording.tensors[name]}
+            return function(self._read[name])
+
+    def spill(self) -> None:
+        side = cast(LocalSide, self._side)
+        with self._log.doing("moving the weights to a file"):
+            self._spilled = SpilledWeights(side.converter, side.model, self._folder / "weights")
 
     def save_weights(self, path: Path) -> None:
         with self._log.doing("saving the weights"):
             self._side.save_weights(path)
+
+    def __call__(self, request: str, *arguments: Any) -> Any:
+        if request != "compute":
+            self._read = {}
+        try:
+            return getattr(self, request)(*arguments)
+        finally:
+            if self._spilled:
+                self._spilled.release()
 
     def _kept(self, capture: Capture) -> Capture:
         self._calls = capture.calls
@@ -155,7 +175,7 @@ def main() -> None:
 def _answer(server: Server, packet: Packet) -> tuple[str, Any]:
     try:
         request, arguments = unpack(packet)
-        return "done", getattr(server, request)(*arguments)
+        return "done", server(request, *arguments)
     except NotEvaluable as error:
         return "not evaluable", str(error)
     except OnnxdiffError as error:

@@ -53,6 +53,10 @@ class Side(ABC):
     @abstractmethod
     def save_weights(self, path: Path) -> None: ...
 
+    def spill(self) -> None:
+        """Move the large weights to a file, which frees their memory. It must come before the first capture."""
+        raise NotEvaluable("this side has no process of its own")
+
     def replay(
         self, call: int, inputs: Sequence[np.ndarray], overrides: "Arguments | None" = None, *, contiguous: bool = False
     ) -> tuple[np.ndarray, ...]:

@@ -45,7 +45,9 @@ class WorkerSide(Side):
         verbose: bool = False,
         mode: Mode = EVAL_ONLY,
         python: Path | None = None,
+        after: Callable[[], object] | None = None,
     ) -> None:
+        """With `after`, the model is loaded only at the first request, and that function is called first."""
         self.live = isinstance(source, ModelSource)
         self._python = python
         # Our own search path would bring this environment's frameworks into another one.
@@ -66,9 +68,19 @@ class WorkerSide(Side):
         self._fatal_backward: dict[frozenset[str], NotEvaluable] = {}
         """Operations whose backward pass has brought a worker down. Each new attempt would cost another."""
         self._process = self._start()
-        self._loading = threading.Thread(target=self._load_early)
+        self._loading = threading.Thread(target=None if after else self._load_model)
         self._load_failure: Exception | None = None
+        self._after, self._spilled = after, False
         self._loading.start()
+
+    @property
+    def process_id(self) -> int:
+        return self._process.id
+
+    def spill(self) -> None:
+        if not self._spilled:
+            self._ask("spill")
+            self._spilled = True
 
     def trace(self) -> "Capture":
         return self._captured(self._ask("trace"))
@@ -125,7 +137,8 @@ class WorkerSide(Side):
         return self._ask("perform", job, doing)
 
     def use_inputs(self, inputs: Inputs) -> None:
-        self._ask("use_inputs", inputs)
+        if not self._after:
+            self._ask("use_inputs", inputs)
         self._load = (*self._load[:2], inputs, *self._load[3:])
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
@@ -182,7 +195,7 @@ class WorkerSide(Side):
                 batch = {}
         ask("load_weights", batch)
 
-    def _load_early(self) -> None:
+    def _load_model(self) -> None:
         try:
             self._process.ask("load", *self._load)
         except Exception as error:
@@ -193,6 +206,10 @@ class WorkerSide(Side):
         with self._lock:
             if self._stopped:
                 raise OnnxdiffError("The run was stopped.")
+            if after := self._after:
+                after()
+                self._after = None
+                self._load_model()
             if self._dead:
                 self._restart()
             try:
@@ -200,7 +217,8 @@ class WorkerSide(Side):
                     raise self._load_failure
                 return self._process.ask(request, *arguments)
             except WorkerDied as death:
-                if death.call is None or self._stopped:
+                # A spilled model cannot be built again, since the other one has its memory.
+                if death.call is None or self._stopped or self._spilled:
                     raise self._fatal(death) from None
                 self._dead = True
                 if death.call != NO_CALL:
