@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from operator import methodcaller
 
 from onnxdiff.commands.initial import compare_initialisation
 from onnxdiff.commands.options import Finished, Request
@@ -39,11 +41,16 @@ from onnxdiff.sides.side import Side, both
 
 def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     options, progress, (a, b) = request.options, request.progress, sides.values()
+    audit = partial(audited, on_demand=bool(options.only))
+    for live in (side for side in (b, a) if options.only and side.live):
+        # A sync pairs all the weights, by the exports of the calls around them.
+        exported = () if options.sync_weights or options.save_onnx else options.only
+        live.perform(methodcaller("narrow", exported), "taking --only")
     first_of_a, run_b = a.trace if options.sync_weights else a.capture, None
     if options.one_at_a_time:
         progress("Running and auditing side b")
         b.spill()
-        run_b = audited(b, b.capture())
+        run_b = audit(b, b.capture())
         progress("Loading and running side a")
         capture_a, capture_b = first_of_a(), run_b.capture
     else:
@@ -68,7 +75,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         a.load_weights(plan.weights(capture_a, capture_b))
     progress("Auditing every call against ONNX Runtime")
     runs = both(
-        lambda: audited(a, a.capture() if options.sync_weights else capture_a), lambda: run_b or audited(b, capture_b)
+        lambda: audit(a, a.capture() if options.sync_weights else capture_a), lambda: run_b or audit(b, capture_b)
     )
     if mode.differentiates:
         runs = with_gradients_like(a, runs[0], runs[1].capture), with_gradients_like(b, runs[1], runs[0].capture)
@@ -103,7 +110,10 @@ def compare_runs(
     pairing, absorbed = plan.pairing(*graphs, options.pairs), plan.absorbed(graphs[1])
 
     def matched(cuts: Mapping[str, str]) -> ModelPair:
-        regions = find_regions(*graphs, (a, b), pairing, outputs, options.pairs, cuts)
+        # A wrong export can make the matcher choose poorly, but no choice hides a fault.
+        regions = find_regions(
+            *graphs, (a.assuming("clean"), b.assuming("clean")), pairing, outputs, options.pairs, cuts
+        )
         return ModelPair(
             {"a": a, "b": b}, dict(zip(SIDES, graphs, strict=True)), regions, pairing.pairs, outputs, absorbed
         )
@@ -122,7 +132,7 @@ def compare_runs(
     for name, side in sides.items() if options.repeat else ():
         progress(f"Repeating the calls of side {name}")
         devices += judge_repeats(side, models.sides[name], name, options.repeat, selection)
-    result = with_kernel_names(devices + result, sides, models.sides)
+    result = with_kernel_names(devices + result, sides, {"a": a.assuming("opaque"), "b": b.assuming("opaque")})
     if options.details:
         result = replace(result, details=region_details(models, forward, result))
     return Finished(result, lambda left, folder: write_reproducers(models, forward, left, folder, progress, sides))

@@ -17,11 +17,11 @@ from onnxdiff.conversion.weight_map import map_text
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.files import replacing, shown_path
 from onnxdiff.core.inputs import Inputs
+from onnxdiff.core.patterns import covers_path
 from onnxdiff.core.report import Finding, Observation
 from onnxdiff.core.result import Result
 from onnxdiff.core.text import counted, listed
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.judge.selection import covers_path
 from onnxdiff.reference import tolerances
 from onnxdiff.sides.side import Side, both
 

@@ -1,7 +1,8 @@
 """What the audit found out about one call."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -19,3 +20,18 @@ class Audit:
     def confirms_fragment(self) -> bool:
         """Whether the fragment says what the call is meant to compute. No other fragment is ever trusted."""
         return self.result not in ("opaque", "exporter")
+
+
+class AuditsOnDemand(Sequence[Audit]):
+    """Each call is audited when somebody first asks about it."""
+
+    def __init__(self, audit: Callable[[int], Audit], calls: int) -> None:
+        self._audit = audit
+        self.done: list[Audit | None] = [None] * calls
+
+    def __getitem__(self, index: Any) -> Any:
+        self.done[index] = self.done[index] or self._audit(index)
+        return self.done[index]
+
+    def __len__(self) -> int:
+        return len(self.done)

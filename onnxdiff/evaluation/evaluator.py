@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from onnxdiff.core.audit import Audit
+from onnxdiff.core.audit import Audit, AuditsOnDemand
 from onnxdiff.core.capture import Arguments, Call, Capture
 from onnxdiff.core.fragment import Fragment
 from onnxdiff.core.framework import Framework
@@ -49,6 +49,14 @@ class Evaluator:
     @property
     def framework(self) -> Framework:
         return framework_named(self.capture.environment["framework"])
+
+    def assuming(self, result: Literal["clean", "opaque"]) -> "Evaluator":
+        """With this result for the calls that have not been audited yet. It starts no audit."""
+        if not isinstance(self.audits, AuditsOnDemand):
+            return self
+        return replace(
+            self, audits=[each or Audit(result, detail="--only leaves it out.") for each in self.audits.done]
+        )
 
     def trusts(self, call: Call) -> bool:
         return call.fragment is not None and self.audits[call.index].confirms_fragment

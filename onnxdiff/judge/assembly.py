@@ -1,7 +1,7 @@
 """Add what no region covers to a comparison's result, and number its regions as the report does."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 from onnxdiff.core.capture import Capture
@@ -44,7 +44,7 @@ def assemble(
         regions=len(unwanted),
         ignored=len(unwanted),
         calls={side: len(models.sides[side].capture.calls) for side in SIDES},
-        opaque_calls={s: sum(not models.sides[s].trusts(call) for call in models.graphs[s].calls) for s in SIDES},
+        opaque_calls={side: _opaque(models, side, forward.states.ignored if selection.only else ()) for side in SIDES},
         unused_calls={side: len(models.sides[side].capture.calls) - len(models.graphs[side].calls) for side in SIDES},
         unpaired_parameters={side: _unpaired(models, side, used_only=not synced) for side in SIDES},
     )
@@ -81,6 +81,11 @@ def _lone_outputs(models: ModelPair, lone: Sequence[OutputPair]) -> Iterator[Fin
             message = f"Only {models.name(side)} returns {listed(names, 4)}."
             fix = f"Return the same values on both sides, or pass --ignore {names[0]}."
             yield replace(finding_at(side, place, "definition", message, fix=fix), side=None)
+
+
+def _opaque(models: ModelPair, side: SideName, left_out: Container[int]) -> int:
+    calls = {x.index: x for r in models.regions if r.index not in left_out for x in r.subgraph(side).calls}
+    return sum(not models.sides[side].trusts(x) for x in (calls.values() if left_out else models.graphs[side].calls))
 
 
 def _unpaired(models: ModelPair, side: SideName, *, used_only: bool) -> tuple[str, ...]:

@@ -37,9 +37,10 @@ def region_details(models: ModelPair, judgement: Judgement, result: Result) -> d
     position = {region.index: place for place, region in enumerate(judgement.shown(models))}
     evaluated = _worth_evaluating(models, judgement)
     arguments: dict[_Stated, int] = {}
+    audits = {side: models.sides[side].assuming("opaque").audits for side in SIDES}
 
     def call_details(side: SideName, call: Call) -> dict[str, Any]:
-        audit = models.sides[side].audits[call.index]
+        audit = audits[side][call.index]
         return {
             "arguments": arguments.setdefault(_stated(call), len(arguments)),
             "excess": short_number(audit.excess),

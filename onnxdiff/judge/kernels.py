@@ -128,8 +128,9 @@ def export_notes(models: ModelPair, faulty: set[tuple[SideName, int]]) -> Iterat
                 "they have no third opinion, and a wrong kernel cannot be told from another definition."
             )
             yield Finding("exporter", message, side=side, fix="Check that its exporter is installed and works.")
+        audits = models.sides[side].assuming("opaque").audits
         for call in models.graphs[side].calls:
-            audit = models.sides[side].audits[call.index]
+            audit = audits[call.index]
             name = short_name(call.place.op)
             if audit.result in ("clean", "opaque") or (side, call.index) in faulty:
                 continue

@@ -3,29 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from fnmatch import fnmatchcase
 
 from onnxdiff.core.capture import Call, Capture
 from onnxdiff.core.graph import Graph, alike
 from onnxdiff.core.mode import output_name
-from onnxdiff.core.operations import family, short_name
+from onnxdiff.core.operations import family
+from onnxdiff.core.patterns import covers, covers_path
 from onnxdiff.core.place import Place
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, SideName, opposite
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.judge.model_pair import ModelPair
 from onnxdiff.judge.operands import has_other_sources
-
-
-def covers(pattern: str, place: Place) -> bool:
-    """A pattern names a module, with everything inside it, or an operation."""
-    return covers_path(pattern, place.module) or any(
-        fnmatchcase(op, pattern) for op in (place.op, short_name(place.op))
-    )
-
-
-def covers_path(pattern: str, path: str) -> bool:
-    return bool(path) and (fnmatchcase(path, pattern) or fnmatchcase(path, f"{pattern}.*"))
 
 
 @dataclass(frozen=True)

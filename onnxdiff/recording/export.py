@@ -13,6 +13,7 @@ import onnx
 from onnxdiff.core.capture import Call
 from onnxdiff.core.converter import Converter, Example, Traits
 from onnxdiff.core.fragment import Fragment
+from onnxdiff.core.patterns import in_or_near
 from onnxdiff.core.place import Place
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.recording.aliases import AliasWrite
@@ -27,7 +28,11 @@ from onnxdiff.reference.normalise import normalise
 _MOST_EXPORTS_OF_A_LINE = 16
 
 
-def exported_calls(converter: Converter, tape: Tape, environment: Mapping[str, str]) -> tuple[Call, ...]:
+def exported_calls(
+    converter: Converter, tape: Tape, environment: Mapping[str, str], only: Sequence[str] = ()
+) -> tuple[Call, ...]:
+    """With the patterns of `only`, a call far from those they name is exported only if it has weights to pair."""
+    near = in_or_near(only, [call.place for call in tape.calls])
     sources = [_source_hash(Path(inspect.getfile(each)).parent) for each in (type(converter), normalise)]
     context = (sorted(environment.items()), onnx.__version__, sources)
     outcomes: dict[int, Fragment | str] = {}
@@ -52,7 +57,8 @@ def exported_calls(converter: Converter, tape: Tape, environment: Mapping[str, s
         else:
             identity = (context, step.operation.key, _types(step.traits), _types(step.results), step.written)
             keys[call.index] = key = hashlib.sha256(repr(identity).encode()).hexdigest()
-            if key in examples or key in written_here:
+            wanted = call.index in near or any(tape.values[name].kind == "parameter" for name in call.inputs)
+            if key in examples or key in written_here or not wanted:
                 continue
             by_line[call.place] += 1
             if by_line[call.place] > _MOST_EXPORTS_OF_A_LINE and (indexing := indexing_model(step)):
@@ -61,7 +67,7 @@ def exported_calls(converter: Converter, tape: Tape, environment: Mapping[str, s
                 operands = tuple(tape.arrays[name] for name in call.inputs)
                 examples[key] = Example(step.operation, operands, step.traits, step.results, step.outputs, step.written)
     exported = _export(converter, examples) | written_here
-    outcomes |= {index: exported[key] for index, key in keys.items()}
+    outcomes |= {index: exported.get(key, "--only leaves it out") for index, key in keys.items()}
     return tuple(_attach(call, outcomes[call.index]) for call in tape.calls)
 
 

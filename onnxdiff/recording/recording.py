@@ -50,6 +50,7 @@ def record(
     on_export: Callable[[Capture], None] = lambda capture: None,
     spent: Path | None = None,
     in_place: bool = False,
+    only: Sequence[str] = (),
 ) -> Recording:
     """Run the model plainly and recorded, from the same state, and leave it and the inputs as they were.
 
@@ -77,7 +78,7 @@ def record(
         settle(guess, tape)
         runs.before.restore()
     clear_idle_draws(tape)
-    calls = exported_calls(converter, tape, capture.environment)
+    calls = exported_calls(converter, tape, capture.environment, only)
     capture = _without_idle_constants(replace(capture, calls=calls), tape.arrays)
     on_export(capture)
     changes = () if plain_run == "none" else _changes(runs, plain or runs.first(), capture)

@@ -59,6 +59,7 @@ class LocalSide(Side):
         self._recording: Recording | None = None
         self._background: BackgroundAudit | None = None
         self._closed = False
+        self._only: Sequence[str] | None = None
 
     @property
     def recording(self) -> Recording:
@@ -116,6 +117,10 @@ class LocalSide(Side):
     def use_mode(self, *, train: bool) -> None:
         """For the requests after this one."""
         self._mode = replace(self._mode, train=train)
+
+    def narrow(self, only: Sequence[str]) -> None:
+        """From now on, audit nothing unasked, and export only around the calls that these patterns name, if any."""
+        self._only = only
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         with self._turn():
@@ -227,9 +232,10 @@ class LocalSide(Side):
                         folder=self._folder,
                         recipe=self._recipe,
                         plain_run="none" if not judged else "after" if self._recording else "before",
-                        on_export=self._start_auditing if judged else lambda capture: None,
+                        on_export=self._start_auditing if judged and self._only is None else lambda capture: None,
                         spent=self._recording.tensors.path if self._recording else None,
                         in_place=not self._mode.steps,
+                        only=self._only or (),
                     )
                 self._inputs = inputs
                 return recording

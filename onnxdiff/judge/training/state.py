@@ -13,6 +13,7 @@ import numpy as np
 from onnxdiff.core.arrays import is_float
 from onnxdiff.core.capture import Call
 from onnxdiff.core.layout import Layout
+from onnxdiff.core.patterns import covers
 from onnxdiff.core.regions import Edge, Region, Subgraph
 from onnxdiff.core.report import SIDES, Finding, SideName, opposite
 from onnxdiff.core.result import STATE, Result, observed
@@ -20,7 +21,7 @@ from onnxdiff.core.text import sentence
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.known.rules import applied, rules_for, side_of
 from onnxdiff.judge.model_pair import ModelPair, Setup
-from onnxdiff.judge.selection import Selection, covers
+from onnxdiff.judge.selection import Selection
 from onnxdiff.reference import tolerances
 from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.sampling import typical_size
