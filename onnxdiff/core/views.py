@@ -82,12 +82,15 @@ class View:
 
     def computed(self, function: Callable[[np.ndarray], Found]) -> Found:
         """A small result of a module-level function."""
-        job = _Arranged(function, self.layouts)
-        if not isinstance(self.source, Held):
-            return job(self.source)
-        if job not in self.source.results:
-            self.source.results[job] = self.source.compute(job)
-        return self.source.results[job]
+        job, results = _Arranged(function, self.layouts), self.source.results if isinstance(self.source, Held) else {}
+        if job not in results:
+            results[job] = self.applied(function)
+        return results[job]
+
+    def applied(self, function: Callable[..., Found], *arguments: Any) -> Found:
+        """The same, with further arguments, and not kept."""
+        job = _Arranged(function, self.layouts, arguments)
+        return self.source.compute(job) if isinstance(self.source, Held) else job(self.source)
 
     def read(self) -> np.ndarray:
         if not isinstance(self.source, Held):
@@ -101,7 +104,7 @@ class View:
         """Its rows, some at a time, each with the index of the first."""
         hasher = xxhash.xxh3_128()
         for start, stop in _row_ranges(self.shape, self.dtype):
-            block = self._rows(start, stop)
+            block = self.applied(_rows, start, stop)
             hasher.update(bytes_of(block).data)
             yield start, block
         if isinstance(self.source, Held):
@@ -122,22 +125,27 @@ class View:
             return True
         wide = max(self, other, key=lambda each: each.dtype.itemsize)
         return all(
-            same_values(self._rows(start, stop), other._rows(start, stop))
+            same_values(self.applied(_rows, start, stop), other.applied(_rows, start, stop))
             for start, stop in _row_ranges(wide.shape, wide.dtype)
         )
 
     def _starts_like(self, other: "View") -> bool:
         return same_values(self.computed(_head), other.computed(_head))
 
-    def _rows(self, start: int, stop: int) -> np.ndarray:
-        job = _Arranged(_rows, self.layouts, (start, stop))
-        return self.source.compute(job) if isinstance(self.source, Held) else job(self.source)
-
 
 def view_of(tensors: Mapping[str, np.ndarray], name: str) -> View:
     if isinstance(tensors, ChainMap):
         return view_of(next(each for each in tensors.maps if name in each), name)
     return tensors.view(name) if isinstance(tensors, Viewable) else View(np.asarray(tensors[name]))
+
+
+def unread(tensors: Mapping[str, np.ndarray], name: str) -> np.ndarray | View:
+    """For `Evaluator.plain`: a tensor that stays in its model is not fetched."""
+    return view if (view := view_of(tensors, name)).is_held else view.read()
+
+
+def read(operand: np.ndarray | View) -> np.ndarray:
+    return operand.read() if isinstance(operand, View) else operand
 
 
 def digest(array: np.ndarray) -> bytes:

@@ -14,6 +14,7 @@ from onnxdiff.core.framework import Framework
 from onnxdiff.core.operations import label
 from onnxdiff.core.program import BackwardPass, Differentiate, Gradients, Instruction, Key, Replay
 from onnxdiff.core.registry import framework_named
+from onnxdiff.core.views import View, read
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.reference.blocks import run_in_blocks
 from onnxdiff.reference.bounded import Bounded, exact
@@ -32,6 +33,7 @@ bare: a native replay, with no bound.
 float64: a native replay in float64, or else its fragment, with no bound.
 """
 Arrays = Sequence[np.ndarray]
+Operands = Sequence[np.ndarray | View]
 _COUNTING = ("histc", "bincount", "onehot")
 
 
@@ -61,12 +63,12 @@ class Evaluator:
     def trusts(self, call: Call) -> bool:
         return call.fragment is not None and self.audits[call.index].confirms_fragment
 
-    def fragment_for(self, call: Call, inputs: Sequence[np.ndarray | Bounded] | None = None) -> Fragment | None:
+    def fragment_for(self, call: Call, inputs: Sequence[np.ndarray | View | Bounded] | None = None) -> Fragment | None:
         """The trusted fragment, unless the inputs have other shapes than the recorded ones."""
         fits = inputs is None or [self.capture.values[name].shape for name in call.inputs] == [x.shape for x in inputs]
         return call.fragment if fits and self.trusts(call) else None
 
-    def runtime_fragment(self, call: Call, inputs: Arrays | None = None) -> Fragment | None:
+    def runtime_fragment(self, call: Call, inputs: Operands | None = None) -> Fragment | None:
         """The same, if ONNX Runtime gets it right too."""
         return None if self.audits[call.index].result == "runtime" else self.fragment_for(call, inputs)
 
@@ -78,13 +80,16 @@ class Evaluator:
             raise NotEvaluable(f"{call.place.op} gives another number of results on these inputs")
         return results
 
-    def plain(self, each: Instruction, inputs: Arrays) -> Arrays:
-        """Quickly, in the call's own dtypes and with no bound."""
-        inputs = self._in_own_types(each.call, inputs)
+    def plain(self, each: Instruction, inputs: Operands) -> Arrays:
+        """Quickly, in the call's own dtypes and with no bound. A fragment goes to its weight, which may be large."""
         if not each.overrides and (fragment := self.runtime_fragment(each.call, inputs)):
             with suppress(NotEvaluable):
-                return move(fragment, inputs) if fragment.moves_only else run_in_blocks(fragment, inputs)
-        return self.native(each.call, inputs, each.overrides)
+                for index, operand in enumerate(inputs):
+                    if isinstance(operand, View):
+                        before, after = ([*map(read, part)] for part in (inputs[:index], inputs[index + 1 :]))
+                        return operand.applied(_run_between, fragment, before, after)
+                return _run(fragment, [*map(read, inputs)])
+        return self.native(each.call, self._in_own_types(each.call, [*map(read, inputs)]), each.overrides)
 
     def bounded(
         self,
@@ -161,6 +166,16 @@ class Evaluator:
                 array.astype(self.capture.values[name].dtype, copy=False)
                 for name, array in zip(call.inputs, inputs, strict=True)
             ]
+
+
+def _run(fragment: Fragment, inputs: Arrays) -> Arrays:
+    with np.errstate(all="ignore"):
+        inputs = [array.astype(dtype, copy=False) for array, (_, dtype) in zip(inputs, fragment.inputs, strict=True)]
+    return move(fragment, inputs) if fragment.moves_only else run_in_blocks(fragment, inputs)
+
+
+def _run_between(weight: np.ndarray, fragment: Fragment, before: Arrays, after: Arrays) -> Arrays:
+    return _run(fragment, [*before, weight, *after])
 
 
 def _is_whole(x: Bounded) -> bool:

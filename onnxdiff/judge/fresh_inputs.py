@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from onnxdiff.core.graph import calls_behind
 from onnxdiff.core.program import Instruction, Program
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, SideName
-from onnxdiff.core.views import view_of
+from onnxdiff.core.views import read, unread, view_of
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.match.transfer import TransferredWeights, differing
@@ -46,7 +47,7 @@ class FreshValues(Mapping[int, np.ndarray]):
         for name in (name for call in reversed(calls) for name in call.outputs):
             if (room := room - self._side.capture.tensors[name].nbytes) > 0:
                 kept.append(name)
-        self._known |= zip(kept, Program.of(calls, kept).run(self._step, self._leaf), strict=True)
+        self._known |= zip(kept, map(read, Program.of(calls, kept).run(self._step, self._leaf)), strict=True)
         found = self._known[wanted]
         while sum(array.nbytes for array in self._known.values()) > 2 * _MOST_KEPT:
             del self._known[next(iter(self._known))]
@@ -58,8 +59,10 @@ class FreshValues(Mapping[int, np.ndarray]):
     def __len__(self) -> int:
         return len(self._regions)
 
-    def _leaf(self, name: str) -> np.ndarray:
-        return next(each[name] for each in (self._known, self._drawn, self._side.capture.tensors) if name in each)
+    def _leaf(self, name: str) -> Any:
+        return next(
+            unread(each, name) for each in (self._known, self._drawn, self._side.capture.tensors) if name in each
+        )
 
     def _step(self, each: Instruction, operands: list[np.ndarray]) -> Sequence[np.ndarray]:
         """A call that cannot be run again, or whose shapes follow its data, keeps its recorded results."""
@@ -124,7 +127,9 @@ class FreshInputs:
         for pair in self._models.weights:
             name = pair.b.piece.parameter
             view = view_of(b.tensors, name)
-            if pair.layout and name not in unequal and is_float(view.dtype) and view.computed(is_constant):
+            if not pair.layout or name in unequal or not is_float(view.dtype):
+                continue
+            if view.computed(is_constant):
                 array = view.read()
                 first = float(array.flat[0])
                 # A buffer of ones that is no statistic may be a mask.
@@ -133,7 +138,8 @@ class FreshInputs:
                     drawn[name] = np.asarray(first + random.uniform(low, 0.5, array.shape) * (abs(first) or 1)).astype(
                         array.dtype
                     )
-            elif pair.layout and name not in unequal and b.values[name].requires_grad and _has_idle_channels(array):
+            elif b.values[name].requires_grad and view.computed(_has_idle_channels):
+                array = view.read()
                 drawn[name] = np.where(array == 0, random.uniform(-0.5, 0.5, array.shape), array).astype(array.dtype)
         pairs = [pair for pair in self._models.weights if pair.b.piece.parameter in drawn]
         return {"a": TransferredWeights(pairs, a, replace(b, tensors=drawn)), "b": drawn}

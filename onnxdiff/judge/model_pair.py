@@ -3,6 +3,7 @@
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from operator import getitem
 from typing import Any, cast
 
 import numpy as np
@@ -197,11 +198,13 @@ class ModelPair:
         """The relative gap from which its two sides differ, whatever their bounds."""
         return max(tolerances.PARTED, tolerances.PARTED_IN_16_BITS * self.unit(region))
 
-    def reader(self, region: Region, side: SideName, setup: Setup) -> Callable[[str | int], np.ndarray]:
-        """Gives the leaves of the side's program for this region."""
+    def reader(
+        self, region: Region, side: SideName, setup: Setup, take: Callable[[Any, str], Any] = getitem
+    ) -> Callable[[str | int], np.ndarray]:
+        """Gives the leaves of the side's program for this region. `take` gets a stored one from its mapping."""
         tensors = self.sides[side].capture.tensors
         stored = ChainMap(*cast(Any, (setup.weights.get(side, {}), self.weights_for(region, side, setup), tensors)))
-        return lambda key: self.feed(key, side, setup) if isinstance(key, int) else stored[key]
+        return lambda key: self.feed(key, side, setup) if isinstance(key, int) else take(stored, key)
 
     def weights_for(self, region: Region, side: SideName, setup: Setup) -> Mapping[str, np.ndarray]:
         transferred = self.unequal_weights(region) if side == "a" and setup.same_weights else []

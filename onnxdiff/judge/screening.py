@@ -5,6 +5,7 @@ import numpy as np
 from onnxdiff.core.capture import Call
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SideName
+from onnxdiff.core.views import read, unread
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.match.identity import Operands, corresponding_operands, is_plain, same_stored
@@ -52,4 +53,5 @@ def _has_one_form(models: ModelPair, region: Region, setup: Setup) -> bool:
 
 
 def _in_runtime(models: ModelPair, region: Region, side: SideName, setup: Setup) -> np.ndarray:
-    return region.subgraph(side).program.run(models.sides[side].plain, models.reader(region, side, setup))[0]
+    leaf = models.reader(region, side, setup, unread)
+    return read(region.subgraph(side).program.run(models.sides[side].plain, leaf)[0])

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from onnxdiff.core.capture import Call
 from onnxdiff.core.program import Instruction, Program
+from onnxdiff.core.views import read, unread
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.match.region_builder import RegionBuilder
@@ -42,7 +44,7 @@ class CrossEvaluator:
         )
         wanted, *others = program.run(self._step, self._leaf)
         self._results.update(zip(results, others, strict=True))
-        return wanted
+        return None if wanted is None else read(wanted)
 
     def forget(self, calls: Sequence[Call] | None = None) -> None:
         """Drop all results, or the intermediate ones of these calls."""
@@ -55,15 +57,15 @@ class CrossEvaluator:
             if value in self._links.a.by_value or all(reader.index in inside for reader in readers):
                 self._results.pop(value, None)
 
-    def _leaf(self, key: str | int) -> np.ndarray | None:
+    def _leaf(self, key: str | int) -> Any:
         if isinstance(key, int):
             region = self._links.regions[key]
             return region.layout.to_a(self._links.b.graph.capture.tensors[region.b.output])
         if key in self._results:
             return self._results[key]
-        return self._weights[key] if key in self._weights else self._a.capture.tensors[key]
+        return unread(self._weights if key in self._weights else self._a.capture.tensors, key)
 
-    def _step(self, each: Instruction, operands: list[np.ndarray | None]) -> Sequence[np.ndarray | None]:
+    def _step(self, each: Instruction, operands: list[Any]) -> Sequence[np.ndarray | None]:
         inputs = [array for array in operands if array is not None]
         if len(inputs) == len(operands):
             with suppress(NotEvaluable):

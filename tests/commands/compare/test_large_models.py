@@ -1,0 +1,157 @@
+"""Weights that stay in their model, one model at a time, and work that --only saves."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from kits import PADDLE, TORCH, weight
+
+import onnxdiff
+from onnxdiff.core.registry import converter_for
+from onnxdiff.evaluation import audit
+from onnxdiff.recording import in_place, spilling
+from onnxdiff.sides import auditing
+
+X = weight("rows", 4, 64, scale=1)
+LARGE = """\
+import pathlib, paddle
+
+class Net(paddle.nn.Layer):
+    def __init__(self, slope):
+        super().__init__()
+        with pathlib.Path(__file__).with_name("built").open("a") as log:
+            log.write(f"{slope} ")
+        self.table = self.create_parameter([2**17, 1024], default_initializer=paddle.nn.initializer.Constant(slope))
+        self.table[:8] = paddle.randn([8, 1024])
+        self.linear, self.slope = paddle.nn.Linear(1024, 256), slope
+
+    def forward(self, x):
+        return paddle.nn.functional.leaky_relu(self.linear(x @ self.table[:8]), self.slope)
+
+def a():
+    with paddle.no_grad():
+        return Net(0.1)
+
+def b():
+    with paddle.no_grad():
+        return Net(0.2)
+"""
+
+
+@pytest.fixture
+def held(monkeypatch):
+    """Small models count as large."""
+    monkeypatch.setattr(in_place, "MOST_COPIED", 0)
+    monkeypatch.setattr(in_place, "SMALLEST_LEFT", 1024)
+
+
+def net(kit, seed="", run=lambda s, x: s.second(s.first(x).tanh()), second=None):
+    first = kit.linear(weight(f"first{seed}", 64, 64), weight(f"bias{seed}", 64))
+    return kit.block(run, first=first, second=kit.linear(weight(f"second{seed}", 64, 64) if second is None else second))
+
+
+@pytest.mark.parametrize("kits", [(PADDLE, TORCH), (TORCH, PADDLE)])
+def test_weights_are_synced_and_trained_through_with_no_copy_on_disk(held, kits, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    stored = []
+
+    def run(s, x):
+        stored.extend(path.read_bytes() for path in tmp_path.rglob("*.tensors"))
+        return s.second(s.first(x).tanh())
+
+    a, b = net(kits[0], "other", run), net(kits[1], run=run)
+    assert onnxdiff.compare(a, b, X, sync_weights=True, backward=True).verdict == "match"
+    np.testing.assert_allclose(*(m(k.tensor(X)).detach().numpy() for m, k in zip((a, b), kits, strict=True)), atol=1e-5)
+    rows = [matrix[0].tobytes() for matrix in (weight("first", 64, 64), weight("first", 64, 64).T)]
+    assert stored and not any(row in data for row in rows for data in stored)
+
+
+def test_one_wrong_element_of_a_weight_is_found_by_its_digest(held):
+    wrong = weight("second", 64, 64)
+    wrong[-1, -1] += 0.01
+    [finding] = onnxdiff.compare(net(PADDLE, second=wrong), net(TORCH), X).findings
+    assert (finding.cause, finding.a.module) == ("weights", "second")
+
+
+@pytest.mark.parametrize("kit", [PADDLE, TORCH])
+def test_a_weight_that_the_run_writes_to_is_put_back(held, kit):
+    def run(s, x):
+        with kit.ops.no_grad():
+            s.first.weight[0] = 0.0
+        return s.second(s.first(x))
+
+    model = net(kit, run=run)
+    before = model.first.weight.detach().numpy().copy()
+    assert onnxdiff.compare(model, net(kit, run=run), X).verdict == "match"
+    np.testing.assert_array_equal(model.first.weight.detach().numpy(), before)
+
+
+def test_a_weight_that_changes_behind_the_frameworks_back_earns_no_match(held):
+    def scaling():
+        model = net(TORCH, run=lambda s, x: (np.multiply(memory, 2, out=memory), s.second(s.first(x)))[1])
+        memory = model.first.weight.detach().numpy()
+        return model
+
+    report = onnxdiff.compare(scaling(), scaling(), X)
+    assert report.verdict == "inconclusive" and "first.weight" in str(report)
+
+
+def test_only_audits_what_it_names_and_exports_what_is_near(monkeypatch):
+    audited = []
+    monkeypatch.setattr(auditing, "audit_call", lambda *x: audited.append(x[1]) or audit.audit_call(*x))
+
+    def run(s, x):
+        x = s.named(x)
+        for _ in range(40):
+            x = x * 0.9
+        return x.sin()
+
+    a, b = (
+        kit.block(run, named=kit.block(lambda s, x, k=kit, y=slope: k.F.leaky_relu(x, y)))
+        for kit, slope in ((PADDLE, 0.1), (TORCH, 0.2))
+    )
+    report = onnxdiff.compare(a, b, X, only="named")
+    assert [finding.a.module for finding in report.findings] == ["named"]
+    assert 2 <= len(audited) < 40 and report.coverage.opaque_calls == {"a": 0, "b": 0}
+    assert report.details["regions"][-1]["b"]["calls"][0]["detail"].startswith("--only")
+
+
+def test_two_models_that_do_not_fit_together_are_run_one_at_a_time(tmp_path):
+    (tmp_path / "large.py").write_text(LARGE)
+    names = (f"{tmp_path}/large.py:{side}" for side in "ab")
+    report = onnxdiff.compare(*names, weight("x", 2, 8), sync_weights=True, max_memory=1.8)
+    [finding] = report.findings
+    assert finding.cause == "definition" and "leaky_relu" in finding.a.op
+    built = (tmp_path / "built").read_text().split()
+    assert len(built) > 2 and built[-2:] == ["0.2", "0.1"]
+
+
+def test_a_model_that_does_not_fit_alone_is_refused_while_it_is_built(tmp_path):
+    (tmp_path / "large.py").write_text(LARGE.replace("2**17", "2**18"))
+    names = (f"{tmp_path}/large.py:{side}" for side in "ab")
+    with pytest.raises(onnxdiff.OnnxdiffError, match=r"one model at a time needs more than the 1\.0 GiB"):
+        onnxdiff.compare(*names, weight("x", 2, 8), max_memory=1, one_at_a_time=True)
+    assert (tmp_path / "built").read_text() == "0.2 "
+
+
+@pytest.mark.parametrize("kit", [PADDLE, TORCH])
+def test_spilled_weights_give_the_same_results_from_their_file(held, kit, tmp_path):
+    model, converter = net(kit), converter_for(net(kit))
+    before = model(kit.tensor(X)).detach().numpy()
+    spilling.SpilledWeights(converter, model, tmp_path / "weights").release()
+    np.testing.assert_array_equal(model(kit.tensor(X)).detach().numpy(), before)
+    converter.assign(model.second.weight, np.full((64, 64), 7, "f"))
+    assert np.count_nonzero(np.fromfile(tmp_path / "weights", "f") == 7) == 64 * 64
+
+
+@pytest.mark.skipif(not Path("/dev/shm").is_dir(), reason="needs a folder in memory")
+def test_weights_are_not_spilled_into_memory(held):
+    model = net(TORCH)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, pytest.raises(onnxdiff.OnnxdiffError, match="TMPDIR"):
+        spilling.SpilledWeights(converter_for(model), model, Path(folder, "weights"))
+
+
+def test_one_at_a_time_refuses_live_models():
+    with pytest.raises(onnxdiff.OnnxdiffError, match="given by name"):
+        onnxdiff.compare(net(PADDLE), net(TORCH), X, one_at_a_time=True)
