@@ -164,7 +164,9 @@ class _Optimizer:
             decay = 0.0 if skipped else group.get("weight_decay", native._weight_decay)
         else:
             general = native.regularization or getattr(native, "_regularization_coeff", 0.0)
-            decay = getattr(parameter, "regularizer", None) or group.get("weight_decay", general) or 0.0
+            # Momentum moves a group's L2 decay to a key of its own.
+            of_group = group.get("weight_decay", general) or group.get("regularization_coeff")
+            decay = getattr(parameter, "regularizer", None) or of_group or 0.0
         decay = decay._coeff if isinstance(decay, L2Decay) else decay
         return decay if isinstance(decay, int | float) else str(decay)
 

@@ -22,6 +22,9 @@ def reporting_errors(*, verbose: bool) -> Iterator[None]:
         yield
     except KeyboardInterrupt as interrupt:
         print("Interrupted.", *map(printable, interrupt.args), sep="\n", file=sys.stderr)
+        # An interrupt that passed through exec(), as in an import that makes dataclasses, counts as unhandled until
+        # the next exec(), and Python would end by the signal in place of this status.
+        exec("")
         raise typer.Exit(INTERRUPTED) from None
     except Exception as error:
         if verbose:

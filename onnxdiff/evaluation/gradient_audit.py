@@ -92,7 +92,9 @@ def _audit(side: Evaluator, call: Call, wanted: Container[str]) -> GradientAudit
         for end in ends:
             first, second = up[end] - down[end], up[end] + down[end] - 2 * centre[end]
             smooth = np.abs(second) <= tolerances.KINK * np.abs(first) + tolerances.SATURATED * np.abs(centre[end])
-            is_smooth = is_smooth and bool(smooth.all())
+            # Where the slope is zero, as in a product of two zeros, a kink still moves the result by about a step.
+            flat = np.abs(second) <= tolerances.KINK * tolerances.STEP * typical_size(centre[end])
+            is_smooth = is_smooth and bool((smooth | flat).all())
             upstream[end] = np.where(smooth, upstream[end], 0.0)
             slopes[position, end] = np.where(smooth, first, 0.0) / (2 * tolerances.STEP)
     each = Instruction(call, tuple(range(len(inputs))), call.outputs, without_dropout(call))
@@ -117,7 +119,6 @@ def _audit(side: Evaluator, call: Call, wanted: Container[str]) -> GradientAudit
             raise NotEvaluable("its gradient or its derivative is NaN or infinite here")
         if miss <= tolerances.GRADIENT_SCREEN * unit * _norm(terms):
             continue
-        role = call.roles[position] if position < len(call.roles) else "input"
         if products and unit == formats.unit_of([]) and (emulation := _reproducing(gradient, position, widely)):
             # That excuses the gradient only if the same kernel gives the derivative in float64.
             left = abs(float(np.vdot(widely(None)[position], direction)) - expected)
@@ -166,7 +167,8 @@ def _forward(side: Evaluator, call: Call, inputs: Sequence[np.ndarray]) -> list[
     # A fragment that casts to 16 bits is a staircase with no slope. Autocast leaves a float64 replay alone.
     halved = any(side.capture.values[name].dtype in ("float16", "bfloat16") for name in call.outputs)
     if (fragment := side.fragment_for(call, inputs)) is not None and not (halved and "Cast" in fragment.op_types):
-        return [result.value for result in evaluate(fragment, [Bounded(x) for x in inputs], native=False)]
+        with suppress(NotEvaluable):  # The step is lost in the rounding of a node that runs in float32.
+            return [x.value for x in evaluate(fragment, [Bounded(x) for x in inputs], native=False, estimates=False)]
     results = list(side.native(call, inputs, without_dropout(call)))
     if any(is_float(result.dtype) and result.dtype != np.float64 for result in results):
         raise NotEvaluable("it has no ONNX form and does not run in float64")

@@ -108,3 +108,13 @@ def layout_origin(models: ModelPair, region: Region) -> Region | None:
 def _call_pairs(models: ModelPair, a: Call, b: Call) -> CallPair:
     rank = len(models.graphs["a"].shape(a.inputs[0])) if a.inputs else 0
     return CallPair(a, b, tuple(differences(a, b, rank)))
+
+
+def readers(models: ModelPair, region: Region) -> dict[SideName, Place | None]:
+    """The calls that take the region's value. At the output there are none, and the calls that made it stand in."""
+    places: dict[SideName, Place | None] = {}
+    for side in SIDES:
+        value = region.subgraph(side).output
+        later = (call for index in models.readers[region.index] for call in models.regions[index].subgraph(side).calls)
+        places[side] = place_of(next((c for c in later if value in c.inputs), models.graphs[side].producer.get(value)))
+    return places

@@ -1,6 +1,6 @@
 """Merge the findings that one fault causes in several regions."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from onnxdiff.core.operations import label
@@ -13,6 +13,7 @@ from onnxdiff.judge.model_pair import ModelPair
 from onnxdiff.judge.tables import as_one_rotary_finding
 
 _MOST_HOPS = 4  # regions that a misplaced call may have slipped past
+_MOST_ON_A_LINE = 2
 
 
 def consolidate(models: ModelPair, found: Mapping[int, Finding]) -> list[Finding]:
@@ -27,7 +28,7 @@ def consolidate(models: ModelPair, found: Mapping[int, Finding]) -> list[Finding
         elif index in kept and (later := _moved_to(models, region, kept)):
             kept[index] = _moved(models, region, finding, later)
             del kept[later.index]
-    return distinct(_once_for_shared_weights(models, _once_for_each_call(models, kept)))
+    return distinct(_with_others_of_the_line(list(_once_for_shared_weights(models, _once_for_each_call(models, kept)))))
 
 
 def distinct(findings: Iterable[Finding]) -> list[Finding]:
@@ -37,6 +38,21 @@ def distinct(findings: Iterable[Finding]) -> list[Finding]:
         placed = finding.a or finding.b
         first.setdefault((finding.cause, finding.phase, finding.a, finding.b, placed or finding.message), finding)
     return list(first.values())
+
+
+def _with_others_of_the_line(findings: Sequence[Finding]) -> Iterator[Finding]:
+    """Two calls of one operation on one line share their place, and only the first is reported. Both need mending."""
+    lines: dict[object, dict[str | None, Finding]] = {}
+    for each in findings:
+        if each.cause == "definition" and each.fix and (each.a or each.b):
+            lines.setdefault((each.a, each.b), {}).setdefault(each.kind, each)
+    for each in findings:
+        first, *others = list(lines.get((each.a, each.b), {}).values()) or [each]
+        fixes = dict.fromkeys(other.fix for other in others if each is first and other.fix != each.fix)
+        more = "".join(f" For another call on this line: {fix}" for fix in list(fixes)[:_MOST_ON_A_LINE])
+        yield (
+            replace(each, fix=f"{each.fix}{more}", verified=all(x.verified for x in (each, *others))) if more else each
+        )
 
 
 def _once_for_each_call(models: ModelPair, found: Mapping[int, Finding]) -> dict[int, Finding]:

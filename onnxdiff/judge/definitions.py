@@ -7,17 +7,16 @@ from dataclasses import replace
 
 from onnxdiff.core.arguments import EXPLANATIONS, SCALARS, aliases
 from onnxdiff.core.capture import Arguments, Call
-from onnxdiff.core.mode import output_name
 from onnxdiff.core.operations import label, short_name
-from onnxdiff.core.place import Place
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, Finding, SideName
 from onnxdiff.core.text import listed, sentence
-from onnxdiff.judge.blame import AlignedCalls, CallPair, permutes, place_of
+from onnxdiff.judge.blame import AlignedCalls, CallPair, place_of, readers
+from onnxdiff.judge.expressions import rewriting
 from onnxdiff.judge.fixes import Fix, Search, partial_fix, suggested_fixes
 from onnxdiff.judge.from_data import branch_remark, is_from_data
 from onnxdiff.judge.model_pair import ModelPair, Outcome
-from onnxdiff.judge.operands import differing_operands, differing_weights, source_name
+from onnxdiff.judge.operands import differing_operands, differing_weights, lone_weights
 from onnxdiff.judge.sources import written_keywords
 
 
@@ -34,7 +33,8 @@ def definition_finding(
     partial, tried = partial_fix(search, aligned) if search and not fix else (None, False)
     helping = fix or partial
     call_pair = next((t for t in aligned.differing if not helping or getattr(t, helping.side) is helping.call), None)
-    if not fix and (shapes := differing_weights(models, aligned)):
+    shapes = None if fix else differing_weights(models, aligned)
+    if shapes:
         call_pair, message, advice = shapes
         calls = {"a": call_pair.a, "b": call_pair.b}
     elif call_pair and (fix or (aligned.same_spelling and (partial or not tried))):
@@ -46,6 +46,12 @@ def definition_finding(
             message += " Their arguments differ too, but making those equal does not help." * aligned.same_spelling
         elif call_pair and not aligned.only_moves and (partial or call_pair.a.index == aligned.calls_a[-1].index):
             message += f" In {short_name(call_pair.a.place.op)}, {differing_arguments(models, call_pair, partial)}"
+        for pair in () if fix else aligned.call_pairs:
+            for role, side in lone_weights(models, pair).items():
+                message += f" And only {models.name(side)}'s {short_name(getattr(pair, side).place.op)} has a {role}."
+    from_data = fix is not None and is_from_data(aligned, fix)
+    if fix and not from_data and _only_neutralises(aligned, fix):
+        calls["b"], fix = fix.call, None
     if fix:
         calls[fix.side] = fix.call
         advice = describe_fix(models, aligned, fix)
@@ -54,58 +60,25 @@ def definition_finding(
             message = f"The two sides' {name} give other results, and {models.name(fix.side)}'s {was} accounts for it."
     message, advice = (_as_written(models, calls, text) for text in (message, advice))
     kind = f"{message} {advice}"
+    # One call with other arguments is said best by those arguments.
+    plain = aligned.same_spelling and aligned.differing and len(aligned.call_pairs) == 1
+    if not (fix or shapes or plain) and (rewritten := rewriting(models, region, aligned)):
+        lone = [call for side in SIDES for call in aligned.unmatched(side) if not aligned.only_moves]
+        advice, kind = rewritten, f"{kind} {[_scalars(call) for call in lone]}"
     if outcome.deviation is None:
         message += f" The results differ in shape: {list(outcome.shapes[0])} against {list(outcome.shapes[1])}."
     places = {side: place_of(call) for side, call in calls.items()}
     if not any(places.values()):
-        places = _readers(models, region)
+        places = readers(models, region)
     return Finding(
         "definition" if any(places.values()) else "unexplained",
-        message + ("" if fix and not is_from_data(aligned, fix) else branch_remark(models, aligned)),
+        message + ("" if fix and not from_data else branch_remark(models, aligned)),
         places["a"],
         places["b"],
         fix=advice,
-        verified=fix is not None and not is_from_data(aligned, fix),
+        verified=fix is not None and not from_data,
         evidence=outcome.evidence,
         kind=kind,
-        region=region.index,
-    )
-
-
-def wiring_finding(models: ModelPair, region: Region, outcome: Outcome) -> Finding:
-    """The calls are right, but one of them is handed another tensor than its counterpart."""
-    a, b = (source_name(models, region, side) for side in SIDES)
-    verb = "returns" if region.output is not None else "passes on"
-    where = f" as {output_name(region.output)}" if region.output else ""
-    places = _readers(models, region)
-    return Finding(
-        "definition",
-        sentence(f"{models.name('a')} {verb} {a}{where}, where {models.name('b')} {verb} {b}."),
-        places["a"],
-        places["b"],
-        fix="Check which tensor is used here.",
-        evidence=outcome.evidence,
-        region=region.index,
-    )
-
-
-def layout_finding(models: ModelPair, region: Region, origin: Region, outcome: Outcome) -> Finding:
-    places: dict[SideName, Place | None] = {}
-    for side in SIDES:
-        calls = [
-            *filter(permutes, origin.subgraph(side).calls),
-            *region.subgraph(side).calls,
-            *origin.subgraph(side).calls,
-        ]
-        places[side] = calls[0].place if calls else None
-    reached = output_name(region.output) if region.output is not None else "a call that depends on their order"
-    return Finding(
-        "definition",
-        f"From here on the two sides hold the same values in another order, and nothing undoes that before {reached}.",
-        places["a"],
-        places["b"],
-        fix="Reorder the axes alike on both sides, or transpose back before the values are flattened or mixed.",
-        evidence=outcome.evidence,
         region=region.index,
     )
 
@@ -150,6 +123,16 @@ def _as_written(models: ModelPair, calls: Mapping[SideName, Call | None], text: 
                 for alias in written.intersection(aliases(name)):
                     text = re.sub(rf"\b{name}=", f"{alias}=", text)
     return text
+
+
+def _only_neutralises(aligned: AlignedCalls, fix: Fix) -> bool:
+    """Whether it only turns off a call that the port lacks, as a factor of 1 does. The port needs that call."""
+    lacking = any(call is fix.call for call in aligned.unmatched("b")) and not aligned.unmatched("a")
+    return lacking and all(type(value) is float for value in fix.arguments.values())
+
+
+def _scalars(call: Call) -> list[float]:
+    return [value for value in call.arguments.values() if isinstance(value, float)]
 
 
 def _recorded(fix: Fix) -> Arguments:
@@ -201,13 +184,3 @@ def _differing_calls(models: ModelPair, region: Region, aligned: AlignedCalls) -
         f"Only {models.name(side)} calls {names} here.",
         f"Remove {names} from {a}." if side == "a" else f"Call {names} in {a} too.",
     )
-
-
-def _readers(models: ModelPair, region: Region) -> dict[SideName, Place | None]:
-    """The calls that take the region's value. At the output there are none, and the calls that made it stand in."""
-    places: dict[SideName, Place | None] = {}
-    for side in SIDES:
-        value = region.subgraph(side).output
-        later = (call for index in models.readers[region.index] for call in models.regions[index].subgraph(side).calls)
-        places[side] = place_of(next((c for c in later if value in c.inputs), models.graphs[side].producer.get(value)))
-    return places

@@ -14,15 +14,16 @@ from onnxdiff.core.encoding import short_number
 from onnxdiff.core.grouping import grouped
 from onnxdiff.core.mode import READ, output_name
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import SIDES, SideName, opposite
+from onnxdiff.core.report import SIDES, SideName
 from onnxdiff.core.result import Result
 from onnxdiff.core.text import cut
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
-from onnxdiff.judge.blame import CallPair, align_calls
+from onnxdiff.judge.blame import align_calls
 from onnxdiff.judge.error_profile import bounded_profile, sampled_profile
 from onnxdiff.judge.forward import Judgement
 from onnxdiff.judge.model_pair import ModelPair
+from onnxdiff.judge.operands import lone_weights
 from onnxdiff.judge.randomness import draws_freely
 from onnxdiff.judge.sources import quoted_sources
 
@@ -135,26 +136,10 @@ def _call_pairs(models: ModelPair, region: Region) -> list[dict[str, Any]]:
             "a": a[call_pair.a.index],
             "b": b[call_pair.b.index],
             "differing": [each.meaning for each in call_pair.differences],
-            "only": _lone_weights(models, call_pair),
+            "only": lone_weights(models, call_pair),
         }
         for call_pair in align_calls(models, region).call_pairs
     ]
-
-
-def _lone_weights(models: ModelPair, call_pair: CallPair) -> dict[str, SideName]:
-    """The weights that only one side's layer has, such as a bias. No argument of the call shows them."""
-    if len(call_pair.a.inputs) == len(call_pair.b.inputs):
-        return {}
-    side: SideName = "a" if len(call_pair.a.inputs) > len(call_pair.b.inputs) else "b"
-    call, other = getattr(call_pair, side), getattr(call_pair, opposite(side))
-    paired = {getattr(pair, side).piece.parameter for pair in models.weights}
-    values = models.sides[side].capture.values
-    return {
-        role: side
-        for role, name in zip(call.roles, call.inputs, strict=False)
-        if values[name].kind == "parameter" and values[name].requires_grad
-        if name not in paired and role not in other.roles
-    }
 
 
 def _stated(call: Call) -> _Stated:

@@ -7,14 +7,14 @@ from onnxdiff.core.report import SIDES, Finding, SideName
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.attention import attention_finding
 from onnxdiff.judge.blame import align_calls, layout_origin
-from onnxdiff.judge.definitions import definition_finding, layout_finding, wiring_finding
+from onnxdiff.judge.definitions import definition_finding
 from onnxdiff.judge.experts import experts_finding
 from onnxdiff.judge.exports import export_finding
 from onnxdiff.judge.fixes import Fix, Search, find_fix
 from onnxdiff.judge.fresh_inputs import FreshInputs
 from onnxdiff.judge.in_place import in_place_finding
 from onnxdiff.judge.kernels import always_wrong_kernel, kernel_finding, off_calls, shows_natively
-from onnxdiff.judge.known.forward import recognised
+from onnxdiff.judge.known.forward import has_formula, recognised
 from onnxdiff.judge.masks import inverted_mask_finding, masked_rows_finding
 from onnxdiff.judge.model_pair import ModelPair, Outcome, Setup
 from onnxdiff.judge.operands import has_other_sources
@@ -22,6 +22,7 @@ from onnxdiff.judge.precision import emulated_finding
 from onnxdiff.judge.tables import table_finding
 from onnxdiff.judge.weight_changes import WeightChanges
 from onnxdiff.judge.weights import tied_on_one_side, weights_finding
+from onnxdiff.judge.wiring import kept_axis_finding, layout_finding, wiring_finding
 from onnxdiff.reference import tolerances
 
 
@@ -79,7 +80,7 @@ class Diagnosis:
         finding = plain
         if fix is None:
             inside = attention_finding(models, region, outcome, setup) or experts_finding(models, region, outcome)
-            finding = inside or plain
+            finding = inside or kept_axis_finding(models, region, outcome) or plain
         finding = export_finding(models, aligned, fix, finding) or finding
         if unequal and aligned.call_pairs and not aligned.same_spelling:
             also = weights_finding(self._changes, region, unequal, outcome)
@@ -95,19 +96,20 @@ class Diagnosis:
         return None
 
     def _argument_instead(self, region: Region, side: SideName) -> Finding | None:
-        """An export that drops an argument looks like a kernel's fault, if only large values feel that argument."""
+        """An argument or a known difference that the export drops looks like a kernel's fault, if it seldom shows."""
         aligned = align_calls(self._models, region)
         setup = replace(self._setup, same_weights=True, data=side)
-        if not aligned.differing:
+        if not (aligned.differing or has_formula(self._models, aligned)):
             return None
         try:
             outcome = self._models.compare(region, replace(setup, values="native"))
         except NotEvaluable:
             return None
-        fix = find_fix(self._models, region, aligned, outcome, setup, self._fresh)
-        if fix is None:
-            return None
+        fix = find_fix(self._models, region, aligned, outcome, setup, self._fresh) if aligned.differing else None
         plain = definition_finding(self._models, region, aligned, outcome, fix)
+        known = recognised(self._models, aligned, Search(self._models, region, outcome, setup), fix, plain)
+        if known or fix is None:
+            return known
         return export_finding(self._models, aligned, fix, plain) or plain
 
     def _confirmed(self, region: Region, setup: Setup) -> Outcome:

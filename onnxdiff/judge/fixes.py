@@ -120,7 +120,8 @@ class Search:
 
     def works(self, fix: Fix) -> bool:
         after = self.after(fix)
-        return after is not None and after.agrees and after.relative * tolerances.FIX_GAIN <= self.before.relative
+        before = self.before.relative if self.before.deviation and self.before.deviation.is_finite else np.inf
+        return after is not None and after.agrees and after.relative * tolerances.FIX_GAIN <= before
 
     def after(self, fix: Fix) -> Outcome | None:
         """None where the calls cannot be run with it."""

@@ -14,6 +14,7 @@ from onnxdiff.judge.cancellation import CancellationSearch
 from onnxdiff.judge.consolidation import consolidate, distinct
 from onnxdiff.judge.definitions import definition_finding
 from onnxdiff.judge.diagnosis import Diagnosis
+from onnxdiff.judge.exports import export_finding
 from onnxdiff.judge.float64 import Parting, narrow_table_finding, partings
 from onnxdiff.judge.fresh_inputs import FreshInputs
 from onnxdiff.judge.hidden import HiddenDifferences
@@ -111,6 +112,10 @@ def _outputs_differ(models: ModelPair, drifts: dict[int, float | None]) -> bool:
     return any(gap is None or gap > tolerances.VISIBLE for gap in ends)
 
 
+def _of_export(models: ModelPair, region: Region, finding: Finding | None) -> Finding | None:
+    return finding and (export_finding(models, align_calls(models, region), None, finding) or finding)
+
+
 def _evaluate(models: ModelPair, region: Region, setup: Setup, selection: Selection, states: RegionStates) -> None:
     if selection.leaves_out(models, region):
         states.ignored.add(region.index)
@@ -119,11 +124,11 @@ def _evaluate(models: ModelPair, region: Region, setup: Setup, selection: Select
         if masks := applied_masks(models, region):
             finding = mask_finding(models, region, masks, setup)
         elif draws_freely(region):
-            finding = distribution_finding(models, region)
+            finding = _of_export(models, region, distribution_finding(models, region))
         elif is_identical(models, region, setup):
             finding, states.agreeing[region.index], states.excess[region.index] = None, True, 0.0
         else:
-            finding = dropout_finding(models, region)
+            finding = _of_export(models, region, dropout_finding(models, region))
             outcome = models.compare(region, models.routed(region, setup))
             if outcome.agrees and outcome.deviation and outcome.deviation.is_loose(models.parting(region)):
                 states.loose.add(region.index)

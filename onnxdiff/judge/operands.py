@@ -40,6 +40,22 @@ def differing_weights(models: ModelPair, aligned: AlignedCalls) -> tuple[CallPai
     return None
 
 
+def lone_weights(models: ModelPair, call_pair: CallPair) -> dict[str, SideName]:
+    """The weights that only one side's layer has, such as a bias. No argument of the call shows them."""
+    if len(call_pair.a.inputs) == len(call_pair.b.inputs):
+        return {}
+    side: SideName = "a" if len(call_pair.a.inputs) > len(call_pair.b.inputs) else "b"
+    call, other = getattr(call_pair, side), getattr(call_pair, opposite(side))
+    paired = {getattr(pair, side).piece.parameter for pair in models.weights}
+    values = models.sides[side].capture.values
+    return {
+        role: side
+        for role, name in zip(call.roles, call.inputs, strict=False)
+        if values[name].kind == "parameter" and values[name].requires_grad
+        if name not in paired and role not in other.roles
+    }
+
+
 def differing_operands(models: ModelPair, region: Region, aligned: AlignedCalls) -> tuple[str, str]:
     """The message and the advice for sides that make the same calls."""
     port, reference = (models.name(side) for side in SIDES)
@@ -91,9 +107,14 @@ def value_name(models: ModelPair, side: SideName, value: str) -> str:
     array = graph.capture.tensors[value]
     if call := graph.producer.get(value):
         shown = f" ({array.item():.8g})" if array.size == 1 and array.dtype.kind in "fiu" else ""
-        return f"the result of {short_name(call.place.op)} at {short_location(call.place)}{shown}"
+        result = f"result [{call.outputs.index(value)}]" if len(call.outputs) > 1 else "the result"
+        return f"{result} of {short_name(call.place.op)} at {short_location(call.place)}{shown}"
     if graph.capture.values[value].kind != "constant":
         return f"the {graph.capture.values[value].kind} {value.removeprefix('input:')}"
+    return constant_words(array)
+
+
+def constant_words(array: np.ndarray) -> str:
     shown = np.array2string(array.ravel(), precision=6, separator=", ", threshold=6, edgeitems=2)
     return f"a constant of shape {list(array.shape)} that holds {shown}"
 

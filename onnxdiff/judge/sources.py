@@ -32,6 +32,11 @@ def written_keywords(place: Place) -> set[str]:
     return set(re.findall(r"[(,]\s*(\w+)\s*=(?!=)", text))
 
 
+def is_condition(place: Place) -> bool:
+    line = linecache.getline(place.file or "", place.line or 0)
+    return re.search(r"\b(if|elif|while)\b", line.partition("#")[0]) is not None
+
+
 def _quote(place: Place) -> list[tuple[int, str]]:
     if not place.file or not place.line:
         return []

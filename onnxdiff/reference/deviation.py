@@ -40,6 +40,11 @@ class Deviation:
             return 0.0
         return float(np.linalg.norm(gap(a, b) / scale) / max(np.linalg.norm(size / scale) for size in sizes))
 
+    @property
+    def is_finite(self) -> bool:
+        """Whether `relative` counts all the elements that differ."""
+        return all(np.isfinite(x[self._outside]).all() for x in (self._a, self._b))
+
     @cached_property
     def vacuous(self) -> float:
         """Of the elements, those whose bound is too wide, against their own and the typical size, to check them."""

@@ -30,17 +30,19 @@ def evaluate(
     *,
     native: bool,
     factor: Factor = unchanged,
+    estimates: bool = True,
 ) -> tuple[Bounded, ...]:
     """The fragment's outputs, or `NotEvaluable`.
 
     With `native`, the bounds cover whatever an honest kernel gives in the declared dtypes. Without, they cover only
     constants and weights that were rounded, which is all that can part two float64 evaluations of one function.
-    `factor` is applied to both operands of each convolution and matrix product.
+    `factor` is applied to both operands of each convolution and matrix product. A node that has no rule runs in its
+    declared dtype, and is refused without `estimates`.
     """
     fragment.check_shapes([operand.shape for operand in inputs])
     graph = fragment.model.graph
     with np.errstate(all="ignore"):
-        scope = _Scope(fragment, native, factor)
+        scope = _Scope(fragment, native, factor, estimates)
         for value, operand, (_, dtype) in zip(graph.input, inputs, fragment.inputs, strict=True):
             if is_float(dtype) != is_float(operand.value.dtype):
                 raise NotEvaluable(f"the fragment takes {dtype}, not {operand.value.dtype}")
@@ -62,8 +64,8 @@ def move(fragment: Fragment, inputs: Sequence[np.ndarray]) -> tuple[np.ndarray, 
 class _Scope:
     """The values computed so far, and the dtypes that the graph declares for them."""
 
-    def __init__(self, fragment: Fragment, native: bool, factor: Factor) -> None:
-        self.fragment, self.native, self.factor = fragment, native, factor
+    def __init__(self, fragment: Fragment, native: bool, factor: Factor, estimates: bool = True) -> None:
+        self.fragment, self.native, self.factor, self.estimates = fragment, native, factor, estimates
         self.values: dict[str, Any] = {}
         self.dtypes: dict[str, str] = {}
 
@@ -100,6 +102,8 @@ class _Scope:
         try:
             self._by_rule(node, given)
         except NoRule:
+            if not self.estimates:
+                raise NotEvaluable(f"{op} has no rule in float64") from None
             operands = {name: self.values[name] for name in protos.names_read(node) if name in self.values}
             results = estimate(node, self.fragment.model.opset_import, operands, self.dtypes)
             for name, (result, dtype) in zip(filter(None, node.output), results, strict=True):

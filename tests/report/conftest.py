@@ -57,7 +57,7 @@ def browser():
 @pytest.fixture(scope="module")
 def tab(browser):
     page = browser.new_page(viewport={"width": 1280, "height": 800})
-    page.set_default_timeout(120_000)
+    page.set_default_timeout(30_000)
     return page
 
 

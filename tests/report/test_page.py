@@ -38,7 +38,7 @@ def points(page, plot, state):
 
 def test_the_verdict_and_findings_come_first_with_source_arguments_and_fix(visit, trained):
     page = visit(trained)
-    assert page.locator("h1, h2").all_inner_texts()[:3] == ["✕\nMismatch", "Findings", "Along the network"]
+    assert page.locator("h1, h2").all_inner_texts()[:4] == ["✕\nMismatch", "Findings", "Gaps", "Along the network"]
     card = page.locator("#finding-1")
     assert [text.split("#")[0].strip() for text in card.locator(".blamed").all_inner_texts()] == [
         "x = self.pool(self.first(x))"

@@ -40,7 +40,7 @@ class PaddlePort(paddle.nn.Layer):
     def forward(self, x):
         for layer in self.layers:
             x = layer(x)
-        x = self.last(x)
+        x = self.last(x.cos())
         x = self.flatten(self.dropout(self.head(x.tanh())))
         return getattr(self, LONG)(x)
 
@@ -52,8 +52,8 @@ class TorchPort(torch.nn.Module):
         self.layers = nn.ModuleList(
             nn.Sequential(OrderedDict(fc=nn.Linear(6, 6), attn=TorchAttention())) for _ in "abc"
         )
-        for layer, gain in zip(self.layers, (1.001, 3.0, 1.001), strict=True):
-            layer.attn.gain = gain
+        for layer, gain in zip(self.layers, (1.5, 3.0, 1.5), strict=True):
+            layer.attn.gain = torch.tensor(gain)
         self.last = nn.Linear(6, 6)
         self.head = nn.Linear(6, 6)
         self.flatten = nn.Flatten()
@@ -62,7 +62,7 @@ class TorchPort(torch.nn.Module):
     def forward(self, x):
         for layer in self.layers:
             x = layer(x)
-        x = self.last(x)
+        x = self.last(x.cos())
         return self.classifier(self.flatten(self.head(x.tanh())))
 
 
@@ -122,7 +122,7 @@ def test_the_worst_repeat_is_quoted(visit, port):
 def test_a_number_in_a_search_counts_modules_and_not_lines(visit, port):
     page = visit(port)
     page.fill("#search", "layer 1 attn")
-    assert page.inner_text("#count").startswith("1 of ")
+    assert page.inner_text("#count").startswith("2 of ")  # its sin and its product
     page.keyboard.press("Enter")
     assert "layers.1.attn" in page.inner_text("#inspector h3")
     page.fill("#search", f"ports.py:{PaddleAttention.forward.__code__.co_firstlineno + 1}")

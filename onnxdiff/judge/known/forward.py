@@ -41,6 +41,10 @@ def recognised(
     return None
 
 
+def has_formula(models: ModelPair, aligned: AlignedCalls) -> bool:
+    return any(rules_for(models, "formula", label(call.place.op)) for call in aligned.calls_a)
+
+
 def _has_value(call: Call, rule: Rule) -> bool:
     return rule.argument in call.arguments and call.arguments[rule.argument] == rule.value
 
@@ -59,11 +63,11 @@ def _as_paddle(models: ModelPair, torch: SideName, call: Call, rule: Rule) -> Fo
     def native(operands: Sequence[np.ndarray], **overrides: Any) -> np.ndarray:
         return models.sides[torch].native(call, [np.ascontiguousarray(x) for x in operands], overrides)[0]
 
+    @np.errstate(all="ignore")
     def formula(operands: Sequence[np.ndarray]) -> list[np.ndarray]:
         named = {**call.arguments, **dict(zip(call.roles, operands, strict=True))}
         try:
-            with np.errstate(all="ignore"):
-                results = FORMULAS[rule.name](TorchCall(operands, named, native))
+            results = FORMULAS[rule.name](TorchCall(operands, named, native))
         except (ValueError, TypeError, LookupError, ZeroDivisionError) as error:
             raise NotEvaluable(f"{rule.name} is not about such operands") from error
         results = results if isinstance(results, list) else [results]

@@ -12,8 +12,8 @@ from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.evaluation.gradient_audit import GradientAudit, audit_gradient, gradient_carriers
 from onnxdiff.evaluation.random_inputs import upstream_gradients
 from onnxdiff.judge.selection import Selection
-from onnxdiff.judge.training.causes import narrow_gradient_words, wrong_gradient_words
 from onnxdiff.judge.training.model_gradients import crash_finding, unrecorded_gradient
+from onnxdiff.judge.training.words import narrow_gradient_words, wrong_gradient_words
 from onnxdiff.sides.side import Side
 
 

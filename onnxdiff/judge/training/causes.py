@@ -15,7 +15,6 @@ from onnxdiff.core.report import SIDES, Finding, SideName, opposite
 from onnxdiff.core.result import Result
 from onnxdiff.core.text import sentence
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.evaluation.gradient_audit import (
     GradientAudit,
     audit_gradient,
@@ -28,12 +27,10 @@ from onnxdiff.judge.definitions import call_names
 from onnxdiff.judge.known.rules import applied, rules_for
 from onnxdiff.judge.training.agreement import Disagreement, disagreements
 from onnxdiff.judge.training.groups import GradientContext, Group, Target, reached_parameter
+from onnxdiff.judge.training.words import CUTTERS, WRITE_OUT, cut_words, narrow_gradient_words, wrong_gradient_words
 from onnxdiff.match.weights import WeightPair
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.sampling import typical_size
-
-_WRITE_OUT = "Write {} out in simpler calls, and report the bug to the framework."
-_CUTTERS = ("detach", "stopgradient", "data")
 
 
 class Causes:
@@ -92,9 +89,10 @@ class Causes:
         if not finding and (cutting := self._cut(group)):
             side, call = cutting
             # A block under no_grad is one mistake, however many calls it holds.
-            goes_on = label(call.place.op) not in _CUTTERS and not self._cut_off[side].isdisjoint(group.sources)
+            goes_on = label(call.place.op) not in CUTTERS and not self._cut_off[side].isdisjoint(group.sources)
             self._cut_off[side].update(group.indices)
-            return Result(findings=() if goes_on else (self._cut_finding(group, found, side, call),))
+            finding = self._finding(group, side, call, *cut_words(group, side, call))
+            return Result(findings=() if goes_on else (_with_evidence(finding, found),))
         return Result(findings=(finding or self._custom(group, found) or self._other(group, found),))
 
     def _is_trained(self, side: SideName, name: str) -> bool:
@@ -197,7 +195,7 @@ class Causes:
                     f"Both sides' gradients agree in float64, but {self._models.name(each.imprecise)}'s {name} "
                     "loses more of it on this data than rounding allows."
                 )
-                finding = self._finding(group, each.imprecise, last, message, _WRITE_OUT.format(name))
+                finding = self._finding(group, each.imprecise, last, message, WRITE_OUT.format(name))
                 return replace(_with_evidence(finding, [each]), cause="kernel", side=each.imprecise)
         return None
 
@@ -212,16 +210,6 @@ class Causes:
         }
         side = max(SIDES, key=lambda each: (len(cuts[each]), -len(group.arrived[each])))
         return (side, cuts[side][-1]) if cuts[side] else None
-
-    def _cut_finding(self, group: Group, found: Sequence[Disagreement], side: SideName, call: Call) -> Finding:
-        name = short_name(call.place.op)
-        how = f"its {name} passes none back, as under no_grad or after a trip through NumPy"
-        message = (
-            f"{self._models.name(side)} cuts the gradient here, and {self._models.name(opposite(side))} does not: "
-            f"{f'it calls {name}' if label(call.place.op) in _CUTTERS else how}."
-        )
-        fix = "Remove the detach, stop_gradient or no_grad, or cut the gradient on both sides."
-        return _with_evidence(self._finding(group, side, call, message, fix), found)
 
     def _custom(self, group: Group, found: Sequence[Disagreement]) -> Finding | None:
         customs = [(side, call) for side in SIDES for call in group.calls(side) if is_custom(call)]
@@ -256,16 +244,3 @@ def _with_evidence(finding: Finding, found: Sequence[Disagreement]) -> Finding:
     worst = max(found, key=lambda each: each.deviation.relative)
     what = worst.target.pair.a.piece.parameter if worst.target.pair else "the input"
     return replace(finding, evidence=f"In the gradient of {what}: {worst.deviation.describe()}")
-
-
-def narrow_gradient_words(owner: str, side: Evaluator, call: Call, audit: GradientAudit) -> tuple[str, str]:
-    assert audit.precision is not None
-    op, name = call.place.op, formats.FORMAT_NAMES[audit.precision]
-    message = f"{owner} ran the backward pass of {short_name(op)} in {name}."
-    return message, side.framework.full_precision(op, audit.precision)
-
-
-def wrong_gradient_words(owner: str, call: Call, audit: GradientAudit) -> tuple[str, str]:
-    name = short_name(call.place.op)
-    message = f"{owner}'s {name} gives a wrong gradient for its {audit.operand}: not the derivative of its result."
-    return message, _WRITE_OUT.format(name)

@@ -20,6 +20,7 @@ _WORDS = {
     "learning_rate": "learning rate",
     "decay": "decay of the squared gradients' average",
     "weight_decay": "weight decay",
+    "nesterov": "kind of momentum",
     "initial_accumulator": "accumulator's start",
 }
 _FAMILIES = {"momentum": "sgd"}

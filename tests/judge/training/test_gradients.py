@@ -119,3 +119,13 @@ def test_the_loss_is_part_of_the_graph(pair, compare, only):
 def test_what_is_missing_is_named(pair, compare, options, words):
     with pytest.raises(onnxdiff.OnnxdiffError, match=words):
         compare(*pair(), **options)
+
+
+def test_a_gradient_that_is_nan_at_zero_factors_is_that_sides_fault(pair, compare, only):
+    index = np.random.default_rng(0).integers(0, 6, (6, 4, 4))
+    models = pair(
+        lambda x: paddle.put_along_axis(x, paddle.to_tensor(index), paddle.nn.functional.relu(x), 0, "mul"),
+        lambda x: x.scatter_reduce(0, torch.tensor(index), x.relu(), "prod"),
+    )
+    assert only(compare(*models, backward=True), "kernel", "backward").side == "a"
+    assert onnxdiff.check(models[1], torch.randn(6, 4, 4), backward=True).findings == ()
