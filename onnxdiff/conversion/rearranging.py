@@ -30,7 +30,7 @@ def formulas_of(pairs: Iterable[WeightPair], a: Shapes, b: Shapes) -> dict[str, 
 
 def _formula(pairs: Sequence[WeightPair], shape: Shape, b: Shapes) -> Formula | None:
     first = pairs[0]
-    if first.a.piece.index is None and first.b.piece.index is None and first.layout and first.layout.keeps_order:
+    if first.a.piece.is_whole and first.b.piece.is_whole and first.layout and first.layout.keeps_order:
         source, flips = first.b.piece.parameter, (first.a.piece.transposed, first.b.piece.transposed)
         if first.a.piece.shape == first.b.piece.shape:
             return entry(source) + ".T" * (flips[0] != flips[1])

@@ -74,7 +74,7 @@ class WeightChanges:
     def _misplaced(self, pair: WeightPair, a: np.ndarray, name: str, other: str) -> Change | None:
         values = fingerprint(a)
         source = next((found for found in self._by_values.get(values, ()) if found is not pair), None)
-        packed = [side for side in ("a", "b") if getattr(pair, side).piece.index is not None]
+        packed = [side for side in ("a", "b") if not getattr(pair, side).piece.is_whole]
         if values is not None and source is not None:
             if not any(getattr(pair, s).piece.parameter == getattr(source, s).piece.parameter for s in packed):
                 message = f"{name} holds {self._name(source, 'b')}, not {other}: it was swapped with another."

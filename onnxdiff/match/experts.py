@@ -40,8 +40,8 @@ class Bank:
 
     def use_of(self, expert: int, part: WeightSlice) -> Use:
         """What this part of the first expert's weight is in another."""
-        index = None if part.index is None else part.index + (expert - self.number) * self.stride
-        piece = replace(part, parameter=self.names[expert], index=index)
+        shifted = (first + (expert - self.number) * self.stride for first in part.offsets[:1])
+        piece = replace(part, parameter=self.names[expert], offsets=(*shifted, *part.offsets[1:]))
         return Use(self.calls.get(expert, self.first.call), piece, self.first.kind)
 
 
@@ -125,7 +125,7 @@ class Experts:
             index = index.T if not is_bias and self._has_features_last(call, name) else index
         if (expert := int(index.min()) // stride) != int(index.max()) // stride:
             return None
-        own = Use(call, WeightSlice(name, index.shape, index=index), "shift" if is_bias else "matrix")
+        own = Use(call, WeightSlice.at(name, index), "shift" if is_bias else "matrix")
         return (name,) * shape[0], expert, own
 
     def _beside_stack(self, name: str) -> bool:

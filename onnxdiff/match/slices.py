@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import reduce
 from math import prod
 
 import numpy as np
-import onnx
 
 from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import Graph, moves
+from onnxdiff.core.protos import attributes
 from onnxdiff.core.views import View, view_of
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.reference.evaluate import move
@@ -21,38 +22,58 @@ class WeightSlice:
     parameter: str
     shape: tuple[int, ...]
     transposed: bool = False
-    index: np.ndarray | None = None
-    """Flat positions in the parameter. None for the whole of it, which spares an array as large as the weight."""
+    offsets: tuple[np.ndarray, ...] = ()
+    """They add up to `index`. As a rule one is a column and one a row, which spares an array as large as the weight."""
+
+    @staticmethod
+    def at(parameter: str, index: np.ndarray) -> "WeightSlice":
+        if index.ndim > 1 and index.size:
+            rows, columns = index[(slice(None), *[slice(1)] * (index.ndim - 1))].copy(), index[:1] - index.flat[0]
+            if np.array_equal(rows + columns, index):
+                return WeightSlice(parameter, index.shape, offsets=(rows, columns))
+        return WeightSlice(parameter, index.shape, offsets=(index,))
 
     @property
     def size(self) -> int:
         return prod(self.shape)
 
+    @property
+    def is_whole(self) -> bool:
+        return not self.offsets
+
+    @property
+    def index(self) -> np.ndarray | None:
+        """Flat positions in the parameter. None for the whole of it."""
+        return None if self.is_whole else reduce(np.add, self.offsets)
+
     def read(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
-        array = tensors[self.parameter]
-        if self.index is not None:
-            return array.reshape(-1)[self.index]
-        return array.T if self.transposed else array
+        if not self.is_whole:
+            return view_of(tensors, self.parameter).applied(_taken, self.offsets)
+        return tensors[self.parameter].T if self.transposed else tensors[self.parameter]
 
     def view(self, tensors: Mapping[str, np.ndarray]) -> View:
         """`read`, put off until the values are needed."""
-        if self.index is not None:
+        if not self.is_whole:
             return View(self.read(tensors))
         whole = view_of(tensors, self.parameter)
         return whole.T if self.transposed else whole
 
     def write(self, parameter: np.ndarray, values: np.ndarray) -> None:
-        if self.index is not None:
-            parameter.reshape(-1)[self.index] = values
-        else:
+        if self.is_whole:
             parameter[...] = values.T if self.transposed else values
+        else:
+            parameter.reshape(-1)[self.index] = values
 
     def rows(self, rows: np.ndarray) -> "WeightSlice":
         index = self.index
         if index is None:
             stored = _numbered(self.shape[::-1] if self.transposed else self.shape)
             index = stored.T if self.transposed else stored
-        return WeightSlice(self.parameter, (len(rows), *self.shape[1:]), index=index[rows])
+        return WeightSlice.at(self.parameter, index[rows])
+
+
+def _taken(array: np.ndarray, offsets: tuple[np.ndarray, ...]) -> np.ndarray:
+    return array.reshape(-1)[reduce(np.add, offsets)]
 
 
 def pieces_of(graph: Graph, call: Call, position: int) -> list[WeightSlice]:
@@ -61,6 +82,8 @@ def pieces_of(graph: Graph, call: Call, position: int) -> list[WeightSlice]:
     transposed = len(graph.shape(operand)) == 2 and _has_features_last(call, position)
     if operand not in graph.producer:
         return [WeightSlice(operand, graph.shape(operand)[:: -1 if transposed else 1], transposed)]
+    if whole := _whole_matrix(graph, operand):
+        return [WeightSlice(whole[0], graph.shape(operand)[:: -1 if transposed else 1], transposed != whole[1])]
     starts: dict[str, int] = {}
     try:
         index = _trace(graph, operand, starts)
@@ -68,6 +91,17 @@ def pieces_of(graph: Graph, call: Call, position: int) -> list[WeightSlice]:
         return [WeightSlice(name, graph.shape(name)) for name in starts]
     index = index.T if transposed else index
     return [_share(graph, name, index - start, transposed) for name, start in starts.items()]
+
+
+def _whole_matrix(graph: Graph, value: str) -> tuple[str, bool] | None:
+    """The parameter that this value is, and whether transposed. A tied head is too large to be numbered."""
+    if (call := graph.producer.get(value)) is None:
+        return (value, False) if len(graph.shape(value)) == 2 else None
+    if len(call.inputs) != 1 or call.fragment is None or not (whole := _whole_matrix(graph, call.inputs[0])):
+        return None
+    if call.fragment.op_types == ("Transpose",):
+        return whole[0], whole[1] != (attributes(call.fragment.model.graph.node[0]).get("perm") != [0, 1])
+    return whole if call.fragment.op_types in (("Identity",), ("Cast",)) else None
 
 
 def _share(graph: Graph, parameter: str, index: np.ndarray, transposed: bool) -> WeightSlice:
@@ -78,7 +112,7 @@ def _share(graph: Graph, parameter: str, index: np.ndarray, transposed: bool) ->
     seen = np.zeros(graph.size(parameter), bool)
     seen[index] = True
     if index.size and seen.sum() == index.size:
-        return WeightSlice(parameter, index.shape, index=index)
+        return WeightSlice.at(parameter, index)
     shape = graph.shape(parameter)
     transposed = transposed and len(shape) == 2
     return WeightSlice(parameter, shape[:: -1 if transposed else 1], transposed)
@@ -89,15 +123,16 @@ def _trace(graph: Graph, value: str, starts: dict[str, int]) -> np.ndarray:
     call = graph.producer.get(value)
     if call is None:
         start = starts.setdefault(value, sum(map(graph.size, starts)))
-        return _numbered(graph.shape(value)) + start
+        return _numbered(graph.shape(value), start)
     inputs = [_trace(graph, operand, starts) for operand in call.inputs]
     if call.fragment is None or not moves(call):
         return inputs[0]
     return move(call.fragment, inputs)[call.outputs.index(value)]
 
 
-def _numbered(shape: tuple[int, ...]) -> np.ndarray:
-    return np.arange(prod(shape)).reshape(shape)
+def _numbered(shape: tuple[int, ...], start: int = 0) -> np.ndarray:
+    end = start + prod(shape)
+    return np.arange(start, end, dtype=np.int32 if end < 2**31 else np.int64).reshape(shape)
 
 
 def _has_features_last(call: Call, position: int) -> bool:
@@ -110,15 +145,15 @@ def _has_features_last(call: Call, position: int) -> bool:
         for port, name in enumerate(node.input):
             if name not in flipped:
                 continue
-            attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+            stated = attributes(node)
             if node.op_type in ("MatMul", "Gemm") and port < 2:
-                return flipped[name] ^ (port == 1) ^ bool(attributes.get("transB" if port else "transA"))
+                return flipped[name] ^ (port == 1) ^ bool(stated.get("transB" if port else "transA"))
             if node.op_type == "Einsum":
-                operands, _, result = attributes["equation"].decode().replace(" ", "").partition("->")
+                operands, _, result = stated["equation"].decode().replace(" ", "").partition("->")
                 first, last = operands.split(",")[port][0], operands.split(",")[port][-1]
                 return flipped[name] ^ (last in result and first not in result)
             if node.op_type == "Transpose":
-                flipped[node.output[0]] = flipped[name] ^ (attributes.get("perm") != [0, 1])
+                flipped[node.output[0]] = flipped[name] ^ (stated.get("perm") != [0, 1])
             elif node.op_type in ("Cast", "Identity", "Mul"):
                 flipped[node.output[0]] = flipped[name]
     return False

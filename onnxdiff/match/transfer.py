@@ -20,7 +20,7 @@ def both_views(pair: WeightPair, a: Capture, b: Capture) -> tuple[View, View]:
     """The same, unread, and arranged as A stores a whole parameter."""
     assert pair.layout is not None
     own, other = pair.a.piece.view(a.tensors), pair.b.piece.view(b.tensors).arranged(pair.layout)
-    return (own.T, other.T) if pair.a.piece.index is None and pair.a.piece.transposed else (own, other)
+    return (own.T, other.T) if pair.a.piece.is_whole and pair.a.piece.transposed else (own, other)
 
 
 def differing(pairs: Iterable[WeightPair], a: Capture, b: Capture) -> list[WeightPair]:
@@ -40,7 +40,7 @@ class TransferredWeights(Viewable):
     def __getitem__(self, name: str) -> np.ndarray:
         if name not in self:
             raise KeyError(name)
-        if (first := self._pairs[name][0]).a.piece.index is None:
+        if (first := self._pairs[name][0]).a.piece.is_whole:
             return np.asarray(both_views(first, self._a, self._b)[1].read(), self._a.values[name].dtype, order="C")
         parameter = np.array(self._a.tensors[name], order="C")
         # Where A ties what B keeps apart, the first use decides.
@@ -49,7 +49,7 @@ class TransferredWeights(Viewable):
         return parameter
 
     def view(self, name: str) -> View:
-        if (first := self._pairs[name][0]).a.piece.index is None:
+        if (first := self._pairs[name][0]).a.piece.is_whole:
             own, other = both_views(first, self._a, self._b)
             if other.is_held and own.dtype == other.dtype:
                 return other

@@ -52,11 +52,7 @@ def _place_of(models: ModelPair, target: Target) -> tuple[dict[SideName, Hashabl
         source = models.regions[min(target.sources)]
         arrangement = Arrangement.of(source.layout, models.recorded(source, "b").shape)
         return (keys, arrangement) if len(target.sources) == 1 else None
-    if (
-        pair.a.piece.index is not None
-        or pair.b.piece.index is not None
-        or not (pair.layout and pair.layout.keeps_order)
-    ):
+    if not pair.a.piece.is_whole or not pair.b.piece.is_whole or not (pair.layout and pair.layout.keeps_order):
         return None
     a, b = (models.sides[side].capture.values[getattr(pair, side).piece.parameter] for side in SIDES)
     if pair.a.piece.transposed == pair.b.piece.transposed:

@@ -118,7 +118,7 @@ class Group:
             names = {side: getattr(pair, side).piece.parameter for side in SIDES}
             here = pair.a.call.index in calls["a"] and pair.b.call.index in calls["b"]
             trained = any(models.sides[side].capture.values[names[side]].requires_grad for side in SIDES)
-            identity = (*names.values(), id(pair.a.piece.index), id(pair.b.piece.index))
+            identity = (*names.values(), id(pair.a.piece.offsets), id(pair.b.piece.offsets))
             if trained and identity not in seen and (here or (second_order and names["b"] in keys["b"])):
                 seen.add(identity)
                 found.append(Target({side: (name,) for side, name in names.items()}, pair))

@@ -27,7 +27,7 @@ class Net(paddle.nn.Layer):
         self.linear, self.slope = paddle.nn.Linear(1024, 256), slope
 
     def forward(self, x):
-        return paddle.nn.functional.leaky_relu(self.linear(x @ self.table[:8]), self.slope)
+        return paddle.nn.functional.leaky_relu(self.linear(paddle.nn.functional.embedding(x, self.table)), self.slope)
 
 def a():
     with paddle.no_grad():
@@ -120,7 +120,7 @@ def test_only_audits_what_it_names_and_exports_what_is_near(monkeypatch):
 def test_two_models_that_do_not_fit_together_are_run_one_at_a_time(tmp_path):
     (tmp_path / "large.py").write_text(LARGE)
     names = (f"{tmp_path}/large.py:{side}" for side in "ab")
-    report = onnxdiff.compare(*names, weight("x", 2, 8), sync_weights=True, max_memory=1.8)
+    report = onnxdiff.compare(*names, np.arange(8)[None], sync_weights=True, max_memory=1.8)
     [finding] = report.findings
     assert finding.cause == "definition" and "leaky_relu" in finding.a.op
     built = (tmp_path / "built").read_text().split()
@@ -131,7 +131,7 @@ def test_a_model_that_does_not_fit_alone_is_refused_while_it_is_built(tmp_path):
     (tmp_path / "large.py").write_text(LARGE.replace("2**17", "2**18"))
     names = (f"{tmp_path}/large.py:{side}" for side in "ab")
     with pytest.raises(onnxdiff.OnnxdiffError, match=r"one model at a time needs more than the 1\.0 GiB"):
-        onnxdiff.compare(*names, weight("x", 2, 8), max_memory=1, one_at_a_time=True)
+        onnxdiff.compare(*names, np.arange(8)[None], max_memory=1, one_at_a_time=True)
     assert (tmp_path / "built").read_text() == "0.2 "
 
 
