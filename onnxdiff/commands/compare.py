@@ -1,9 +1,13 @@
 """The pipeline of `compare`: record, audit, match, judge."""
 
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import methodcaller
+from typing import Any, cast
+
+import numpy as np
 
 from onnxdiff.commands.initial import compare_initialisation
 from onnxdiff.commands.options import Finished, Request
@@ -12,6 +16,7 @@ from onnxdiff.conversion.plan import Plan, plan_for
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.mode import EVAL_ONLY, LOSS, Mode
+from onnxdiff.core.place import Place
 from onnxdiff.core.report import SIDES, SideName
 from onnxdiff.core.result import Result, expected
 from onnxdiff.errors import OnnxdiffError
@@ -46,7 +51,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         # A sync pairs all the weights, by the exports of the calls around them.
         exported = () if options.sync_weights or options.save_onnx else options.only
         live.perform(methodcaller("narrow", exported), "taking --only")
-    first_of_a, run_b = a.trace if options.sync_weights else a.capture, None
+    first_of_a, run_b = partial(a.trace, briefly=True) if options.sync_weights else a.capture, None
     if options.one_at_a_time:
         progress("Running and auditing side b")
         b.spill()
@@ -69,14 +74,19 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         unfolded = plan_of(capture_a, capture_b, fold=False)
         initial = compare_initialisation((a, b), capture_a, capture_b, unfolded, selection)
 
-    if options.sync_weights:
-        progress("Copying the weights")
-        plan = plan_of(capture_a, capture_b)
-        a.load_weights(plan.weights(capture_a, capture_b))
+    def synced(trace: Capture) -> Capture:
+        nonlocal plan
+        plan = plan_of(trace, capture_b)
+        a.load_weights(_with_progress(plan.weights(trace, capture_b), progress))
+        progress("Running side a with the new weights")
+        capture = a.capture()
+        # One sample can take another path than the batch, and reach other weights.
+        other_path = _input_shapes(trace) != _input_shapes(capture) and _places(trace) != _places(capture)
+        return synced(capture) if other_path else capture
+
+    capture_a = synced(capture_a) if options.sync_weights else capture_a
     progress("Auditing every call against ONNX Runtime")
-    runs = both(
-        lambda: audit(a, a.capture() if options.sync_weights else capture_a), lambda: run_b or audit(b, capture_b)
-    )
+    runs = both(lambda: audit(a, capture_a), lambda: run_b or audit(b, capture_b))
     if mode.differentiates:
         runs = with_gradients_like(a, runs[0], runs[1].capture), with_gradients_like(b, runs[1], runs[0].capture)
     finished = compare_runs(*runs, request, sides, plan)
@@ -112,7 +122,7 @@ def compare_runs(
     def matched(cuts: Mapping[str, str]) -> ModelPair:
         # A wrong export can make the matcher choose poorly, but no choice hides a fault.
         regions = find_regions(
-            *graphs, (a.assuming("clean"), b.assuming("clean")), pairing, outputs, options.pairs, cuts
+            *graphs, (a.assuming("clean"), b.assuming("clean")), pairing, outputs, options.pairs, cuts, progress
         )
         return ModelPair(
             {"a": a, "b": b}, dict(zip(SIDES, graphs, strict=True)), regions, pairing.pairs, outputs, absorbed
@@ -136,6 +146,24 @@ def compare_runs(
     if options.details:
         result = replace(result, details=region_details(models, forward, result))
     return Finished(result, lambda left, folder: write_reproducers(models, forward, left, folder, progress, sides))
+
+
+def _with_progress(weights: Mapping[str, np.ndarray], progress: Callable[[str], None]) -> Mapping[str, np.ndarray]:
+    class Counted(ChainMap[str, np.ndarray]):
+        def __iter__(self) -> Iterator[str]:
+            for done, name in enumerate(names := list(weights)):
+                progress(f"Copying the weights: {done / len(names):.0%}")
+                yield name
+
+    return Counted(cast(Any, weights))
+
+
+def _input_shapes(capture: Capture) -> list[tuple[int, ...]]:
+    return [capture.values[name].shape for name in capture.inputs.values()]
+
+
+def _places(capture: Capture) -> list[Place]:
+    return [call.place for call in capture.calls]
 
 
 def _graphs(a: Capture, b: Capture, outputs: Sequence[OutputPair]) -> tuple[Graph, Graph]:

@@ -9,6 +9,8 @@ import numpy as np
 
 from onnxdiff.errors import OnnxdiffError
 
+_LARGE_BATCH = 1 << 19  # elements
+
 
 @dataclass(frozen=True)
 class Inputs:
@@ -26,6 +28,13 @@ class Inputs:
         found: list[np.ndarray] = []
         self.map_arrays(found.append)
         return found
+
+    def first_sample(self) -> "Inputs | None":
+        """Of one large batch of floats, such as images. With a mask or lengths, one would not speak for the rest."""
+        arrays = self.arrays()
+        if len(arrays) != 1 or arrays[0].dtype.kind != "f" or arrays[0].size < _LARGE_BATCH or len(arrays[0]) < 4:
+            return None
+        return self.map_arrays(lambda array: array[:1])
 
     def __str__(self) -> str:
         return ", ".join(f"{array.dtype.name} {list(array.shape)}" for array in self.arrays()) or "no tensor"

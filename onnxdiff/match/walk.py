@@ -34,6 +34,7 @@ def find_regions(
     outputs: Sequence[OutputPair],
     pinned_modules: Sequence[tuple[str, str]] = (),
     cuts: Mapping[str, str] | None = None,
+    progress: Callable[[str], None] = lambda step: None,
 ) -> tuple[Region, ...]:
     """Regions in an order in which each comes after those that feed it. `cuts` are values of A and B that end one."""
     weights = TransferredWeights(differing(pairing.pairs, a.capture, b.capture), a.capture, b.capture)
@@ -43,7 +44,8 @@ def find_regions(
         if (other := b.capture.inputs.get(path)) is not None:
             matching.links.link(value, other, Layout.flat(b.shape(other)))
     masks = {x.calls[-1].outputs[0]: y.calls[-1].outputs[0] for x, y in matching.masks}
-    for call in a.calls:
+    for done, call in enumerate(a.calls):
+        progress(f"Matching the graphs: {done / len(a.calls):.0%}")
         for value in (value for value in (*call.inputs, *call.outputs) if cuts and value in cuts):
             _cut(matching, call, value, (cuts or {})[value])
         if matching.partners_a[call.index]:

@@ -12,6 +12,7 @@ import numpy as np
 from onnxdiff.core.arrays import is_float, real, same_bits
 from onnxdiff.core.capture import Capture, Remark
 from onnxdiff.core.converter import Converter, Model
+from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import NO_RECIPE, Recipe
 from onnxdiff.core.program import Differentiate, Replay
 from onnxdiff.core.text import listed
@@ -51,6 +52,7 @@ def record(
     spent: Path | None = None,
     in_place: bool = False,
     only: Sequence[str] = (),
+    sample: Inputs | None = None,
 ) -> Recording:
     """Run the model plainly and recorded, from the same state, and leave it and the inputs as they were.
 
@@ -61,11 +63,12 @@ def record(
     after `on_export` has started other work, and a capture that is not to be judged needs none. `spent` is the file
     of an earlier capture that nobody will read again. `in_place` leaves a large model's weights where they are. They
     must then stay as they are while the capture is read, and the recorded run comes first, since it sees writes coming.
+    A plain run of `sample`, the first of the batch, is enough if it gives the first of the recorded results.
     """
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{uuid.uuid4().hex}.tensors"
     runs = Runs(converter, model, (tuple(args), dict(kwargs)), device, path, recipe, spent, in_place=in_place)
-    plain, run = None, None if plain_run == "before" and not runs.holds_weights else runs.unprepared()
+    plain, run = None, None if plain_run == "before" and not (runs.holds_weights or sample) else runs.unprepared()
     if run is None:
         plain, run = runs.first(), runs.recorded()
     if run.recorder.unknown_tensors:
@@ -81,13 +84,23 @@ def record(
     calls = exported_calls(converter, tape, capture.environment, only)
     capture = _without_idle_constants(replace(capture, calls=calls), tape.arrays)
     on_export(capture)
-    changes = () if plain_run == "none" else _changes(runs, plain or runs.first(), capture)
+    unchanged = plain_run == "none" or (sample and plain is None and _has_first_results(runs, sample, capture))
+    changes = () if unchanged else _changes(runs, plain or runs.first(), capture)
     if lost := runs.before.lost:
         message = f"The model changed {listed(lost, 3)} outside its framework's calls, before a copy was made."
         runs.remarks.append(Remark(f"{message} What it was before was not judged.", hides_results=True))
     capture = replace(capture, remarks=(*runs.remarks, *capture.remarks, *changes))
     steps = tuple(tape.steps)
     return Recording(capture, Replayer(steps), Differentiator(converter, capture, steps))
+
+
+def _has_first_results(runs: Runs, sample: Inputs, capture: Capture) -> bool:
+    try:
+        plain = runs.plain((sample.args, sample.kwargs))
+    except Exception:  # The model may take no other size of batch.
+        return False
+    first = {path: np.atleast_1d(capture.tensors[value])[:1] for path, value in capture.outputs.items()}
+    return plain.keys() == first.keys() and all(_is_near(plain[path], first[path]) for path in plain)
 
 
 def _changes(runs: Runs, plain: Mapping[str, np.ndarray], capture: Capture) -> tuple[Remark, ...]:

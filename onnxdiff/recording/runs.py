@@ -110,8 +110,9 @@ class Runs:
         complete = run.capture.outputs and (LOSS in run.capture.outputs or not self._recipe.loss)
         return run if complete and not run.grew else None
 
-    def plain(self) -> dict[str, np.ndarray]:
-        (args, kwargs), _ = self._fresh_arguments()
+    def plain(self, arguments: Any = None) -> dict[str, np.ndarray]:
+        """`arguments` are used up, in place of the run's own."""
+        args, kwargs = arguments or self._fresh_arguments()[0]
         try:
             with self._mode():
                 result = self._entry(*args, **kwargs)

@@ -87,7 +87,18 @@ class LocalSide(Side):
     def trainer(self) -> Trainer:
         return Trainer(self.converter, self.model, self._recipe, self.native_inputs, self._folder, self._held)
 
-    def trace(self) -> Capture:
+    def trace(self, briefly: bool = False) -> Capture:
+        whole = self._inputs
+        if briefly and (sample := self._first_sample(whole)):
+            self._inputs = sample
+            try:
+                # Several outputs pair by their shapes, which a sample changes.
+                if len((capture := self._capture(judged=False)).outputs) == 1:
+                    return capture
+            except OnnxdiffError:
+                pass  # The model may take no other size of batch.
+            finally:
+                self._inputs = whole
         return self._capture(judged=False)
 
     def capture(self) -> Capture:
@@ -209,6 +220,10 @@ class LocalSide(Side):
             mixed = device != "cpu" and overwritten_packages()
             return replace(capture, remarks=(*capture.remarks, Remark(mixed))) if mixed else capture
 
+    def _first_sample(self, inputs: Inputs) -> Inputs | None:
+        """In training, the samples of a batch depend on each other."""
+        return None if self._mode.train or self._recipe.loss else inputs.first_sample()
+
     def _start_auditing(self, capture: Capture) -> None:
         self._background = BackgroundAudit(capture)
 
@@ -220,7 +235,7 @@ class LocalSide(Side):
     def _record(self, forms: Sequence[Inputs], device: str, *, judged: bool) -> Recording:
         refusals = []
         for inputs in forms:
-            native = self._native(inputs, device)
+            native, sample = self._native(inputs, device), self._first_sample(inputs)
             try:
                 with _random_state_kept():
                     recording = record(
@@ -236,6 +251,7 @@ class LocalSide(Side):
                         spent=self._recording.tensors.path if self._recording else None,
                         in_place=not self._mode.steps,
                         only=self._only or (),
+                        sample=sample and self._native(sample, device),
                     )
                 self._inputs = inputs
                 return recording

@@ -9,7 +9,7 @@ import psutil
 
 from onnxdiff.errors import OnnxdiffError
 
-_SECONDS_BETWEEN_SAMPLES = 0.05
+_SECONDS_BETWEEN_SAMPLES = 0.1
 _HEADROOM = 512 << 20
 """What two models that are being built can take between two samples, and while they are stopped."""
 # A container's limit, and the entry of memory.stat that counts towards it for good: cgroup 2, then cgroup 1.

@@ -72,9 +72,9 @@ class Server:
             )
             self._held.enter_context(self._side.running())
 
-    def trace(self) -> Capture:
+    def trace(self, briefly: bool = False) -> Capture:
         with self._log.doing("running the model"):
-            return self._kept(self._side.trace())
+            return self._kept(self._side.trace(briefly))
 
     def capture(self) -> Capture:
         with self._log.doing("running the model"):

@@ -34,8 +34,8 @@ class Side(ABC):
     def capture(self) -> "Capture":
         """Run the model, record it and export its calls. An earlier capture's tensors must not be read any more."""
 
-    def trace(self) -> "Capture":
-        """A capture that is only looked at for its structure, and so is neither checked nor audited."""
+    def trace(self, briefly: bool = False) -> "Capture":
+        """A capture for its structure, so neither checked nor audited. `briefly`, it may be of one sample."""
         return self.capture()
 
     @abstractmethod

@@ -82,8 +82,8 @@ class WorkerSide(Side):
             self._ask("spill")
             self._spilled = True
 
-    def trace(self) -> "Capture":
-        return self._captured(self._ask("trace"))
+    def trace(self, briefly: bool = False) -> "Capture":
+        return self._captured(self._ask("trace", briefly))
 
     def capture(self) -> "Capture":
         return self._captured(self._ask("capture"))

@@ -5,7 +5,7 @@ parameter. So `no_grad` around a block on one side equals a `detach` after it on
 differ are tried as a whole too, since a straight-through estimator can be spelt in several calls or in one.
 """
 
-from collections.abc import Callable, Collection, Container
+from collections.abc import Callable, Collection, Container, Hashable
 from dataclasses import dataclass, field
 
 from onnxdiff.core.arrays import is_float
@@ -21,11 +21,14 @@ from onnxdiff.judge.states import RegionStates
 from onnxdiff.judge.training.agreement import disagreements, weigh
 from onnxdiff.judge.training.causes import Causes
 from onnxdiff.judge.training.groups import GradientContext, Group
+from onnxdiff.judge.training.repeats import repeat_key
 from onnxdiff.judge.training.second_order import takes_gradient
 
 _MOST_HOPS = 3
 _MOST_STEPS_BACK = 8
 _NOISE = ("rand", "randn", "randlike", "randnlike")  # they take at most a shape from their operand
+_Passed = tuple[dict[SideName, list[int]], dict[SideName, bool]]
+"""Which of a group's sources each side passes a gradient to, by position, and whether it trains a parameter."""
 
 
 @dataclass
@@ -46,17 +49,23 @@ class _GroupGradients:
 
 
 def judge_backward(
-    context: GradientContext, states: RegionStates, progress: Callable[[str], None], *, apart: bool
+    context: GradientContext,
+    states: RegionStates,
+    progress: Callable[[str], None],
+    *,
+    apart: bool,
+    confirmed: Container[int] | None,
 ) -> Result:
-    """`apart` says that the whole models' gradients differ visibly."""
+    """`apart` says that the whole models' gradients differ visibly. `confirmed` is that of `repeat_key`."""
     models, causes, result = context.models, Causes(context, apart=apart), Result()
     live: dict[SideName, set[int]] = {side: _live_inputs(context) for side in SIDES}
     either = set(live["a"])
-    all_gradients = []
+    all_gradients, agreed = [], dict[Hashable, _Passed]()
     for indices in _units(context, states):
         progress(f"Judging the gradients: {max(indices) / len(models.regions):.0%}")
         group = Group(context, indices, either)
-        all_gradients.append(_group_gradients(group, states, causes, live))
+        key = repeat_key(group, confirmed) if _is_sound(indices, states) else None
+        all_gradients.append(_group_gradients(group, states, causes, live, agreed, key))
         either |= {index for index in indices if any(index in live[side] for side in SIDES)}
     reached = {side: _reached(context, all_gradients, side) for side in SIDES}
 
@@ -119,7 +128,12 @@ def _units(context: GradientContext, states: RegionStates) -> list[frozenset[int
 
 
 def _group_gradients(
-    group: Group, states: RegionStates, causes: Causes, live: dict[SideName, set[int]]
+    group: Group,
+    states: RegionStates,
+    causes: Causes,
+    live: dict[SideName, set[int]],
+    agreed: dict[Hashable, _Passed],
+    key: Hashable | None,
 ) -> _GroupGradients:
     models = group.context.models
     gradients = _GroupGradients(frozenset(group.indices), {side: set(group.sources) for side in SIDES}, group.live)
@@ -131,6 +145,9 @@ def _group_gradients(
         gradients.passes = {side: set() for side in SIDES}
     elif needed and any(map(draws_freely, group.regions)):
         gradients.reason = "it depends on random draws"
+    elif needed and key in agreed:
+        positions, trains = agreed[key]
+        gradients.passes = {side: {group.sources[position] for position in positions[side]} for side in SIDES}
     elif needed and _is_sound(group.indices, states):
         try:
             arrived = group.arrived
@@ -149,6 +166,8 @@ def _group_gradients(
                     gradients.live, gradients.excess = strict.live, excess
             gradients.differing = [each.target.sources for each in found]
             gradients.lone = bool(causes.lone_parameters(group))
+            if key and gradients.excess is not None and not (found or gradients.reason or gradients.lone):
+                agreed[key] = {side: [*map(group.sources.index, gradients.passes[side])] for side in SIDES}, trains
         except NotEvaluable as error:
             gradients.reason = str(error)
     for side in SIDES:

@@ -77,13 +77,25 @@ def drift_by_region(models: ModelPair, whole: ModelGradients) -> dict[int, float
 
 def gradient_doubt(models: ModelPair, whole: ModelGradients, regions: Result) -> str | None:
     """The whole models' gradients speak for a region that was not judged only if one of them came through it."""
-    covered: set[int] = set()
-    if regions.unjudged and regions.errors["gradient excess"]:
-        flowing = {name for name in whole.gaps if whole.gradients["a"][name].any()}
-        for region in models.regions:
-            if not (covered.isdisjoint(region.sources) and flowing.isdisjoint(region.a.program.leaves)):
-                covered.add(region.index)
+    covered = _behind_a_gradient(models, whole) if regions.unjudged and regions.errors["gradient excess"] else set()
     return next((reason for index, reason in regions.unjudged.items() if index not in covered), None)
+
+
+def confirmed_regions(models: ModelPair, whole: ModelGradients) -> set[int] | None:
+    """Those whose gap would show in the whole models' gradients, which agree. None if there are no finite ones."""
+    if not whole.gaps or not np.isfinite(list(whole.gaps.values())).all():
+        return None
+    # A gradient of zero, as behind a zero gain, would show nothing.
+    telling = max(whole.gaps.values()) <= tolerances.VISIBLE and all(whole.gradients["a"][x].any() for x in whole.gaps)
+    return _behind_a_gradient(models, whole) if telling else set()
+
+
+def _behind_a_gradient(models: ModelPair, whole: ModelGradients) -> set[int]:
+    covered, flowing = set[int](), {name for name in whole.gaps if whole.gradients["a"][name].any()}
+    for region in models.regions:
+        if not (covered.isdisjoint(region.sources) and flowing.isdisjoint(region.a.program.leaves)):
+            covered.add(region.index)
+    return covered
 
 
 def judge_model_gradients(
@@ -105,6 +117,8 @@ def judge_model_gradients(
     explained = so_far.findings or any(region.result == "ignored" for region in so_far.regions)
 
     def unrecorded(side: SideName) -> list[Finding]:
+        if apart[1] <= tolerances.UNRECORDED / 2:  # Then neither is far enough from its recorded calls for a finding.
+            return []
         own = whole.gradients[side]
         return unrecorded_gradient(models.sides[side], side, models.name(side), own, upstream[side], selection)
 

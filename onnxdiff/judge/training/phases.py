@@ -13,6 +13,7 @@ from onnxdiff.judge.selection import Selection
 from onnxdiff.judge.training.backward import judge_backward
 from onnxdiff.judge.training.groups import GradientContext
 from onnxdiff.judge.training.model_gradients import (
+    confirmed_regions,
     drift_by_region,
     gradient_doubt,
     judge_model_gradients,
@@ -48,7 +49,13 @@ def judge_training(
         progress("Running both models' backward pass")
         whole = model_gradients(models, sides, upstream)
         apart = any(size > tolerances.VISIBLE for size in whole.gaps.values())
-        later = judge_backward(GradientContext(models, forward.setup), states, progress, apart=apart)
+        later = judge_backward(
+            GradientContext(models, forward.setup),
+            states,
+            progress,
+            apart=apart,
+            confirmed=confirmed_regions(models, whole),
+        )
         later += Result(observed(GRADIENTS, later.findings, gradient_doubt(models, whole, later)).observations)
         later += judge_model_gradients(models, upstream, whole, first + later, selection)
         later += Result(errors={"gradient drift": drift_by_region(models, whole)})

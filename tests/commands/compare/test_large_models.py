@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from kits import PADDLE, TORCH, weight
 
 import onnxdiff
@@ -12,6 +13,7 @@ from onnxdiff.core.registry import converter_for
 from onnxdiff.evaluation import audit
 from onnxdiff.recording import in_place, spilling
 from onnxdiff.sides import auditing
+from onnxdiff.sides.local import LocalSide
 
 X = weight("rows", 4, 64, scale=1)
 LARGE = """\
@@ -155,3 +157,55 @@ def test_weights_are_not_spilled_into_memory(held):
 def test_one_at_a_time_refuses_live_models():
     with pytest.raises(onnxdiff.OnnxdiffError, match="given by name"):
         onnxdiff.compare(net(PADDLE), net(TORCH), X, one_at_a_time=True)
+
+
+def test_a_large_batch_is_run_whole_only_once_a_side():
+    sizes = []
+    x = weight("batch", 8192, 64, scale=1)
+    a, b = (
+        net(kit, seed, lambda s, x: sizes.append(len(x)) or s.second(s.first(x).tanh()))
+        for kit, seed in ((PADDLE, "other"), (TORCH, ""))
+    )
+    assert onnxdiff.compare(a, b, x, sync_weights=True).verdict == "match"
+    assert sorted(sizes) == [1, 1, 1, 8192, 8192]
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda s, x: s.second(s.first(x.reshape([8192, 64]))),
+        lambda s, x: s.second(s.first(x - x.mean(0))),
+        lambda s, x: s.second(s.first(x)) if len(x) > 1 else s.second(x),
+    ],
+    ids=["fixed batch", "mixed samples", "another path"],
+)
+def test_a_model_that_one_sample_does_not_speak_for_still_matches(run):
+    x = weight("batch", 8192, 64, scale=1)
+    report = onnxdiff.compare(net(PADDLE, "other", run), net(TORCH, run=run), x, sync_weights=True)
+    assert (report.verdict, report.notes) == ("match", ()), report
+
+
+def layers(kit, between):
+    def run(s, x):
+        for number in range(6):
+            x = between(kit, getattr(s, f"l{number}")(x).tanh(), number)
+        return x
+
+    return kit.block(run, **{f"l{number}": kit.linear(weight(f"l{number}", 64, 64)) for number in range(6)})
+
+
+def test_repeated_layers_share_one_replay_of_their_gradients(monkeypatch):
+    replays, own = [], LocalSide.differentiate
+    monkeypatch.setattr(LocalSide, "differentiate", lambda *x: replays.append(x) or own(*x))
+    report = onnxdiff.compare(*(layers(kit, lambda kit, x, number: x) for kit in (PADDLE, TORCH)), X, backward=True)
+    assert report.verdict == "match" and len(replays) < 12
+
+
+@pytest.mark.parametrize("faulty", [0, 4])
+def test_a_tie_in_one_repeat_alone_is_found(faulty):
+    def at_kink(kit, x, number):
+        inner = x - x.detach() * kit.tensor(np.float32([number == faulty]))
+        return x + (torch.maximum(inner, torch.zeros(1)) if kit is TORCH else kit.F.relu(inner))
+
+    report = onnxdiff.compare(*(layers(kit, at_kink) for kit in (PADDLE, TORCH)), X, backward=True)
+    assert {finding.phase for finding in report.findings} == {"backward"}, report
