@@ -76,6 +76,8 @@ class _Template:
 
         values = {name: _with_slices(map_leaves(value, filled)) for name, value in self.given.items()}
         values |= {name: _from_json(name, value) for name, value in overrides.items()}
+        if self.name in _RECURRENT:
+            _check_recurrent(self.given, values)
         if exporting.get():
             if self.name in ("cuda", "data"):
                 return operands[0].detach()
@@ -100,6 +102,16 @@ class _Template:
                 stack.enter_context(torch.set_grad_enabled(self.gradients and not writes_leaf))
                 stack.enter_context(autocasting(self.autocast))
             yield
+
+
+def _check_recurrent(recorded: Mapping[str, Any], values: Mapping[str, Any]) -> None:
+    """Only the layers check their sizes. The kernel writes past the end of a state or a weight that does not fit."""
+    if any(values.get(name) != recorded.get(name) for name in ("has_biases", "num_layers", "bidirectional")):
+        raise ValueError("these arguments need other weights")
+    if "batch_first" in values and (weights := values.get("params")):
+        x, states = values["input"], select(values["hx"], torch.is_tensor)
+        if x.shape[-1] != weights[0].shape[1] or any(h.shape[1] != x.shape[not values["batch_first"]] for h in states):
+            raise ValueError("the input does not fit the state or the weights")
 
 
 def describe(

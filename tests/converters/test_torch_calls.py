@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from onnxdiff.core.arrays import same_bits
-from onnxdiff.errors import OnnxdiffError
+from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.recording.recording import record
 from onnxdiff_torch.adapter import converter
 
@@ -90,6 +90,16 @@ def test_every_call_replays_bit_for_bit(recording):
     for call in recording.capture.calls:
         results = recording.replay(call.index, tensors(recording, call.inputs))
         assert all(same_bits(*pair) for pair in zip(results, tensors(recording, call.outputs), strict=True)), call.place
+
+
+@pytest.mark.parametrize(
+    ("shape", "overrides"),
+    [((2, 2, 4), {"has_biases": False}), ((2, 2, 4), {"bidirectional": True}), ((2, 24, 4), {"batch_first": False})],
+)
+def test_a_recurrent_kernel_is_not_given_sizes_that_it_would_write_past(recording, shape, overrides):
+    call = next(call for call in recording.capture.calls if "lstm" in call.place.op.lower())
+    with pytest.raises(NotEvaluable, match=r"other weights|does not fit"):
+        recording.replay(call.index, [np.ones(shape, "f"), *tensors(recording, call.inputs[1:])], overrides)
 
 
 def test_every_fragment_gives_the_recorded_values(recording):
