@@ -5,9 +5,9 @@ import inspect
 import sys
 from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any
 
 import paddle
-import paddle.compat.nn
 
 # A function that stands in several namespaces is named after the first.
 _NAMESPACES = (
@@ -72,7 +72,7 @@ def public_functions() -> dict[FunctionType, str]:
     for namespace in _NAMESPACES:
         found = [
             (name, value)
-            for name, value in vars(importlib.import_module(namespace)).items()
+            for name, value in _members(namespace).items()
             if isinstance(value, FunctionType)
             and value.__module__.startswith(_COMPUTING_MODULES)
             and not name.startswith(("_", "monkey_patch"))
@@ -84,6 +84,13 @@ def public_functions() -> dict[FunctionType, str]:
         for name, function in sorted(found, key=lambda item: item[0] != item[1].__name__.lstrip("_")):
             names.setdefault(function, f"{namespace}.{name}")
     return names
+
+
+def _members(namespace: str) -> dict[str, Any]:
+    try:
+        return vars(importlib.import_module(namespace))
+    except ModuleNotFoundError:  # Older releases lack `paddle.compat`, or its layers.
+        return {}
 
 
 def kernels() -> Iterator[tuple[ModuleType, str, str]]:
@@ -121,7 +128,7 @@ def is_builtin_leaf(layer_class: type) -> bool:
 
 def leaf_forwards() -> set[FunctionType]:
     """The `forward` of each built-in layer that is one call."""
-    exported = [x for home in (paddle.nn, paddle.compat.nn) for x in vars(home).values() if isinstance(x, type)]
+    exported = [x for home in ("paddle.nn", "paddle.compat.nn") for x in _members(home).values() if isinstance(x, type)]
     return {
         vars(base)["forward"]
         for c in exported
