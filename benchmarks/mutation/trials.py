@@ -48,18 +48,22 @@ class Mutant:
         return "equal" if verdict == "match" and self._is_wrapped_away() else "different"
 
     def _is_wrapped_away(self) -> bool:
-        def original(inputs: dict) -> np.ndarray:
-            [y] = _in_float64(self.pair, [inputs])
-            return np.moveaxis(y, _last_axis(y), -1)
-
-        def changed(inputs: dict) -> np.ndarray:
-            with self.change.plant(self.pair.double):
-                return original(inputs)
-
         inputs = _inputs(self.pair, self.seed)
-        if self.wrap not in ("argmax", "threshold") or len(_in_float64(self.pair, inputs[:1])) > 1:
-            return False
-        return keeps_ties(original, changed, inputs, with_zero=self.wrap == "threshold")
+
+        def is_kept(position: int) -> bool:
+            def original(inputs: dict) -> np.ndarray:
+                y = _in_float64(self.pair, [inputs])[position]
+                return np.moveaxis(y, _last_axis(y), -1)
+
+            def changed(inputs: dict) -> np.ndarray:
+                with self.change.plant(self.pair.double):
+                    return original(inputs)
+
+            same = _gap([*map(original, inputs)], [*map(changed, inputs)]) <= EQUAL
+            return same or keeps_ties(original, changed, inputs, with_zero=self.wrap == "threshold")
+
+        outputs = range(len(_in_float64(self.pair, inputs[:1])))
+        return self.wrap in ("argmax", "threshold") and all(map(is_kept, outputs))
 
     def compare(self, changed: bool = True, **options: Any) -> onnxdiff.Report:
         inputs, wrap = self.pair.draw(np.random.default_rng([self.seed, 0])), WRAPS[self.wrap]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnxdiff.core.arguments import Difference, differences
+from onnxdiff.core.arrays import gap, real, rms
 from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import alike
 from onnxdiff.core.operations import label
@@ -14,6 +15,7 @@ from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, SideName
 from onnxdiff.judge.model_pair import ModelPair
 from onnxdiff.match.alignment import align
+from onnxdiff.reference import tolerances
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,19 @@ def align_calls(models: ModelPair, region: Region, cleared: Container[tuple[Side
     return AlignedCalls(
         calls_a, calls_b, tuple(_call_pairs(models, calls_a[i], calls_b[j]) for i, j in pairs), only_moves
     )
+
+
+def first_apart(models: ModelPair, region: Region, aligned: AlignedCalls) -> CallPair | None:
+    """Of the same calls on the same input, the first whose recorded results differ, however they are laid out."""
+
+    def apart(*values: str) -> bool:
+        a, b = (np.sort(real(models.sides[s].capture.tensors[x]), None) for s, x in zip(SIDES, values, strict=True))
+        return a.size != b.size or bool(rms(gap(a, b)) > tolerances.VISIBLE * rms(b))
+
+    sources = (models.regions[index] for index in region.sources)
+    if not aligned.same_spelling or aligned.differing or any(apart(x.a.output, x.b.output) for x in sources):
+        return None
+    return next((pair for pair in aligned.call_pairs if apart(pair.a.outputs[0], pair.b.outputs[0])), None)
 
 
 def place_of(call: Call | None) -> Place | None:

@@ -11,7 +11,7 @@ from onnxdiff.core.operations import label, short_name
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, Finding, SideName
 from onnxdiff.core.text import listed, sentence
-from onnxdiff.judge.blame import AlignedCalls, CallPair, place_of, readers
+from onnxdiff.judge.blame import AlignedCalls, CallPair, first_apart, place_of, readers
 from onnxdiff.judge.expressions import rewriting
 from onnxdiff.judge.fixes import Fix, Search, partial_fix, suggested_fixes
 from onnxdiff.judge.from_data import branch_remark, is_from_data
@@ -42,6 +42,8 @@ def definition_finding(
         message, advice = differing_arguments(models, call_pair, helping), _unverified_advice(models, aligned, partial)
     else:
         message, advice = _differing_calls(models, region, aligned)
+        if not aligned.only_moves and (first := first_apart(models, region, aligned)):
+            calls = {"a": first.a, "b": first.b}
         if call_pair and tried and not partial:
             message += " Their arguments differ too, but making those equal does not help." * aligned.same_spelling
         elif call_pair and not aligned.only_moves and (partial or call_pair.a.index == aligned.calls_a[-1].index):

@@ -11,6 +11,7 @@ from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge import drift
 from onnxdiff.judge.blame import align_calls, place_of
 from onnxdiff.judge.cancellation import CancellationSearch
+from onnxdiff.judge.casts import cast_findings
 from onnxdiff.judge.consolidation import consolidate, distinct
 from onnxdiff.judge.definitions import definition_finding
 from onnxdiff.judge.diagnosis import Diagnosis
@@ -72,6 +73,7 @@ def judge_forward(
     unseen = _confirm_rounding(models, diagnosis, search, setup, states, sound_regions(), drifts)
     if (table := narrow_table_finding(models, sound_regions(), setup)) and table.region is not None:
         states.faults[table.region] = table
+    states.faults |= cast_findings(models, states)
     _doubt_beside_ignored(models, selection, states)
     sound = sound_regions()
     amplifiers = drift.amplifiers(models, drifts, sound)

@@ -31,7 +31,7 @@ def at_jump(
     """A setup on which the last of these regions differs.
 
     Without one, "constant" says that its result never moved, and "partial" that its operands differ at fixed positions,
-    which the jumps that were tried need not involve.
+    which the jumps that were tried need not involve, or by too little for a jump to show.
     """
     line = _Line(models, indices, fresh)
     if not line.varying:
@@ -53,7 +53,7 @@ def at_jump(
             near, far = (middle, far) if same else (near, middle)
         if line.differing:
             return line.differing
-    return "partial" if line.differs_by_position() else "agrees"
+    return "partial" if line.is_faint() or line.differs_by_position() else "agrees"
 
 
 class _Line:
@@ -68,6 +68,8 @@ class _Line:
         self._carried: dict[tuple[SideName, int], Bounded] = {}
         self._touched: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((), bool))
         """For each operand of the last region, as B arranges it, where the sides have differed."""
+        self._faint: dict[int, bool] = {}
+        """For each of those operands, whether its gap on the first input was hardly more than its bounds."""
         self.varying = [
             x
             for x in sources
@@ -92,6 +94,9 @@ class _Line:
         if not (self.differing or self._models.outcome(last, a, b).agrees):
             self.differing = setup
         return np.asarray(b.value)
+
+    def is_faint(self) -> bool:
+        return bool(self._faint) and all(self._faint.values())
 
     def differs_by_position(self) -> bool:
         """A step cancels a function of the values, such as a softmax. It cannot cancel a change to one class."""
@@ -119,8 +124,9 @@ class _Line:
             a, b = (Bounded(x.value, np.minimum(x.radius, room * element_sizes(x.value))) for x in (a, b))
             if region.index in self._regions[-1].sources and a.shape == region.layout.shape:
                 own = a.rearranged(lambda array: region.layout.to_b(array, b.shape))
-                apart = gap(own.value, b.value) > own.radius + b.radius + tolerances.CANCELLED * element_sizes(b.value)
-                self._touched[region.index] = self._touched[region.index] | (
-                    apart & (np.maximum(own.value, b.value) > FILL)
-                )
+                gaps, shown = gap(own.value, b.value), np.maximum(own.value, b.value) > FILL
+                bounds = own.radius + b.radius + tolerances.CANCELLED * element_sizes(b.value)
+                self._touched[region.index] = self._touched[region.index] | ((gaps > bounds) & shown)
+                faint = np.sum(gaps, where=shown) < tolerances.RESOLVED * np.sum(bounds, where=shown)
+                self._faint.setdefault(region.index, bool(faint))
         self._carried["a", region.index], self._carried["b", region.index] = a, b

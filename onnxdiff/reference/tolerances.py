@@ -136,6 +136,9 @@ CANCELLED = 1e-12
 COLLAPSE = 1e-2
 """A difference that cancels shrinks to this share of itself within one region."""
 
+RESOLVED = 16.0
+"""Times its bound. A smaller gap moves a jump by less than the bound excuses, so equal jumps prove nothing."""
+
 HELPS = 2
 """A change that shrinks a difference by this factor is a part of its cause."""
 

@@ -124,6 +124,39 @@ def test_a_table_that_a_cast_of_the_model_rounded_is_named():
     assert (finding.cause, finding.side) == ("precision", "b") and "frequencies" in finding.message
 
 
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: m.last((x.half() * x.sigmoid().half()).float()),
+        lambda m, x: m.last(x * x.sigmoid().bfloat16().float()),
+        lambda m, x: F.linear(F.silu(x).bfloat16(), m.last.weight.bfloat16(), m.last.bias.bfloat16()).float(),
+    ],
+    ids=["a product", "a value inside another spelling", "a layer"],
+)
+def test_a_cast_to_16_bits_on_one_side_does_not_hide_in_its_own_bound(forward):
+    finding = only_finding(compare(lambda m, x: m.last(F.silu(x)), forward))
+    assert "float16" in finding.message or "half" in finding.message
+    assert compare(forward, forward).verdict == "match"
+
+
+def test_a_mask_loses_nothing_in_16_bits():
+    def network(dtype):
+        return lambda m, x: (m.first(x) + torch.tensor([0.0, torch.finfo().min] * 4).to(dtype).float()).softmax(1)
+
+    assert (report := compare(network(torch.float32), network(torch.bfloat16))).verdict == "match", report
+
+
+def test_a_gap_too_faint_to_move_a_jump_is_not_taken_to_cancel():
+    a, b = (Net(lambda m, x: m.last(F.gelu(m.first(x))) > 0) for _ in range(2))
+    a.first.bias.data[3] += 2e-5
+    assert only_finding(onnxdiff.compare(a, b, X)).cause == "weights"
+
+
+def test_a_hidden_fault_is_put_at_the_first_call_whose_results_differ():
+    a, b = lambda m, x: (x - m.first(x)) * m.gain + 1, lambda m, x: (m.first(x) - x) * m.gain + 1
+    assert "sub" in only_finding(compare(a, b)).a.op
+
+
 def test_tensors_and_text_in_objects_are_compared_live_and_from_captures(tmp_path):
     def network(scale, text):
         return lambda m, x: (m.first(x), Held(layers=[Held(keys=x * scale, _seen=scale)], name=text))
