@@ -1,9 +1,10 @@
 """The figures on converting checkpoints in docs/measurements.md.
 
-python benchmarks/conversion.py zoo [NAME ...] | pretrained | memory | init
+python benchmarks/conversion.py zoo [NAME ...] | port FOLDER | pretrained | memory | init
 """
 
 import os
+import runpy
 import sys
 import tempfile
 from pathlib import Path
@@ -53,6 +54,29 @@ def zoo(folder: Path) -> None:
             assert a.set_state_dict(paddle.load(str(file))) == ([], [])
             gaps.append(np.abs(a(paddle.to_tensor(fresh)).numpy() - expected).max() / np.abs(expected).max())
         print(name, *(f"{gap:.1e}" for gap in gaps), flush=True)
+
+
+def port(folder: Path) -> None:
+    """The checkpoint saved from a folder's model_torch.py for its model_paddle.py, on other values than its in.npz."""
+    import paddle
+    import torch
+    from torch.utils._pytree import tree_leaves
+
+    pair, random = Path(sys.argv[2]), np.random.default_rng(0)
+    # PaddleFormers hides torch from transformers, so torch's model is built first.
+    b = runpy.run_path(str(pair / "model_torch.py"))["build"]().eval()
+    build = runpy.run_path(str(pair / "model_paddle.py"))["build"]
+    given = dict(np.load(pair / "in.npz")) if (pair / "in.npz").exists() else {"x": random.random((2, 3, 64, 64), "f")}
+    report = onnxdiff.compare(build(), b, given, sync_weights=True, save_weights=folder / "a.pdparams")
+    assert report.verdict == "match", report
+    (a := build()).eval()
+    print("missing and unexpected keys:", *a.set_state_dict(paddle.load(str(folder / "a.pdparams"))))
+    fresh = {key: random.integers(3, 200, x.shape) if key.endswith("input_ids") else x for key, x in given.items()}
+    fresh |= {key: random.standard_normal(x.shape, "f") for key, x in given.items() if x.ndim > 2}
+    runs = (a, paddle.to_tensor), (b, torch.tensor)
+    outputs = [model(**{key: tensor(x) for key, x in fresh.items()}) for model, tensor in runs]
+    own, other = (tree_leaves([*y.values()] if isinstance(y, dict) else y)[0].detach().numpy() for y in outputs)
+    print(pair.name, f"{np.abs(own - other).max() / np.abs(other).max():.1e}")
 
 
 def pretrained(folder: Path) -> None:
@@ -135,4 +159,4 @@ def init(_: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        {"zoo": zoo, "pretrained": pretrained, "memory": memory, "init": init}[sys.argv[1]](Path(scratch))
+        {each.__name__: each for each in (zoo, port, pretrained, memory, init)}[sys.argv[1]](Path(scratch))

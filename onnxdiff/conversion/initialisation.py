@@ -21,7 +21,7 @@ from onnxdiff.reference import tolerances
 INITIAL = Observation("state", "the weights as they are initialised")
 _MOST_SAMPLES = 100_000
 _TESTS = 3
-_FEWEST_FOR_A_SHAPE = 24
+_FEWEST_FOR_A_SHAPE = 64
 _TRUNCATED_DEVIATION = 0.8796  # of a standard normal distribution that is cut at two
 
 
@@ -88,7 +88,7 @@ def _fitted(values: np.ndarray) -> tuple[str, tuple[str, tuple[float, ...]]]:
     mean = 0.0 if centred else mean
     spread = f"a standard deviation of {deviation:.3g}" + ("" if centred else f" around {mean:.3g}")
     reach = np.abs(values - mean).max() * (1 + 1 / values.size)
-    low, high, wide = mean - reach, mean + reach, deviation / _TRUNCATED_DEVIATION
+    low, high, wide = mean - reach, mean + reach, max(deviation / _TRUNCATED_DEVIATION, reach / 2)
     fits: Mapping[str, tuple[str, tuple[float, ...], Any]] = {
         "uniform": (f"uniform from {low:.3g} to {high:.3g}", (low, high), stats.uniform(low, 2 * reach)),
         "normal": ("normal", (mean, deviation), stats.norm(mean, deviation)),
@@ -98,9 +98,9 @@ def _fitted(values: np.ndarray) -> tuple[str, tuple[str, tuple[float, ...]]]:
             stats.truncnorm(-2, 2, mean, wide),
         ),
     }
-    misfits = {name: stats.ks_1samp(values, fit[2].cdf, method="asymp").statistic for name, fit in fits.items()}
-    misfits["truncated"] *= 2  # It lies between the other two, and so fits a small sample of either by chance.
-    name = min(misfits, key=misfits.__getitem__)
+    likelihoods = {name: fit[2].logpdf(values).sum() for name, fit in fits.items()}
+    likelihoods["truncated"] -= 3  # It lies between the other two, and so fits a small sample of either by chance.
+    name = max(likelihoods, key=likelihoods.__getitem__)
     words, numbers, _ = fits[name]
     return f"{words if values.size >= _FEWEST_FOR_A_SHAPE else 'random'}, with {spread}", (name, numbers)
 

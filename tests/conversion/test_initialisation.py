@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import onnxdiff
-from onnxdiff.conversion.initialisation import differ, sample
+from onnxdiff.conversion.initialisation import _fitted, differ, sample
 
 DRAWS = {
     "normal": lambda random, size: random.normal(0, 0.02, size),
@@ -25,6 +25,14 @@ def test_other_draws_never_differ_and_other_distributions_do(first):
 
     assert not any(differs(first, size) for size in (1, 2, 5, 30, 1000) for _ in range(200))
     assert all(differs(second, 10_000) for second in DRAWS if second != first)
+
+
+@pytest.mark.parametrize(("name", "size"), [("uniform", 128), ("normal", 400), ("truncated", 1000)])
+def test_a_small_weights_distribution_gets_its_right_name(name, size):
+    for random in map(np.random.default_rng, range(20)):
+        drawn = DRAWS.get(name, DRAWS["normal"])(random, 2 * size)
+        kept = drawn[np.abs(drawn) < 0.04] if name == "truncated" else drawn
+        assert _fitted(sample(kept[:size]))[0].startswith(name)
 
 
 def test_both_distributions_and_the_initialiser_are_named():

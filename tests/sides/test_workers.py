@@ -217,7 +217,9 @@ def test_an_ended_command_leaves_nothing_behind(ending, scratch):
     assert eventually(lambda: not any(map(is_running, workers)))
     assert not list(scratch.iterdir()) and not Path("out.json").exists()
     if ending != signal.SIGKILL:
-        assert parent.returncode == 130 and errors.startswith("Interrupted.\nside a (net) was loading the model.\n")
+        # After an interrupt inside any `exec`, `python -m` ends itself by SIGINT, which a shell also shows as 130.
+        assert parent.returncode in (130, -signal.SIGINT)
+        assert errors.startswith("Interrupted.\nside a (net) was loading the model.\n")
         assert errors.count("at net.py:3: ") == 2
 
 
