@@ -39,6 +39,12 @@ def _flip(attributes: Mapping[str, Any], x: Value) -> Value:
     return x[tuple(slice(None, None, -1 if axis in axes else None) for axis in range(x.ndim))]
 
 
+def _embedding(attributes: Mapping[str, Any], ids: Value, table: Value) -> Value:
+    """paddle2onnx would clear the padding row with a constant as large as the table."""
+    rows, padding = paddle.nn.functional.embedding(ids, table), attributes["padding_idx"]
+    return rows if padding < 0 else rows * paddle.cast(ids != padding, table.dtype).unsqueeze(-1)
+
+
 def _masked_fill(_: Mapping[str, Any], x: Value, mask: Value, value: Value) -> Value:
     fill = value if value.dtype == x.dtype else paddle.cast(value, x.dtype)
     shape = paddle.broadcast_shape(x.shape, mask.shape)
@@ -75,6 +81,7 @@ def _pixel_unshuffle(attributes: Mapping[str, Any], x: Value) -> Value:
 _RULES: dict[str, Callable[..., Value]] = {
     "pd_op.addmm": _addmm,
     "pd_op.channel_shuffle": _channel_shuffle,
+    "pd_op.embedding": _embedding,
     "pd_op.flip": _flip,
     "pd_op.masked_fill": _masked_fill,
     "pd_op.mean_all": lambda _, x: paddle.mean(x),

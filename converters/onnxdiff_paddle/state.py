@@ -1,10 +1,10 @@
 """The state around a run: a model's mode, devices and gradients, the generators, and the settings."""
 
 import os
-import pickle
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import PackageNotFoundError, version
+from typing import Any
 
 import paddle
 from paddle.base import core, framework
@@ -34,13 +34,16 @@ def parameters(model: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
     return dict(paths.values())
 
 
-def random_state() -> list[bytes]:
-    return [pickle.dumps(generator.get_state()) for generator in _generators()]
+def random_state() -> list[tuple[Any, ...]]:
+    """It is read twice for each recorded call, and a pickle takes four times as long."""
+    return [generator.get_state().__getstate__() for generator in _generators()]
 
 
-def set_random_state(state: list[bytes]) -> None:
+def set_random_state(state: list[tuple[Any, ...]]) -> None:
     for generator, saved in zip(_generators(), state, strict=True):
-        generator.set_state(pickle.loads(saved))
+        restored = core.GeneratorState.__new__(core.GeneratorState)
+        restored.__setstate__(saved)
+        generator.set_state(restored)
 
 
 def _generators() -> list[core.Generator]:

@@ -125,7 +125,6 @@ class Matching:
         start = max([start, *(min(self.partners_a[c.index]) for c in subgraph.calls if self.partners_a[c.index])])
         candidates = (value for value in self.lookup.around(array, start) if not self.links.b.is_settled(value))
         candidates = (value for value in candidates if value not in self._drawn[1])
-        found = list(self.lookup.equal(array, islice(candidates, _MOST_CANDIDATES)))
         anchors = {index for inner in subgraph.calls for index in self.partners_a[inner.index]}
 
         def misfit(candidate: tuple[str, Similarity]) -> tuple[bool, ...]:
@@ -136,6 +135,11 @@ class Matching:
                 not alike(call, self.b.producer[candidate[0]]),
             )
 
+        found = []
+        for candidate in self.lookup.equal(array, islice(candidates, _MOST_CANDIDATES)):
+            if candidate[1].distance <= SAME and not any(misfit(candidate)):
+                return candidate  # No later one could be better.
+            found.append(candidate)
         if is_uniform(array):
             return next((candidate for candidate in found if not any(misfit(candidate))), None)
         least = min((similarity.distance for _, similarity in found), default=0)
