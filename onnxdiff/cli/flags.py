@@ -80,7 +80,7 @@ _FLAGS = (
     Flag("compare", "--pair a.MODULE=b.MODULE", list[str], "Pair two modules by hand. Repeatable."),
     Flag(_JUDGING, "--ignore PATTERN", list[str], "Leave out the modules that match. Repeatable."),
     Flag(_JUDGING, "--only PATTERN", list[str], "Judge only the modules that match. Repeatable."),
-    Flag(_REPORTING, "--allow CAUSE", list[str], "Report findings of this cause or rule as notes. Repeatable."),
+    Flag(_REPORTING, "--allow CAUSE|RULE", list[str], "Report findings of this cause or rule as notes. Repeatable."),
     Flag(_REPORTING, "--accept FILE", Path, "Accepted differences, as `onnxdiff accept` writes them."),
     Flag("compare", "--where INPUT", str, "Count the outputs only where this mask input is on."),
     Flag("compare", "--exact", bool, "Also list the calls whose bits differ on equal inputs, in ULPs."),

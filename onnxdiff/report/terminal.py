@@ -16,7 +16,7 @@ from onnxdiff.core.place import Place
 from onnxdiff.core.report import Finding, RegionResult, ReportData, StepResult
 from onnxdiff.core.text import counted, listed, printable
 from onnxdiff.report.tables import gap_sentence
-from onnxdiff.report.wording import doubts, headline, location, main_place, place_name, port_remark
+from onnxdiff.report.wording import doubts, headline, location, main_place, place_name, port_remark, rule_remark
 
 _VERDICT_STYLE = {"match": "bold green", "mismatch": "bold red", "inconclusive": "bold yellow"}
 _MOST_LISTED = 6
@@ -79,6 +79,8 @@ def _entry(label: str, group: Sequence[Finding], style: str) -> Iterator[_Line]:
         yield from (_line(text, indent=3) for text in paragraph.split("\n"))
     if first.fix:
         yield _line(("Fix (verified): " if first.verified else "Fix: ", "green"), first.fix, indent=3)
+    if remark := rule_remark(first):
+        yield _line((remark, "dim"), indent=3)
     if others:
         yield _line(f"The same in {counted(len(others), 'more place')}:", indent=3)
         for other in others[:_MOST_LISTED]:

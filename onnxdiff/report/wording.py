@@ -41,7 +41,16 @@ def locations(finding: Finding) -> list[str]:
 
 def paragraphs(finding: Finding) -> list[str]:
     fix = finding.fix and f"Fix{' (verified)' * finding.verified}: {finding.fix}"
-    return [line for text in (finding.message, finding.evidence, fix) if text for line in text.split("\n")]
+    return [
+        line
+        for text in (finding.message, finding.evidence, fix, rule_remark(finding))
+        if text
+        for line in text.split("\n")
+    ]
+
+
+def rule_remark(finding: Finding) -> str | None:
+    return finding.rule and f"Known difference: {finding.rule}"
 
 
 def port_remark(report: ReportData) -> str | None:

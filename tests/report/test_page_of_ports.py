@@ -102,6 +102,13 @@ def test_a_missing_bias_is_marked_on_the_line_that_builds_the_layer(visit, port)
     assert card.locator(".argument.differs code").all_inner_texts() == ["≠no bias", "≠has a bias"]
 
 
+def test_the_port_is_named_once_and_a_known_difference_by_its_rule(visit, port):
+    page = visit(port)
+    assert "dropout-downscale" in card_of(page, "dropout").locator(".tag").all_inner_texts()
+    for text in (page.inner_text("#findings"), str(port), to_markdown(port)):
+        assert text.count("a as the port") == 1 and "dropout-downscale" in text.replace("\\", "")
+
+
 def test_the_output_is_marked_with_the_gap_that_it_inherits(visit, port):
     page = visit(port)
     assert re.search(r"Differences in .*output \([\d.]+ apart", page.inner_text("#summary"))

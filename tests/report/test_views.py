@@ -104,6 +104,7 @@ def test_json_is_strict_and_has_the_documented_shape():
             "evidence": None,
             "kind": "padding",
             "region": 0,
+            "rule": None,
         }
     ]
     assert [(region["excess"], region["drift"]) for region in document["regions"]] == [("inf", 0.5), ("nan", None)]

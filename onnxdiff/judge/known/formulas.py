@@ -33,9 +33,16 @@ def _weighted_soft_labels(call: TorchCall, *, soft: bool) -> np.ndarray:
     shares = (np.moveaxis(target, 1, -1) if soft else np.eye(classes)[target]) * (1 - smoothing) + smoothing / classes
     weights = shares @ weight
     losses = -(shares * _log_softmax(np.moveaxis(x, 1, -1).astype(np.float64), -1)).sum(-1) * weights
-    return np.asarray(
-        {"none": losses, "sum": losses.sum(), "mean": losses.sum() / weights.sum()}[call.named["reduction"]]
-    )
+    return _reduced(call, losses, weights.sum())
+
+
+def _hinge(call: TorchCall) -> np.ndarray:
+    losses = call.run(call.operands, reduction="none") * (np.abs(call.operands[1]) == 1)
+    return _reduced(call, losses, losses.size)
+
+
+def _reduced(call: TorchCall, losses: np.ndarray, count: float) -> np.ndarray:
+    return np.asarray({"none": losses, "sum": losses.sum(), "mean": losses.sum() / count}[call.named["reduction"]])
 
 
 def _padding_row(call: TorchCall) -> np.ndarray:
@@ -95,6 +102,8 @@ FORMULAS: Mapping[str, Callable[[TorchCall], Any]] = {
     "cross-entropy-class-axis": lambda call: call.run([np.moveaxis(call.x, -1, 1), *call.operands[1:]]),
     "ctc-log-softmax": lambda call: call.run([_log_softmax(call.x, -1), *call.operands[1:]]),
     "kl-div-negative-target": _kl_div,
+    "hinge-embedding-other-labels": _hinge,
+    "cosine-embedding-epsilon": lambda call: call.run([*(x / 10**0.5 for x in call.operands[:2]), call.operands[2]]),
     "embedding-padding-row": _padding_row,
     "cosine-epsilon": _cosine,
     "pad-order": _pad,
@@ -102,6 +111,7 @@ FORMULAS: Mapping[str, Callable[[TorchCall], Any]] = {
     "linear-weight-layout": lambda call: call.run([call.x, call.operands[1].T, *call.operands[2:]]),
     "split-sections": _split,
     "unfold-argument-order": _unfold,
+    "fold-argument-order": _unfold,
     "max-pool-last-window": _last_window,
     "interpolate-to-one": lambda call: (
         call.run(call.operands, align_corners=True) if 1 in np.ravel(call.named["size"]) else call.run(call.operands)

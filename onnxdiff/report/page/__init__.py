@@ -17,7 +17,7 @@ from onnxdiff.report.page.cards import cards
 from onnxdiff.report.page.data import MARKS, script_data
 from onnxdiff.report.page.summary import summary
 from onnxdiff.report.tables import gap_tables
-from onnxdiff.report.wording import headline, location, place_name
+from onnxdiff.report.wording import headline, location, place_name, port_remark
 
 __all__ = ["notebook_html", "render"]
 
@@ -36,6 +36,7 @@ def render(report: ReportData) -> str:
         notes=cards(report, report.notes),
         unjudged=Counter(x.reason or "no reason is known" for x in report.regions if x.result == "not judged"),
         tables=gap_tables(report),
+        port_remark=port_remark(report),
         marks=MARKS,
         location=location,
         place_name=place_name,
