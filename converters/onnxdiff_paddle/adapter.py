@@ -43,6 +43,8 @@ class PaddleConverter:
     watching_loop = staticmethod(watching.watching_loop)
     rank = staticmethod(watching.rank)
     unwrapped = staticmethod(watching.unwrapped)
+    is_fully_sharded = staticmethod(watching.is_fully_sharded)
+    local = staticmethod(watching.local)
     gradients_on = staticmethod(paddle.is_grad_enabled)
 
     def __init__(self, amp: Amp | None = None) -> None:

@@ -3,10 +3,11 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import cast
 
 import paddle
 
-from onnxdiff.capture.converter import Listener
+from onnxdiff.capture.converter import Listener, LoopRecorder
 
 _in_dynamic_mode = paddle.in_dynamic_mode
 
@@ -22,6 +23,10 @@ def current_listener() -> Listener | None:
     """The listener to tell of a call that starts now. None means: just run Paddle's own code."""
     listener = _current.listener
     return None if listener is None or listener.busy or not _in_dynamic_mode() else listener
+
+
+def loop_recorder() -> LoopRecorder | None:
+    return cast(LoopRecorder, listener) if getattr(listener := current_listener(), "in_loop", False) else None
 
 
 @contextmanager

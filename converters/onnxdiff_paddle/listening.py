@@ -12,11 +12,11 @@ import numpy as np
 import paddle
 from paddle.distributed.fleet.recompute.recompute import recompute
 
-from onnxdiff.capture.converter import Listener
+from onnxdiff.capture.converter import Listener, select
 from onnxdiff_paddle import names
 from onnxdiff_paddle.functions import STOP_GRADIENT, describe_function
 from onnxdiff_paddle.layers import describe_layer
-from onnxdiff_paddle.listener import current_listener, listened_to_by
+from onnxdiff_paddle.listener import current_listener, listened_to_by, loop_recorder
 from onnxdiff_paddle.patches import diverted, replaced
 
 Function = Callable[..., Any]
@@ -207,6 +207,10 @@ def _unrecorded_hook(method: Function) -> Function:
 
 def _apply_py_layer(py_layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     apply = super(paddle.autograd.PyLayer, py_layer).apply
+    if loop := loop_recorder():
+        result = apply(*args, **kwargs)
+        loop.returned(f"{py_layer.__name__}.apply", select(result, lambda leaf: isinstance(leaf, paddle.Tensor)))
+        return result
 
     def run(*args: Any, **kwargs: Any) -> Any:
         return apply(*args, **kwargs)

@@ -9,16 +9,30 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from onnxdiff.capture.converter import LoopListener, NotEvaluable, Operation
-from onnxdiff_paddle.listener import current_listener
+from onnxdiff.capture.converter import LoopListener, select
+from onnxdiff_paddle.listener import loop_recorder
 from onnxdiff_paddle.patches import diverted, replaced
 from onnxdiff_paddle.training import optimizer
 
 Function = Callable[..., Any]
+# The functions of `paddle.distributed` call these. For each, the names of the arguments that it reads and writes.
+_COLLECTIVES = {
+    "all_reduce": ("tensor", "tensor"),
+    "all_gather": ("tensor", "tensor_or_tensor_list"),
+    "broadcast": ("tensor", "tensor"),
+    "reduce_scatter": ("tensor_or_tensor_list", "tensor"),
+    "alltoall": ("in_tensor_or_tensor_list", "out_tensor_or_tensor_list"),
+    "alltoall_single": ("in_tensor", "out_tensor"),
+    "send": ("tensor", "tensor"),
+    "recv": ("tensor", "tensor"),
+}
+_REDUCTIONS = {getattr(dist.ReduceOp, name.upper()): name for name in ("sum", "max", "min", "prod", "avg")}
 
 
 def watch_gradient(tensor: paddle.Tensor, tell: Callable[[paddle.Tensor], None]) -> Callable[[], object]:
-    return tensor.register_hook(lambda found: tell(found) if found is not None and found.is_dense() else None).remove
+    hook = tensor.register_hook(lambda found: tell(found) if found is not None and found.is_dense() else None)
+    # `hook.remove` warns where the backward pass has dropped the hook already.
+    return partial(tensor._remove_grad_hook, hook._hook_id)
 
 
 def gradient(tensor: paddle.Tensor) -> paddle.Tensor | None:
@@ -31,6 +45,14 @@ def rank() -> tuple[int, int]:
 
 def unwrapped(model: paddle.nn.Layer) -> paddle.nn.Layer:
     return model._layers if isinstance(model, paddle.DataParallel) else model
+
+
+def is_fully_sharded(layer: paddle.nn.Layer) -> bool:
+    return type(layer).__name__ == "GroupShardedStage3"
+
+
+def local(tensor: paddle.Tensor) -> paddle.Tensor:
+    return tensor
 
 
 @contextmanager
@@ -51,8 +73,8 @@ def watching_loop(listener: LoopListener) -> Iterator[None]:
         for kind in _with_subclasses(paddle.optimizer.Optimizer):
             for name in vars(kind).keys() & {"step", "minimize"}:
                 stack.enter_context(replaced(kind, name, stepping(vars(kind)[name])))
-        for function in (dist.all_reduce, dist.all_gather):
-            stack.enter_context(diverted(function, partial(_collective, listener)))
+        for name in _COLLECTIVES:
+            stack.enter_context(diverted(getattr(dist.stream, name), partial(_collective, listener)))
         yield
 
 
@@ -62,25 +84,27 @@ def _with_subclasses(kind: type) -> set[type]:
 
 def _collective(loop: LoopListener, function: Function) -> Function:
     name, signature = f"paddle.distributed.{function.__name__}", inspect.signature(function)
+    source, target = _COLLECTIVES[function.__name__]
 
     def hook(*args: Any, **kwargs: Any) -> Any:
-        given, results = signature.bind(*args, **kwargs).arguments, []
-        gathers = "tensor_list" in given
-        if not gathers:
-            loop.reducing(name, given["tensor"])
-        if (listener := current_listener()) is None:
+        if (recorder := loop_recorder()) is None:
+            if function.__name__ == "all_reduce":
+                loop.reducing(name, args[0] if args else kwargs["tensor"])
             return function(*args, **kwargs)
+        given, results = signature.bind(*args, **kwargs).arguments, []
 
         def proceed() -> Any:
-            results.append(function(*args, **kwargs))
-            return given["tensor_list" if gathers else "tensor"]
+            results.append(task := function(*args, **kwargs))
+            if task is not None and not given.get("sync_op", True) and function.__name__ not in ("send", "recv"):
+                task.wait()
+            return given[target]
 
-        operation = Operation(name, ("tensor",), {}, _not_replayed, None, writes=() if gathers else (0,))
-        listener.call(operation, [given["tensor"]], proceed)
+        arguments = {
+            "op": _REDUCTIONS.get(given.get("op", dist.ReduceOp.SUM)),
+            "group": list(given["group"].ranks if given.get("group") else range(dist.get_world_size())),
+            "src": given.get("src"),
+        }
+        recorder.exchange(name, select(given[source], lambda x: isinstance(x, paddle.Tensor)), arguments, proceed)
         return results[0]
 
     return hook
-
-
-def _not_replayed(*_: Any) -> Any:
-    raise NotEvaluable("a collective needs the other ranks")

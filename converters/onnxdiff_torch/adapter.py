@@ -11,7 +11,7 @@ import onnx
 import torch
 
 from onnxdiff.capture.converter import Compiler, Example, OnnxdiffError, not_installed
-from onnxdiff_torch import profiling, tensors, training, watching
+from onnxdiff_torch import distributed, profiling, tensors, training, watching
 from onnxdiff_torch.autocast import State, autocast_state, autocasting
 from onnxdiff_torch.listening import listening, patched, unpatched
 
@@ -38,6 +38,8 @@ class TorchConverter:
     watching_loop = staticmethod(watching.watching_loop)
     rank = staticmethod(watching.rank)
     unwrapped = staticmethod(watching.unwrapped)
+    is_fully_sharded = staticmethod(watching.is_fully_sharded)
+    local = staticmethod(distributed.local)
     gradients_on = staticmethod(torch.is_grad_enabled)
 
     def __init__(self, autocast: State = ()) -> None:

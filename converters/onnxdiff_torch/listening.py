@@ -8,13 +8,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from types import FrameType, FunctionType
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
-from onnxdiff.capture.converter import Listener, Operation
+from onnxdiff.capture.converter import Listener, LoopRecorder, Operation, select
+from onnxdiff_torch import distributed
 from onnxdiff_torch.arguments import Binding, bind
 from onnxdiff_torch.functions import describe, initialised
 from onnxdiff_torch.names import calling_layer, layer_name, public_name, short_name
@@ -100,6 +101,10 @@ def _attentive() -> Listener | None:
     return None if listener is None or listener.busy or torch._C._are_functorch_transforms_active() else listener
 
 
+def _in_loop(listener: Listener) -> LoopRecorder | None:
+    return cast(LoopRecorder, listener) if getattr(listener, "in_loop", False) else None
+
+
 def _tell_layer(layer: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     proceed = partial(_call_layer, layer, *args, **kwargs)
     if (listener := _attentive()) is None:
@@ -114,6 +119,10 @@ def _tell_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     apply = _apply_function.__get__(None, cls)
     if (listener := _attentive()) is None:
         return apply(*args, **kwargs)
+    if loop := _in_loop(listener):
+        result = apply(*args, **kwargs)
+        loop.returned(f"{cls.__name__}.apply", select(result, torch.is_tensor))
+        return result
     if cls.__module__ == "torch.utils.checkpoint":
         # Checkpointing only saves memory, and would hide whole blocks with their parameters.
         function, _, *inputs = args
@@ -139,6 +148,13 @@ class _Mode(TorchFunctionMode):
             return proceed()
         if name in _READS:
             return _read(listener, [each for each in args if isinstance(each, torch.Tensor)], _READS[name], proceed)
+        if (loop := _in_loop(listener)) and distributed.is_exchange(func, name):
+            return distributed.exchange(loop, func, name, args, kwargs)
+        if loop and select((args, kwargs), distributed.is_dtensor):
+            with distributed.LocalCalls(partial(_tell_local, loop)):
+                result = proceed()
+            loop.returned("DTensor", select(result, distributed.is_dtensor))
+            return result
         if name in _COMPOSITES:
             with self:
                 return _opened(func)(*args, **kwargs)
@@ -146,6 +162,16 @@ class _Mode(TorchFunctionMode):
             return args[0]
         operation, operands = _operation(func, name, args, kwargs, sys._getframe(1))
         return listener.call(operation, operands, lambda: _distinct(initialised(name, proceed()), operation, operands))
+
+
+def _tell_local(loop: LoopRecorder, function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    if distributed.is_exchange(function, name := short_name(function)):
+        return distributed.exchange(loop, function, name, args, kwargs)
+    described = function, name, args, kwargs
+    if function is torch.ops.aten.lift_fresh.default and not args[0].ndim:  # C++ made it of a Python number.
+        described = torch.full, "full", ((), args[0].item()), {"dtype": args[0].dtype}
+    operation, operands = _operation(*described, sys._getframe())
+    return loop.call(operation, operands, partial(function, *args, **kwargs))
 
 
 def _opened(function: Any) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from onnxdiff.capture.converter import Traits
+from onnxdiff_torch.distributed import local
 
 _SAME_WIDTH = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}
 
@@ -15,7 +16,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
-    tensor = _dense(tensor.detach()).cpu().resolve_conj().resolve_neg()
+    tensor = _dense(local(tensor).detach()).cpu().resolve_conj().resolve_neg()
     name = dtype_name(tensor.dtype)
     if _numpy_lacks(name):
         return tensor.view(_SAME_WIDTH[tensor.element_size()][0]).numpy(force=True).view(name)
@@ -33,6 +34,7 @@ def to_tensor(array: np.ndarray, device: str, like: Traits | None = None) -> tor
 
 
 def traits(tensor: torch.Tensor) -> Traits:
+    tensor, requires_grad = local(tensor), tensor.requires_grad
     shape = tuple(tensor.shape)
     if tensor.layout == torch.strided and not tensor.is_quantized:
         dtype, strides = tensor.dtype, tensor.stride()
@@ -41,7 +43,7 @@ def traits(tensor: torch.Tensor) -> Traits:
         dtype = torch.float32 if tensor.is_quantized else tensor.dtype
         strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
         storage, offset = id(tensor), 0
-    return Traits(shape, dtype_name(dtype), str(tensor.device), strides, storage, offset, tensor.requires_grad)
+    return Traits(shape, dtype_name(dtype), str(tensor.device), strides, storage, offset, requires_grad)
 
 
 def assign(tensor: torch.Tensor, array: np.ndarray) -> None:

@@ -9,16 +9,20 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from onnxdiff.capture.converter import LoopListener
+from onnxdiff.capture.converter import LoopListener, NotEvaluable
+from onnxdiff_torch import distributed
 from onnxdiff_torch.training import optimizer
 
 
 def watch_gradient(tensor: torch.Tensor, tell: Callable[[torch.Tensor], None]) -> Callable[[], object]:
-    return tensor.register_hook(lambda gradient: None if gradient is None else tell(gradient)).remove
+    placements = getattr(tensor, "placements", ())  # Holding the tensor in its own hook would keep it alive.
+    return tensor.register_hook(lambda x: None if x is None else tell(distributed.cut_like(x, placements))).remove
 
 
 def gradient(tensor: torch.Tensor) -> torch.Tensor | None:
-    return tensor.grad
+    if any(each.is_partial() for each in getattr(tensor.grad, "placements", ())):
+        raise NotEvaluable("the optimizer itself reduces this gradient")
+    return None if tensor.grad is None else distributed.cut_like(tensor.grad, getattr(tensor, "placements", ()))
 
 
 def rank() -> tuple[int, int]:
@@ -27,6 +31,10 @@ def rank() -> tuple[int, int]:
 
 def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     return model.module if isinstance(model, torch.nn.parallel.DistributedDataParallel) else model
+
+
+def is_fully_sharded(layer: torch.nn.Module) -> bool:
+    return any(kind.__name__ in ("FSDPModule", "FullyShardedDataParallel") for kind in type(layer).__mro__)
 
 
 @contextmanager

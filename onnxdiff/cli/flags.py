@@ -50,7 +50,7 @@ class Flag:
 # fmt: off
 _FLAGS = (
     Flag("compare", "A", str, _MODEL),
-    Flag("compare", "B", str, "The other model. Two series or two reprod_log files work too."),
+    Flag("compare", "B", str, "The other model. A job's ranks, two series or two reprod_log files work too."),
     Flag("check capture explain", "MODEL", str, _MODEL),
     Flag("capture", "--output DIR", Path, "A new folder, or an earlier capture to replace.", required=True),
     Flag("explain", "--observed FILE", Path, "The recorded output: a .npy, .npz, .safetensors or reprod_log file.",

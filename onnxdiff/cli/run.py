@@ -69,7 +69,11 @@ def _request(command: Any, given: Mapping[str, Any]) -> Request:
     golden = options.reference
     brought = golden and not label and (golden.is_dir() or not (options.update_reference or golden.exists()))
     if not (
-        files or drawn or samples or brought or any(x.kind in ("capture", "series", "log") for x in subjects.values())
+        files
+        or drawn
+        or samples
+        or brought
+        or any(x.kind in ("capture", "series", "job", "log") for x in subjects.values())
     ):
         raise OnnxdiffError("The model needs an input. Give --input x.npy or --random-input 8x3x224x224.")
     sources = [split_input_option(option)[1] for option in (*files, label) if option]

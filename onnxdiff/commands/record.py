@@ -1,11 +1,12 @@
 """Capture a model's calls inside the user's own loop."""
 
 import os
+import sys
 import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,8 +23,9 @@ from onnxdiff.errors import OnnxdiffError, short_reason
 from onnxdiff.evaluation.audit import audit_capture
 from onnxdiff.recording import recording
 from onnxdiff.recording.snapshot import drawing_from
+from onnxdiff.storage.ranks import RankEntry, write_rank
 from onnxdiff.storage.schema import RunOptions
-from onnxdiff.storage.steps import step_folder, steps_in
+from onnxdiff.storage.steps import rank_folder, ranks_in, step_folder, steps_in
 from onnxdiff.storage.writing import write_capture
 
 _GENERATOR_METHODS = (("get_state", "set_state"), ("getstate", "setstate"))
@@ -47,12 +49,16 @@ def record(
             raise OnnxdiffError(f"{name}={value!r} is out of range. Give a whole number from {least} up.")
     converter, series = converter_for(model), Path(folder).absolute()
     hooks = converter if isinstance(converter, Watching) else None
-    model, (_, ranks) = (hooks.unwrapped(model), hooks.rank()) if hooks else (model, (0, 1))
-    if ranks > 1:
-        raise OnnxdiffError("Distributed jobs cannot be recorded.")
+    sharded = hooks is not None and any(map(hooks.is_fully_sharded, converter.modules(model).values()))
+    model, (rank, ranks) = (hooks.unwrapped(model), hooks.rank()) if hooks else (model, (0, 1))
+    if sharded:
+        raise OnnxdiffError("Fully sharded weights are not judged. Record the model with plain data parallelism.")
+    job, series = series, rank_folder(series, rank) if ranks > 1 else series
     check_outputs([], [series])
-    if steps_in(series):
+    if steps_in(series) or (steps_in(job) if ranks > 1 else ranks_in(job)):
         raise OnnxdiffError(f"{folder} holds steps already, which new ones would mix with. Remove it, or name another.")
+    if ranks > 1:
+        write_rank(job, RankEntry(rank=rank, ranks=ranks))
     calls = 0
 
     def call(args: Sequence[Any], kwargs: Mapping[str, Any], proceed: Callable[[], Any]) -> Any:
@@ -61,6 +67,7 @@ def record(
         wanted = step >= skip and (step - skip) % every == 0 and (steps is None or step < skip + steps * every)
         if hooks and hooks.gradients_on():
             loop.next_call()
+        if hooks and (hooks.gradients_on() or ranks > 1):  # An extra run would make extra collectives.
             return loop.record(step, args, kwargs, proceed) if wanted else proceed()
         if wanted:
             # With gradients off a framework may take a fast path that recording turns off, so extra runs are recorded.
@@ -73,9 +80,16 @@ def record(
             with _intercepted(model, call), hooks.watching_loop(loop) if hooks else nullcontext():
                 yield
         finally:
-            loop.flush()
-    if loop.failure:
-        raise OnnxdiffError(f"Recording stopped, and the loop ran on: {short_reason(loop.failure)}") from loop.failure
+            loop.finish()
+    failure = short_reason(loop.failure) if loop.failure else None
+    if ranks > 1:
+        # Raising on one rank would leave the others in the job's next collective. The comparison reports it.
+        with suppress(OSError):
+            write_rank(job, RankEntry(rank=rank, ranks=ranks, failure=failure))
+        if failure:
+            print(f"onnxdiff: recording stopped on rank {rank}, and the job ran on: {failure}", file=sys.stderr)
+    elif failure:
+        raise OnnxdiffError(f"Recording stopped, and the loop ran on: {failure}") from loop.failure
     if not calls:
         warnings.warn("onnxdiff.record stored nothing. It records model(x), and not model.forward(x).", stacklevel=3)
 

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from onnxdiff.core.capture import Update
 from onnxdiff.core.converter import Converter, Model, Optimizer, Tensor, Watching, optional_part
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.place import Place
+from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.audit import audit_capture
 from onnxdiff.recording.in_loop import LoopCall
 from onnxdiff.recording.places import user_line
@@ -48,6 +50,9 @@ class Loop:
             self.flush()
             self._updates, self._calls, self._stepped, self._reduction = self._updates + 1, 0, False, None
         self._calls += 1
+        with self._guarded():
+            if self._pending and self._pending[-1].call.watcher.gradients:
+                self._pending[-1].call.release_weights()
 
     def record(self, step: int, args: Sequence[Any], kwargs: Mapping[str, Any], proceed: Callable[[], Any]) -> Any:
         if self.failure:
@@ -64,13 +69,20 @@ class Loop:
             except BaseException:
                 call.watcher.close()
                 raise
-        options = RunOptions(train=bool(self._model.training), step=step, update=self._updates)
-        self._pending.append(_Pending(call, Inputs(tuple(args), kwargs), options, folder))
+        options = RunOptions(train=bool(self._model.training), step=step, update=self._updates + self._stepped)
+        made = _Pending(call, Inputs(tuple(args), kwargs), options, folder)
+        if call.watcher.hooks.gradients_on():
+            with self._guarded():
+                for earlier in self._pending[-1:]:  # One backward pass through both calls must count once.
+                    earlier.call.release_weights()
+            self._pending.append(made)
+        else:
+            self._write(made, None)
         return result
 
     def reducing(self, name: str, tensor: Tensor) -> None:
         with self._guarded():
-            if self._pending and not self._inside_a_call() and any(self._is_gradient(tensor)):
+            if self._pending and not (self._reduction or self._inside_a_call()) and self._is_gradient(tensor):
                 self._reduction = self._place(name)
 
     def before_step(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
@@ -92,38 +104,49 @@ class Loop:
             if self._update and not self._depth:
                 self._update = replace(self._update, weights=self._stored(self._trained()))
 
+    def finish(self) -> None:
+        """A block that ends before the optimizer's step leaves the gradients that this step would get."""
+        with self._guarded():
+            if self._pending and not self._update and (gradients := self._gradients()):
+                place = self._reduction or self._place("backward")
+                self._update = Update(place, {}, self._stored(gradients), {}, self._calls, self._reduction)
+        self.flush()
+
     def flush(self) -> None:
         """Write the calls so far. The last one holds the update."""
         pending, update, self._pending, self._update = self._pending, self._update, [], None
         for each in pending:
-            with self._guarded():
-                each.call.watcher.close()
-                if not self.failure:
-                    self._write(each, update if each is pending[-1] and update and update.weights else None)
-        for each in pending:
-            shutil.rmtree(each.folder, ignore_errors=True)
+            self._write(each, update if each is pending[-1] else None)
 
     def _write(self, each: _Pending, update: Update | None) -> None:
         converter, folder = self._converter, step_folder(self._series, each.options.step or 0)
-        with drawing_from(None, converter), converter.prepare():
-            capture, replay = each.call.capture()
-            audits = audit_capture(capture, replay)
-        name = type(self._model).__name__
-        write_capture(folder, replace(capture, update=update), audits, each.inputs, model=name, options=each.options)
+        with self._guarded():
+            each.call.watcher.close()
+            if not self.failure:
+                with drawing_from(None, converter), converter.prepare():
+                    capture, replay = each.call.capture()
+                    audits = audit_capture(capture, replay)
+                capture, name = replace(capture, update=update), type(self._model).__name__
+                write_capture(folder, capture, audits, each.inputs, model=name, options=each.options)
+        shutil.rmtree(each.folder, ignore_errors=True)
 
     def _inside_a_call(self) -> bool:
         return not self._pending[-1].call.watcher.gradients
 
-    def _is_gradient(self, tensor: Tensor) -> Iterator[bool]:
-        storage = self._converter.traits(tensor).storage
-        return (self._converter.traits(each).storage == storage for each in self._gradients().values())
+    def _is_gradient(self, tensor: Tensor) -> bool:
+        """One of them, or all of them in one buffer."""
+        own, held = self._converter.traits(tensor), [self._converter.traits(x) for x in self._gradients().values()]
+        return any(x.storage == own.storage for x in held) or prod(own.shape) == sum(prod(x.shape) for x in held)
 
     def _trained(self) -> dict[str, Tensor]:
         parameters = self._converter.parameters(self._model)
         return {name: tensor for name, tensor in parameters.items() if self._converter.traits(tensor).requires_grad}
 
     def _gradients(self) -> dict[str, Tensor]:
-        found = {name: optional_part(self._converter, Watching).gradient(x) for name, x in self._trained().items()}
+        try:
+            found = {name: optional_part(self._converter, Watching).gradient(x) for name, x in self._trained().items()}
+        except NotEvaluable:
+            return {}
         return {name: gradient for name, gradient in found.items() if gradient is not None}
 
     def _stored(self, tensors: Mapping[str, Tensor]) -> Arrays:

@@ -5,9 +5,10 @@ later step is judged with B's weights in both models, and the drift is measured 
 """
 
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from onnxdiff.commands import compare
 from onnxdiff.commands.joining import joined, named
@@ -34,18 +35,29 @@ def run_log(request: Request) -> Result:
     return compare_logs(*(each.model.path for each in request.subjects.values()))
 
 
+class Step(NamedTuple):
+    number: int
+    a: StoredCapture
+    b: StoredCapture
+    amended: Callable[[Result], Result] = lambda result: result
+
+
 def run_series(request: Request) -> Result:
+    a, b = (each.model.path for each in request.subjects.values())
+    steps, lone = _shared_steps(a, b)
+    read = (Step(step, read_capture(step_folder(a, step)), read_capture(step_folder(b, step))) for step in steps)
+    return Result(notes=tuple(lone)) + compare_steps(request, read)
+
+
+def compare_steps(request: Request, steps: Iterable[Step]) -> Result:
     """Each finding is said once, with the steps that it occurs in."""
-    folders = [each.model.path for each in request.subjects.values()]
     quiet = replace(request, options=replace(request.options, details=False), progress=lambda step: None)
-    steps, lone = _shared_steps(*folders)
     results: dict[int, Result] = {}
     apart: dict[int, Gap] = {}
     updates: dict[int, Gap] = {}
     earlier: tuple[int, tuple[Capture, Capture]] | None = None
-    for step in steps:
+    for step, x, y, amended in steps:
         request.progress(f"Comparing step {step}")
-        x, y = (read_capture(step_folder(folder, step)) for folder in folders)
         check_comparable(x, y)
         captures = x.capture, y.capture
         with tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True) as scratch:
@@ -60,14 +72,14 @@ def run_series(request: Request) -> Result:
                     updates[step] = gap
                 x = _with_weights_of(y.capture, x, weights, Path(scratch))
             sides: dict[SideName, Side] = {"a": StoredSide(x), "b": StoredSide(y)}
-            results[step] = compare.run(sides, replace(quiet, mode=stored_mode(x, y))).result
+            results[step] = amended(compare.run(sides, replace(quiet, mode=stored_mode(x, y))).result)
         earlier = step, captures
     # In later steps the recorded values are apart because the weights are, which those steps would call rounding.
-    for step in steps[1:]:
+    for step in list(results)[1:]:
         results[step] = replace(results[step], notes=tuple(x for x in results[step].notes if x.cause != "rounding"))
     result = joined({str(step): each for step, each in results.items()}, "step")
-    explained = any(finding.phase in ("backward", "step") for finding in result.findings)
-    between = expected(request.options.mode) + Result(notes=(*_drift_notes(apart, {} if explained else updates), *lone))
+    explained = any(finding.phase != "state" for finding in result.findings)
+    between = expected(request.options.mode) + Result(notes=tuple(_drift_notes(apart, {} if explained else updates)))
     if updates or not request.options.steps:
         between += observed(UPDATES, doubt="the two runs changed their weights differently" if updates else None)
     return between + result
@@ -77,7 +89,8 @@ def stored_mode(a: StoredCapture, b: StoredCapture) -> Mode:
     """Gradients and updates are judged where both hold them."""
     x, y = a.capture, b.capture
     backward = x.gradients is not None and y.gradients is not None
-    return Mode(a.options.train, backward, int(backward and bool(x.update and y.update)))
+    stepped = all(each.update and each.update.weights for each in (x, y))
+    return Mode(a.options.train, backward, int(backward and stepped))
 
 
 def _shared_steps(a: Path, b: Path) -> tuple[list[int], list[Finding]]:

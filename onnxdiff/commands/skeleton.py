@@ -43,9 +43,10 @@ def report_of(result: Result) -> Report:
 
 def _run(request: Request, policy: Policy) -> Result:
     if kind := recorded_kind(request):
-        from onnxdiff.commands.series import run_log, run_series  # They need onnx and pydantic.
+        from onnxdiff.commands.distributed import run_job  # They need onnx and pydantic.
+        from onnxdiff.commands.series import run_log, run_series
 
-        return policy.apply(run_log(request) if kind == "log" else run_series(request))
+        return policy.apply({"log": run_log, "series": run_series, "job": run_job}[kind](request))
     request, options = _with_stored_settings(request), request.options
     with open_sides(
         request.subjects,

@@ -54,19 +54,21 @@ def validate(request: Request) -> None:
             request.command == "check" and first.kind and (options.compiled or options.repeat)
         ),
         f"{first.name} is a recorded run already. Name a model.": (
-            request.command == "capture" and first.kind in ("capture", "series", "log")
+            request.command == "capture" and first.kind in ("capture", "series", "job", "log")
         ),
     }
     if mistake := next((message for message, made in mistakes.items() if made), None):
         raise OnnxdiffError(mistake)
-    if recorded_kind(request):
-        _refuse_live_options(request)
+    if kind := recorded_kind(request):
+        _refuse_live_options(request, kind)
     _check_files(request)
 
 
 def recorded_kind(request: Request) -> str | None:
-    """For two series or two logs, which are compared with no side open."""
+    """For two series, two logs, or a distributed job and anything else. Each has a pipeline of its own."""
     kinds = [each.kind for each in request.subjects.values()]
+    if request.command == "compare" and "job" in kinds:
+        return "job"
     return kinds[0] if kinds in (["series"] * 2, ["log"] * 2) else None
 
 
@@ -120,11 +122,14 @@ def _check_reference(request: Request, golden: Subject) -> None:
         raise OnnxdiffError(f"{path} is no reference. Name a capture's folder or an .onnx file.")
 
 
-def _refuse_live_options(request: Request) -> None:
-    options, is_log = request.options, request.subjects["a"].kind == "log"
+def _refuse_live_options(request: Request, kind: str) -> None:
+    options, is_log = request.options, kind == "log"
     given = {
         "--input": request.inputs.args or request.inputs.kwargs or request.samples,
-        "--sync-weights": options.sync_weights,
+        "--init": options.init,
+        "--sync-weights": options.sync_weights and request.subjects["a"].kind,
+        "--save-weights": options.save_weights,
+        "--save-map": options.save_map,
         "--save-onnx": options.save_onnx,
         "--reproducers": options.reproducers,
         "--repeat": options.repeat,
@@ -136,4 +141,6 @@ def _refuse_live_options(request: Request) -> None:
         "--only": is_log and options.only,
     }
     if flag := next((flag for flag, value in given.items() if value), None):
-        raise OnnxdiffError(f"{flag} does not apply to two {'logs' if is_log else 'series'}. Leave it out.")
+        what = {"log": "two logs", "series": "two series", "job": "a distributed job"}[kind]
+        hint = ", or name the live model first" if flag == "--sync-weights" and kind == "job" else ""
+        raise OnnxdiffError(f"{flag} does not apply to {what}. Leave it out{hint}.")

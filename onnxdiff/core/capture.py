@@ -83,7 +83,7 @@ class Update:
     gradients: Mapping[str, np.ndarray]
     """As the optimizer got them: accumulated, and reduced over the ranks."""
     weights: Mapping[str, np.ndarray]
-    """After the step."""
+    """After the step. Empty where the recording ended before it."""
     calls: int = 1
     """How many calls of the model it accumulated."""
     reduction: Place | None = None

@@ -235,6 +235,18 @@ class LoopListener(Protocol):
         """The function of this name is about to reduce the tensor over the ranks."""
 
 
+class LoopRecorder(Listener, Protocol):
+    """The listener inside the user's loop. Its calls are never run again, so custom functions are recorded opened."""
+
+    in_loop: bool
+
+    def exchange(self, name: str, operands: Sequence[Tensor], arguments: Arguments, proceed: Callable[[], Any]) -> None:
+        """A collective, whose results `proceed` gives. The arguments are `op`, `group` (its ranks) and `src`."""
+
+    def returned(self, name: str, tensors: Sequence[Tensor]) -> None:
+        """These tensors, whose values the recorded calls gave, now take their gradients through this function."""
+
+
 @runtime_checkable
 class Watching(Protocol):
     """Optional. Without it, captures hold no gradients, updates or ranks."""
@@ -253,6 +265,11 @@ class Watching(Protocol):
 
     def unwrapped(self, model: Model) -> Model:
         """The model inside a wrapper for data parallelism."""
+
+    def is_fully_sharded(self, layer: Model) -> bool: ...
+
+    def local(self, tensor: Tensor) -> Tensor:
+        """This rank's part of a distributed tensor. Any other tensor is its own."""
 
 
 @runtime_checkable

@@ -57,4 +57,4 @@ def short_name(op: str) -> str:
 
 def is_collective(op: str) -> bool:
     """Whether the call exchanges tensors between ranks, so that it cannot be run alone."""
-    return ".distributed." in op or "c10d" in op
+    return op.rpartition(".")[0].endswith(".distributed")

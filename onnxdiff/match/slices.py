@@ -154,6 +154,6 @@ def _has_features_last(call: Call, position: int) -> bool:
                 return flipped[name] ^ (last in result and first not in result)
             if node.op_type == "Transpose":
                 flipped[node.output[0]] = flipped[name] ^ (stated.get("perm") != [0, 1])
-            elif node.op_type in ("Cast", "Identity", "Mul"):
+            elif node.op_type in ("Cast", "Identity", "Mul") or (node.op_type == "Gather" and not port):
                 flipped[node.output[0]] = flipped[name]
     return False

@@ -6,12 +6,16 @@ The gradients are then those of the user's own loss, and a distributed job makes
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from onnxdiff.core.capture import Capture
-from onnxdiff.core.converter import Converter, Model, Operation, Tensor
+from onnx import ValueInfoProto, helper
+
+from onnxdiff.core.capture import Arguments, Call, Capture
+from onnxdiff.core.converter import Converter, Model, Operation, Tensor, Traits, Watching
+from onnxdiff.core.fragment import OPSET
 from onnxdiff.core.nested import leaves, select
-from onnxdiff.core.operations import is_collective
+from onnxdiff.core.place import Place
+from onnxdiff.errors import NotEvaluable
 from onnxdiff.recording.export import exported_calls
 from onnxdiff.recording.recorder import Recorder
 from onnxdiff.recording.replay import Replayer
@@ -21,6 +25,35 @@ from onnxdiff.recording.snapshot import Snapshot
 from onnxdiff.recording.store import TensorWriter
 from onnxdiff.recording.tape import Tape
 from onnxdiff.recording.value_gradients import GradientWatcher, fitting
+from onnxdiff.reference.normalise import normalise
+
+RETURNED = "returned"
+"""The role of the operand of a call that only marks where a custom function hands a value on."""
+
+
+class _LocalTape(Tape):
+    """A distributed tensor holds the value of its local part."""
+
+    def value_of(self, tensor: Tensor) -> str | None:
+        return super().value_of(self._local(tensor))
+
+    def value_of_alias(self, tensor: Tensor) -> str | None:
+        """A custom function may return a new tensor for an old one's memory, with another gradient flag."""
+        own, traits = self._local(tensor), replace(self._converter.traits(tensor), requires_grad=False)
+        for other, _ in reversed(self._sharing(own, traits)):
+            same = replace(self._converter.traits(other), requires_grad=False) == traits
+            if same and (value := self.value_of(other)) and self.holds(own, value):
+                return self._bind(own, traits, value)
+        return None
+
+    def note_write(self, tensor: Tensor, value: str, place: Place) -> None:
+        super().note_write(self._local(tensor), value, place)
+
+    def _bind(self, tensor: Tensor, traits: Traits, value: str) -> str:
+        return super()._bind(self._local(tensor), traits, value)
+
+    def _local(self, tensor: Tensor) -> Tensor:
+        return cast(Watching, self._converter).local(tensor) if self._converter.is_tensor(tensor) else tensor
 
 
 class _Failsafe(Recorder):
@@ -28,14 +61,22 @@ class _Failsafe(Recorder):
 
     failure: Exception | None = None
     watcher: GradientWatcher
+    in_loop = True
+
+    def exchange(self, name: str, operands: Sequence[Tensor], arguments: Arguments, proceed: Callable[[], Any]) -> None:
+        self.call(Operation(name, ("tensor",) * len(operands), arguments, _not_replayed, None), operands, proceed)
+
+    def returned(self, name: str, tensors: Sequence[Tensor]) -> None:
+        for tensor in tensors:
+            self.call(Operation(name, (RETURNED,), {}, lambda operands, _: operands[0], None), [tensor], [tensor].copy)
 
     def call(self, operation: Operation, operands: Sequence[Tensor], proceed: Callable[[], Any]) -> Any:
-        if is_collective(operation.name):
-            operation = replace(operation, key=None)  # Exporting it would run it.
         start, record = len(self._tape.calls), super().call
 
         def watched(proceed: Callable[[], Any]) -> Any:
             result = record(operation, operands, proceed)
+            if not self.watcher.hooks.gradients_on():
+                return result
             made = {name for call in self._tape.calls[start:][-1:] for name in call.outputs}
             with self.paused():
                 tensors = [*select(result, self._converter.is_tensor), *operands]
@@ -83,7 +124,7 @@ class LoopCall:
         self._converter, self._model, self._arguments = converter, model, (args, kwargs)
         store = TensorWriter(folder / "values.tensors")
         self._before = Snapshot(converter, model, store)
-        self._tape = Tape(converter, store, self._before.in_place)
+        self._tape = _LocalTape(converter, store, self._before.in_place)
         for name, tensor in self._before.parameters.items():
             self._tape.declare(tensor, "parameter", name)
         for name, tensor in self._before.constants.items():
@@ -98,7 +139,7 @@ class LoopCall:
         self._recorder = _Failsafe(converter, model, self._tape, self._before)
         self.watcher = self._recorder.watcher = GradientWatcher(converter, folder / "gradients.tensors")
         self.watcher.watch(list(self._before.parameters), list(self._before.parameters.values()))
-        self.watcher.watch(list(self._inputs.values()), list(given.values()))
+        self._given = given
 
     def run(self, proceed: Callable[[], Any]) -> Any:
         """The model's own result. Only the model's own exceptions pass."""
@@ -110,6 +151,8 @@ class LoopCall:
 
         try:
             result = recorder.run(self._model, entry, *self._arguments)
+            # Only now, so that a hook that the model puts on its input, to reduce that gradient, runs before ours.
+            self.watcher.watch(list(self._inputs.values()), list(self._given.values()))
             state = written_state(converter, self._model, self._before, self._tape, recorder)
             self._capture = Capture(
                 calls=(),
@@ -128,13 +171,29 @@ class LoopCall:
             if not results:
                 raise
             recorder.failure = recorder.failure or error
-        self._arguments = (), {}
+        self._arguments, self._given = ((), {}), {}
         return results[0]
+
+    def release_weights(self) -> None:
+        """The gradients that reach them from now on belong to a later call."""
+        self.watcher.close(self._before.parameters)
 
     def capture(self) -> tuple[Capture, Replayer]:
         """With its calls exported, and the gradients that have arrived. Raises what the recording ran into."""
         if failure := self._recorder.failure or self.watcher.failure:
             raise failure
         calls = exported_calls(self._converter, self._tape, self._capture.environment)
+        calls = tuple(self._as_identity(call) if call.roles == (RETURNED,) else call for call in calls)
         gradients = fitting(self._capture, self.watcher.gradients) or None
         return replace(self._capture, calls=calls, gradients=gradients), Replayer(tuple(self._tape.steps))
+
+    def _as_identity(self, call: Call) -> Call:
+        value = self._tape.values[call.inputs[0]]
+        types = [(value.shape, value.dtype)]
+        graph = helper.make_graph([], "identity", [ValueInfoProto(name="x")], [ValueInfoProto(name="x")])
+        model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)])
+        return replace(call, fragment=normalise(model, types, types), opaque_reason=None)
+
+
+def _not_replayed(*_: Any) -> Any:
+    raise NotEvaluable("a collective needs the other ranks")

@@ -1,6 +1,6 @@
 """Take the gradient of every value of a recorded run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -16,21 +16,25 @@ class GradientWatcher:
 
     def __init__(self, converter: Converter, path: Path) -> None:
         self._converter = converter
+        self.hooks = optional_part(converter, Watching)
         self._store = TensorWriter(path)
-        self._removers: list[Callable[[], object]] = []
+        self._removers: list[tuple[str, Callable[[], object]]] = []
         self.gradients: Mapping[str, np.ndarray] = self._store.tensors
         self.failure: Exception | None = None
         """It is kept, since raising it would stop the user's backward pass."""
 
     def watch(self, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
-        hooks = optional_part(self._converter, Watching)
         for name, tensor in zip(names, tensors, strict=True):
             if self._converter.traits(tensor).requires_grad:
-                self._removers.append(hooks.watch_gradient(tensor, partial(self._add, name)))
+                self._removers.append((name, self.hooks.watch_gradient(tensor, partial(self._add, name))))
 
-    def close(self) -> None:
-        while self._removers:
-            self._removers.pop()()
+    def close(self, only: Container[str] | None = None) -> None:
+        removers, self._removers = self._removers, []
+        for name, remove in removers:
+            if only is None or name in only:
+                remove()
+            else:
+                self._removers.append((name, remove))
 
     def _add(self, name: str, gradient: Tensor) -> None:
         try:

@@ -15,6 +15,7 @@ from onnxdiff.storage.reading import StoredCapture, read_capture
 
 _ONLY_IN_PAIRS = {
     "series": "is a series of captures. Compare it with another series, or name one of its step folders",
+    "job": "holds the ranks of a distributed job. Only `onnxdiff compare` takes those",
     "log": "holds values and no model. Compare it with another log, or give it to `onnxdiff explain` as --observed",
 }
 

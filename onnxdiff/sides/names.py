@@ -12,7 +12,7 @@ from typing import Literal
 from onnxdiff.core.framework import Framework
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.sides.literals import parse_call
-from onnxdiff.storage.steps import steps_in
+from onnxdiff.storage.steps import ranks_in, steps_in
 
 _FILE_SUFFIXES = (".py", ".onnx", ".pt2", ".json", ".pdiparams", ".npy")
 _CALL = re.compile(r"([^:]+):([\w.]+\s*\(.*)", re.DOTALL)
@@ -37,7 +37,7 @@ class StoredSource:
 
     name: str
     path: Path
-    kind: Literal["capture", "series", "onnx", "program", "log"]
+    kind: Literal["capture", "series", "job", "onnx", "program", "log"]
     framework: Framework | None = None
     """That of a program."""
 
@@ -48,6 +48,8 @@ def find_source(name: str) -> ModelSource | StoredSource:
     path = Path(name).expanduser()
     if any((path / own).exists() for own in ("capture.json", "tensors.safetensors")):
         return StoredSource(name, path, "capture")
+    if path.is_dir() and ranks_in(path):
+        return StoredSource(name, path, "job")
     if path.is_dir() and steps_in(path):
         return StoredSource(name, path, "series")
     if path.suffix == ".py" or (not path.is_file() and Path(f"{path}.py").exists()):

@@ -48,7 +48,8 @@ def test_steps_are_captured_as_a_series():
     capture(paddle_model(), "faster", lambda model: paddle.optimizer.SGD(0.2, model.parameters()))
     report = onnxdiff.compare("same", "torch")
     assert (report.verdict, report.coverage.judged) == ("match", 9)
-    assert command("compare", "faster", "torch").exit_code == 3
+    done = command("compare", "faster", "torch")
+    assert done.exit_code == 1 and "learning rate differs" in done.stdout
     assert "does not apply to two series" in command("compare", "same", "torch", "--sync-weights").stderr
     assert "is a series of captures" in command("compare", "same", "torch/step-000001").stderr
 
@@ -81,7 +82,8 @@ def test_a_series_whose_biases_learn_faster_is_no_match():
 
     for factor in (1, 10):
         onnxdiff.capture(torch_model(), X, f"x{factor}", steps=1, optimizer=partial(groups, factor=factor))
-    assert onnxdiff.compare("x1", "x10").verdict == "inconclusive"
+    (finding,) = onnxdiff.compare("x1", "x10").findings
+    assert finding.phase == "step" and "bias differ" in finding.evidence
 
 
 def test_an_archive_by_name_and_a_verified_fix_against_a_capture():

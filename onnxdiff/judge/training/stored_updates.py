@@ -21,8 +21,8 @@ from onnxdiff.reference import formats, tolerances
 def judge_stored_updates(models: ModelPair, *, faulty: bool) -> Result:
     """`faulty` says that an earlier finding already changes the gradients."""
     a, b = (models.sides[side].capture.update for side in SIDES)
-    if a is None or b is None:
-        return _doubt("only one of the captures holds one" if a or b else "the captures hold none")
+    if not (a and b and a.weights and b.weights):
+        return _doubt("a capture holds none")
     pairs = [x for x in models.weights if x.layout and x.a.piece.parameter in a.weights]
     pairs = [x for x in pairs if x.b.piece.parameter in b.weights]
     if not pairs:

@@ -1,0 +1,139 @@
+"""The pipeline of `compare` for a distributed job: join its ranks, compare as usual, and judge the reduction."""
+
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from onnxdiff.commands import compare
+from onnxdiff.commands.joining import named
+from onnxdiff.commands.options import Request
+from onnxdiff.commands.series import Step, compare_steps
+from onnxdiff.commands.weights import load_weights
+from onnxdiff.core.capture import Capture
+from onnxdiff.core.mode import Mode
+from onnxdiff.core.report import SIDES, Finding, Observation, SideName, opposite
+from onnxdiff.core.result import GRADIENTS, Result, doubted, expected
+from onnxdiff.errors import OnnxdiffError
+from onnxdiff.ranks.findings import on_side, with_ranks
+from onnxdiff.ranks.job import Batch, batches_in
+from onnxdiff.ranks.parts import Part
+from onnxdiff.ranks.reduction import judge_reduction, judge_reduction_alone, scaled_like
+from onnxdiff.sides.capture_side import StoredSide, inputs_of
+from onnxdiff.sides.opening import open_sides
+from onnxdiff.storage.reading import read_capture
+
+_LATER = Observation("update", "the steps after the ranks' fault")
+
+
+def run_job(request: Request) -> Result:
+    job: SideName = "a" if request.subjects["a"].kind == "job" else "b"
+    other = request.subjects[opposite(job)]
+    request.progress("Reading the ranks")
+    own = dict(batches_in(request.subjects[job].model.path))
+    if request.options.train and not next(iter(own.values())).first.options.train:
+        raise OnnxdiffError(f"{request.subjects[job].name} was recorded in eval mode. Leave out --train.")
+    with tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True) as scratch:
+        if other.kind in ("job", "series"):
+            theirs = dict(batches_in(other.model.path))
+        elif other.kind == "capture":
+            stored = read_capture(other.model.path)
+            key = next((key for key in own if key[0] == stored.options.update), next(iter(own)))
+            theirs = {key: Batch([[Part(stored, (0,))]])}
+        else:
+            first, *later = own.values()
+            return _against_model(request, job, first, Path(scratch)) + _uncompared(request, job, later)
+        runs = {job: own, opposite(job): theirs}
+        if not (pairs := [{side: runs[side][key] for side in SIDES} for key in own if key in theirs]):
+            raise OnnxdiffError(
+                f"{' and '.join(request.names)} have no optimizer step in common. Record the same steps of both."
+            )
+        result = compare_steps(request, _steps(request, job, pairs, Path(scratch)))
+    for side in SIDES:
+        result += _uncompared(request, side, [x for key, x in runs[side].items() if key not in runs[opposite(side)]])
+    return result
+
+
+def _steps(request: Request, job: SideName, pairs: list[dict[SideName, Batch]], scratch: Path) -> Iterator[Step]:
+    for batches in pairs:
+        # The run with fewer pieces shows how the other's are to be put together.
+        plain, split = sorted(SIDES, key=lambda side: batches[side].size)
+        parts = {plain: batches[plain].joined(None, scratch)}
+        parts[split] = batches[split].joined(parts[plain].capture, scratch)
+        parts[split] = scaled_like(parts[split], parts[plain].capture, scratch)
+        # Behind a fault of the ranks the replicas drift apart, which would be found again in each later step.
+        stops = batches is not pairs[-1] and any(part.result.findings for part in parts.values())
+        amended = partial(_amended, request, batches, parts, split, stops)
+        yield Step(batches[job].number, parts["a"].stored, parts["b"].stored, amended)
+        if stops:
+            return
+
+
+def _amended(
+    request: Request,
+    batches: Mapping[SideName, Batch],
+    parts: Mapping[SideName, Part],
+    split: SideName,
+    stops: bool,
+    result: Result,
+) -> Result:
+    for side in SIDES:
+        result = _with_ranks(result, parts[side], side, partial(getattr, parts[opposite(side)], "capture"))
+    if stops:
+        message = "The later steps were not compared, since the ranks' fault changes the weights."
+        result += doubted(_LATER, Finding("unexplained", message, phase="step"))
+    if not all(batch.has_gradients for batch in batches.values()):
+        message = "Only one run holds gradients, so only the forward pass was compared."
+        lone = any(batch.has_gradients for batch in batches.values())
+        return result + Result(notes=(Finding("unexplained", message, phase="backward"),) if lone else ())
+    result = expected(Mode(backward=True)) + result
+    if not _gradients_agree(result):
+        return result
+    plain = opposite(split)
+    if request.subjects[plain].kind == "capture" and not parts[plain].capture.update:
+        return result + judge_reduction_alone(parts[split])
+    return result + judge_reduction(parts)
+
+
+def _against_model(request: Request, job: SideName, batch: Batch, scratch: Path) -> Result:
+    options, name = request.options, opposite(job)
+    subject, inputs = request.subjects[name], inputs_of(replace(batch.first, inputs=batch.inputs()))
+    backward = options.backward or (batch.has_gradients and not subject.kind)
+    request = replace(request, inputs=inputs, mode=Mode(batch.first.options.train, backward, options.steps))
+    with open_sides(
+        {name: subject},
+        inputs,
+        verbose=options.verbose,
+        mode=request.mode,
+        timeout=options.timeout,
+        max_memory=options.max_memory,
+    ) as (side,):
+        loaded = load_weights({name: side}, options)
+        request.progress("Joining the ranks")
+        part = batch.joined(side.trace(), scratch)
+        sides = {each: StoredSide(part.stored) if each == job else side for each in SIDES}
+        # Behind a fault of the ranks the joined run holds no gradients.
+        mode = request.mode if part.capture.gradients is not None else Mode(request.mode.train)
+        result = expected(request.mode) + compare.run(sides, replace(request, mode=mode)).result
+        result = _with_ranks(result, part, job, side.trace)
+    if _gradients_agree(result):
+        result += judge_reduction_alone(part)
+    return result + loaded
+
+
+def _with_ranks(result: Result, part: Part, side: SideName, other: Callable[[], Capture]) -> Result:
+    named = with_ranks(result, part, side, other()) if result.findings else result
+    return named + on_side(part.result, side)
+
+
+def _gradients_agree(result: Result) -> bool:
+    return replace(GRADIENTS, status="agrees") in result.observations
+
+
+def _uncompared(request: Request, side: SideName, batches: list[Batch]) -> Result:
+    if not batches:
+        return Result()
+    steps = named("step", [each.number for each in batches])
+    message = f"Only {request.subjects[side].name} has {steps}, which could not be compared."
+    return Result(notes=(Finding("unexplained", message),))
