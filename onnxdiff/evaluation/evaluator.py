@@ -1,9 +1,10 @@
 """Run the calls of one audited capture again: by their fragments where those are trusted, and else natively."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import partial
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 
@@ -33,6 +34,7 @@ bare: a native replay, with no bound.
 float64: a native replay in float64, or else its fragment, with no bound.
 """
 Arrays = Sequence[np.ndarray]
+T = TypeVar("T")
 Operands = Sequence[np.ndarray | View]
 _COUNTING = ("histc", "bincount", "onehot")
 
@@ -84,24 +86,26 @@ class Evaluator:
         """Quickly, in the call's own dtypes and with no bound. A fragment goes to its weight, which may be large."""
         if not each.overrides and (fragment := self.runtime_fragment(each.call, inputs)):
             with suppress(NotEvaluable):
-                for index, operand in enumerate(inputs):
-                    if isinstance(operand, View):
-                        before, after = ([*map(read, part)] for part in (inputs[:index], inputs[index + 1 :]))
-                        return operand.applied(_run_between, fragment, before, after)
-                return _run(fragment, [*map(read, inputs)])
+                return _at_the_weight(partial(_run, fragment), inputs)
         return self.native(each.call, self._in_own_types(each.call, [*map(read, inputs)]), each.overrides)
 
     def bounded(
         self,
         each: Instruction,
-        inputs: Sequence[Bounded],
+        operands: Sequence[Bounded | View],
         method: Method = "reference",
         *,
         against_native: bool = False,
         emulated: Emulation | None = None,
     ) -> Sequence[Bounded]:
         """`against_native` widens a float64 result's bound to a kernel's. `emulated` narrows the products."""
-        call, values = each.call, [bounded.value for bounded in inputs]
+        call = each.call
+        if method == "reference" and not (each.overrides or emulated) and any(isinstance(x, View) for x in operands):
+            with suppress(NotEvaluable):
+                if fragment := self.fragment_for(call, operands):
+                    return _at_the_weight(partial(_evaluate, fragment, against_native), operands)
+        inputs = [*map(fetched, operands)]
+        values = [bounded.value for bounded in inputs]
 
         def native() -> list[Bounded]:
             return [exact(array) for array in self.native(call, self._in_own_types(call, values), each.overrides)]
@@ -174,8 +178,24 @@ def _run(fragment: Fragment, inputs: Arrays) -> Arrays:
     return move(fragment, inputs) if fragment.moves_only else run_in_blocks(fragment, inputs)
 
 
-def _run_between(weight: np.ndarray, fragment: Fragment, before: Arrays, after: Arrays) -> Arrays:
-    return _run(fragment, [*before, weight, *after])
+def _evaluate(fragment: Fragment, native: bool, inputs: Sequence[Bounded | np.ndarray]) -> Sequence[Bounded]:
+    return evaluate(fragment, [x if isinstance(x, Bounded) else exact(x) for x in inputs], native=native)
+
+
+def _at_the_weight(run: Callable[[list[Any]], T], operands: Sequence[Any]) -> T:
+    """Run in the process that holds the first weight among the operands, since that may be too large to copy."""
+    for index, operand in enumerate(operands):
+        if isinstance(operand, View):
+            return operand.applied(_between, run, [*operands[:index]], [*map(read, operands[index + 1 :])])
+    return run([*operands])
+
+
+def _between(weight: np.ndarray, run: Callable[[list[Any]], T], before: list[Any], after: list[Any]) -> T:
+    return run([*before, weight, *after])
+
+
+def fetched(operand: Bounded | View) -> Bounded:
+    return exact(operand.read()) if isinstance(operand, View) else operand
 
 
 def _is_whole(x: Bounded) -> bool:

@@ -14,8 +14,9 @@ from onnxdiff.core.graph import Graph
 from onnxdiff.core.program import Instruction, without_dropout
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, SideName, opposite
+from onnxdiff.core.views import View, read, unread
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.evaluation.evaluator import Evaluator, Method
+from onnxdiff.evaluation.evaluator import Evaluator, Method, fetched
 from onnxdiff.judge.recast import recast_type
 from onnxdiff.match.outputs import OutputPair
 from onnxdiff.match.transfer import TransferredWeights, both_pieces, differing
@@ -151,21 +152,22 @@ class ModelPair:
     def result(self, region: Region, side: SideName, setup: Setup) -> Bounded:
         """One side's value for the region, in that side's own arrangement."""
         replays = not all(self.sides[s].trusts(call) for s in SIDES for call in region.subgraph(s).calls)
-        read, in_loop = self.reader(region, side, setup), bool(self.expert_calls(region, side))
+        take, in_loop = self.reader(region, side, setup, unread), bool(self.expert_calls(region, side))
 
-        def leaf(key: str | int) -> Bounded:
+        def leaf(key: str | int) -> Bounded | View:
             if isinstance(key, int):
-                return setup.carried.get((side, key)) or exact(read(key))
+                return setup.carried.get((side, key)) or exact(take(key))
             dtype = self.recast.get((side, key)) if setup.recast and key not in setup.own_dtype else None
-            return exact(read(key) if dtype is None else read(key).astype(dtype))
+            stored = take(key) if dtype is None else read(take(key)).astype(dtype)
+            return stored if isinstance(stored, View) else exact(stored)
 
-        def step(each: Instruction, inputs: list[Bounded]) -> Sequence[Bounded]:
+        def step(each: Instruction, inputs: list[Bounded | View]) -> Sequence[Bounded]:
             if (side, each.call.index) in setup.drawn:
                 return [exact(setup.drawn[side, each.call.index])]
             if formula := setup.formulas.get((side, each.call.index)):
-                return [exact(array) for array in formula([x.value for x in inputs])]
+                return [exact(array) for array in formula([fetched(x).value for x in inputs])]
             if (side, each.call.index) in setup.trusted and each.call.fragment:
-                return evaluate(each.call.fragment, inputs, native=True)
+                return evaluate(each.call.fragment, [*map(fetched, inputs)], native=True)
             found = self.sides[side].bounded(
                 each, inputs, setup.values, against_native=replays, emulated=setup.emulated
             )
@@ -174,7 +176,7 @@ class ModelPair:
             return found
 
         program = region.subgraph(side).program.overriding(without_dropout)
-        [result] = program.overriding(lambda call: setup.overrides.get((side, call.index), {})).run(step, leaf)
+        [result] = map(fetched, program.overriding(lambda x: setup.overrides.get((side, x.index), {})).run(step, leaf))
         if setup.values == "float64" and is_float(result.value.dtype):
             return Bounded(result.value, self.parting(region) / 2 * element_sizes(result.value))
         return result

@@ -10,6 +10,7 @@ from kits import PADDLE, TORCH, weight
 
 import onnxdiff
 from onnxdiff.core.registry import converter_for
+from onnxdiff.core.views import View
 from onnxdiff.evaluation import audit
 from onnxdiff.recording import in_place, spilling
 from onnxdiff.sides import auditing
@@ -74,6 +75,16 @@ def test_one_wrong_element_of_a_weight_is_found_by_its_digest(held):
     wrong[-1, -1] += 0.01
     [finding] = onnxdiff.compare(net(PADDLE, second=wrong), net(TORCH), X).findings
     assert (finding.cause, finding.a.module) == ("weights", "second")
+
+
+def test_a_fault_before_a_weight_is_judged_without_copying_it(held, monkeypatch):
+    monkeypatch.setattr(View, "blocks", lambda view: pytest.fail("a weight was copied"))
+    a, b = (
+        net(kit, run=lambda s, x, k=kit, y=slope: s.second(k.F.leaky_relu(s.first(x), y)))
+        for kit, slope in ((PADDLE, 0.1), (TORCH, 0.2))
+    )
+    [finding] = onnxdiff.compare(a, b, X).findings
+    assert finding.verified and "negative_slope" in finding.message
 
 
 @pytest.mark.parametrize("kit", [PADDLE, TORCH])
