@@ -1,6 +1,7 @@
 # `make demo`, `make test` and `make lint` each set up .venv first, once. Choose its Python with PYTHON=...
 
 PYTHON ?= python3.11 python3.12 python3.10 python3 python
+PORTS ?= ../shared/ports
 BIN := .venv/bin
 INSTALLED := .venv/installed
 SUPPORTED := import sys, ensurepip; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
@@ -25,8 +26,11 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The real ports bring PaddleFormers, and the module that lets it import beside transformers.
 bench: $(INSTALLED)
-	$(BIN)/python -m pip install --quiet padiff==0.2.0 psutil pyyaml
+	$(BIN)/python -m pip install --quiet padiff==0.2.0 pyyaml
+	$(PORTS)/run llama
+	PYTHONPATH="$(abspath $(PORTS))/support:$(CURDIR)/.venv/ports" $(BIN)/python benchmarks/language.py
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/scale.py
 
