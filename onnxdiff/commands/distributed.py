@@ -19,7 +19,7 @@ from onnxdiff.errors import OnnxdiffError
 from onnxdiff.ranks.findings import on_side, with_ranks
 from onnxdiff.ranks.job import Batch, batches_in
 from onnxdiff.ranks.parts import Part
-from onnxdiff.ranks.reduction import judge_reduction, judge_reduction_alone, scaled_like
+from onnxdiff.ranks.reduction import REDUCTION, judge_reduction, judge_reduction_alone, scaled_like
 from onnxdiff.sides.capture_side import StoredSide, inputs_of
 from onnxdiff.sides.opening import open_sides
 from onnxdiff.storage.reading import read_capture
@@ -87,7 +87,7 @@ def _amended(
         message = "Only one run holds gradients, so only the forward pass was compared."
         lone = any(batch.has_gradients for batch in batches.values())
         return result + Result(notes=(Finding("unexplained", message, phase="backward"),) if lone else ())
-    result = expected(Mode(backward=True)) + result
+    result = expected(Mode(backward=True)) + Result((REDUCTION,)) + result
     if not _gradients_agree(result):
         return result
     plain = opposite(split)
@@ -117,6 +117,7 @@ def _against_model(request: Request, job: SideName, batch: Batch, scratch: Path)
         mode = request.mode if part.capture.gradients is not None else Mode(request.mode.train)
         result = expected(request.mode) + compare.run(sides, replace(request, mode=mode)).result
         result = _with_ranks(result, part, job, side.trace)
+    result += Result((REDUCTION,) if backward else ())
     if _gradients_agree(result):
         result += judge_reduction_alone(part)
     return result + loaded

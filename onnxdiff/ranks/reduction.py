@@ -24,7 +24,7 @@ from onnxdiff.recording.store import TensorWriter
 from onnxdiff.reference import formats, tolerances
 
 REDUCTION = Observation("gradient", "the gradients that the optimizer is given")
-_INCOMPLETE = "a run lacks some of the calls that it accumulates"
+_INCOMPLETE = "a run lacks them, or some of the calls that it accumulates"
 
 
 class _Applied(NamedTuple):

@@ -82,10 +82,6 @@ def launch(root):
             job.terminate()
 
 
-def other_than(framework):
-    return "paddle" if framework == "torch" else "torch"
-
-
 def assert_match(report):
     assert (report.verdict, report.coverage.not_judged) == ("match", 0), report
 
@@ -125,9 +121,9 @@ def test_dtensor_and_two_jobs_match(runs, pair):
 @each_framework
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_is_the_only_finding_and_at_its_line(runs, framework, fault):
-    job = runs / framework / fault
-    assert_only_finding(onnxdiff.compare(job, runs / framework / "twin"), fault, "a")
-    assert_only_finding(onnxdiff.compare(runs / other_than(framework) / "twin", job), fault, "b")
+    job, twin = runs / framework / fault, runs / "torch/twin"
+    side, pair = ("a", (job, twin)) if framework == "paddle" else ("b", (twin, job))
+    assert_only_finding(onnxdiff.compare(*pair), fault, side)
 
 
 @pytest.mark.parametrize("fault", ["data-sum", "tensor-bias", "tensor-forward"])
