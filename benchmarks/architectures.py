@@ -20,7 +20,7 @@ SIZES = {
     64: "hidden_size d_model n_embd dim embedding_size emb_dim word_embed_proj_dim pooler_hidden_size",
     96: "intermediate_size ffn_dim encoder_ffn_dim decoder_ffn_dim d_ff dff hidden_dim d_inner",
     2: """num_hidden_layers n_layer n_layers num_layers num_decoder_layers encoder_layers decoder_layers
-        num_key_value_heads num_experts_per_tok moe_k""",
+        num_encoder_layers num_key_value_heads num_experts_per_tok moe_k""",
     4: """num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads
         num_local_experts num_experts n_routed_experts moe_num_experts""",
     16: "head_dim d_kv d_head image_size",
@@ -52,7 +52,7 @@ ARCHITECTURES = {
     "paddlenlp": {
         "AlbertModel": {"embedding_size": 24},
         "BartModel": {},
-        "BertModel": {},
+        "BertModel": {"use_cache": False},
         "BlenderbotModel": {},
         "BlenderbotSmallModel": {},
         "BlipVisionModel": {},
@@ -113,7 +113,7 @@ def port(library: str, name: str, config: transformers.PreTrainedConfig):
     kind = getattr(models, f"{name}Deprecated", None) or getattr(models, name)  # The newer classes need a GPU.
     values = SMALL | {key: getattr(config, key) for key in SMALL if getattr(config, key, None)} | config.to_dict()
     values |= values.get("rope_parameters") or {}
-    known = inspect.signature(kind.config_class).parameters
+    known = {*inspect.signature(kind.config_class).parameters, "tie_word_embeddings", "rope_parameters"}
     values = {key: value for key, value in values.items() if key in known and value is not None}
     return kind(kind.config_class(**values, fuse_rms_norm=False))
 

@@ -10,14 +10,14 @@ from onnxdiff.core.text import sentence
 from onnxdiff.judge.blame import align_calls, layout_origin
 from onnxdiff.judge.definitions import call_names
 from onnxdiff.judge.model_pair import ModelPair
-from onnxdiff.judge.tables import as_one_rotary_finding
+from onnxdiff.judge.tables import as_one_rotary_finding, once_for_each_table
 
 _MOST_HOPS = 4  # regions that a misplaced call may have slipped past
 _MOST_ON_A_LINE = 2
 
 
 def consolidate(models: ModelPair, found: Mapping[int, Finding]) -> list[Finding]:
-    found = as_one_rotary_finding(models, found)
+    found = as_one_rotary_finding(models, once_for_each_table(models, found))
     kept = dict(found)
     for index, finding in found.items():
         region = models.regions[index]

@@ -60,9 +60,9 @@ class Diagnosis:
             return wiring_finding(models, region, outcome)
         if origin := layout_origin(models, region):
             return layout_finding(models, region, origin, outcome)
-        if mask := masked_rows_finding(models, region, outcome) or inverted_mask_finding(
-            models, region, aligned, outcome, setup
-        ):
+        if rows := masked_rows_finding(models, region, outcome):
+            return attention_finding(models, region, outcome, setup) or rows  # The other rows may differ too.
+        if mask := inverted_mask_finding(models, region, aligned, outcome, setup):
             return mask
         if table := table_finding(models, region, outcome, setup):
             return table

@@ -12,8 +12,8 @@ from onnxdiff.judge.model_pair import ModelPair, Outcome
 from onnxdiff.match.experts import LOOKUPS, PRODUCTS
 
 _DISPATCH = frozenset(
-    """add concat cumsum gathernd histc indexadd indexput maskedfill putalongaxis scatter scatteradd scatterndadd
-    setitem stack sum takealongaxis zeroslike emptylike newzeros newempty mul""".split()  # noqa: SIM905
+    """add concat cumsum gathernd histc indexadd indexcopy indexput maskedfill putalongaxis scatter scatteradd
+    scatterndadd setitem stack sum takealongaxis zeroslike emptylike newzeros newempty mul""".split()  # noqa: SIM905
 )
 
 

@@ -73,7 +73,7 @@ def _differs(models: ModelPair, region: Region, scale: float, setup: Setup) -> b
     substitutes, drawn = {}, {}
     for source in region.sources:
         name, array = models.regions[source].b.output, models.recorded(models.regions[source], "b")
-        if array.dtype.kind == "f" and not is_mask(array):
+        if array.dtype.kind == "f" and not is_mask(array) and name not in models.graphs["b"].tables:
             if name not in drawn:
                 values = (scale * random.standard_normal(array.shape)).astype(array.dtype)
                 # What a ReLU gave can never be negative, on any input.

@@ -22,6 +22,7 @@ from onnxdiff.match.similarity import near
 from onnxdiff.reference.evaluate import move
 
 _OTHER_BASE = "Give both models the same rotary base (rope_theta), and fill the tables again."
+_OTHER_VALUES = "Compare the constructors that fill these, and the positions at which they are read."
 _PAIRS = {"interleaved": "interleaved pairs (0, 1), (2, 3)", "halves": "half-split pairs (i, i + width / 2)"}
 
 
@@ -51,15 +52,31 @@ def table_finding(models: ModelPair, region: Region, outcome: Outcome, setup: Se
         f"The two sides apply tables with other values: {described('a', name_a, table_a, reader_a or call_a)}, and "
         f"{described('b', name_b, table_b, reader_b or call_b)}."
     )
-    bases = [
-        name and _rotary_base(models.sides[s].capture.tensors[name])
-        for s, name in zip(SIDES, (name_a, name_b), strict=True)
-    ]
-    fix = "Compare the constructors that fill these, and the positions at which they are read."
-    if all(bases) and bases[0] != bases[1]:
-        message, fix = f"{message} They hold a rotary base of {bases[0]:g} against {bases[1]:g}.", _OTHER_BASE
+    remark, fix = describe_tables(models, name_a, name_b)
+    message += remark
     places = (reader_a or call_a).place, (reader_b or call_b).place
     return Finding("definition", message, *places, fix=fix, evidence=outcome.evidence, kind=fix, region=region.index)
+
+
+def describe_tables(models: ModelPair, *names: str | None) -> tuple[str, str]:
+    """What there is to add about two stored tables that differ, and the fix."""
+    a, b = (x and _rotary_base(models.sides[side].capture.tensors[x]) for side, x in zip(SIDES, names, strict=True))
+    if a and b and a != b:
+        return f" They hold a rotary base of {a:g} against {b:g}.", _OTHER_BASE
+    return "", _OTHER_VALUES
+
+
+def once_for_each_table(models: ModelPair, found: Mapping[int, Finding]) -> dict[int, Finding]:
+    """Where A has one table for two of B's, the one finding is at that table, and none at the calls that apply it."""
+    graph, regions = models.graphs["a"], models.regions
+    unequal = (x for i, each in found.items() if each.cause == "weights" for x in models.unequal_weights(regions[i]))
+    blamed = {pair.a.piece.parameter for pair in unequal}
+
+    def repeats(region: Region, finding: Finding) -> bool:
+        operands = finding.kind in (_OTHER_BASE, _OTHER_VALUES) and table_operands(graph, region.a.calls[-1])
+        return bool(operands and _source(graph, operands[0])[0] in blamed)
+
+    return {index: finding for index, finding in found.items() if not repeats(regions[index], finding)}
 
 
 def _applied_table(

@@ -12,6 +12,7 @@ import numpy as np
 from onnxdiff.core.arrays import same_values
 from onnxdiff.core.report import SideName
 from onnxdiff.judge.model_pair import ModelPair
+from onnxdiff.judge.tables import describe_tables
 from onnxdiff.match.transfer import both_pieces
 from onnxdiff.match.weights import WeightPair, fingerprint, fingerprint_of
 from onnxdiff.reference.tolerances import LAST_BITS
@@ -47,6 +48,10 @@ class WeightChanges:
         for test in tests:
             if change := test(a, b, name, other):
                 return change
+        names = pair.a.piece.parameter, pair.b.piece.parameter
+        if any(x in side.capture.unsaved for x, side in zip(names, self._models.sides.values(), strict=True)):
+            remark, fix = describe_tables(self._models, *names)
+            return Change("table", f"The constructors fill {name} and {other} with other values.{remark}", fix)
         if abs(_correlation(a, b)) < max(0.3, 4 / np.sqrt(a.size)):
             message = f"{name} has nothing in common with {other}: it was most likely never loaded."
             return Change(

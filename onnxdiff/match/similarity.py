@@ -15,6 +15,7 @@ from onnxdiff.core.layout import Layout
 _SAMPLE = 1024
 _NEAR = 3e-3  # above TF32's error, far below what two different operations give
 _NEAR_IN_16_BITS = 3e-2
+_FILL = -1e3
 _CLEARLY_NEARER = 4
 SAME = 1e-5  # float32 noise: a distance below this does not tell two candidates apart
 
@@ -72,9 +73,11 @@ def _positions(size: int) -> np.ndarray:
 def _scale(sample: np.ndarray) -> np.ndarray:
     """What a gap is measured against: neither a large offset nor a few huge values may dwarf the rest."""
     finite = sample[np.isfinite(sample)]
+    # Beside a mask's fill value, masked scores would equal the mask itself.
+    finite = finite[finite > 0.99 * finite.min()] if finite.min(initial=0) < _FILL else finite
+    sizes = np.nan_to_num(np.abs(sample), posinf=0)
     if not finite.any():
-        return np.zeros_like(sample)
-    sizes = np.abs(sample)
+        return 1e-2 * sizes
     spread = np.abs(finite - finite.mean()).mean()
     return np.minimum(spread, sizes + np.median(np.abs(finite[finite != 0]))) + 1e-2 * sizes
 
