@@ -31,11 +31,15 @@ SIZES = {
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
 LATENT = {"num_key_value_heads": 4, "q_lora_rank": 24, "kv_lora_rank": 20, "v_head_dim": 16, "qk_nope_head_dim": 16}
 LATENT |= {"qk_rope_head_dim": 8, "head_dim": 8, "first_k_dense_replace": 1, "n_group": 2, "topk_group": 1}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 16}
+YARN |= {"beta_fast": 32.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+RELATIVE = {"relative_attention": True, "pos_att_type": ["c2p", "p2c"]}
+NO_CACHE = {"use_cache": False}
 
-# A class of transformers, the library's name for it if that is another, and further settings for both.
+# A class of both libraries, and further settings for both.
 ARCHITECTURES = {
     "paddleformers": {
-        "DeepseekV3ForCausalLM": LATENT,
+        "DeepseekV3ForCausalLM": LATENT | {"rope_parameters": YARN},
         "Ernie4_5ForCausalLM": {},
         "Ernie4_5_MoeForCausalLM": {},
         "Gemma3ForCausalLM": {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
@@ -52,7 +56,7 @@ ARCHITECTURES = {
     "paddlenlp": {
         "AlbertModel": {"embedding_size": 24},
         "BartModel": {},
-        "BertModel": {"use_cache": False},
+        "BertModel": NO_CACHE,
         "BlenderbotModel": {},
         "BlenderbotSmallModel": {},
         "BlipVisionModel": {},
@@ -62,16 +66,19 @@ ARCHITECTURES = {
         "CodeGenForCausalLM": {},
         "ConvBertModel": {},
         "CTRLModel": {},
-        "DebertaModel": {},
-        "DebertaV2Model": {},
+        "DebertaModel": RELATIVE,
+        "DebertaV2Model": RELATIVE,
         "DeepseekV2ForCausalLM": LATENT,
         "DistilBertModel": {},
         "ElectraModel": {},
         "ErnieModel": {},
         "FNetModel": {},
+        "FunnelModel": {"block_sizes": [1, 1]},
         "GemmaForCausalLM": {},
         "GPTJForCausalLM": {},
+        "JambaForCausalLM": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
         "LayoutLMModel": {},
+        "LlamaForCausalLM": {},
         "LukeModel": {"entity_vocab_size": 10},
         "MambaForCausalLM": {"intermediate_size": 128},
         "MBartModel": {},
@@ -86,14 +93,14 @@ ARCHITECTURES = {
         "PegasusModel": {},
         "Qwen2ForCausalLM": {},
         "Qwen2MoeForCausalLM": {},
-        "RemBertModel": {},
+        "RemBertModel": NO_CACHE,
         "RobertaModel": {},
-        "RoFormerModel": {},
+        "RoFormerModel": NO_CACHE,
         "SqueezeBertModel": {},
         "T5ForConditionalGeneration": {},
         "XLMModel": {},
         "XLMRobertaModel": {},
-        "XLNetModel": {},
+        "XLNetModel": {"use_mems_eval": False},
     },
 }
 
@@ -128,6 +135,8 @@ def inputs_of(a, b) -> dict:
         "pixel_values": random.standard_normal((2, 3, 16, 16), "float32"),
     }
     taken = [inspect.signature(model.forward).parameters for model in (a, b)]
+    if "linear_attention" in (getattr(b.config, "layer_types", None) or ()):
+        del offered["attention_mask"]  # The port multiplies by it, and Paddle promotes no integers.
     return {key: value for key, value in offered.items() if all(key in each for each in taken)}
 
 

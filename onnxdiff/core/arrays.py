@@ -64,6 +64,11 @@ def same_values(a: np.ndarray, b: np.ndarray) -> bool:
     )
 
 
+def holds_sines(array: np.ndarray) -> bool:
+    """Whether it looks like a table of positions or frequencies: those peak at exactly 1, as no drawn weight does."""
+    return is_float(array.dtype) and bool(array.max(initial=0) == 1 and -1 <= array.min() < 1)
+
+
 def rms(array: np.ndarray) -> float:
     """The root mean square of the finite elements."""
     values = np.asarray(array, np.float64).ravel()

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import networkx as nx
 
-from onnxdiff.core.arrays import is_float
+from onnxdiff.core.arrays import holds_sines, is_float
 from onnxdiff.core.capture import Call, Capture
 from onnxdiff.core.operations import label
 
@@ -47,6 +47,9 @@ class Graph:
             or (value.kind == "input" and not is_float(value.dtype))
             or (value.kind == "parameter" and not value.requires_grad and not _LEARNED.search(name))
         }
+        values, looking_up = self.capture.values, (call for call in self.calls if label(call.place.op) == "embedding")
+        frozen = {x for call in looking_up for x in call.inputs if values[x].kind == "parameter"}
+        found |= {x for x in frozen if not values[x].requires_grad and holds_sines(self.capture.tensors[x])}
         for call in self.calls:
             if found.issuperset(call.inputs) and not call.random:
                 found.update(call.outputs)

@@ -4,7 +4,9 @@ from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
+from onnxdiff.core.arrays import is_float
 from onnxdiff.core.capture import Capture
+from onnxdiff.core.graph import Graph, moves
 from onnxdiff.core.mode import output_name
 from onnxdiff.core.report import SIDES, Coverage, Finding, Observation, SideName, SideSummary, finding_at, opposite
 from onnxdiff.core.result import Result, doubted
@@ -14,7 +16,7 @@ from onnxdiff.judge.forward import Judgement
 from onnxdiff.judge.literals import judge_literals
 from onnxdiff.judge.model_pair import ModelPair
 from onnxdiff.judge.selection import Selection
-from onnxdiff.match.outputs import OutputPair
+from onnxdiff.match.outputs import OutputPair, is_cache
 
 
 def assemble(
@@ -25,7 +27,7 @@ def assemble(
     def renumbered(items: Sequence[Finding]) -> tuple[Finding, ...]:
         return tuple(item if item.region is None else replace(item, region=position.get(item.region)) for item in items)
 
-    lone = [pair for pair in models.outputs if pair.a is None or pair.b is None]
+    lone = [pair for pair in models.outputs if (pair.a is None or pair.b is None) and not _is_counter(models, pair)]
     for side in SIDES:
         for start, held in _spare_objects(models, side).items():
             lone = [pair for pair in lone if pair not in held]
@@ -64,13 +66,27 @@ def _spare_objects(models: ModelPair, side: SideName) -> dict[str, list[OutputPa
     for pair in models.outputs:
         paths = [path for path, value in graph.capture.outputs.items() if value == getattr(pair, side)]
         path = pair.path if pair.path in paths else next(iter(paths), "")
-        if paths and (start := graph.capture.object_around(path)):
+        if paths and not _is_counter(models, pair) and (start := graph.capture.object_around(path)):
             objects[start].append(pair)
     return {
         start: held
         for start, held in objects.items()
-        if all(getattr(x, opposite(side)) is None and graph.consumers[getattr(x, side)] for x in held)
+        if all(getattr(x, opposite(side)) is None and _leads_on(graph, getattr(x, side)) for x in held)
     }
+
+
+def _leads_on(graph: Graph, value: str) -> bool:
+    """Whether the compared outputs depend on the value, or on the one of which it is a part, as a window is."""
+    call = graph.producer.get(value)
+    if graph.consumers[value] or call is None:
+        return bool(graph.consumers[value])
+    return moves(call) and len(call.inputs) == 1 and _leads_on(graph, call.inputs[0])
+
+
+def _is_counter(models: ModelPair, pair: OutputPair) -> bool:
+    """One whole number that only one side keeps in its cache, such as the count of tokens seen."""
+    values = [models.sides[side].capture.values[name] for side in SIDES if (name := getattr(pair, side))]
+    return len(values) == 1 and is_cache(pair.path) and not values[0].shape and not is_float(values[0].dtype)
 
 
 def _lone_outputs(models: ModelPair, lone: Sequence[OutputPair]) -> Iterator[Finding]:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from onnxdiff.core.arrays import holds_sines
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, Finding, SideName
 from onnxdiff.errors import NotEvaluable
@@ -11,7 +12,7 @@ from onnxdiff.judge.definitions import definition_finding
 from onnxdiff.judge.experts import experts_finding
 from onnxdiff.judge.exports import export_finding
 from onnxdiff.judge.fixes import Fix, Search, find_fix
-from onnxdiff.judge.fresh_inputs import FreshInputs
+from onnxdiff.judge.fresh_inputs import FreshInputs, is_mask
 from onnxdiff.judge.in_place import in_place_finding
 from onnxdiff.judge.kernels import always_wrong_kernel, kernel_finding, off_calls, shows_natively
 from onnxdiff.judge.known.forward import has_formula, recognised
@@ -39,10 +40,10 @@ class Diagnosis:
         self._models, self._changes, self._setup, self._cleared = models, changes, setup, cleared
 
     def of_differing(self, region: Region, setup: Setup) -> Finding | None:
-        """None if the difference is not the models' own: an export that is wrong only on this input, or a readout."""
+        """None if the difference is not the models' own: a wrong export, or a readout's or a table's rounding."""
         models = self._models
         outcome = self._confirmed(region, setup)
-        if outcome.agrees:
+        if outcome.agrees or self._is_table_rounding(region, setup):
             return None
         unequal = [] if setup.same_weights else models.unequal_weights(region)
         if unequal:
@@ -111,6 +112,17 @@ class Diagnosis:
         if known or fix is None:
             return known
         return export_finding(self._models, aligned, fix, plain) or plain
+
+    def _is_table_rounding(self, region: Region, setup: Setup) -> bool:
+        """Each side's constructor works out its own sines, with its own last bits."""
+        tables = {
+            (side, key)
+            for side, graph in self._models.graphs.items()
+            for key in region.subgraph(side).program.leaves
+            if isinstance(key, str) and key in graph.tables and holds_sines(table := graph.capture.tensors[key])
+            if not is_mask(table)
+        }
+        return bool(tables) and self._confirmed(region, replace(setup, inexact=tables)).agrees
 
     def _confirmed(self, region: Region, setup: Setup) -> Outcome:
         if setup.values == "reference" and all(self._models.sides[side].replay for side in SIDES):

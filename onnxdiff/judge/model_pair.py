@@ -56,6 +56,8 @@ class Setup:
     """What to compute in place of some calls."""
     trusted: frozenset[tuple[SideName, int]] = frozenset()
     """Calls to evaluate by their fragments, whatever the audit says."""
+    inexact: Collection[tuple[SideName, str]] = ()
+    """Stored tables whose last bits do not count."""
     emulated: Emulation | None = None
     """A format to round the operands of products to."""
 
@@ -157,6 +159,10 @@ class ModelPair:
         def leaf(key: str | int) -> Bounded | View:
             if isinstance(key, int):
                 return setup.carried.get((side, key)) or exact(take(key))
+            if (side, key) in setup.inexact:
+                table = read(take(key)).astype(np.float64)
+                # A sine near zero carries the rounding of its angle. A frequency is as exact as it is small.
+                return Bounded(table, tolerances.LAST_BITS * (np.abs(table) if table.ndim < 2 else np.ones_like(table)))
             dtype = self.recast.get((side, key)) if setup.recast and key not in setup.own_dtype else None
             stored = take(key) if dtype is None else read(take(key)).astype(dtype)
             return stored if isinstance(stored, View) else exact(stored)

@@ -22,6 +22,10 @@ class OutputPair:
     """It is part of a cache, which only the model itself reads, in its own order of axes."""
 
 
+def is_cache(path: str) -> bool:
+    return bool(_CACHE.search(path))
+
+
 def pair_outputs(a: Capture, b: Capture) -> list[OutputPair]:
     # Index paths such as `0` and `1.0` are positions, and say nothing once the two results are nested differently.
     shared = {path for path in a.outputs if path in b.outputs and not path.replace(".", "").isdigit()}
@@ -29,7 +33,7 @@ def pair_outputs(a: Capture, b: Capture) -> list[OutputPair]:
         shared = a.outputs.keys() & b.outputs.keys()
     partners = {path: path for path in shared} | _by_form(*(_forms(each, shared) for each in (a, b)))
     pairs = [
-        OutputPair(path, value, b.outputs[partners[path]], bool(_CACHE.search(path + partners[path])))
+        OutputPair(path, value, b.outputs[partners[path]], is_cache(path + partners[path]))
         if path in partners
         else OutputPair(path, value, None)
         for path, value in a.outputs.items()
@@ -85,5 +89,7 @@ def _by_form(a: list[_Form], b: list[_Form]) -> dict[str, str]:
     pair_within(lambda form: form.sizes, by_depth=True)
     pair_within(lambda form: (form.sizes, form.depth))
     pair_within(lambda form: form.sizes)
-    pair_within(lambda form: None)
+    # What is left has other sizes. Unless as many are left on each side, a cache is no counterpart for the rest.
+    alike = len(a) == len(b)
+    pair_within(lambda form: alike or is_cache(form.path))
     return partners

@@ -44,8 +44,15 @@ def _candidates(unmatched: Unmatched) -> Iterator[tuple[str, str, bool]]:
     sizes = {value: size_a(value) for value in unmatched.a.operands()}
     others = [(a, b) for b in unmatched.b.operands() for a, size in sizes.items() if size == unmatched.b.graph.size(b)]
     for pair in sorted({*aligned, *islice(sorted(others, key=distance), MOST_ATTEMPTS)}, key=distance):
-        if _keeps_anchors_together(unmatched, *pair):
+        if _keeps_anchors_together(unmatched, *pair) and not _fills_for_data(unmatched, *pair):
             yield *pair, pair in aligned
+
+
+def _fills_for_data(unmatched: Unmatched, a: str, b: str) -> bool:
+    """A selection passes its fill value on as it is, so any result put in its place would seem to be borne out."""
+    graph = unmatched.a.graph
+    selected = all(label(call.place.op) == "where" and a != call.inputs[0] for call in graph.consumers[a])
+    return selected and a in graph.tables and b not in unmatched.b.graph.tables
 
 
 def _keeps_anchors_together(unmatched: Unmatched, a: str, b: str) -> bool:

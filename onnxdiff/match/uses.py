@@ -4,6 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Container
 from dataclasses import dataclass, replace
+from math import prod
+
+import numpy as np
 
 from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import Graph
@@ -65,6 +68,8 @@ def _kind(call: Call, role: str, piece: WeightSlice) -> str:
             return kind
     if label(call.place.op) == "add" and len(squeezed(piece.shape)) > 1:
         return "table"  # of positions, which the other side may look up in an embedding
+    if label(call.place.op) == "linear" and role in ("input", "x"):
+        return "table"  # of learned queries or positions, which the layer projects
     if kind := _KIND_BY_LABEL.get(label(call.place.op)):
         return kind
     if "norm" in label(call.place.op):
@@ -72,6 +77,21 @@ def _kind(call: Call, role: str, piece: WeightSlice) -> str:
     if len(piece.shape) > 1:
         return "other" if label(call.place.op) == "concat" else "matrix"
     return "scale" if role == "weight" else "shift"
+
+
+def as_matrix(use: Use, other: Use) -> Use:
+    """An einsum's weight with its heads on an axis of their own, arranged as the other side's plain matrix is."""
+    piece, equation = use.piece, use.call.arguments.get("equation")
+    if not (isinstance(equation, str) and len(piece.shape) > len(other.piece.shape) == 2 and piece.index is None):
+        return use
+    operands, _, result = equation.replace(" ", "").partition("->")
+    letters = dict(zip(use.call.inputs, operands.split(","), strict=False)).get(piece.parameter, "")
+    if len(letters) != len(piece.shape):
+        return use
+    order = sorted(range(len(letters)), key=lambda axis: letters[axis] not in result)
+    features = prod(size for size, letter in zip(piece.shape, letters, strict=True) if letter in result)
+    index = np.arange(piece.size).reshape(piece.shape).transpose(order).reshape(features, -1)
+    return replace(use, piece=WeightSlice(piece.parameter, index.shape, index=index))
 
 
 def _recurrent_rank(role: str) -> tuple[int, bool, bool]:

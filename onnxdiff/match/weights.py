@@ -24,7 +24,7 @@ from onnxdiff.match.alignment import align
 from onnxdiff.match.experts import Experts
 from onnxdiff.match.order import ordered_uses, structural_order
 from onnxdiff.match.packing import Packing, find_packing, matrix_sizes
-from onnxdiff.match.uses import Use, exact_uses
+from onnxdiff.match.uses import Use, as_matrix, exact_uses
 
 _MOST_DISPLACEMENT = 48  # uses between a leftover and its partner: a few layers
 
@@ -83,7 +83,7 @@ def pair_weights(a: Graph, b: Graph, pinned_modules: Sequence[tuple[str, str]] =
 def _for_each_expert(pair: WeightPair, experts_a: Experts, experts_b: Experts) -> list[WeightPair]:
     a, b = experts_a.bank_of(pair.a), experts_b.bank_of(pair.b)
     if a is None or b is None or len(a.names) != len(b.names):
-        return [pair]
+        return [WeightPair(as_matrix(pair.a, pair.b), as_matrix(pair.b, pair.a))]
     return [WeightPair(a.use_of(n, pair.a.piece), b.use_of(n, pair.b.piece), n) for n in range(len(a.names))]
 
 

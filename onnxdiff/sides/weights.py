@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxdiff.core.arrays import is_float
+from onnxdiff.core.arrays import holds_sines, is_float
 from onnxdiff.core.layout import squeezed
 from onnxdiff.core.text import counted, listed
 from onnxdiff.errors import OnnxdiffError
@@ -60,8 +60,10 @@ def draw_weights(side: LocalSide) -> None:
     converter, unsaved = side.converter, side.converter.unsaved(side.model)
     for name, tensor in converter.parameters(side.model).items():
         traits, role = converter.traits(tensor), name.rpartition(".")[2].strip("_").removeprefix("running_")
-        # Other buffers are tables that the model works out, such as rotary frequencies.
-        learned = traits.requires_grad or role in ("weight", "bias", "mean", "var", "variance")
+        # The rest are tables that the model works out, such as rotary frequencies or a frozen embedding of sines.
+        frozen = not traits.requires_grad and role in ("weight", "bias", "mean", "var", "variance")
+        sines = frozen and len(traits.shape) == 2 and holds_sines(converter.to_array(tensor))
+        learned = traits.requires_grad or (frozen and not sines)
         if learned and is_float(traits.dtype) and name not in unsaved:
             random = np.random.default_rng(zlib.crc32(name.encode()))
             converter.assign(tensor, np.asarray(_drawn(random, role, traits.shape), traits.dtype))

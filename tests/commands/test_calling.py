@@ -64,6 +64,13 @@ def test_random_weights_leave_no_zero_gain_or_default_statistic_and_repeat():
     assert torch.equal(*drawn)
 
 
+def test_random_weights_leave_a_frozen_table_of_sines():
+    sines = torch.outer(torch.arange(20.0), 0.5 ** torch.arange(8)).cos()
+    a, b = (nn.Sequential(nn.Embedding.from_pretrained(sines.clone()), nn.Linear(8, 4)) for _ in "ab")
+    assert onnxdiff.compare(a, b, np.arange(6), random_weights=True).verdict == "match"
+    assert torch.equal(b[0].weight, sines)
+
+
 def test_checkpoints_are_loaded_by_key_and_the_odd_keys_listed(tmp_path):
     b = network()
     arrays = {name: tensor.numpy() for name, tensor in b.state_dict().items()}

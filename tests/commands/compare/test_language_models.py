@@ -173,6 +173,61 @@ def test_outputs_pair_by_what_they_are_in_any_container():
     assert_match(onnxdiff.compare(in_tuples, in_objects, TOKENS))
 
 
+def test_a_cache_that_one_side_returns_is_a_note_with_its_window_and_its_counter():
+    def model(pack):
+        return TORCH.block(lambda s, x: pack(hidden := x.tanh(), hidden.exp()))
+
+    def cached(kept):
+        return model(lambda x, y: {"logits": y, "cache": SimpleNamespace(keys=kept(x), seen=torch.tensor(24))})
+
+    bare = model(lambda x, y: y)
+    report = onnxdiff.compare(bare, cached(lambda x: x[:, -4:]), TOKENS)
+    assert report.verdict == "match" and "returns the object" in note_texts(report), report
+    assert "returns" in only_finding(onnxdiff.compare(bare, cached(torch.exp), TOKENS)).message
+    with_more = onnxdiff.compare(model(lambda x, y: (y, torch.ones(3))), cached(lambda x: x), TOKENS)
+    assert "Only side a returns output.1" in only_finding(with_more).message
+
+
+def test_masked_scores_are_not_taken_for_the_mask():
+    def model(shape):
+        def run(s, x):
+            mask = torch.where(torch.eye(LENGTH, dtype=bool).expand(shape), 0, torch.finfo().min)
+            return (x @ x.mT + mask).softmax(-1)
+
+        return TORCH.block(run)
+
+    assert_match(onnxdiff.compare(model((2, LENGTH, LENGTH)), model((LENGTH, LENGTH)), X))
+
+
+def test_an_inverted_padding_mask_is_not_put_down_to_fully_masked_rows():
+    def model(attend):
+        return TORCH.block(lambda s, x, mask: attend(x[:, None], mask[:, None, None]))
+
+    a = model(lambda x, mask: (x @ x.mT * 32**-0.5 + mask * -1e4).softmax(-1) @ x)
+    inputs = X / 4, np.array([[1] * LENGTH, [1, 1, 1, 1, 0, 0]])
+    report = onnxdiff.compare(a, model(lambda x, mask: fused(x, x, x, mask > 0)), inputs)
+    assert "masks differ" in only_finding(report).message
+
+
+def test_a_table_that_no_checkpoint_holds_is_judged_as_its_constructor_fills_it():
+    def model(base):
+        built = TORCH.block(lambda s, x: x * (torch.arange(2.0)[:, None, None] * s.inv_freq).cos())
+        built.register_buffer("inv_freq", base ** -(torch.arange(8) / 8), persistent=False)
+        return built
+
+    rounded, b = model(1e4), model(1e4)
+    rounded.inv_freq.copy_(b.inv_freq.nextafter(torch.tensor(2.0)))
+    assert_match(onnxdiff.compare(rounded, b, TOKENS, sync_weights=True))
+    finding = only_finding(onnxdiff.compare(model(500), b, TOKENS, sync_weights=True), "weights")
+    assert "constructors fill" in finding.message and "500 against 10000" in finding.message
+
+
+def test_an_einsums_weight_with_an_axis_for_the_heads_is_synced_with_a_square_matrix():
+    a = TORCH.block(lambda s, x: (x @ s.q).unflatten(-1, (2, 4)), q=weight("flat", 8, 8))
+    b = TORCH.block(lambda s, x: torch.einsum("bth,hnd->btnd", x, s.q), q=weight("heads", 8, 2, 4))
+    assert_match(onnxdiff.compare(a, b, TOKENS, sync_weights=True))
+
+
 def floored(keep=0.7, scale=0.7, shape=(64, 1)):
     return TORCH.block(lambda s, x: x + x.tanh() / scale * (keep + torch.rand(shape)).floor())
 
