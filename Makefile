@@ -16,9 +16,10 @@ test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses 2
 
 # The examples that download pretrained models.
-test-pretrained: $(INSTALLED)
+test-pretrained: $(INSTALLED) | .venv-formers/bin/pip
 	$(BIN)/python -m pip install --quiet transformers
-	$(BIN)/python -m pytest -m pretrained tests/test_examples.py
+	.venv-formers/bin/python -m pip install --quiet --editable ".[paddle]" paddleformers==1.2.0
+	FORMERS="$(CURDIR)/.venv-formers" $(BIN)/python -m pytest -m pretrained tests/test_examples.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check
@@ -50,7 +51,7 @@ $(INSTALLED): pyproject.toml | $(BIN)/pip
 	touch $@
 
 # Each candidate is run, since a version manager's shim can exist without its Python.
-$(BIN)/pip .venv-torch/bin/pip .venv-paddle/bin/pip:
+$(BIN)/pip .venv-torch/bin/pip .venv-paddle/bin/pip .venv-formers/bin/pip:
 	@for python in $(PYTHON); do \
 		if "$$python" -c '$(SUPPORTED)' 2>/dev/null; then \
 			echo "$$python -m venv $(@:/bin/pip=)"; exec "$$python" -m venv $(@:/bin/pip=); \

@@ -2,13 +2,15 @@
 
 python benchmarks/architectures.py paddleformers|paddlenlp [NAME ...]
 
-Both libraries must be importable beside transformers. A module `stubs` is imported before them, for that.
+The library must be importable beside transformers. If that takes stand-ins for its other imports, put them in a module
+`stubs`, which is imported before it.
 """
 
 import importlib
 import inspect
 import sys
 import time
+from contextlib import suppress
 
 import numpy as np
 import transformers
@@ -115,7 +117,8 @@ def original(name: str, settings: dict) -> transformers.PreTrainedModel:
 
 def port(library: str, name: str, config: transformers.PreTrainedConfig):
     """It is built from the original's settings, as it would be from a config.json."""
-    importlib.import_module("stubs")
+    with suppress(ModuleNotFoundError):
+        importlib.import_module("stubs")
     models = importlib.import_module(f"{library}.transformers")
     kind = getattr(models, f"{name}Deprecated", None) or getattr(models, name)  # The newer classes need a GPU.
     values = SMALL | {key: getattr(config, key) for key in SMALL if getattr(config, key, None)} | config.to_dict()

@@ -19,7 +19,8 @@ def commands(readme):
 
 def cases():
     for folder in sorted(path.parent for path in ROOT.glob("examples/*/README.md")):
-        yield pytest.param(folder, id=folder.name, marks=[pytest.mark.pretrained] if folder.name == "language" else [])
+        downloads = folder.name in ("chat", "language")
+        yield pytest.param(folder, id=folder.name, marks=[pytest.mark.pretrained] if downloads else [])
 
 
 @pytest.mark.parametrize("folder", list(cases()))

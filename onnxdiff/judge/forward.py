@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from math import isfinite
 
 from onnxdiff.core.arrays import is_float
 from onnxdiff.core.regions import Region
@@ -80,6 +81,7 @@ def judge_forward(
     for region in amplifiers:
         if not drift.accounted_for(models, region):
             states.unjudged[region.index] = "replaying its calls does not give what they gave in the recorded run"
+    amplifiers = [region for region in amplifiers if isfinite(drifts[region.index] or 0)]  # Two masks' fills are not.
     padded = settle_padding(models, states, setup, where)
     findings = [*filter(None, [independent]), *consolidate(models, dict(sorted(states.faults.items())))]
     findings += [] if independent else weights_beside_faults(models, changes, states.faults)
