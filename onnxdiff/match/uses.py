@@ -82,7 +82,7 @@ def _kind(call: Call, role: str, piece: WeightSlice) -> str:
 def as_matrix(use: Use, other: Use) -> Use:
     """An einsum's weight with its heads on an axis of their own, arranged as the other side's plain matrix is."""
     piece, equation = use.piece, use.call.arguments.get("equation")
-    if not (isinstance(equation, str) and len(piece.shape) > len(other.piece.shape) == 2 and piece.index is None):
+    if not (isinstance(equation, str) and len(piece.shape) > len(other.piece.shape) == 2 and piece.is_whole):
         return use
     operands, _, result = equation.replace(" ", "").partition("->")
     letters = dict(zip(use.call.inputs, operands.split(","), strict=False)).get(piece.parameter, "")
@@ -91,7 +91,7 @@ def as_matrix(use: Use, other: Use) -> Use:
     order = sorted(range(len(letters)), key=lambda axis: letters[axis] not in result)
     features = prod(size for size, letter in zip(piece.shape, letters, strict=True) if letter in result)
     index = np.arange(piece.size).reshape(piece.shape).transpose(order).reshape(features, -1)
-    return replace(use, piece=WeightSlice(piece.parameter, index.shape, index=index))
+    return replace(use, piece=WeightSlice.at(piece.parameter, index))
 
 
 def _recurrent_rank(role: str) -> tuple[int, bool, bool]:
