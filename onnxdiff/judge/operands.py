@@ -1,5 +1,7 @@
 """Say which operand differs between two calls of one operation, and where it came from."""
 
+import re
+
 import numpy as np
 
 from onnxdiff.core.capture import Call
@@ -29,7 +31,8 @@ def differing_weights(models: ModelPair, aligned: AlignedCalls) -> tuple[CallPai
             extra = " and ".join(sorted(shapes[side].keys() - shapes[opposite(side)].keys()))
             if extra and len(shapes[side]) > len(shapes[opposite(side)]):
                 advice = f"Build {port}'s {name} {'without' if side == 'a' else 'with'} a {extra}."
-                return call_pair, f"Only {models.name(side)}'s {name} has a {extra}.", advice
+                owner = f"{models.name(side)}'s {short_name(getattr(call_pair, side).place.op)}"
+                return call_pair, f"Only {owner} has a {extra}.", advice
         for pair in models.weights:
             if pair.a.call is call_pair.a and pair.layout is None:
                 message = f"The layers' weights differ in shape: {list(pair.a.piece.shape)} against "
@@ -108,10 +111,16 @@ def value_name(models: ModelPair, side: SideName, value: str) -> str:
     if call := graph.producer.get(value):
         shown = f" ({array.item():.8g})" if array.size == 1 and array.dtype.kind in "fiu" else ""
         result = f"result [{call.outputs.index(value)}]" if len(call.outputs) > 1 else "the result"
-        return f"{result} of {short_name(call.place.op)} at {short_location(call.place)}{shown}"
+        return f"{result} of {_maker(call)} at {short_location(call.place)}{shown}"
     if graph.capture.values[value].kind != "constant":
         return f"the {graph.capture.values[value].kind} {value.removeprefix('input:')}"
     return constant_words(array)
+
+
+def _maker(call: Call) -> str:
+    """A layer goes by its name in its parent, which is equal in all the blocks that repeat it."""
+    name, own = short_name(call.place.op), re.search(r"[^.\d][^.]*(\.\d+)*$", call.place.module)
+    return f"{own[0]} ({name})" if own and name[:1].isupper() else name
 
 
 def constant_words(array: np.ndarray) -> str:

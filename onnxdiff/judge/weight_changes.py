@@ -55,7 +55,7 @@ class WeightChanges:
         if abs(_correlation(a, b)) < max(0.3, 4 / np.sqrt(a.size)):
             message = f"{name} has nothing in common with {other}: it was most likely never loaded."
             return Change(
-                "unrelated", message, "Check that the checkpoint has this key, under the name that is loaded."
+                "unrelated", message, "Load the one into the other. If their names differ, map them in the conversion."
             )
         gap = np.abs(a.astype(np.float64) - b).max()
         message = f"{name} is close to {other} but not equal: it differs by up to {gap:.3g}."

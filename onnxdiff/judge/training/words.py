@@ -1,6 +1,7 @@
 """The message and the fix for a gradient that is cut, narrowed or wrong."""
 
 from onnxdiff.core.capture import Call
+from onnxdiff.core.graph import Graph
 from onnxdiff.core.operations import label, short_name
 from onnxdiff.core.place import short_location
 from onnxdiff.core.report import SideName, opposite
@@ -16,19 +17,24 @@ CUTTERS = ("detach", "stopgradient", "data")
 
 def cut_words(group: Group, side: SideName, call: Call) -> tuple[str, str]:
     models, name, detaches = group.context.models, short_name(call.place.op), label(call.place.op) in CUTTERS
-    how = (
-        f"it calls {name}"
-        if detaches
-        else f"its {name} passes none back, as under no_grad or after a trip through NumPy"
-    )
+    silent = f"its {name} passes none back, as under no_grad or after a trip through NumPy"
+    how = f"only {models.name(side)} calls {name}" if detaches else silent
     message = f"{models.name(side)} cuts the gradient here, and {models.name(opposite(side))} does not: {how}."
     if side == "a":
         return message, f"Remove the detach, stop_gradient or no_grad from {models.name('a')}."
     value = f"its counterpart of the result of {name} at {short_location(call.place)}"
     for region in group.regions if detaches else ():
         if (source := region.b.feeds.get((call.index, call.inputs[0]))) is not None:
-            value = value_name(models, "a", models.regions[source].a.output)
+            own = models.regions[source].a.output
+            value = value_name(models, "a", own) + _which_call(models.graphs["a"], own)
     return message, f"Call detach() in {models.name('a')} too, on {value}."
+
+
+def _which_call(graph: Graph, value: str) -> str:
+    """One line can run a layer on several inputs."""
+    maker = graph.producer.get(value)
+    runs = [call.index for call in graph.capture.calls if maker and call.place == maker.place]
+    return f", in call {runs.index(maker.index) + 1} of the {len(runs)} there" if maker and len(runs) > 1 else ""
 
 
 def narrow_gradient_words(owner: str, side: Evaluator, call: Call, audit: GradientAudit) -> tuple[str, str]:

@@ -102,6 +102,15 @@ def test_a_missing_detach_is_added_to_the_port():
     assert only_finding(report).fix.startswith("Call detach() in Paddle too, on the result of sin")
 
 
+def test_a_layer_that_runs_twice_on_a_line_is_named_with_its_call():
+    def run(s, x):
+        online, target = s.encoder(x), s.encoder(x.sin())
+        return online * (target.detach() if isinstance(x, torch.Tensor) else target)
+
+    fix = only_finding(compare(lambda kit: kit.block(run, encoder=kit.linear(MATRIX)), backward=True)).fix
+    assert "encoder (Linear)" in fix and "call 2 of the 2" in fix
+
+
 def test_a_groups_weight_decay_in_momentum_is_not_blamed_where_it_is_equal():
     def groups(model):
         return [{"params": [model.weight], "weight_decay": 0.05}, {"params": [model.bias], "weight_decay": 0.0}]
