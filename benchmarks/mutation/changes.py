@@ -64,6 +64,8 @@ def _with_leaf(site: Site, index: int, value: Any) -> Change:
 
 
 def argument(site: Site, random: Generator, model: torch.nn.Module) -> Change | None:
+    if site.name == "lstm":  # Its kernel checks no sizes, and under other arguments writes past its tensors.
+        return None
     # Train mode would make the model random, or have it write its buffers.
     kwargs = {key: None if key in ("training", "inplace", "dropout_p") else x for key, x in site.kwargs.items()}
     options = [
