@@ -61,7 +61,8 @@ class AlignedCalls:
     def _suspect(self, side: SideName) -> Call | None:
         calls = self.unmatched(side) or [getattr(call_pair, side) for call_pair in self.differing] or self.calls(side)
         permuting = [call for call in calls if self.only_moves and permutes(call)]
-        return (permuting or calls)[-1] if calls else None
+        # A call without operands, such as the zeros of a recurrent layer's first state, is the last to be blamed.
+        return (permuting or [call for call in calls if call.inputs] or calls)[-1] if calls else None
 
 
 def align_calls(models: ModelPair, region: Region, cleared: Container[tuple[SideName, int]] = ()) -> AlignedCalls:

@@ -56,20 +56,22 @@ def _with_others_of_the_line(findings: Sequence[Finding]) -> Iterator[Finding]:
 
 
 def _once_for_each_call(models: ModelPair, found: Mapping[int, Finding]) -> dict[int, Finding]:
-    """A recurrent layer's results and its last state end two regions, and are one mistake."""
+    """A recurrent layer's results and its last state end two regions, as do two readers of an extra call."""
     kept: dict[int, Finding] = {}
     blamed: set[tuple[SideName, int]] = set()
     for index, finding in found.items():
+        region, aligned = models.regions[index], align_calls(models, models.regions[index])
+        sides = SIDES if finding.cause == "definition" else ()
+        extra = {(side, call.index) for side in sides for call in aligned.unmatched(side) if not aligned.differing}
         own = {
-            (side, call.index)
-            for side in SIDES
-            for call in models.regions[index].subgraph(side).calls
-            if finding.cause == "definition" and len(call.outputs) > 1 and call.place == getattr(finding, side)
-            if models.graphs[side].computes(call)
+            (side, call.index): len(call.outputs) > 1
+            for side in sides
+            for call in models.computing(region, side)
+            if call.place == getattr(finding, side)
         }
-        if blamed.isdisjoint(own):
+        if blamed.isdisjoint(key for key, several in own.items() if several or key in extra):
             kept[index] = finding
-        blamed |= own
+        blamed |= own.keys() | extra
     return kept
 
 
