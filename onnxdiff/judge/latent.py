@@ -79,6 +79,9 @@ def _differs(models: ModelPair, region: Region, scale: float, setup: Setup) -> b
                 # What a ReLU gave can never be negative, on any input.
                 drawn[name] = np.abs(values) if array.min() == 0 < array.max() else values
             substitutes[source] = drawn[name]
+    # A value that only one side reads is tied to those that the other reads, and cannot be drawn apart from them.
+    if any(drawn.keys() - {models.regions[x].b.output for x in region.subgraph(side).feeds.values()} for side in SIDES):
+        return False
     try:
         attempt = replace(setup, substitutes=substitutes)
         if not substitutes or models.compare(region, attempt).agrees:

@@ -149,7 +149,7 @@ def _has_features_last(call: Call, position: int) -> bool:
             if node.op_type in ("MatMul", "Gemm") and port < 2:
                 return flipped[name] ^ (port == 1) ^ bool(stated.get("transB" if port else "transA"))
             if node.op_type == "Einsum":
-                operands, _, result = stated["equation"].decode().replace(" ", "").partition("->")
+                operands, _, result = stated["equation"].replace(" ", "").partition("->")
                 first, last = operands.split(",")[port][0], operands.split(",")[port][-1]
                 return flipped[name] ^ (last in result and first not in result)
             if node.op_type == "Transpose":

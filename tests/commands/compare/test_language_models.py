@@ -226,6 +226,8 @@ def test_an_einsums_weight_with_an_axis_for_the_heads_is_synced_with_a_square_ma
     a = TORCH.block(lambda s, x: (x @ s.q).unflatten(-1, (2, 4)), q=weight("flat", 8, 8))
     b = TORCH.block(lambda s, x: torch.einsum("bth,hnd->btnd", x, s.q), q=weight("heads", 8, 2, 4))
     assert_match(onnxdiff.compare(a, b, TOKENS, sync_weights=True))
+    a = TORCH.block(lambda s, x: torch.einsum("bth,fh->btf", x, s.q).unflatten(-1, (2, 4)), q=weight("flat", 8, 8))
+    assert_match(onnxdiff.compare(a, b, TOKENS, sync_weights=True))
 
 
 def floored(keep=0.7, scale=0.7, shape=(64, 1)):
