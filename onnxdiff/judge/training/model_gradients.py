@@ -82,8 +82,8 @@ def gradient_doubt(models: ModelPair, whole: ModelGradients, regions: Result) ->
 
 
 def confirmed_regions(models: ModelPair, whole: ModelGradients) -> set[int] | None:
-    """Those whose gap would show in the whole models' gradients, which agree. None if there are no finite ones."""
-    if not whole.gaps or not np.isfinite(list(whole.gaps.values())).all():
+    """Those whose gap would show in the whole models' gradients, which agree. None if those are far apart."""
+    if not whole.gaps or not all(size < tolerances.BEYOND_PRECISION for size in whole.gaps.values()):
         return None
     # A gradient of zero, as behind a zero gain, would show nothing.
     telling = max(whole.gaps.values()) <= tolerances.VISIBLE and all(whole.gradients["a"][x].any() for x in whole.gaps)

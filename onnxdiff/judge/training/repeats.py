@@ -1,12 +1,13 @@
 """Find the regions whose gradients need no replay of their own, since an earlier one has answered for them.
 
 A repeat is the same lines of both models with the same arguments, shapes and gradient flags, so it runs the same
-kernels. Only its data could part the sides, at a tie or a kink. It has none if it is linear in each operand. Otherwise
-the models' own backward pass must show that no such gap reaches a parameter.
+kernels. Only its data could part the sides, at a tie or a kink. It has none if it is linear in each operand, which an
+index or a mask is not. Otherwise the models' own backward pass must show that no such gap reaches a parameter.
 """
 
 from collections.abc import Container, Hashable
 
+from onnxdiff.core.arrays import is_float
 from onnxdiff.core.fragment import MOVERS
 from onnxdiff.core.report import SIDES
 from onnxdiff.judge.training.groups import Group
@@ -17,7 +18,7 @@ _LINEAR = MOVERS | {"Add", "BatchNormalization", "Conv", "ConvTranspose", "Gemm"
 def repeat_key(group: Group, confirmed: Container[int] | None) -> Hashable | None:
     """Equal for repeats, and None for a group that needs its own replay.
 
-    `confirmed` holds the regions that the whole models' gradients speak for. It is None without finite ones.
+    `confirmed` holds the regions that the whole models' gradients speak for. With None, nothing is shared.
     """
     models, [region, *others] = group.context.models, group.regions
     if confirmed is None or others or models.unequal_weights(region):
@@ -30,11 +31,15 @@ def repeat_key(group: Group, confirmed: Container[int] | None) -> Hashable | Non
         keys = [*group.sources, *program.leaves, *(key for each in program.instructions for key in each.results)]
         if any(isinstance(key, str) and values[key].requires_grad and key not in paired for key in program.leaves):
             return None
+        entering = (models.regions[source].subgraph(side).output for source in group.sources if source in group.live)
+        if not all(values[name].requires_grad for name in entering):
+            return None  # The flags would then not show a `no_grad` around this repeat alone.
         for each in program.instructions:
             call = each.call
             if call.fragment is None or evaluator.audits[call.index].result != "clean":
                 return None
-            if region.index not in confirmed and not _LINEAR.issuperset(call.fragment.op_types):
+            linear = _LINEAR.issuperset(call.fragment.op_types) and all(is_float(values[x].dtype) for x in call.inputs)
+            if region.index not in confirmed and not linear:
                 return None
             flags = [values[name].requires_grad for name in (*call.inputs, *call.outputs)]
             parts += [call.place.op, call.place.file, call.place.line, repr(call.arguments), call.fragment]
