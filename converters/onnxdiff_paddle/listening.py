@@ -84,7 +84,7 @@ def _install() -> ExitStack:
         for name in names.COMPUTING_PROPERTIES:
             if (descriptor := vars(tensor).get(name)) is not None:
                 getter = _call_hook(f"paddle.Tensor.{name}", _getter(descriptor))
-                enter(replaced(tensor, name, property(getter, descriptor.__set__)))
+                enter(replaced(tensor, name, property(getter, _setter(name, descriptor))))
         flag = vars(tensor)["stop_gradient"]
         enter(replaced(tensor, "stop_gradient", property(flag.__get__, _stop_gradient_hook(flag.__set__))))
         for methods, make_hook in (
@@ -108,6 +108,13 @@ def _install() -> ExitStack:
 
 def _getter(descriptor: Any) -> Function:
     return lambda x: descriptor.__get__(x)
+
+
+def _setter(name: str, descriptor: Any) -> Function:
+    """Assigning to `.data` writes in place."""
+    if name != "data":
+        return descriptor.__set__
+    return _call_hook("paddle.Tensor.data_", lambda x, value: descriptor.__set__(x, value))
 
 
 def _call_hook(name: str, function: Function, *, exportable: bool = True) -> Function:

@@ -82,6 +82,7 @@ _SPELLINGS: dict[str, Function] = {
     "T": lambda x: x.T,
     "mT": lambda x: x.mT,
     "copy_": _overwrite,
+    "data_": _overwrite,
     "set_value": _overwrite,
     "zero_": lambda x: paddle.zeros_like(x),
     "fill_": lambda x, value: paddle.full_like(x, value),

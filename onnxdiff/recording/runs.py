@@ -1,7 +1,7 @@
 """Run one model several times from the same state, plainly or recorded."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -59,7 +59,6 @@ class Runs:
         *,
         in_place: bool = False,
     ) -> None:
-        self._in_place = in_place
         self.remarks: list[Remark] = []
         self._converter = converter
         self._model = model
@@ -70,7 +69,7 @@ class Runs:
         self._mode: Callable[[], AbstractContextManager[None]] = (
             converter.saving_nothing if isinstance(converter, MemorySwitch) else nullcontext
         )
-        self._take_snapshot(spent=spent)
+        self._take_snapshot(large_weights(converter, model) if in_place else (), spent=spent)
 
     @property
     def holds_weights(self) -> bool:
@@ -106,6 +105,8 @@ class Runs:
         except OutOfSpace:
             raise
         except Exception:
+            if self.holds_weights:
+                self._copy_what_is_written()
             return None
         complete = run.capture.outputs and (LOSS in run.capture.outputs or not self._recipe.loss)
         return run if complete and not run.grew else None
@@ -123,7 +124,7 @@ class Runs:
             raise
         self.before.restore(attributes=not built_lazily)
         if built_lazily:
-            self._take_snapshot(may_grow=False)
+            self._take_snapshot(set(self._store.tensors.held), may_grow=False)  # No recorded run has written to those.
             return self.plain()
         if self._recipe.loss and LOSS not in outputs:
             raise OnnxdiffError("loss(output, label) returned no single tensor. Return the loss itself.")
@@ -173,6 +174,21 @@ class Runs:
         )
         return RecordedRun(capture, tape, recorder, grew)
 
+    def _copy_what_is_written(self) -> None:
+        """Record the other ways that `first` may try, since a plain run announces no write."""
+        usual, converter = self._mode, self._converter
+        try:
+            for mode in (
+                nullcontext,
+                *([converter.without_gradients] if isinstance(converter, GradientSwitch) else []),
+            ):
+                self._mode = mode
+                with suppress(Exception):
+                    self.recorded()
+                    return
+        finally:
+            self._mode = usual
+
     def _kept(self, tape: Tape) -> list[Readout]:
         """The results that the run leaves in new attributes, as a streaming model does for its next call."""
         places = {value: call.place for call in tape.calls for value in call.outputs}
@@ -182,11 +198,10 @@ class Runs:
             if name not in self.before.constants and (value := tape.value_of(tensor)) and value in places
         ]
 
-    def _take_snapshot(self, *, may_grow: bool = True, spent: Path | None = None) -> None:
+    def _take_snapshot(self, in_place: Container[str], *, may_grow: bool = True, spent: Path | None = None) -> None:
         self._may_grow = may_grow
         self._store = TensorWriter(self._path, spent=spent)
-        large = large_weights(self._converter, self._model) if self._in_place else {}
-        self.before = Snapshot(self._converter, self._model, self._store, large)
+        self.before = Snapshot(self._converter, self._model, self._store, in_place)
 
     def _entry(self, /, *args: Any, **kwargs: Any) -> Any:
         result = run_with_loss(self._converter, self._model, self._recipe, args, kwargs)

@@ -87,17 +87,43 @@ def test_a_fault_before_a_weight_is_judged_without_copying_it(held, monkeypatch)
     assert finding.verified and "negative_slope" in finding.message
 
 
-@pytest.mark.parametrize("kit", [PADDLE, TORCH])
-def test_a_weight_that_the_run_writes_to_is_put_back(held, kit):
+def write_and_grow(s):
+    if not hasattr(s, "third"):
+        s.third = torch.nn.Linear(2, 2)
+    s.first.weight.mul_(0.5)
+
+
+@pytest.mark.parametrize(
+    ("kit", "write"),
+    [
+        (PADDLE, lambda s: s.first.weight.__setitem__(0, 0.0)),
+        (TORCH, lambda s: s.first.weight.__setitem__(0, 0.0)),
+        (PADDLE, lambda s: PADDLE.ops.assign(s.first.weight * 0.5, s.first.weight)),
+        (PADDLE, lambda s: setattr(s.first.weight, "data", s.first.weight * 0.5)),
+        (TORCH, write_and_grow),
+    ],
+)
+def test_a_weight_that_the_run_writes_to_is_put_back(held, kit, write):
     def run(s, x):
         with kit.ops.no_grad():
-            s.first.weight[0] = 0.0
+            write(s)
         return s.second(s.first(x))
 
     model = net(kit, run=run)
     before = model.first.weight.detach().numpy().copy()
     assert onnxdiff.compare(model, net(kit, run=run), X).verdict == "match"
     np.testing.assert_array_equal(model.first.weight.detach().numpy(), before)
+
+
+def test_a_model_that_runs_only_without_gradients_keeps_its_weights(held):
+    def run(s, x):
+        s.first.weight.mul_(0.5)
+        s.second.weight.mul_(0.5)
+        return s.second(s.first(x))
+
+    model = net(TORCH, run=run)
+    assert onnxdiff.compare(model, net(TORCH, run=run), X).verdict == "match"
+    np.testing.assert_array_equal(model.second.weight.detach(), net(TORCH).second.weight.detach())
 
 
 def test_a_weight_that_changes_behind_the_frameworks_back_earns_no_match(held):
@@ -219,4 +245,29 @@ def test_a_tie_in_one_repeat_alone_is_found(faulty):
         return x + (torch.maximum(inner, torch.zeros(1)) if kit is TORCH else kit.F.relu(inner))
 
     report = onnxdiff.compare(*(layers(kit, at_kink) for kit in (PADDLE, TORCH)), X, backward=True)
+    assert {finding.phase for finding in report.findings} == {"backward"}, report
+
+
+def test_a_padding_row_that_only_a_later_repeat_looks_up_is_found():
+    def fields(embedding):
+        return lambda s, *ids: [embedding(x, layer.weight) for x, layer in zip(ids, (s.first, s.second), strict=True)]
+
+    a = net(PADDLE, run=fields(PADDLE.F.embedding))
+    b = net(TORCH, run=fields(lambda x, table: TORCH.F.embedding(x, table.T, padding_idx=0)))
+    ids = np.arange(1, 65) % 63 + 1
+    report = onnxdiff.compare(a, b, (ids, ids - 1), backward=True)
+    assert {finding.phase for finding in report.findings} == {"backward"}, report
+
+
+def test_a_repeat_that_cuts_the_inputs_gradient_is_found():
+    def model(kit):
+        def run(s, x):
+            for number in range(3):
+                with kit.ops.set_grad_enabled(kit is TORCH or number < 2):
+                    x = x * 0.5
+            return s.second(s.first(x))
+
+        return net(kit, run=run)
+
+    report = onnxdiff.compare(model(PADDLE), model(TORCH), X, backward=True)
     assert {finding.phase for finding in report.findings} == {"backward"}, report
