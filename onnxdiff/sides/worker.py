@@ -237,6 +237,9 @@ class WorkerSide(Side):
             for job in self._setup:
                 self._process.ask("perform", *job)
             stored, held = self._tensors.slots, self._tensors.held
+            if held and self._loaded_before:
+                # A weight that was synced in pieces starts from its own values, which only a recording can read.
+                self._process.ask("trace", True)
             for loaded in self._loaded_before:
                 for name in held.keys() & loaded.keys():
                     self._process.ask("load_weights", {name: loaded[name]})

@@ -40,6 +40,26 @@ def b():
     with paddle.no_grad():
         return Net(0.2)
 """
+CRASHING = """\
+import os, torch
+from onnxdiff.recording import in_place
+in_place.MOST_COPIED, in_place.SMALLEST_LEFT = 0, 1024
+
+class Crash(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.tanh())
+    backward = staticmethod(lambda context, upstream: os.abort())
+
+class Net(torch.nn.ModuleList):
+    def forward(self, x):
+        q, k = self[0](x).chunk(2, -1) if len(self) == 1 else (layer(x) for layer in self)
+        return (Crash.apply(q) if len(self) == 1 else q.tanh()) * k
+
+def a():
+    return Net([torch.nn.Linear(64, 128)])
+
+def b():
+    return Net([torch.nn.Linear(64, 64), torch.nn.Linear(64, 64)])
+"""
 
 
 @pytest.fixture
@@ -189,6 +209,13 @@ def test_weights_are_not_spilled_into_memory(held):
     model = net(TORCH)
     with tempfile.TemporaryDirectory(dir="/dev/shm") as folder, pytest.raises(onnxdiff.OnnxdiffError, match="TMPDIR"):
         spilling.SpilledWeights(converter_for(model), model, Path(folder, "weights"))
+
+
+def test_a_new_worker_is_given_a_weight_that_was_synced_in_pieces(tmp_path):
+    (tmp_path / "crashing.py").write_text(CRASHING)
+    names = (f"{tmp_path}/crashing.py:{side}" for side in "ab")
+    [finding] = onnxdiff.compare(*names, X, sync_weights=True, backward=True).findings
+    assert (finding.cause, finding.side) == ("kernel", "a") and "crashes" in finding.message
 
 
 def test_one_at_a_time_refuses_live_models():
