@@ -177,11 +177,10 @@ class Runs:
     def _copy_what_is_written(self) -> None:
         """Record the other ways that `first` may try, since a plain run announces no write."""
         usual, converter = self._mode, self._converter
+        modes: list[Callable[[], AbstractContextManager[None]]] = [nullcontext]
+        modes += [converter.without_gradients] if isinstance(converter, GradientSwitch) else []
         try:
-            for mode in (
-                nullcontext,
-                *([converter.without_gradients] if isinstance(converter, GradientSwitch) else []),
-            ):
+            for mode in modes:
                 self._mode = mode
                 with suppress(Exception):
                     self.recorded()
