@@ -18,6 +18,8 @@ def static_spelling(name: str, function: Function) -> Function:
     namespace, _, short = name.rpartition(".")
     if short in _SPELLINGS and namespace in ("paddle", "paddle.Tensor"):
         return _SPELLINGS[short]
+    if name == "paddle._C_ops.linear":  # It is eager only. A library that wraps `F.linear` on import shows it.
+        return lambda x, weight, bias: paddle.matmul(x, weight) if bias is None else paddle.matmul(x, weight) + bias
     if writes_in_place(name):
         homes = {"paddle.nn.functional": paddle.nn.functional, "paddle._C_ops": paddle._C_ops}
         return getattr(homes.get(namespace, paddle), short[:-1])

@@ -73,6 +73,9 @@ class Folder:
         bias = self.constants.get(node.input[-1]) if node.op_type in ("Conv", "ConvTranspose") else None
         if len(node.input) == 3 and bias is not None and not bias.any():
             node.input.pop()
+        # paddle2onnx writes one for an adaptive pooling that enlarges. Dividing by it would end the process.
+        if any(each.name == "strides" and 0 in each.ints for each in node.attribute):
+            raise NotEvaluable(f"its {node.op_type} has a stride of zero")
         schema = self._schema(node)
         self._infer(node, schema)
         if (source := self._passed_through(node)) is not None:

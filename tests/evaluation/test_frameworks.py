@@ -5,7 +5,7 @@ import importlib
 import numpy as np
 import pytest
 
-from onnxdiff import check
+from onnxdiff import check, compare
 from onnxdiff.evaluation.audit import audit_capture
 from onnxdiff.recording.recording import record
 
@@ -60,3 +60,20 @@ def test_grids_that_pass_zero_are_clean():
 
     report = check(Grids(), np.eye(2, 3, dtype="f")[None])
     assert (report.verdict, report.coverage.opaque_calls) == ("match", {"a": 0}), report
+
+
+def test_an_adaptive_pooling_that_enlarges_is_replayed_and_ends_no_process():
+    paddle, torch = map(importlib.import_module, ("paddle", "torch"))
+    report = compare(paddle.nn.AdaptiveAvgPool2D(7), torch.nn.AdaptiveAvgPool2d(7), X[..., :2, :2])
+    assert (report.verdict, report.coverage.opaque_calls["a"]) == ("match", 1), report
+
+
+def test_a_square_weight_is_synced_the_right_way_round_through_paddles_compiled_linear():
+    paddle, torch = map(importlib.import_module, ("paddle", "torch"))
+
+    class Wrapped(paddle.nn.Linear):
+        def forward(self, x):
+            return paddle._C_ops.linear(x, self.weight, self.bias)
+
+    report = compare(Wrapped(12, 12), torch.nn.Linear(12, 12), X, sync_weights=True)
+    assert (report.verdict, report.coverage.opaque_calls["a"]) == ("match", 0), report
