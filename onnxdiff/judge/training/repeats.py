@@ -34,6 +34,9 @@ def repeat_key(group: Group, confirmed: Container[int] | None) -> Hashable | Non
         entering = (models.regions[source].subgraph(side).output for source in group.sources if source in group.live)
         if not all(values[name].requires_grad for name in entering):
             return None  # The flags would then not show a `no_grad` around this repeat alone.
+        # The calls that made its operands gave them their strides, by which a kernel chooses its path.
+        makers = (models.graphs[side].producer.get(models.regions[x].subgraph(side).output) for x in group.sources)
+        parts += [maker and (maker.place.op, repr(maker.arguments)) for maker in makers]
         for each in program.instructions:
             call = each.call
             if call.fragment is None or evaluator.audits[call.index].result != "clean":
