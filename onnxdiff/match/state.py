@@ -142,6 +142,8 @@ class Matching:
             found.append(candidate)
         if is_uniform(array):
             return next((candidate for candidate in found if not any(misfit(candidate))), None)
+        if anchors and array.dtype.kind in "biu":  # A few labels are easily equal to another step's by chance.
+            found = [candidate for candidate in found if not misfit(candidate)[0]]
         least = min((similarity.distance for _, similarity in found), default=0)
         found = [candidate for candidate in found if candidate[1].distance <= max(4 * least, SAME)]
         return min(found, key=misfit, default=None) if len(found) != 1 else found[0]

@@ -43,6 +43,27 @@ def test_call_model_generates_with_a_model_that_has_no_forward():
     assert report.findings and all("0.51" in finding.message for finding in report.findings), report
 
 
+def test_a_token_that_equals_another_steps_by_chance_does_not_pair_with_it():
+    def generate(decay):
+        def call_model(model, token):
+            state, tokens = torch.ones(2, 8), []
+            for _ in range(4):
+                state = (model.mix(state) * decay + model.embedding(token)).tanh()
+                tokens.append(token := model.head(state).argmax(-1))
+            return torch.stack(tokens, 1)
+
+        return call_model
+
+    torch.manual_seed(31)  # A's third tokens are then B's fourth.
+    a, b = (
+        nn.ModuleDict({"embedding": nn.Embedding(20, 8), "mix": nn.Linear(8, 8), "head": nn.Linear(8, 20)})
+        for _ in "ab"
+    )
+    first = np.random.default_rng(31).integers(20, size=2)
+    report = onnxdiff.compare(a, b, first, sync_weights=True, call_model=(generate(0.8), generate(0.9)))
+    assert [finding.a.op for finding in report.findings] == ["torch.Tensor.mul"], report
+
+
 def test_two_library_models_need_no_file():
     report = onnxdiff.compare(
         "paddle.nn:Sequential(Linear(8, 4), LayerNorm(4, epsilon=1e-3))",
