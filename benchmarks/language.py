@@ -2,7 +2,7 @@
 
 python benchmarks/language.py [ROUNDS [SIZE ...]]
 
-The size 1.5B has no floor. It is compared within 8 GiB, with a fault planted. PaddleFormers must be importable.
+The size 1.5B has no floor. It is compared once, within 8 GiB, with a fault planted. PaddleFormers must be importable.
 """
 
 import os
@@ -39,7 +39,7 @@ def one_round(size: str, seed: int) -> dict[str, Cost]:
 def main(rounds: int, sizes: list[str]) -> None:
     print("| Llama | Floor | Time | Private memory | In TMPDIR |\n|---|---|---|---|---|")
     for size in sizes:
-        costs = [one_round(size, seed) for seed in range(rounds)]
+        costs = [one_round(size, seed) for seed in range(1 if size == LARGEST else rounds)]
         time, memory, files = (
             {name: median(getattr(each[name], field) for each in costs) for name in costs[0]}
             for field in ("seconds", "private", "temporary")
