@@ -12,8 +12,9 @@ SUPPORTED := import sys, ensurepip; sys.exit(not (3, 10) <= sys.version_info[:2]
 demo: $(INSTALLED)
 	cd examples/port && ../../$(BIN)/onnxdiff compare model_paddle model_torch --input x.npy --sync-weights; test $$? -eq 1
 
+# One thread each, since the pools of two processes would spin for the same cores.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 2
+	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 
 # The examples that download pretrained models.
 test-pretrained: $(INSTALLED) | .venv-formers/bin/pip

@@ -69,7 +69,7 @@ def test_another_shape_or_kind_is_the_exporter(kernel):
 
 def test_onnx_runtime_alone_can_be_off(monkeypatch):
     monkeypatch.setattr(
-        audit, "run_fragment", lambda fragment, inputs, device: (np.tanh(inputs[0]) * np.float32(1.001),)
+        audit, "run_in_blocks", lambda fragment, inputs, device: (np.tanh(inputs[0]) * np.float32(1.001),)
     )
     assert audited("y = Tanh(a)", np.tanh, A).result == "runtime"
 
