@@ -1,4 +1,4 @@
-"""How time and memory grow with the depth and the batch, and one model past protobuf's limit of 2 GB.
+"""How time and memory grow with the depth and the batch.
 
 python benchmarks/scale.py
 """
@@ -24,7 +24,6 @@ RUNS = {
     "10,000 calls": (10_000, 64, 8),
     "batch 1,000": (100, 256, 1_000),
     "batch 10,000": (100, 256, 10_000),
-    "2.2 GB of weights": (66, 4096, 2),
 }
 
 
