@@ -16,7 +16,6 @@ from onnxdiff.conversion.plan import Plan, plan_for
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.mode import EVAL_ONLY, LOSS, Mode
-from onnxdiff.core.place import Place
 from onnxdiff.core.report import SIDES, SideName
 from onnxdiff.core.result import Result, expected
 from onnxdiff.errors import OnnxdiffError
@@ -81,7 +80,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         progress("Running side a with the new weights")
         capture = a.capture()
         # One sample can take another path than the batch, and reach other weights.
-        other_path = _input_shapes(trace) != _input_shapes(capture) and _places(trace) != _places(capture)
+        other_path = _input_shapes(trace) != _input_shapes(capture) and trace.places != capture.places
         return synced(capture) if other_path else capture
 
     capture_a = synced(capture_a) if options.sync_weights else capture_a
@@ -160,10 +159,6 @@ def _with_progress(weights: Mapping[str, np.ndarray], progress: Callable[[str], 
 
 def _input_shapes(capture: Capture) -> list[tuple[int, ...]]:
     return [capture.values[name].shape for name in capture.inputs.values()]
-
-
-def _places(capture: Capture) -> list[Place]:
-    return [call.place for call in capture.calls]
 
 
 def _graphs(a: Capture, b: Capture, outputs: Sequence[OutputPair]) -> tuple[Graph, Graph]:

@@ -124,6 +124,11 @@ class Capture:
     """From one backward pass, for the values that it reached."""
     update: Update | None = None
 
+    @property
+    def places(self) -> list[Place]:
+        """Equal for two runs that took one path."""
+        return [call.place for call in self.calls]
+
     def object_around(self, path: str) -> str | None:
         """The start of the paths in the outermost object of the result that holds this path, if one does."""
         starts = (each.removesuffix(OBJECT) for each in self.literals or () if each.endswith(OBJECT))

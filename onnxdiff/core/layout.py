@@ -80,3 +80,8 @@ def _regroups(first: Shape, second: Shape) -> bool:
     """Whether one shape only merges neighbouring axes of the other."""
     cuts_first, cuts_second = {1, *accumulate(first, mul)}, {1, *accumulate(second, mul)}
     return cuts_first <= cuts_second or cuts_second <= cuts_first
+
+
+def dense_strides(shape: Shape) -> Shape:
+    """In elements, of a tensor in C order."""
+    return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -105,8 +105,7 @@ def _opaque(models: ModelPair, side: SideName, left_out: Container[int]) -> int:
 
 
 def _unpaired(models: ModelPair, side: SideName, *, used_only: bool) -> tuple[str, ...]:
-    graph = models.graphs[side]
-    paired = {getattr(pair, side).piece.parameter for pair in models.weights if pair.layout}
+    graph, paired = models.graphs[side], models.paired[side]
     return tuple(
         name
         for name, value in graph.capture.values.items()

@@ -101,6 +101,8 @@ class ModelPair:
         for region in regions:
             for source in region.sources:
                 self.readers[source].append(region.index)
+        self.paired = {side: {getattr(x, side).piece.parameter for x in weights if x.layout} for side in SIDES}
+        """The parameters that have a partner of a fitting shape."""
         self._experts = {(side, getattr(x, side).call.index) for x in weights if x.expert is not None for side in SIDES}
         self._unequal: dict[int, list[WeightPair]] = defaultdict(list)
         self.recast: dict[tuple[SideName, str], np.dtype] = {}

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from math import prod
 
 import numpy as np
 
 from onnxdiff.core.arrays import is_float
 from onnxdiff.core.capture import Arguments, Call, Capture
 from onnxdiff.core.converter import Converter, Differentiable, Tensor, Traits, optional_part
+from onnxdiff.core.layout import dense_strides
 from onnxdiff.core.program import BackwardPass, Gradients, Instruction, Key
 from onnxdiff.errors import NotEvaluable, short_reason
 from onnxdiff.recording.aliases import AliasWrite
@@ -61,7 +61,7 @@ class Differentiator:
 
     def _leaf(self, request: BackwardPass, key: Key) -> Tensor:
         array = request.leaves[key]
-        strides = tuple(prod(array.shape[axis + 1 :]) for axis in range(array.ndim))
+        strides = dense_strides(array.shape)
         like = Traits(array.shape, array.dtype.name, self.capture.environment["device"], strides, 0, 0, False)
         reader = next((each for each in request.program.instructions if key in each.operands), None)
         if reader and isinstance(step := self.steps[reader.call.index], NativeStep):

@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from math import prod
 from typing import Any
 
 import numpy as np
 
 from onnxdiff.core.capture import Arguments
 from onnxdiff.core.converter import Converter, Operation, Tensor, Traits
+from onnxdiff.core.layout import dense_strides
 from onnxdiff.core.nested import select
 from onnxdiff.errors import NotEvaluable, short_reason
 from onnxdiff.recording.snapshot import RandomState, drawing_from
@@ -65,5 +65,4 @@ class Replayer:
 
 
 def _packed(traits: Traits) -> Traits:
-    strides = tuple(prod(traits.shape[axis + 1 :]) for axis in range(len(traits.shape)))
-    return replace(traits, strides=strides, offset=0)
+    return replace(traits, strides=dense_strides(traits.shape), offset=0)

@@ -13,6 +13,7 @@ import psutil
 
 from onnxdiff.core.arrays import bytes_of
 from onnxdiff.core.converter import Converter, LargeWeights, Model, Traits, optional_part
+from onnxdiff.core.layout import dense_strides
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.recording.in_place import large_weights, size_in_bytes
 from onnxdiff.recording.snapshot import attribute_tensors
@@ -53,7 +54,7 @@ class SpilledWeights:
 
 
 def _is_dense(traits: Traits) -> bool:
-    return traits.strides == tuple(prod(traits.shape[axis + 1 :]) for axis in range(len(traits.shape)))
+    return traits.strides == dense_strides(traits.shape)
 
 
 def _check_room(folder: Path, size: int) -> None:

@@ -257,7 +257,7 @@ class WorkerSide(Side):
                     f"The worker crashed, and a new one builds another {name}. A large model's weights are not "
                     "copied, so seed its build() or load a checkpoint, and run again to see where it crashes."
                 )
-        if [call.place for call in new.calls] != [call.place for call in old.calls]:
+        if new.places != old.places:
             self._diverged = True
             self._lost = dict.fromkeys(range(len(old.calls)), _DIVERGED)
             return

@@ -10,6 +10,7 @@ from typing import IO, Any, ClassVar
 
 import numpy as np
 
+from onnxdiff.core.layout import dense_strides
 from onnxdiff.storage.lazy import LazyTensor, read_span
 from onnxdiff.storage.limits import Refused
 from onnxdiff.storage.pickles import PickledTensor, StandIn, Unpickler
@@ -152,7 +153,7 @@ def _pickled(key: str, tensor: LazyTensor) -> bytes:
     shape, kind = tensor.shape, _STORAGES.get(tensor.dtype.name)
     storage = named("torch", f"{kind}Storage") if kind else named("torch.storage", "UntypedStorage")
     identity = tupled(pushed("storage"), storage, *map(pushed, (key, "cpu", prod(shape) if kind else tensor.nbytes)))
-    strides = tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    strides = dense_strides(shape)
     hooks = named("collections", "OrderedDict") + tupled() + pickle.REDUCE
     dtype = b"" if kind else named("torch", tensor.dtype.name)
     arguments = tupled(identity + pickle.BINPERSID, *map(pushed, (0, shape, strides, False)), hooks, dtype)

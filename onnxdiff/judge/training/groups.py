@@ -50,7 +50,6 @@ class GradientContext:
         for pair in models.weights:
             if pair.layout:
                 self.pairs[pair.a.piece.parameter].append(pair)
-        self.paired = {s: {getattr(x, s).piece.parameter for x in models.weights if x.layout} for s in SIDES}
 
     def ends_in_output(self, region: Region) -> bool:
         return all(region.subgraph(side).output in self.models.graphs[side].outputs for side in SIDES)

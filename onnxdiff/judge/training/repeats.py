@@ -27,7 +27,7 @@ def repeat_key(group: Group, confirmed: Container[int] | None) -> Hashable | Non
     parts += [models.regions[source].layout for source in group.sources]
     for side in SIDES:
         evaluator, program = models.sides[side], region.subgraph(side).program
-        values, paired = evaluator.capture.values, group.context.paired[side]
+        values, paired = evaluator.capture.values, models.paired[side]
         keys = [*group.sources, *program.leaves, *(key for each in program.instructions for key in each.results)]
         if any(isinstance(key, str) and values[key].requires_grad and key not in paired for key in program.leaves):
             return None
