@@ -287,7 +287,7 @@ class LargeWeights(Protocol):
     """Optional. Without it, every weight is copied into the temporary folder, and both models must fit in memory."""
 
     def rows(self, tensor: Tensor, start: int, stop: int) -> Tensor:
-        """A view that `assign` can write to."""
+        """A view that `assign` can write to, without a later backward pass refusing the tensor as changed."""
 
     def share(self, tensor: Tensor, array: np.ndarray) -> None:
         """Give up a contiguous CPU tensor's own memory for that of this array, which has its shape and dtype."""

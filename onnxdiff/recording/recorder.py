@@ -22,7 +22,7 @@ from onnxdiff.recording.tape import Tape
 
 
 class Recorder(BaseListener):
-    """Makes its accesses in the same order as the listener in `rerun`."""
+    """Makes its accesses in the same order as `AccessListener`."""
 
     def __init__(self, converter: Converter, model: Model, tape: Tape, before: Snapshot) -> None:
         self.readouts: list[Readout] = []
@@ -32,13 +32,14 @@ class Recorder(BaseListener):
         """The tensors that came from nowhere."""
         self.unchanged: dict[str, str] = {}
         """For the result of a call that only handed its operand back, the value that it started from."""
+        self.accessed: list[str] = []
+        """The value of each access."""
         self._converter = converter
         self._tape = tape
         self._parameters = before.parameters
         self._in_place = before.in_place
         self._paths = {id(layer): path for path, layer in reversed(list(converter.modules(model).items()))}
         self._stack: list[Invocation] = []
-        self._accessed: list[str] = []
 
     def run(self, model: Model, entry: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Record `entry`, a function around the model, as the outermost layer."""
@@ -59,12 +60,12 @@ class Recorder(BaseListener):
             returned = select(result, self._converter.is_tensor)
             if operation.imports and self._reader().reads:
                 for tensor in returned:
-                    self._accessed.append(self._add_hidden(tensor, operation.name, operation.name))
-                self._accessed.extend(inputs)
+                    self.accessed.append(self._add_hidden(tensor, operation.name, operation.name))
+                self.accessed.extend(inputs)
             else:
                 made = self._add_call(operation, operands, inputs, traits, returned, generators)
-                self._accessed.extend(made[id(tensor)] for tensor in returned)
-                self._accessed.extend(made.get(id(each), value) for each, value in zip(operands, inputs, strict=True))
+                self.accessed.extend(made[id(tensor)] for tensor in returned)
+                self.accessed.extend(made.get(id(each), value) for each, value in zip(operands, inputs, strict=True))
             return result
 
     def read(self, tensor: Tensor, into: Literal["array", "number"], proceed: Callable[[], Any]) -> Any:
@@ -75,7 +76,7 @@ class Recorder(BaseListener):
             result = proceed()
             current.made_number |= not isinstance(result, bool)
             if into == "array":
-                read = current.reads.setdefault(value, Read(len(self._accessed) - 1, self._place("numpy")))
+                read = current.reads.setdefault(value, Read(len(self.accessed) - 1, self._place("numpy")))
                 read.used, read.place = False, self._place("numpy")
             place = self._place("numpy" if into == "array" else type(result).__name__)
             self.readouts.append(Readout(value, place, len(self._tape.calls)))
@@ -98,7 +99,7 @@ class Recorder(BaseListener):
             )
 
         with self.paused():
-            start = len(self._accessed)
+            start = len(self.accessed)
             path = self._paths.get(id(layer), outer.path if outer else "")
             arguments = map_leaves((args, kwargs), stored)
             current = Invocation(path, layer, run, arguments, RandomState.now(self._converter), start)
@@ -125,7 +126,7 @@ class Recorder(BaseListener):
                 value = self._add_hidden(tensor, occasion)
         elif verify and not self._tape.holds(tensor, value):
             value = self._add_hidden(tensor, occasion, overwritten=value)
-        self._accessed.append(value)
+        self.accessed.append(value)
         return value
 
     def _add_call(
@@ -190,7 +191,7 @@ class Recorder(BaseListener):
 
     def _add_hidden(self, tensor: Tensor, occasion: str, op: str | None = None, overwritten: str | None = None) -> str:
         around = self._reader()
-        accessed = self._accessed[around.start :]
+        accessed = self.accessed[around.start :]
         certain, candidates = guess_inputs(around, accessed, self._tape.consumed, self._parameters, overwritten)
         step = LayerStep(self._converter, self._tape.arrays, around, certain, self._parameters, len(accessed), occasion)
         # The tensor shows only where it is used, and the last readout is the better clue to where it was made.

@@ -32,6 +32,8 @@ class Recording:
     capture: Capture
     replay: Replay
     differentiate: Differentiate
+    accessed: Sequence[str]
+    """The value of each access, as `AccessListener` numbers them."""
 
     @property
     def tensors(self) -> StoredTensors:
@@ -91,7 +93,7 @@ def record(
         runs.remarks.append(Remark(f"{message} What it was before was not judged.", hides_results=True))
     capture = replace(capture, remarks=(*runs.remarks, *capture.remarks, *changes))
     steps = tuple(tape.steps)
-    return Recording(capture, Replayer(steps), Differentiator(converter, capture, steps))
+    return Recording(capture, Replayer(steps), Differentiator(converter, capture, steps), run.recorder.accessed)
 
 
 def _has_first_results(runs: Runs, sample: Inputs, capture: Capture) -> bool:

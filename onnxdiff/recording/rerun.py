@@ -8,6 +8,7 @@ theirs, and stop at the one where the hidden code's result first showed.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, Literal
 
 import numpy as np
@@ -98,7 +99,17 @@ class LayerStep:
             source: np.asarray(array, like.dtype)
             for source, array, like in zip(self.sources, inputs, recorded, strict=True)
         }
-        listener = _Substituter(self, {source.access: array for source, array in given.items()})
+        substitutes, taken = {source.access: array for source, array in given.items()}, []
+
+        def visit(access: int, tensor: Tensor, occasion: str) -> None:
+            if access == self.target:
+                if occasion == self.occasion:
+                    taken.append(np.array(self.converter.to_array(tensor)))
+                raise _TargetReached
+            if access in substitutes:
+                self.converter.assign(tensor, substitutes[access])
+
+        listener = AccessListener(self.converter, visit)
         args, kwargs = map_leaves(self.invocation.arguments, self._revive)
         with self._leaving_no_trace(), drawing_from(self.invocation.random_state, self.converter):
             for source, array in given.items():
@@ -109,9 +120,9 @@ class LayerStep:
                     self.invocation.layer(*args, **kwargs)
                 else:
                     listener.module(self.invocation.layer, args, kwargs, lambda: self.invocation.run(*args, **kwargs))
-        if listener.taken is None:
+        if not taken:
             raise NotEvaluable("the layer takes another branch on these inputs")
-        return (listener.taken,)
+        return (taken[0],)
 
     def _revive(self, leaf: Any) -> Any:
         if isinstance(leaf, Stored):
@@ -135,13 +146,13 @@ class _TargetReached(BaseException):
     """Ends the run early. It is no `Exception`, so that the model's own handlers let it through."""
 
 
-class _Substituter(BaseListener):
-    def __init__(self, step: LayerStep, substitutes: Mapping[int | None, np.ndarray]) -> None:
-        self.taken: np.ndarray | None = None
-        self._step = step
-        self._converter = step.converter
-        self._substitutes = substitutes
-        self._accesses = 0
+class AccessListener(BaseListener):
+    """Shows `visit` each access of a run: its number, its tensor and what it was part of."""
+
+    def __init__(self, converter: Converter, visit: Callable[[int, Tensor, str], None]) -> None:
+        self._converter = converter
+        self._visit = visit
+        self._accesses = count()
 
     def call(self, operation: Operation, operands: Sequence[Tensor], proceed: Callable[[], Any]) -> Any:
         self._see(operands, operation.name)
@@ -167,10 +178,4 @@ class _Substituter(BaseListener):
     def _see(self, tree: Any, occasion: str) -> None:
         with self.paused():
             for tensor in select(tree, self._converter.is_tensor):
-                access, self._accesses = self._accesses, self._accesses + 1
-                if access == self._step.target:
-                    if occasion == self._step.occasion:
-                        self.taken = np.array(self._converter.to_array(tensor))
-                    raise _TargetReached
-                if access in self._substitutes:
-                    self._converter.assign(tensor, self._substitutes[access])
+                self._visit(next(self._accesses), tensor, occasion)

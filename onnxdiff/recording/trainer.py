@@ -5,12 +5,22 @@ import uuid
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from onnxdiff.core.converter import BackwardSwitch, Converter, Model, Optimizer, Setting, Trainable, optional_part
+from onnxdiff.core.converter import (
+    BackwardSwitch,
+    Converter,
+    Listener,
+    Model,
+    Optimizer,
+    Setting,
+    Trainable,
+    optional_part,
+)
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import Recipe
 from onnxdiff.core.nested import leaves
@@ -64,10 +74,10 @@ class Trainer:
     unwritten: Container[str] = ()
     """Large weights that a run was seen to leave alone. Only an optimizer's steps need a copy of those."""
 
-    def gradients(self, upstream: Arrays) -> Arrays:
-        """The parameters' gradients from the model's own backward pass."""
+    def gradients(self, upstream: Arrays, listener: Listener | None = None) -> Arrays:
+        """The parameters' gradients from the model's own backward pass. `listener` is told of the forward pass."""
         with leaving_no_trace(self.converter, self.model, self.folder, self.unwritten):
-            return self._stored(self._backward(upstream)[1])
+            return self._stored(self._backward(upstream, listener)[1])
 
     def train(self, steps: int, upstream: Arrays, start: Arrays) -> Trajectory:
         """Run freely, with some weights replaced at the start."""
@@ -98,14 +108,20 @@ class Trainer:
                 taken.append(self._step(optimizer, step_input.loss, step_input.gradients, keep=False))
             return Trajectory(tuple(taken), self._place(optimizer))
 
-    def _backward(self, upstream: Arrays) -> tuple[float, Arrays]:
-        inputs, trained = self.inputs(), self._trained()
+    def _forward(self, listener: Listener | None) -> Any:
+        inputs = self.inputs()
+        run = partial(run_with_loss, self.converter, self.model, self.recipe, inputs.args, inputs.kwargs)
+        if listener is None:
+            return run()
+        with self.converter.listening(listener):
+            return listener.module(self.model, inputs.args, inputs.kwargs, run)
+
+    def _backward(self, upstream: Arrays, listener: Listener | None = None) -> tuple[float, Arrays]:
+        trained = self._trained()
         switch = self.converter if isinstance(self.converter, BackwardSwitch) else None
         try:
             with switch.with_backward(self.model) if switch else nullcontext():
-                outputs = dict(
-                    leaves(run_with_loss(self.converter, self.model, self.recipe, inputs.args, inputs.kwargs))
-                )
+                outputs = dict(leaves(self._forward(listener)))
             ends = [(outputs[p], array) for p, array in upstream.items() if self.converter.is_tensor(outputs[p])]
             loss = sum(float(np.vdot(self.converter.to_array(end).astype(np.float64), up)) for end, up in ends)
             found = backward(self.converter, ends, list(trained.values()))

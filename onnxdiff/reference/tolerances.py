@@ -93,6 +93,10 @@ UNRECORDED = 1e-3
 """The same between a model's own backward pass and its recorded calls', which differ only in the order of sums."""
 FAINT = 1e-2
 """A parameter's gradient below this share of the largest may be nothing but rounding, and is measured against that."""
+TELLING = 0.9
+"""A real upstream gradient stands in for a dense one if this share of it is not faint beside its typical size..."""
+TELLING_IF_LINEAR = 0.1
+"""...or this share, for a linear call. A ReLU and a pooling together leave about that."""
 
 UPDATE = 64.0
 """Times the largest update so far: a dozen operations on each side, and moments that carry earlier steps' errors."""

@@ -123,6 +123,16 @@ class _Comparison:
         return Bounded(value, group.view(target, side, {key: x.radius for key, x in self._bounds[side].items()}))
 
 
+def screened(a: np.ndarray, b: np.ndarray, *, linear: bool) -> float:
+    """The first test alone, for the large float32 gradients of a real pass. Up to 1 they agree.
+
+    Their channels differ widely in size. A linear call's rounding goes by the large ones, and so would a fault.
+    """
+    relative = tolerances.MOST_GRADIENT_SCREEN * formats.unit_of([])
+    with np.errstate(all="ignore"):
+        return _excess(a, b, relative, relative * rms(b) if linear else 0.0)
+
+
 def _excess(a: np.ndarray, b: np.ndarray, relative: float, floor: float = 0.0) -> float:
     if a.dtype.itemsize < 4 or b.dtype.itemsize < 4:
         a, b = a.astype(np.float32), b.astype(np.float32)

@@ -21,6 +21,8 @@ from onnxdiff.judge.states import RegionStates
 from onnxdiff.judge.training.agreement import disagreements, weigh
 from onnxdiff.judge.training.causes import Causes
 from onnxdiff.judge.training.groups import GradientContext, Group
+from onnxdiff.judge.training.model_gradients import confirmed_regions
+from onnxdiff.judge.training.own_pass import OwnPass
 from onnxdiff.judge.training.repeats import repeat_key
 from onnxdiff.judge.training.second_order import takes_gradient
 
@@ -49,15 +51,10 @@ class _GroupGradients:
 
 
 def judge_backward(
-    context: GradientContext,
-    states: RegionStates,
-    progress: Callable[[str], None],
-    *,
-    apart: bool,
-    confirmed: Container[int] | None,
+    context: GradientContext, states: RegionStates, own: OwnPass, progress: Callable[[str], None]
 ) -> Result:
-    """`apart` says that the whole models' gradients differ visibly. `confirmed` is that of `repeat_key`."""
-    models, causes, result = context.models, Causes(context, apart=apart), Result()
+    models, causes, result = context.models, Causes(context, apart=own.whole.are_apart), Result()
+    confirmed = confirmed_regions(models, own.whole)
     live: dict[SideName, set[int]] = {side: _live_inputs(context) for side in SIDES}
     either = set(live["a"])
     all_gradients, agreed = [], dict[Hashable, _Passed]()
@@ -65,7 +62,7 @@ def judge_backward(
         progress(f"Judging the gradients: {max(indices) / len(models.regions):.0%}")
         group = Group(context, indices, either)
         key = repeat_key(group, confirmed) if _is_sound(indices, states) else None
-        all_gradients.append(_group_gradients(group, states, causes, live, agreed, key))
+        all_gradients.append(_group_gradients(group, states, causes, live, agreed, key, own))
         either |= {index for index in indices if any(index in live[side] for side in SIDES)}
     reached = {side: _reached(context, all_gradients, side) for side in SIDES}
 
@@ -134,6 +131,7 @@ def _group_gradients(
     live: dict[SideName, set[int]],
     agreed: dict[Hashable, _Passed],
     key: Hashable | None,
+    own: OwnPass,
 ) -> _GroupGradients:
     models = group.context.models
     gradients = _GroupGradients(frozenset(group.indices), {side: set(group.sources) for side in SIDES}, group.live)
@@ -148,6 +146,11 @@ def _group_gradients(
     elif needed and key in agreed:
         positions, trains = agreed[key]
         gradients.passes = {side: {group.sources[position] for position in positions[side]} for side in SIDES}
+    elif needed and key and (excess := own.excess(group)) is not None:
+        gradients.passes, gradients.excess = (
+            {side: {x for x in group.sources if x in group.live} for side in SIDES},
+            excess,
+        )
     elif needed and _is_sound(group.indices, states):
         try:
             arrived = group.arrived
@@ -166,10 +169,10 @@ def _group_gradients(
                     gradients.live, gradients.excess = strict.live, excess
             gradients.differing = [each.target.sources for each in found]
             gradients.lone = bool(causes.lone_parameters(group))
-            if key and gradients.excess is not None and not (found or gradients.reason or gradients.lone):
-                agreed[key] = {side: [*map(group.sources.index, gradients.passes[side])] for side in SIDES}, trains
         except NotEvaluable as error:
             gradients.reason = str(error)
+    if key and gradients.excess is not None and not (gradients.differing or gradients.reason or gradients.lone):
+        agreed[key] = {side: [*map(group.sources.index, gradients.passes[side])] for side in SIDES}, trains
     for side in SIDES:
         if trains[side] or gradients.passes[side] & live[side]:
             live[side] |= {r.index for r in group.regions if is_float(models.recorded(r, side).dtype)}

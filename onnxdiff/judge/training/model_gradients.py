@@ -1,6 +1,6 @@
 """Run each model's own backward pass from end to end, and check that the recorded calls account for it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -21,7 +21,7 @@ from onnxdiff.judge.selection import Selection
 from onnxdiff.judge.training.transfer import as_in_a
 from onnxdiff.recording.trainer import Arrays
 from onnxdiff.reference import formats, tolerances
-from onnxdiff.sides.side import Side, both
+from onnxdiff.sides.side import both
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,10 @@ class ModelGradients:
     gaps: Mapping[str, float] = field(default_factory=dict)
     """Relative to their size, by A's names."""
     failures: Mapping[SideName, NotEvaluable] = field(default_factory=dict)
+
+    @property
+    def are_apart(self) -> bool:
+        return any(size > tolerances.VISIBLE for size in self.gaps.values())
 
 
 def paired_upstream(models: ModelPair) -> dict[SideName, Arrays]:
@@ -49,12 +53,12 @@ def paired_upstream(models: ModelPair) -> dict[SideName, Arrays]:
     return found
 
 
-def model_gradients(
-    models: ModelPair, sides: Mapping[SideName, Side], upstream: Mapping[SideName, Arrays]
-) -> ModelGradients:
+def model_gradients(models: ModelPair, run: Callable[[SideName], Arrays]) -> ModelGradients:
+    """`run` makes one side's pass."""
+
     def of(side: SideName) -> Arrays | NotEvaluable:
         try:
-            return sides[side].gradients(upstream[side])
+            return run(side)
         except NotEvaluable as error:
             return error
 
@@ -86,7 +90,7 @@ def confirmed_regions(models: ModelPair, whole: ModelGradients) -> set[int] | No
     if not whole.gaps or not all(size < tolerances.BEYOND_PRECISION for size in whole.gaps.values()):
         return None
     # A gradient of zero, as behind a zero gain, would show nothing.
-    telling = max(whole.gaps.values()) <= tolerances.VISIBLE and all(whole.gradients["a"][x].any() for x in whole.gaps)
+    telling = not whole.are_apart and all(whole.gradients["a"][x].any() for x in whole.gaps)
     return _behind_a_gradient(models, whole) if telling else set()
 
 

@@ -13,20 +13,18 @@ from onnxdiff.judge.selection import Selection
 from onnxdiff.judge.training.backward import judge_backward
 from onnxdiff.judge.training.groups import GradientContext
 from onnxdiff.judge.training.model_gradients import (
-    confirmed_regions,
     drift_by_region,
     gradient_doubt,
     judge_model_gradients,
-    model_gradients,
     paired_upstream,
 )
 from onnxdiff.judge.training.modes import with_mode_named
+from onnxdiff.judge.training.own_pass import own_pass
 from onnxdiff.judge.training.second_order import without_repeats
 from onnxdiff.judge.training.state import judge_state
 from onnxdiff.judge.training.steps import judge_steps
 from onnxdiff.judge.training.stored_gradients import judge_stored_gradients
 from onnxdiff.judge.training.stored_updates import judge_stored_updates
-from onnxdiff.reference import tolerances
 from onnxdiff.sides.side import Side
 
 
@@ -47,15 +45,10 @@ def judge_training(
     elif mode.differentiates:
         upstream = paired_upstream(models)
         progress("Running both models' backward pass")
-        whole = model_gradients(models, sides, upstream)
-        apart = any(size > tolerances.VISIBLE for size in whole.gaps.values())
-        later = judge_backward(
-            GradientContext(models, forward.setup),
-            states,
-            progress,
-            apart=apart,
-            confirmed=confirmed_regions(models, whole),
-        )
+        context = GradientContext(models, forward.setup)
+        own = own_pass(context, first, sides, upstream)
+        whole = own.whole
+        later = judge_backward(context, states, own, progress) + Result(notes=own.notes)
         later += Result(observed(GRADIENTS, later.findings, gradient_doubt(models, whole, later)).observations)
         later += judge_model_gradients(models, upstream, whole, first + later, selection)
         later += Result(errors={"gradient drift": drift_by_region(models, whole)})

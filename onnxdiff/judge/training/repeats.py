@@ -5,14 +5,20 @@ kernels. Only its data could part the sides, at a tie or a kink. It has none if 
 index or a mask is not. Otherwise the models' own backward pass must show that no such gap reaches a parameter.
 """
 
-from collections.abc import Container, Hashable
+from collections.abc import Container, Hashable, Mapping
 
 from onnxdiff.core.arrays import is_float
+from onnxdiff.core.capture import Call, Value
 from onnxdiff.core.fragment import MOVERS
 from onnxdiff.core.report import SIDES
 from onnxdiff.judge.training.groups import Group
 
 _LINEAR = MOVERS | {"Add", "BatchNormalization", "Conv", "ConvTranspose", "Gemm", "MatMul", "Mul", "Sub"}
+
+
+def is_linear(call: Call, values: Mapping[str, Value]) -> bool:
+    floats = all(is_float(values[name].dtype) for name in call.inputs)
+    return floats and call.fragment is not None and _LINEAR.issuperset(call.fragment.op_types)
 
 
 def repeat_key(group: Group, confirmed: Container[int] | None) -> Hashable | None:
@@ -41,8 +47,7 @@ def repeat_key(group: Group, confirmed: Container[int] | None) -> Hashable | Non
             call = each.call
             if call.fragment is None or evaluator.audits[call.index].result != "clean":
                 return None
-            linear = _LINEAR.issuperset(call.fragment.op_types) and all(is_float(values[x].dtype) for x in call.inputs)
-            if region.index not in confirmed and not linear:
+            if region.index not in confirmed and not is_linear(call, values):
                 return None
             flags = [values[name].requires_grad for name in (*call.inputs, *call.outputs)]
             parts += [call.place.op, call.place.file, call.place.line, repr(call.arguments), call.fragment]

@@ -1,0 +1,115 @@
+"""A large model's regions are judged from its own backward pass."""
+
+import numpy as np
+import pytest
+import torch
+from kits import PADDLE, TORCH, weight
+
+import onnxdiff
+from onnxdiff.judge.training import own_pass
+from onnxdiff.sides.local import LocalSide
+
+X = weight("rows", 4, 64, scale=1)
+BOTH_WAYS = pytest.mark.parametrize("kits", [(PADDLE, TORCH), (TORCH, PADDLE)])
+
+
+@pytest.fixture(autouse=True)
+def large(monkeypatch):
+    monkeypatch.setattr(own_pass, "LARGE_MODEL", 0)
+    monkeypatch.setattr(own_pass, "LARGE_REGION", 0)
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """The modules of the calls whose backward pass was run again."""
+    found, own = set(), LocalSide.differentiate
+
+    def differentiate(side, request):
+        found.update(each.call.place.module for each in request.program.instructions)
+        return own(side, request)
+
+    monkeypatch.setattr(LocalSide, "differentiate", differentiate)
+    return found
+
+
+def compare(middle, kits=(PADDLE, TORCH)):
+    def net(kit):
+        layers = {name: kit.linear(weight(name, 64, 64), weight("bias", 64)) for name in ("first", "second")}
+        return kit.block(
+            lambda s, x: s.second(s.middle(s.first(x))), middle=kit.block(lambda s, x: middle(kit, x)), **layers
+        )
+
+    return onnxdiff.compare(*map(net, kits), X, backward=True)
+
+
+def at_kink(kit, x):
+    """Zero, with a subgradient of 0 in Paddle and 0.5 in torch."""
+    zero = x - x.detach()
+    return torch.maximum(zero, torch.zeros(1)) if kit is TORCH else kit.F.relu(zero)
+
+
+@BOTH_WAYS
+def test_only_the_layer_that_reads_the_input_is_replayed(kits, replayed):
+    report = compare(lambda kit, x: kit.F.relu(x).tanh(), kits)
+    assert (report.verdict, report.notes, replayed) == ("match", (), {"first"})
+
+
+@BOTH_WAYS
+def test_a_value_that_rounds_across_a_kink_costs_no_further_pass(kits, replayed):
+    shift = np.zeros((4, 64), "f")
+    shift[0] = -(weight("first", 64, 64) @ X[0] + weight("bias", 64))
+
+    def middle(kit, x):
+        return kit.F.relu((x + 4 - 4 if kit is PADDLE else x) + kit.tensor(shift))
+
+    report = compare(middle, kits)
+    assert report.verdict == "match" and "second" not in replayed, report
+    assert [note.a.op.rpartition(".")[2] for note in report.notes if note.phase == "backward"] == ["relu"], report
+
+
+@BOTH_WAYS
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
+def test_a_hook_is_still_found(kits, activation):
+    def middle(kit, x):
+        if kit is PADDLE:
+            x.register_hook(lambda gradient: gradient * 1.01)
+        return getattr(kit.F, activation)(x)
+
+    [finding] = compare(middle, kits).findings
+    assert (finding.cause, finding.phase) == ("unexplained", "backward")
+
+
+def test_a_gap_is_replayed_where_it_is_born():
+    [finding] = compare(lambda kit, x: x + at_kink(kit, x)).findings
+    assert finding.phase == "backward" and "kink" in finding.message
+
+
+def test_a_gap_under_a_zero_of_the_upstream_gradient_is_replayed():
+    ties = np.zeros((4, 64), "f")
+    ties[0, 0] = 1
+
+    def middle(kit, x):
+        inner = x - x.detach() * kit.tensor(ties)
+        return (torch.maximum(inner, torch.zeros(1)) if kit is TORCH else kit.F.relu(inner)) * kit.tensor(1 - ties)
+
+    assert any("subgradient" in note.message for note in compare(middle).notes)
+
+
+def test_a_faint_reader_of_a_shared_value_is_replayed():
+    def middle(kit, x):
+        tied = x - x.detach() * kit.tensor(np.eye(4, 64, dtype="f"))
+        return tied + 1e-7 * (torch.maximum(tied, torch.zeros(1)) if kit is TORCH else kit.F.relu(tied))
+
+    assert any("subgradient" in note.message for note in compare(middle).notes)
+
+
+def test_a_model_that_takes_another_path_the_next_time_is_replayed(replayed):
+    runs = []
+
+    def middle(kit, x):
+        runs.append(kit)
+        if runs.count(kit) > 2:
+            x[:1].sum()
+        return x.tanh()
+
+    assert compare(middle).verdict == "match" and "second" in replayed
