@@ -38,6 +38,7 @@ class PaddleConverter:
     set_gradient = staticmethod(training.set_gradient)
     optimizer = staticmethod(training.optimizer)
     kernels = staticmethod(profiling.kernels)
+    bypassed = watching.BYPASSED
     watch_gradient = staticmethod(watching.watch_gradient)
     gradient = staticmethod(watching.gradient)
     watching_loop = staticmethod(watching.watching_loop)

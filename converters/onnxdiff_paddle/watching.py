@@ -15,6 +15,7 @@ from onnxdiff_paddle.patches import diverted, replaced
 from onnxdiff_paddle.training import optimizer
 
 Function = Callable[..., Any]
+BYPASSED = ("paddle.distributed.fleet.recompute", "paddle.jit")
 # The functions of `paddle.distributed` call these. For each, the names of the arguments that it reads and writes.
 _COLLECTIVES = {
     "all_reduce": ("tensor", "tensor"),

@@ -13,6 +13,8 @@ from onnxdiff.capture.converter import LoopListener, NotEvaluable
 from onnxdiff_torch import distributed
 from onnxdiff_torch.training import optimizer
 
+BYPASSED = ("torch.utils.checkpoint", "torch._dynamo")
+
 
 def watch_gradient(tensor: torch.Tensor, tell: Callable[[torch.Tensor], None]) -> Callable[[], object]:
     placements = getattr(tensor, "placements", ())  # Holding the tensor in its own hook would keep it alive.

@@ -251,6 +251,9 @@ class LoopRecorder(Listener, Protocol):
 class Watching(Protocol):
     """Optional. Without it, captures hold no gradients, updates or ranks."""
 
+    bypassed: tuple[str, ...]
+    """The modules that recompute or compile. While someone listens, the code that they are given just runs."""
+
     def watch_gradient(self, tensor: Tensor, tell: Callable[[Tensor], None]) -> Callable[[], object]:
         """Tell of each gradient that reaches the tensor's present value, until the returned function is called."""
 

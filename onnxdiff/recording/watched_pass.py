@@ -1,5 +1,7 @@
 """The model's own backward pass, in which the gradients of some recorded values are kept."""
 
+import sys
+import traceback
 import uuid
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
@@ -36,6 +38,9 @@ class WatchedPass:
             if name in seen:
                 return
             seen.add(name)
+            callers = (frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_stack(sys._getframe()))
+            if any(module.startswith(watcher.hooks.bypassed) for module in callers):
+                raise NotEvaluable("a part of the model has another backward pass while nobody listens")
             writable = traits.shape and traits.storage not in weights and traits.strides == dense_strides(traits.shape)
             if name in self.replaced and writable:
                 (other, layout), whole = self.replaced[name], large.rows(tensor, 0, traits.shape[0])

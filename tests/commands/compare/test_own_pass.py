@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 from kits import PADDLE, TORCH, weight
+from paddle.distributed.fleet.utils import recompute
+from torch.utils.checkpoint import checkpoint
 
 import onnxdiff
 from onnxdiff.judge.training import own_pass
@@ -113,3 +115,31 @@ def test_a_model_that_takes_another_path_the_next_time_is_replayed(replayed):
         return x.tanh()
 
     assert compare(middle).verdict == "match" and "second" in replayed
+
+
+@pytest.mark.parametrize("faulty", [PADDLE, TORCH])
+def test_a_block_that_recomputes_something_else_is_found(faulty):
+    def middle(kit, x):
+        runs = []
+
+        def block(x):
+            runs.append(x)
+            return (x * len(runs)).tanh()
+
+        if kit is not faulty:
+            return block(x)
+        return recompute(block, x) if kit is PADDLE else checkpoint(block, x, use_reentrant=True)
+
+    [finding] = compare(middle).findings
+    assert (finding.cause, finding.phase) == ("unexplained", "backward")
+
+
+@pytest.mark.parametrize("kit", [PADDLE, TORCH])
+def test_a_compiled_block_takes_its_own_backward_pass(kit, replayed):
+    def block(x):
+        return x.tanh()
+
+    compiled = (
+        torch.compile(block, backend="aot_eager") if kit is TORCH else kit.ops.jit.to_static(block, full_graph=True)
+    )
+    assert compare(lambda each, x: (compiled if each is kit else block)(x)).verdict == "match" and "second" in replayed
