@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import accumulate, islice, permutations
 from math import prod
 from operator import mul
@@ -51,8 +52,13 @@ def squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
-def possible_layouts(shape_a: Shape, shape_b: Shape) -> Iterator[Layout]:
+@lru_cache(maxsize=1024)
+def possible_layouts(shape_a: Shape, shape_b: Shape) -> tuple[Layout, ...]:
     """Every reordering of one side's axes, for shapes of one size. The plain order comes first."""
+    return tuple(_reorderings(shape_a, shape_b))
+
+
+def _reorderings(shape_a: Shape, shape_b: Shape) -> Iterator[Layout]:
     yield Layout.flat(shape_a)
     long_a, long_b = squeezed(shape_a), squeezed(shape_b)
     for axes in islice(permutations(range(len(long_b))), 1, _MOST_PERMUTATIONS):

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from itertools import islice
 
@@ -11,7 +11,6 @@ import numpy as np
 from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import Graph, alike
 from onnxdiff.core.layout import Layout
-from onnxdiff.core.regions import Subgraph
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.match.cross_evaluation import CrossEvaluator
@@ -19,6 +18,7 @@ from onnxdiff.match.draws import masks_spelt_apart
 from onnxdiff.match.identity import Operands, corresponding_operands, is_plain, same_stored
 from onnxdiff.match.lookup import Lookup
 from onnxdiff.match.region_builder import RegionBuilder
+from onnxdiff.match.repeats import Repeats
 from onnxdiff.match.similarity import SAME, Similarity, is_uniform, near
 from onnxdiff.match.weights import Pairing
 
@@ -40,7 +40,7 @@ class Matching:
         self.links = RegionBuilder(a, b)
         self.cross = CrossEvaluator(self.links, sides[0], weights)
         self._sides, self._weights = sides, weights
-        self.lookup = Lookup(b)
+        self.lookup, self._repeats = Lookup(b), Repeats(b)
         self.masks = masks_spelt_apart(a, b)
         # Two draws are equal only by chance, so a mask is paired as a whole, once it has been applied.
         self._drawn = [{x for pair in self.masks for call in pair[side].calls for x in call.outputs} for side in (0, 1)]
@@ -59,6 +59,7 @@ class Matching:
         """Make a region of two values that differ. What A computed from its own is then out of date."""
         self.links.link(a, b, layout, readers)
         self.cross.forget()
+        self._repeats.fruitless.clear()
 
     def counterpart(self, call: Call, value: str) -> tuple[str, Similarity] | None:
         """The value of B that one of this call's results equals, unless a region holds that result already."""
@@ -66,8 +67,7 @@ class Matching:
             return None
         if counterpart := self._identical(call, value):
             return counterpart, Similarity(Layout.flat(self.b.shape(counterpart)), 0.0)
-        array = self.cross.read(None, value)
-        return None if array is None else self._counterpart(call, self.links.a.subgraph(value), array)
+        return self._counterpart(call, value)
 
     def link(self, a: str, b: str, similarity: Similarity) -> None:
         self.links.link(a, b, self._layout(a, b, similarity))
@@ -119,13 +119,15 @@ class Matching:
             similarity = near(result_a, result_b, (similarity.layout, *similarity.rivals)) or similarity
         return next((layout for layout in similarity.rivals if layout.keeps_order), similarity.layout)
 
-    def _counterpart(self, call: Call, subgraph: Subgraph, array: np.ndarray) -> tuple[str, Similarity] | None:
+    def _counterpart(self, call: Call, value: str) -> tuple[str, Similarity] | None:
+        subgraph = self.links.a.subgraph(value)
         sources = {self.links.regions[index].b.output for index in subgraph.feeds.values()}
         start = max((self.b.producer[value].index for value in sources if value in self.b.producer), default=0)
         start = max([start, *(min(self.partners_a[c.index]) for c in subgraph.calls if self.partners_a[c.index])])
-        candidates = (value for value in self.lookup.around(array, start) if not self.links.b.is_settled(value))
-        candidates = (value for value in candidates if value not in self._drawn[1])
         anchors = {index for inner in subgraph.calls for index in self.partners_a[inner.index]}
+        key = self._repeats.key(subgraph, start)
+        if key in self._repeats.fruitless or (array := self.cross.read(None, value)) is None:
+            return None
 
         def misfit(candidate: tuple[str, Similarity]) -> tuple[bool, ...]:
             other = self.links.b.subgraph(candidate[0])
@@ -135,14 +137,36 @@ class Matching:
                 not alike(call, self.b.producer[candidate[0]]),
             )
 
-        found = []
+        if (expected := self._repeats.expected(key, start)) and self._is_open(other := expected[0]):
+            same = near(array, self.b.capture.tensors[other], expected[1:])
+            if same and same.distance <= SAME and not any(misfit((other, same))[:2]):
+                return other, same
+        found = self._search(array, start, misfit, anchored=bool(anchors))
+        if found is None:
+            self._repeats.fruitless.add(key)
+        elif found[1].distance <= SAME and not found[1].rivals:
+            self._repeats.add(key, start, found[0], found[1].layout)
+        return found
+
+    def _is_open(self, value: str) -> bool:
+        return value not in self._drawn[1] and not self.links.b.is_settled(value)
+
+    def _search(
+        self,
+        array: np.ndarray,
+        start: int,
+        misfit: Callable[[tuple[str, Similarity]], tuple[bool, ...]],
+        *,
+        anchored: bool,
+    ) -> tuple[str, Similarity] | None:
+        candidates, found = filter(self._is_open, self.lookup.around(array, start)), []
         for candidate in self.lookup.equal(array, islice(candidates, _MOST_CANDIDATES)):
             if candidate[1].distance <= SAME and not any(misfit(candidate)):
                 return candidate  # No later one could be better.
             found.append(candidate)
         if is_uniform(array):
             return next((candidate for candidate in found if not any(misfit(candidate))), None)
-        if anchors and array.dtype.kind in "biu":  # A few labels are easily equal to another step's by chance.
+        if anchored and array.dtype.kind in "biu":  # A few labels are easily equal to another step's by chance.
             found = [candidate for candidate in found if not misfit(candidate)[0]]
         least = min((similarity.distance for _, similarity in found), default=0)
         found = [candidate for candidate in found if candidate[1].distance <= max(4 * least, SAME)]

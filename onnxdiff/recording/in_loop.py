@@ -21,7 +21,7 @@ from onnxdiff.recording.recorder import Recorder
 from onnxdiff.recording.replay import Replayer
 from onnxdiff.recording.results import closed_objects, literals_in, opened, with_tensors
 from onnxdiff.recording.runs import written_state
-from onnxdiff.recording.snapshot import Snapshot
+from onnxdiff.recording.snapshot import Snapshot, attribute_tensors
 from onnxdiff.recording.store import TensorWriter
 from onnxdiff.recording.tape import Tape
 from onnxdiff.recording.value_gradients import GradientWatcher, fitting
@@ -153,7 +153,8 @@ class LoopCall:
             result = recorder.run(self._model, entry, *self._arguments)
             # Only now, so that a hook that the model puts on its input, to reduce that gradient, runs before ours.
             self.watcher.watch(list(self._inputs.values()), list(self._given.values()))
-            state = written_state(converter, self._model, self._before, self._tape, recorder)
+            attributes = attribute_tensors(converter, self._model, self._before.parameters)
+            state = written_state(converter, self._model, self._before, self._tape, recorder, attributes)
             self._capture = Capture(
                 calls=(),
                 values=self._tape.values,

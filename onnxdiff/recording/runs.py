@@ -155,8 +155,9 @@ class Runs:
                 result = recorder.run(self._model, self._entry, args, kwargs)
             outputs = {path: value for path, leaf in leaves(result) if (value := tape.value_of(leaf))}
             literals = literals_in(result) | self.before.changed_attributes()
-            state = written_state(self._converter, self._model, self.before, tape, recorder)
-            grew, kept = self.before.has_grown(), self._kept(tape)
+            attributes = attribute_tensors(self._converter, self._model, self.before.parameters)
+            state = written_state(self._converter, self._model, self.before, tape, recorder, attributes)
+            grew, kept = self.before.has_grown(), self._kept(tape, attributes)
         finally:
             self.before.restore()
         capture = Capture(
@@ -188,12 +189,12 @@ class Runs:
         finally:
             self._mode = usual
 
-    def _kept(self, tape: Tape) -> list[Readout]:
+    def _kept(self, tape: Tape, attributes: Mapping[str, Tensor]) -> list[Readout]:
         """The results that the run leaves in new attributes, as a streaming model does for its next call."""
         places = {value: call.place for call in tape.calls for value in call.outputs}
         return [
             Readout(value, replace(places[value], op=ATTRIBUTE + name), len(tape.calls))
-            for name, tensor in attribute_tensors(self._converter, self._model, self.before.parameters).items()
+            for name, tensor in attributes.items()
             if name not in self.before.constants and (value := tape.value_of(tensor)) and value in places
         ]
 
@@ -232,7 +233,12 @@ class Runs:
 
 
 def written_state(
-    converter: Converter, model: Model, before: Snapshot, tape: Tape, recorder: Recorder
+    converter: Converter,
+    model: Model,
+    before: Snapshot,
+    tape: Tape,
+    recorder: Recorder,
+    attributes: Mapping[str, Tensor],
 ) -> dict[str, str]:
     state = {}
     for name, tensor in converter.parameters(model).items():
@@ -241,7 +247,7 @@ def written_state(
             recorder.remarks.append(Remark(f"Code outside the framework changed {name}, which was not judged."))
         elif name in before.parameters and recorder.unchanged.get(last, last) != name:
             state[name] = last
-    for name, tensor in attribute_tensors(converter, model, before.parameters).items():
+    for name, tensor in attributes.items():
         last = tape.value_of(tensor)
         if last and name in before.constants and recorder.unchanged.get(last, last) != name:
             state[name] = last

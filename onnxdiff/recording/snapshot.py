@@ -131,7 +131,8 @@ def attribute_tensors(converter: Converter, model: Model, parameters: dict[str, 
     seen = {id(tensor) for tensor in parameters.values()}
     found = {}
     for path, layer in converter.modules(model).items():
-        for name, leaf in leaves(vars(layer), path):
+        # Most of a layer's attributes are empty tables of hooks.
+        for name, leaf in leaves({k: x for k, x in vars(layer).items() if not isinstance(x, dict) or x}, path):
             plain = not (converter.is_tensor(leaf) or converter.is_model(leaf) or isinstance(leaf, type | ModuleType))
             held = {f"{name}.{key}": each for key, each in getattr(leaf, "__dict__", {}).items()} if plain else {}
             for full_name, each in {name: leaf, **held}.items():

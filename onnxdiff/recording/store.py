@@ -1,6 +1,7 @@
 """Arrays in a file, so that they cost no memory and cross between processes as a path and some offsets."""
 
 import mmap
+import os
 import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ from onnxdiff.errors import NotEvaluable, OutOfSpace
 _ALIGNMENT = 64
 _MOST_RESIDENT = 48 << 20
 _SMALL = 1 << 16
+_AHEAD = 4 << 20
+"""A file is made this much longer than its arrays. Each change of its length costs its readers a new mapping."""
 _LEFT_FREE = 64 << 20
 _MOST_FETCHED = 256 << 20
 
@@ -137,7 +140,7 @@ class TensorWriter:
         if spent and spent.exists():
             spent.rename(path)
         path.touch()
-        self._end = 0
+        self._end = self._length = 0
         self._slots: dict[str, Slot] = {}
         self.tensors = StoredTensors(path.absolute(), self._slots)
 
@@ -155,6 +158,9 @@ class TensorWriter:
                 self._slots[name] = Slot(file.seek(self._end + -self._end % _ALIGNMENT), array.shape, array.dtype.name)
                 file.write(bytes_of(array).data)
                 self._end = file.tell()
+                if self._end > self._length:
+                    self._length = max(self._end + _AHEAD, file.seek(0, os.SEEK_END))
+                    file.truncate(self._length)
             self.tensors.held.pop(name, None)
         except OSError as error:
             raise OutOfSpace(folder, error.strerror) from error

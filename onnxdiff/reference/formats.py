@@ -58,7 +58,8 @@ def is_short(array: np.ndarray, name: str) -> np.ndarray:
 
 def unit_of(arrays: Iterable[np.ndarray | Value]) -> float:
     """The coarsest unit roundoff, and at least float32's: kernels keep settings such as epsilon in float32."""
-    return max(map(unit_roundoff, {"float32", *(np.dtype(x.dtype).name for x in arrays if is_float(x.dtype))}))
+    floats = filter(is_float, {x.dtype for x in arrays})
+    return max(map(unit_roundoff, {"float32", *(np.dtype(dtype).name for dtype in floats)}))
 
 
 FORMAT_NAMES = {"tf32": "TF32", "float16": "float16", "bfloat16": "bfloat16"}

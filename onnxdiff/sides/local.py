@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Arguments, Capture, Remark
-from onnxdiff.core.converter import Converter, DeviceSwitch, LargeWeights, Model, PatchSwitch, optional_part
+from onnxdiff.core.converter import Converter, DeviceSwitch, LargeWeights, Model, PatchSwitch, Tensor, optional_part
 from onnxdiff.core.files import replacing
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, LABEL, NO_RECIPE, Mode, Recipe
@@ -57,6 +57,8 @@ class LocalSide(Side):
         self._folder = folder
         self._device: str | None = None
         self._recording: Recording | None = None
+        self._parameters: Mapping[str, Tensor] = {}
+        """As they were at the last capture."""
         self._background: BackgroundAudit | None = None
         self._closed = False
         self._only: Sequence[str] | None = None
@@ -150,7 +152,7 @@ class LocalSide(Side):
     def load_rows(self, name: str, start: int, rows: np.ndarray) -> None:
         """Overwrite a part of a weight that the last capture left in place."""
         with self._turn():
-            tensor, large = self.converter.parameters(self.model)[name], optional_part(self.converter, LargeWeights)
+            tensor, large = self._parameters[name], optional_part(self.converter, LargeWeights)
             self.converter.assign(large.rows(tensor, start, start + len(rows)), rows)
 
     def save_weights(self, path: Path) -> None:
@@ -213,8 +215,8 @@ class LocalSide(Side):
     def _capture(self, *, judged: bool) -> Capture:
         with self._request() as device:
             self._stop_auditing()
-            parameters = self.converter.parameters(self.model)
-            forms = fitted(self._inputs, map(self.converter.traits, parameters.values()))
+            self._parameters = self.converter.parameters(self.model)
+            forms = fitted(self._inputs, map(self.converter.traits, self._parameters.values()))
             self._recording = self._record(forms, device, judged=judged)
             capture = self._recording.capture
             mixed = device != "cpu" and overwritten_packages()

@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, cast
@@ -142,7 +143,19 @@ class WorkerSide(Side):
         self._load = (*self._load[:2], inputs, *self._load[3:])
 
     def load_weights(self, weights: Mapping[str, np.ndarray]) -> None:
-        self._send(weights, self._ask)
+        pool, sent = ThreadPoolExecutor(1), list[Future[Any]]()
+
+        def ask_meanwhile(*request: Any) -> None:
+            """The next block is read from the other worker while this one takes in the last."""
+            if sent:
+                sent.pop().result()
+            sent.append(pool.submit(self._ask, *request))
+
+        try:
+            self._send(weights, ask_meanwhile)
+            sent.pop().result()
+        finally:
+            pool.shutdown(wait=False)  # As in `both`.
         self._loaded_since.append(weights)
         if self._capture:
             self._tensors.forget(weights.keys())

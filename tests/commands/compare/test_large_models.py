@@ -12,6 +12,7 @@ import onnxdiff
 from onnxdiff.core.registry import converter_for
 from onnxdiff.core.views import View
 from onnxdiff.evaluation import audit
+from onnxdiff.match.lookup import Lookup
 from onnxdiff.recording import in_place, spilling
 from onnxdiff.sides import auditing
 from onnxdiff.sides.local import LocalSide
@@ -256,6 +257,28 @@ def layers(kit, between):
         return x
 
     return kit.block(run, **{f"l{number}": kit.linear(weight(f"l{number}", 64, 64)) for number in range(6)})
+
+
+def swish(kit, x):
+    return x * x.sigmoid() if kit is PADDLE else kit.F.silu(x)
+
+
+def test_repeated_layers_share_their_search_for_pairs(monkeypatch):
+    searches, own = [], Lookup.around
+    monkeypatch.setattr(Lookup, "around", lambda *x: searches.append(x) or own(*x))
+    report = onnxdiff.compare(*(layers(kit, lambda kit, x, number: swish(kit, x)) for kit in (PADDLE, TORCH)), X)
+    assert (report.verdict, report.coverage.regions) == ("match", 18) and len(searches) <= 6
+
+
+@pytest.mark.parametrize("faulty", [0, 3, 5])
+def test_a_fault_in_one_repeat_leaves_the_regions_of_the_others(faulty):
+    def between(kit, x, number):
+        return swish(kit, x * kit.tensor(np.float32([2 if kit is PADDLE and number == faulty else 1.5])))
+
+    report = onnxdiff.compare(*(layers(kit, between) for kit in (PADDLE, TORCH)), X)
+    [finding] = report.findings
+    assert sum(region.b[-1].op.endswith("silu") and len(region.b) == 1 for region in report.regions) == 6
+    assert sum(region.b[-1].op.endswith("Linear") for region in report.regions[: finding.region]) == faulty + 1
 
 
 def test_repeated_layers_share_one_replay_of_their_gradients(monkeypatch):
