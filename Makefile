@@ -29,8 +29,10 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 # The real ports bring PaddleFormers, and the module that lets it import beside transformers.
+# An installed package has its bytecode, as PaDiff does here. An editable one may not.
 bench: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet padiff==0.2.0 pyyaml
+	$(BIN)/python -m compileall -q onnxdiff converters
 	$(PORTS)/run llama
 	PYTHONPATH="$(abspath $(PORTS))/support:$(CURDIR)/.venv/ports" $(BIN)/python benchmarks/language.py
 	$(BIN)/python benchmarks/speed.py

@@ -23,21 +23,24 @@ from onnxdiff.judge.single.compiled import check_compiled
 from onnxdiff.judge.single.forward import check_forward, summary
 from onnxdiff.judge.training.live_gradients import with_gradients, with_gradients_like
 from onnxdiff.reproducers.writing import write_check_reproducers
-from onnxdiff.sides.auditing import audited
+from onnxdiff.sides.auditing import audited, narrow
 from onnxdiff.sides.side import Side
 
 
 def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     options, progress, side, name = request.options, request.progress, sides["a"], request.names[0]
     selection = Selection(options.ignore, options.only)
+    if narrowed := bool(options.only and not options.reference):  # A golden run holds every call.
+        narrow(side, options.only)
     progress("Running and exporting the model")
     capture = side.capture()
     check_selection(capture, capture, (), selection)
     progress("Auditing every call against ONNX Runtime")
-    evaluator = audited(side, capture)
+    evaluator = audited(side, capture, on_demand=narrowed)
 
     result = expected(options.mode, repeats=bool(options.repeat), compiled=options.compiled)
-    result += check_forward(evaluator, selection) + summary(evaluator, name)
+    result += check_forward(evaluator, selection) + summary(evaluator, name, selection)
+    evaluator = evaluator.assuming("opaque")
     if options.backward:
         result += check_gradients(evaluator, result, progress)
         progress("Running the model's backward pass")

@@ -4,7 +4,6 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from operator import methodcaller
 from typing import Any, cast
 
 import numpy as np
@@ -39,17 +38,16 @@ from onnxdiff.match.readouts import pair_readouts
 from onnxdiff.match.walk import find_regions
 from onnxdiff.reference.whole_graph import save_whole_graph
 from onnxdiff.reproducers.writing import write_reproducers
-from onnxdiff.sides.auditing import audited
+from onnxdiff.sides.auditing import audited, narrow
 from onnxdiff.sides.side import Side, both
 
 
 def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     options, progress, (a, b) = request.options, request.progress, sides.values()
     audit = partial(audited, on_demand=bool(options.only))
-    for live in (side for side in (b, a) if options.only and side.live):
+    for each_side in (b, a) if options.only else ():
         # A sync pairs all the weights, by the exports of the calls around them.
-        exported = () if options.sync_weights or options.save_onnx else options.only
-        live.perform(methodcaller("narrow", exported), "taking --only")
+        narrow(each_side, () if options.sync_weights or options.save_onnx else options.only)
     first_of_a, run_b = partial(a.trace, briefly=True) if options.sync_weights else a.capture, None
     if options.one_at_a_time:
         progress("Running and auditing side b")

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 from onnxdiff.core.audit import Audit, AuditsOnDemand
@@ -11,6 +12,12 @@ from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.audit import audit_call
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.sides.side import Side
+
+
+def narrow(side: Side, exported: Sequence[str]) -> None:
+    """Before a capture that is to be audited on demand. With patterns, only the calls around those are exported."""
+    if side.live:
+        side.perform(methodcaller("narrow", exported), "taking --only")
 
 
 def audited(side: Side, capture: Capture, *, on_demand: bool = False) -> Evaluator:

@@ -25,7 +25,7 @@ def check_forward(side: Evaluator, selection: Selection) -> Result:
         else _region(capture, call, side.audits[call.index])
         for call in capture.calls
     )
-    findings = (finding for finding in audit_findings(side) if not selection.leaves_out_place(finding.a))
+    findings = (x for x in audit_findings(side.assuming("opaque")) if not selection.leaves_out_place(x.a))
     nonfinite = nonfinite_notes(Graph(capture, capture.outputs.values()), "a", side.framework.title)
     result = Result(regions=regions, notes=tuple(nonfinite)) + observed(CALLS, findings)
     if doubt := _doubt(capture, regions):
@@ -33,8 +33,9 @@ def check_forward(side: Evaluator, selection: Selection) -> Result:
     return result + Result(notes=recording_remarks(capture, "a").notes)
 
 
-def summary(side: Evaluator, name: str) -> Result:
-    opaque = sum(not side.trusts(call) for call in side.capture.calls)
+def summary(side: Evaluator, name: str, selection: Selection | None = None) -> Result:
+    chosen = (call for call in side.capture.calls if not (selection and selection.leaves_out_place(call.place)))
+    opaque = sum(not side.trusts(call) for call in chosen)
     coverage = Coverage(calls={"a": len(side.capture.calls)}, opaque_calls={"a": opaque})
     return Result(coverage=coverage, sides={"a": SideSummary(name, side.capture.environment)})
 

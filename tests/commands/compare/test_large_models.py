@@ -177,6 +177,13 @@ def test_only_audits_what_it_names_and_exports_what_is_near(monkeypatch):
     assert report.details["regions"][-1]["b"]["calls"][0]["detail"].startswith("--only")
 
 
+def test_check_audits_only_what_is_named(monkeypatch):
+    audited = []
+    monkeypatch.setattr(auditing, "audit_call", lambda *x: audited.append(x[1]) or audit.audit_call(*x))
+    report = onnxdiff.check(net(TORCH), X, only="second", backward=True)
+    assert report.verdict == "match" and [call.place.module for call in audited] == ["second"]
+
+
 def test_two_models_that_do_not_fit_together_are_run_one_at_a_time(tmp_path):
     (tmp_path / "large.py").write_text(LARGE)
     names = (f"{tmp_path}/large.py:{side}" for side in "ab")
