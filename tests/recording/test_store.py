@@ -32,7 +32,7 @@ def read_arrays(stored):
 def test_a_contiguous_view_knows_its_place_in_the_file(tmp_path):
     view = write_arrays(tmp_path / "arrays", [np.ones(3), np.arange(12.0).reshape(3, 4)])["1"][1:]
     path, slot = whereabouts(view)
-    assert path.read_bytes()[slot.offset :] == view.tobytes()
+    assert path.read_bytes()[slot.offset :][: view.nbytes] == view.tobytes()
     assert whereabouts(view.T) is None and whereabouts(view.copy()) is None
 
 

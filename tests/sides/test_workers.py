@@ -224,7 +224,7 @@ def test_an_ended_command_leaves_nothing_behind(ending, scratch):
 
 
 def test_a_full_disk_names_the_side_and_the_line():
-    limit = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (2**21, 2**21))\n"
+    limit = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (2**23, 2**23))\n"
     message = failure({"net.py": limit + SMALL.replace("self.linear(x)", "self.linear(x).tile([1000, 1000])")})
     assert message.startswith("side a (net.py): Cannot store the run's tensors") and "TMPDIR" in message
     assert "net.py:12: return self.linear(x).tile" in message
