@@ -55,6 +55,15 @@ class Graph:
                 found.update(call.outputs)
         return found
 
+    @cached_property
+    def fixed(self) -> set[str]:
+        """The values that no input went into, such as a weight that is scaled or masked before its use."""
+        found = {name for name, value in self.capture.values.items() if value.kind in ("constant", "parameter")}
+        for call in self.calls:
+            if found.issuperset(call.inputs):
+                found.update(call.outputs)
+        return found
+
     def size(self, value: str) -> int:
         return self.capture.values[value].size
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import Graph, moves
-from onnxdiff.core.protos import attributes
 from onnxdiff.core.views import View, view_of
 from onnxdiff.errors import NotEvaluable
+from onnxdiff.match.orientation import is_transposed, transposes
 from onnxdiff.reference.evaluate import move
 
 
@@ -79,7 +79,7 @@ def _taken(array: np.ndarray, offsets: tuple[np.ndarray, ...]) -> np.ndarray:
 def pieces_of(graph: Graph, call: Call, position: int) -> list[WeightSlice]:
     """What this operand, a parameter or a view of some, takes from each parameter."""
     operand = call.inputs[position]
-    transposed = len(graph.shape(operand)) == 2 and _has_features_last(call, position)
+    transposed = is_transposed(graph, call, position)
     if operand not in graph.producer:
         return [WeightSlice(operand, graph.shape(operand)[:: -1 if transposed else 1], transposed)]
     if whole := _whole_matrix(graph, operand):
@@ -99,9 +99,8 @@ def _whole_matrix(graph: Graph, value: str) -> tuple[str, bool] | None:
         return (value, False) if len(graph.shape(value)) == 2 else None
     if len(call.inputs) != 1 or call.fragment is None or not (whole := _whole_matrix(graph, call.inputs[0])):
         return None
-    if call.fragment.op_types == ("Transpose",):
-        return whole[0], whole[1] != (attributes(call.fragment.model.graph.node[0]).get("perm") != [0, 1])
-    return whole if call.fragment.op_types in (("Identity",), ("Cast",)) else None
+    is_whole = call.fragment.op_types in (("Transpose",), ("Identity",), ("Cast",))
+    return (whole[0], whole[1] != transposes(call)) if is_whole else None
 
 
 def _share(graph: Graph, parameter: str, index: np.ndarray, transposed: bool) -> WeightSlice:
@@ -133,27 +132,3 @@ def _trace(graph: Graph, value: str, starts: dict[str, int]) -> np.ndarray:
 def _numbered(shape: tuple[int, ...], start: int = 0) -> np.ndarray:
     end = start + prod(shape)
     return np.arange(start, end, dtype=np.int32 if end < 2**31 else np.int64).reshape(shape)
-
-
-def _has_features_last(call: Call, position: int) -> bool:
-    """Whether a 2-d operand is stored as [in, out]. Its shape cannot tell when it is square; the ONNX nodes can."""
-    if call.fragment is None:
-        return False
-    nodes = call.fragment.model.graph
-    flipped = {nodes.input[position].name: False}
-    for node in nodes.node:
-        for port, name in enumerate(node.input):
-            if name not in flipped:
-                continue
-            stated = attributes(node)
-            if node.op_type in ("MatMul", "Gemm") and port < 2:
-                return flipped[name] ^ (port == 1) ^ bool(stated.get("transB" if port else "transA"))
-            if node.op_type == "Einsum":
-                operands, _, result = stated["equation"].replace(" ", "").partition("->")
-                first, last = operands.split(",")[port][0], operands.split(",")[port][-1]
-                return flipped[name] ^ (last in result and first not in result)
-            if node.op_type == "Transpose":
-                flipped[node.output[0]] = flipped[name] ^ (stated.get("perm") != [0, 1])
-            elif node.op_type in ("Cast", "Identity", "Mul") or (node.op_type == "Gather" and not port):
-                flipped[node.output[0]] = flipped[name]
-    return False

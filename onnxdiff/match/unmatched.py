@@ -10,6 +10,7 @@ from onnxdiff.core.graph import Graph, alike
 from onnxdiff.core.layout import Layout, natural_layouts, possible_layouts
 from onnxdiff.core.operations import family
 from onnxdiff.match.alignment import align
+from onnxdiff.match.orientation import is_used_transposed
 from onnxdiff.match.region_builder import Frontier
 from onnxdiff.match.similarity import nearest
 from onnxdiff.match.state import Matching
@@ -97,6 +98,8 @@ class Unmatched:
         layouts = natural_layouts(shape, other.shape)[:_MOST_LAYOUTS]
         if inherited and not inherited.keeps_order and carried(inherited, other.shape).shape == shape:
             layouts.insert(0, carried(inherited, other.shape))
+        if {is_used_transposed(self.a.graph, a), is_used_transposed(self.b.graph, b)} == {True, False} and layouts:
+            layouts.insert(0, Layout.transposing(other.shape, (1, 0)))
         if layouts and array is not None:
             best = nearest(array, other, possible_layouts(shape, other.shape))
             if best and best.distance < _RELATED and best.layout in layouts[1:]:

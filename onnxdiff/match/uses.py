@@ -12,6 +12,7 @@ from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.layout import squeezed
 from onnxdiff.core.operations import label
+from onnxdiff.match.orientation import is_used_transposed
 from onnxdiff.match.slices import WeightSlice, pieces_of
 from onnxdiff.recording.derivative import PATH
 
@@ -57,6 +58,8 @@ def exact_uses(graph: Graph) -> dict[int, list[Use]]:
             for piece in pieces_of(graph, call, position)
             if (use := Use(call, piece, _kind(call, role, piece)))
         ]
+        if label(call.place.op) == "matmul" and is_used_transposed(graph, call.outputs[0]):
+            ranked.reverse()  # A transposed product, such as a low-rank update, has its factors in reverse.
         if ranked:
             found[call.index] = [use for *_, use in sorted(ranked, key=lambda entry: entry[:2])]
     return found

@@ -53,6 +53,8 @@ def judge_state(
         ignored = any(covers(pattern, place) for pattern in selection.ignore for place in places)
         if ignored or (places and all(map(selection.leaves_out_place, places))) or any(x in settled for x in regions):
             continue
+        if any(x in settled for x in state.covering_regions(names)):
+            continue
         try:
             reasons = list(state.reasons(names))
         except NotEvaluable as error:
@@ -140,6 +142,11 @@ class _State:
         calls = {side: call.index for side, name in names.items() if (call := self.writer(side, name))}
         return [self._homes[side][index] for side, index in calls.items() if index in self._homes[side]]
 
+    def covering_regions(self, names: Names) -> set[int]:
+        """If every call of the update lies in a region, as where the run then reads the new value, those regions."""
+        homes = [self._homes[side].get(x.index) for side in names for x in self._subgraph(side, names[side]).calls]
+        return set() if None in homes else {index for index in homes if index is not None}
+
     def reasons(self, names: Names) -> Iterator[_Reason]:
         models = self._models
         if len(names) == 1:
@@ -147,11 +154,11 @@ class _State:
             message = f"Only {models.name(side)} keeps a buffer up to date here: {name}."
             yield _Reason(f"only {side}", message, "Track the same statistics on both sides, or none.")
             return
-        shape = self._captures["a"].values[self._captures["a"].state.get(names["a"], names["a"])].shape
-        region = Region(_OLD, self._subgraph("a", names["a"]), self._subgraph("b", names["b"]), Layout.flat(shape))
+        region = Region(_OLD, self._subgraph("a", names["a"]), self._subgraph("b", names["b"]), self._layout(names))
         old = {side: self._captures[side].tensors[name] for side, name in names.items()}
-        if not self._setup.same_weights and not np.array_equal(old["a"].ravel(), old["b"].ravel(), equal_nan=True):
-            message = f"{names['a']} and {names['b']} differ before the call, which shows only in eval mode."
+        start = _for_side(region, "a", old["b"])
+        if not self._setup.same_weights and not np.array_equal(old["a"].ravel(), start.ravel(), equal_nan=True):
+            message = f"Before the call, {names['a']} and {names['b']} differ, which shows only in eval mode."
             yield _Reason("start", message, "Load the running statistics along with the weights.")
         outcome = models.outcome(region, *(self._new(region, side, old["b"], names) for side in SIDES))
         if outcome.deviation:
@@ -162,6 +169,7 @@ class _State:
             averages = (
                 outcome.deviation
                 and is_float(old["b"].dtype)
+                and region.layout.keeps_order
                 and region.b.calls
                 and all(
                     self._captures[side].tensors[region.subgraph(side).output].size == old["b"].size for side in SIDES
@@ -169,6 +177,16 @@ class _State:
             )
             found = self._conventions(region, names, old["b"]) if averages else [_other(names)]
             yield from (replace(each, evidence=evidence) for each in found)
+
+    def _layout(self, names: Names) -> Layout:
+        """A run can write to a weight too, as a norm constraint does, and one side may store that transposed."""
+        a, b = (self._captures[x].values[self._captures[x].state.get(names[x], names[x])].shape for x in SIDES)
+        crossed = any(
+            (x.a.piece.transposed != x.b.piece.transposed) == x.layout.keeps_order
+            for x in self._models.weights
+            if x.layout and {"a": x.a.piece.parameter, "b": x.b.piece.parameter} == names
+        )
+        return Layout.transposing(b, (1, 0)) if crossed and len(b) == 2 and a == b[::-1] else Layout.flat(a)
 
     def _subgraph(self, side: SideName, name: str) -> Subgraph:
         """The calls that lead to a buffer's last value from values that both sides have."""
@@ -193,7 +211,7 @@ class _State:
         return call is not None and name in call.inputs and values[value].shape == values[name].shape
 
     def _new(self, region: Region, side: SideName, old: np.ndarray, names: Names) -> Bounded:
-        start = exact(old.reshape(self._captures[side].values[names[side]].shape))
+        start = exact(_for_side(region, side, old).reshape(self._captures[side].values[names[side]].shape))
         return self._models.result(region, side, replace(self._setup, carried={(side, _OLD): start}))
 
     def _conventions(self, region: Region, names: Names, old: np.ndarray) -> list[_Reason]:
@@ -249,6 +267,11 @@ class _State:
         return _Reason(f"momentum {rates['a']:.4g} {rates['b']:.4g}", message, fix, convention="momentum" * reverse)
 
 
+def _for_side(region: Region, side: SideName, old: np.ndarray) -> np.ndarray:
+    """B's old value in a side's order of elements. Its size need not be the new value's."""
+    return old if side == "b" or region.layout.keeps_order else region.layout.to_a(old)
+
+
 def _other(names: Names) -> _Reason:
-    message = f"{names['a']} and {names['b']} get other values from the same input and the same old values."
+    message = f"From the same input and the same old values, {names['a']} and {names['b']} get other values."
     return _Reason("other", message, "Compare how the two sides update them.")
