@@ -344,3 +344,18 @@ def test_masks_spelled_differently_do_not_blur_a_fault():
 def test_two_models_of_one_framework():
     a, b = (BLOCKS["attention"].build(TORCH, "same", spelling, None) for spelling in (1, 0))
     assert_match(onnxdiff.compare(a, b, IMAGE))
+
+
+@pytest.mark.parametrize("paddle_adds", [True, False])
+def test_a_gain_without_its_one_before_a_residual_is_one_finding(paddle_adds):
+    def build(kit):
+        def run(s, x):
+            gain = 1 + s.gain if kit.is_paddle == paddle_adds else s.gain
+            return s.last(x + s.first(x).tanh() * gain)
+
+        layers = {name: kit.linear(weight(name, 8, 8)) for name in ("first", "last")}
+        return kit.block(run, gain=bias("gain"), **layers)
+
+    assert ("`x * gain`" if paddle_adds else "`x * (gain + 1)`") in only_finding(compare(build, TOKENS)).fix.split(
+        "computes"
+    )[1]
