@@ -5,7 +5,7 @@ replayed where its upstream gradient is too sparse or small to show a fault, and
 another region, whose share of that gradient could dwarf its own.
 
 A value that rounds to either side of a kink would part all the gradients before it, and hide TF32 there. So in this
-pass A is given B's values before each kink. If the gradients differ all the same, the plain pass is run instead.
+pass A is given B's values before each kink. If the gradients differ all the same, the plain pass and the replays judge.
 """
 
 from collections.abc import Hashable, Iterator, Mapping
@@ -74,19 +74,21 @@ class OwnPass:
 def own_pass(
     context: GradientContext, forward: Result, sides: Mapping[SideName, Side], upstream: Mapping[SideName, Arrays]
 ) -> OwnPass:
-    models = context.models
-    large = sum(value.size for value in models.sides["b"].capture.values.values()) >= LARGE_MODEL
+    models, values = context.models, context.models.sides["b"].capture.values
+    large = sum(value.size for value in values.values()) >= LARGE_MODEL
     repeatable = not any(call.random or takes_gradient(call) for side in SIDES for call in models.graphs[side].calls)
     if large and repeatable and not forward.findings and all(each.result == "rounding" for each in forward.regions):
-        kinks = [region for region in models.regions if _has_kink(region)]
+        kinks = [region for region in models.regions if _has_kink(region) and values[region.b.output].requires_grad]
         sources = {
             x for region in kinks for x in region.sources if 0 < (forward.regions[x].drift or 0) <= tolerances.VISIBLE
         }
         own = _watched_pass(context, sides, upstream, [models.regions[source] for source in sources])
         if any(isinstance(error, Crashed) for error in own.whole.failures.values()):
             return own
-        if not (own.whole.failures or (sources and own.whole.are_apart)):
+        if not (own.whole.failures or own.whole.are_apart):
             return replace(own, notes=tuple(_flip_notes(models, kinks)))
+        if not (own.whole.failures or sources):
+            return OwnPass(own.whole)
     return OwnPass(model_gradients(models, lambda side: sides[side].gradients(upstream[side])))
 
 
@@ -139,12 +141,12 @@ def _trained_operands(models: ModelPair, region: Region, side: SideName) -> set[
 
 
 def _shows_faults(upstream: np.ndarray, *, linear: bool) -> bool:
-    """A linear call treats all its elements alike. Any other may go wrong at just the one whose gradient is zero."""
-    faint = tolerances.FAINT * typical_size(upstream)
-    telling = sum(int(np.count_nonzero(np.abs(block) > faint)) for [block] in blocks(upstream))
-    if linear:
-        return telling >= tolerances.TELLING_IF_LINEAR * upstream.size
-    return telling >= tolerances.TELLING * upstream.size and bool(upstream.all())
+    """Any kernel may go wrong in one channel or at one border. One that is not linear may do so at one element."""
+    telling, axes = np.abs(upstream) > tolerances.FAINT * typical_size(upstream), range(upstream.ndim)
+    share = tolerances.TELLING_IF_LINEAR if linear else tolerances.TELLING
+    if np.count_nonzero(telling) < share * upstream.size or not (linear or upstream.all()):
+        return False
+    return all(telling.any(tuple(other for other in axes if other != axis)).all() for axis in axes)
 
 
 def _has_kink(region: Region) -> bool:
@@ -159,7 +161,7 @@ def _flip_notes(models: ModelPair, kinks: list[Region]) -> Iterator[Finding]:
             call_a, call_b = align_calls(models, region).suspects()
             message = (
                 "Rounding puts a value on one side of this kink in one model, and on the other side in the other. "
-                "That parts the two models' gradients by more than rounding does. On equal values they agree."
+                "That can part the two models' gradients by more than rounding does. On equal values they agree."
             )
             yield Finding("rounding", message, place_of(call_a), place_of(call_b), "backward")
             return
