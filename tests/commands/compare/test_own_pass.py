@@ -143,3 +143,36 @@ def test_a_compiled_block_takes_its_own_backward_pass(kit, replayed):
         torch.compile(block, backend="aot_eager") if kit is TORCH else kit.ops.jit.to_static(block, full_graph=True)
     )
     assert compare(lambda each, x: (compiled if each is kit else block)(x)).verdict == "match" and "second" in replayed
+
+
+@pytest.mark.parametrize("gain", [0, 1e-6])
+@pytest.mark.parametrize("layer", ["tanh", "linear"])
+def test_a_region_with_a_dead_or_faint_channel_is_replayed(layer, gain, replayed):
+    gains = np.where(np.arange(64) == 3, gain, 1).astype("f")
+
+    def middle(kit, x):
+        return (x.tanh() if layer == "tanh" else x @ kit.tensor(weight("inner", 64, 64))) * kit.tensor(gains)
+
+    assert compare(middle).verdict == "match" and replayed == {"first", "middle"}
+
+
+def test_a_kink_that_no_gradient_passes_gets_no_note():
+    shift = np.zeros((4, 64), "f")
+    shift[0] = -(weight("first", 64, 64) @ X[0] + weight("bias", 64))
+    report = compare(lambda kit, x: x + kit.F.relu((x + 4 - 4 if kit is PADDLE else x).detach() + kit.tensor(shift)))
+    assert report.verdict == "match" and not [note for note in report.notes if note.phase == "backward"], report
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once")
+@pytest.mark.parametrize("gain", [0, 1e-6])
+def test_a_kernel_that_is_wrong_in_a_channel_that_its_first_use_hides_is_found(gain):
+    gains, wrong = (np.where(np.arange(64) == 3, factor, 1).astype("f") for factor in (gain, 2))
+
+    def middle(kit, x):
+        first, second = [(x * scale).tanh() for scale in (2, 2)]
+        return first * kit.tensor(gains) + second
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("tanh_backward", lambda upstream, y: upstream * (1 - y * y) * torch.from_numpy(wrong), "CPU")
+        report = compare(middle)
+    assert report.verdict == "mismatch" and {x.b.op.rpartition(".")[2] for x in report.findings} == {"tanh"}, report
