@@ -6,7 +6,6 @@ from itertools import islice
 import numpy as np
 
 from onnxdiff.core.arrays import real
-from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import alike
 from onnxdiff.core.layout import Layout, natural_layouts, possible_layouts
 from onnxdiff.core.operations import COMMUTATIVE, label
@@ -107,7 +106,7 @@ def _try(unmatched: Unmatched, a: str, b: str, layout: Layout) -> bool:
             continue
         for equal, _ in matching.lookup.equal(array, expected):
             matching.confirmed.add((a, b, value))
-            if not _try_closer(unmatched, supposed, value, equal):
+            if not (_try_closer(unmatched, supposed, value, equal) or _try_other_operand(unmatched, a, value, equal)):
                 matching.force(a, b, layout, matching.links.a.subgraph(value).calls)
             return True
     return False
@@ -116,9 +115,7 @@ def _try(unmatched: Unmatched, a: str, b: str, layout: Layout) -> bool:
 def _try_closer(unmatched: Unmatched, supposed: CrossEvaluator, a: str, b: str) -> bool:
     """Results can be equal by accident, as a normalisation's are for any scale. Their operands then are not."""
     call_a, call_b = unmatched.a.graph.producer[a], unmatched.b.graph.producer[b]
-    if not alike(call_a, call_b):
-        return _try_aligned(unmatched, call_a, call_b)
-    if label(call_a.place.op) in COMMUTATIVE:
+    if not alike(call_a, call_b) or label(call_a.place.op) in COMMUTATIVE:
         return False
     for x, y in zip(unmatched.a.graph.data_inputs(call_a)[:1], unmatched.b.graph.data_inputs(call_b), strict=False):
         array, other = supposed.read(call_a.index, x), unmatched.b.graph.capture.tensors[y]
@@ -129,12 +126,15 @@ def _try_closer(unmatched: Unmatched, supposed: CrossEvaluator, a: str, b: str) 
     return False
 
 
-def _try_aligned(unmatched: Unmatched, call: Call, equal: Call) -> bool:
+def _try_other_operand(unmatched: Unmatched, replaced: str, result_a: str, result_b: str) -> bool:
     """With `x` put for a residual, `x * w + x` is `x * (1 + w)`. But the sum's own partner in B comes after that."""
     graph_a, graph_b = unmatched.a.graph, unmatched.b.graph
+    call, equal = graph_a.producer[result_a], graph_b.producer[result_b]
+    if alike(call, equal):
+        return False
     partners = (b for a, b in unmatched.aligned if a is call and alike(a, b) and b in graph_b.next_computing(equal))
     operands = ((x, y) for b in partners for x in graph_a.data_inputs(call) for y in b.inputs if y in equal.outputs)
-    fresh = ((x, y) for x, y in operands if x not in unmatched.matching.links.a.by_value)
+    fresh = ((x, y) for x, y in operands if x != replaced and x not in unmatched.matching.links.a.by_value)
     return any(_try(unmatched, x, y, layout) for x, y in fresh for layout in unmatched.layouts(x, y))
 
 

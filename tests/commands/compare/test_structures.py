@@ -356,6 +356,19 @@ def test_a_gain_without_its_one_before_a_residual_is_one_finding(paddle_adds):
         layers = {name: kit.linear(weight(name, 8, 8)) for name in ("first", "last")}
         return kit.block(run, gain=bias("gain"), **layers)
 
-    assert ("`x * gain`" if paddle_adds else "`x * (gain + 1)`") in only_finding(compare(build, TOKENS)).fix.split(
-        "computes"
-    )[1]
+    _, wanted = only_finding(compare(build, TOKENS)).fix.split("computes")
+    assert ("`x * gain`" if paddle_adds else "`x * (gain + 1)`") in wanted
+
+
+def test_a_fault_before_two_equal_activations_in_other_spellings_is_one_finding():
+    def build(kit):
+        def run(s, x):
+            if kit.is_paddle:
+                x = kit.F.silu(s.first(x).tanh())
+                return s.last(x * kit.F.sigmoid(x))
+            x = s.first(x).exp().sin()
+            return s.last(kit.F.silu(x * kit.F.sigmoid(x)))
+
+        return kit.block(run, **{name: kit.linear(weight(name, 8, 8)) for name in ("first", "last")})
+
+    assert "silu" not in only_finding(onnxdiff.compare(build(TORCH), build(PADDLE), TOKENS)).message
