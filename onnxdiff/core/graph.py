@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cached_property
 
 import networkx as nx
@@ -31,11 +31,9 @@ class Graph:
         for call in self.calls:
             for value in dict.fromkeys(call.inputs):
                 self.consumers[value].append(call)
-        self.parameter_views = {name for name, value in capture.values.items() if value.kind == "parameter"}
+        parameters = {name for name, value in capture.values.items() if value.kind == "parameter"}
+        self.parameter_views = self._made_of(parameters, lambda x: bool(x.inputs) and (moves(x) or casts(x)))
         """Parameters, and what is made of parameters alone by moving or casting elements."""
-        for call in self.calls:
-            if call.inputs and (moves(call) or casts(call)) and self.parameter_views.issuperset(call.inputs):
-                self.parameter_views.update(call.outputs)
 
     @cached_property
     def tables(self) -> set[str]:
@@ -50,17 +48,19 @@ class Graph:
         values, looking_up = self.capture.values, (call for call in self.calls if label(call.place.op) == "embedding")
         frozen = {x for call in looking_up for x in call.inputs if values[x].kind == "parameter"}
         found |= {x for x in frozen if not values[x].requires_grad and holds_sines(self.capture.tensors[x])}
-        for call in self.calls:
-            if found.issuperset(call.inputs) and not call.random:
-                found.update(call.outputs)
-        return found
+        return self._made_of(found, lambda call: not call.random)
 
     @cached_property
     def fixed(self) -> set[str]:
         """The values that no input went into, such as a weight that is scaled or masked before its use."""
         found = {name for name, value in self.capture.values.items() if value.kind in ("constant", "parameter")}
+        return self._made_of(found, lambda _: True)
+
+    def _made_of(self, values: set[str], through: Callable[[Call], bool]) -> set[str]:
+        """These values, and all that such calls make of them alone."""
+        found = set(values)
         for call in self.calls:
-            if found.issuperset(call.inputs):
+            if found.issuperset(call.inputs) and through(call):
                 found.update(call.outputs)
         return found
 

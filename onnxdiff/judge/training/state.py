@@ -181,12 +181,12 @@ class _State:
     def _layout(self, names: Names) -> Layout:
         """A run can write to a weight too, as a norm constraint does, and one side may store that transposed."""
         a, b = (self._captures[x].values[self._captures[x].state.get(names[x], names[x])].shape for x in SIDES)
-        crossed = any(
+        crossings = (
             (x.a.piece.transposed != x.b.piece.transposed) == x.layout.keeps_order
             for x in self._models.weights
             if x.layout and {"a": x.a.piece.parameter, "b": x.b.piece.parameter} == names
         )
-        return Layout.transposing(b, (1, 0)) if crossed and len(b) == 2 and a == b[::-1] else Layout.flat(a)
+        return Layout.transposing(b, (1, 0)) if len(b) == 2 and a == b[::-1] and any(crossings) else Layout.flat(a)
 
     def _subgraph(self, side: SideName, name: str) -> Subgraph:
         """The calls that lead to a buffer's last value from values that both sides have."""

@@ -12,6 +12,8 @@ from onnxdiff.judge.training import own_pass
 from onnxdiff.sides.local import LocalSide
 
 X = weight("rows", 4, 64, scale=1)
+SHIFT = np.zeros((4, 64), "f")  # takes the first layer's first row to zero, but for rounding
+SHIFT[0] = -(weight("first", 64, 64) @ X[0] + weight("bias", 64))
 BOTH_WAYS = pytest.mark.parametrize("kits", [(PADDLE, TORCH), (TORCH, PADDLE)])
 
 
@@ -58,11 +60,8 @@ def test_only_the_layer_that_reads_the_input_is_replayed(kits, replayed):
 
 @BOTH_WAYS
 def test_a_value_that_rounds_across_a_kink_costs_no_further_pass(kits, replayed):
-    shift = np.zeros((4, 64), "f")
-    shift[0] = -(weight("first", 64, 64) @ X[0] + weight("bias", 64))
-
     def middle(kit, x):
-        return kit.F.relu((x + 4 - 4 if kit is PADDLE else x) + kit.tensor(shift))
+        return kit.F.relu((x + 4 - 4 if kit is PADDLE else x) + kit.tensor(SHIFT))
 
     report = compare(middle, kits)
     assert report.verdict == "match" and "second" not in replayed, report
@@ -157,9 +156,7 @@ def test_a_region_with_a_dead_or_faint_channel_is_replayed(layer, gain, replayed
 
 
 def test_a_kink_that_no_gradient_passes_gets_no_note():
-    shift = np.zeros((4, 64), "f")
-    shift[0] = -(weight("first", 64, 64) @ X[0] + weight("bias", 64))
-    report = compare(lambda kit, x: x + kit.F.relu((x + 4 - 4 if kit is PADDLE else x).detach() + kit.tensor(shift)))
+    report = compare(lambda kit, x: x + kit.F.relu((x + 4 - 4 if kit is PADDLE else x).detach() + kit.tensor(SHIFT)))
     assert report.verdict == "match" and not [note for note in report.notes if note.phase == "backward"], report
 
 
