@@ -32,7 +32,7 @@ class Graph:
             for value in dict.fromkeys(call.inputs):
                 self.consumers[value].append(call)
         parameters = {name for name, value in capture.values.items() if value.kind == "parameter"}
-        self.parameter_views = self._made_of(parameters, lambda x: bool(x.inputs) and (moves(x) or casts(x)))
+        self.parameter_views = made_of(self.calls, parameters, lambda x: bool(x.inputs) and (moves(x) or casts(x)))
         """Parameters, and what is made of parameters alone by moving or casting elements."""
 
     @cached_property
@@ -48,21 +48,13 @@ class Graph:
         values, looking_up = self.capture.values, (call for call in self.calls if label(call.place.op) == "embedding")
         frozen = {x for call in looking_up for x in call.inputs if values[x].kind == "parameter"}
         found |= {x for x in frozen if not values[x].requires_grad and holds_sines(self.capture.tensors[x])}
-        return self._made_of(found, lambda call: not call.random)
+        return made_of(self.calls, found, lambda call: not call.random)
 
     @cached_property
     def fixed(self) -> set[str]:
         """The values that no input went into, such as a weight that is scaled or masked before its use."""
         found = {name for name, value in self.capture.values.items() if value.kind in ("constant", "parameter")}
-        return self._made_of(found, lambda _: True)
-
-    def _made_of(self, values: set[str], through: Callable[[Call], bool]) -> set[str]:
-        """These values, and all that such calls make of them alone."""
-        found = set(values)
-        for call in self.calls:
-            if found.issuperset(call.inputs) and through(call):
-                found.update(call.outputs)
-        return found
+        return made_of(self.calls, found, lambda _: True)
 
     def size(self, value: str) -> int:
         return self.capture.values[value].size
@@ -114,6 +106,15 @@ def alike(a: Call, b: Call) -> bool:
     if label(a.place.op) == label(b.place.op):
         return True
     return a.fragment is not None and b.fragment is not None and a.fragment.op_types == b.fragment.op_types != ()
+
+
+def made_of(calls: Iterable[Call], values: Iterable[str], through: Callable[[Call], bool]) -> set[str]:
+    """These values, and all that the calls which `through` accepts make of them alone."""
+    found = set(values)
+    for call in calls:
+        if found.issuperset(call.inputs) and through(call):
+            found.update(call.outputs)
+    return found
 
 
 def calls_behind(capture: Capture, values: Iterable[str], known: Container[str] = ()) -> list[Call]:

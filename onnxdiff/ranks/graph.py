@@ -10,7 +10,7 @@ import numpy as np
 
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Call, Capture, Value
-from onnxdiff.core.graph import calls_behind
+from onnxdiff.core.graph import calls_behind, made_of
 from onnxdiff.core.operations import is_collective
 from onnxdiff.core.place import Place
 from onnxdiff.errors import NotEvaluable
@@ -95,10 +95,8 @@ class JoinedGraph:
         return replace(call, fragment=fragment, opaque_reason=None)
 
     def _views(self) -> set[str]:
-        views = {name for name, value in self.values.items() if value.kind == "parameter"}
-        for call in self.calls:
-            views.update(call.outputs if call.inputs and views.issuperset(call.inputs) else ())
-        return views
+        parameters = {name for name, value in self.values.items() if value.kind == "parameter"}
+        return made_of(self.calls, parameters, lambda call: bool(call.inputs))
 
 
 def worst(audits: Iterable[Audit]) -> Audit:
