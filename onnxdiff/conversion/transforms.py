@@ -89,8 +89,10 @@ def _value(node: ast.expr | None, names: Mapping[str, Any]) -> Any:
             return _view(_value(tensor, names), lambda array: array[index])
         case ast.Attribute(tensor, "T"):
             return _view(_value(tensor, names), np.transpose)
-        case ast.Call(ast.Attribute(tensor, "reshape" | "transpose" as method), arguments, []):
-            return _view(_value(tensor, names), operator.methodcaller(method, *values(arguments)))
+        case ast.Call(ast.Attribute(tensor, "reshape"), arguments, []):
+            return _view(_value(tensor, names), operator.methodcaller("reshape", *values(arguments)))
+        case ast.Call(ast.Attribute(tensor, "transpose"), arguments, []):
+            return _transpose(_value(tensor, names), *values(arguments))
         case ast.Call(ast.Name(name), arguments, []) if name in _FUNCTIONS:
             return _FUNCTIONS[name](*values(arguments))
     known = ", ".join(["indices", "+ - * /", ".T", ".transpose", ".reshape", *_FUNCTIONS])
@@ -105,6 +107,17 @@ def _made(shape: Sequence[int], dtype: np.dtype, read: Callable[[], np.ndarray])
 def _view(tensor: LazyTensor, change: Callable[[np.ndarray], np.ndarray]) -> LazyTensor:
     shape = change(np.broadcast_to(False, tensor.shape)).shape  # This array takes no memory.
     return LazyTensor(shape, tensor.dtype, lambda: change(tensor.read()))
+
+
+def _transpose(tensor: LazyTensor, *axes: Any) -> LazyTensor:
+    """As in NumPy. Two axes are taken only where torch, which swaps them, means the same."""
+    swaps_a_matrix = len(tensor.shape) == 2 and axes[:1] in ((1,), (-1,))
+    if len(axes) == 2 and not swaps_a_matrix:
+        raise Refused(
+            f"transpose{axes} swaps two axes in torch, but here it lists the new order of all axes, as in NumPy. "
+            "Write x.T for a matrix, or every axis, as in x.transpose(1, 0, 2)"
+        )
+    return _view(tensor, lambda array: array.transpose(*axes))
 
 
 def _computed(function: Callable[..., Any], *operands: Any) -> Any:

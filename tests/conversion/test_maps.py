@@ -58,7 +58,9 @@ def convert(folder, text=MAP, output="a.pdparams", **changes):
     return CliRunner().invoke(app, ["convert", files[0], "--map", files[1], "--output", files[2]])
 
 
-@pytest.mark.parametrize("text", [MAP, "\ufeff" + MAP.replace("\n", "\r\n").rstrip()])
+@pytest.mark.parametrize(
+    "text", [MAP, MAP.replace(".T", ".transpose(1, 0)"), "\ufeff" + MAP.replace("\n", "\r\n").rstrip()]
+)
 def test_a_map_is_applied_and_keeps_bfloat16(text, tmp_path):
     assert "Wrote 10 tensors" in convert(tmp_path, text).output
     written = open_checkpoint(tmp_path / "a.pdparams")
@@ -88,6 +90,9 @@ def test_a_map_is_applied_and_keeps_bfloat16(text, tmp_path):
         ({"text": MAP.replace('["wte"]', '"wte"')}, "a list of keys"),
         ({"text": MAP.replace('to = "embed"', 'to = "layers.1.bias"')}, "twice"),
         ({"text": MAP.replace("x0 - 2 * x1", "x0.reshape(2)")}, "does not fit the shapes"),
+        ({"text": MAP.replace(".T", ".transpose(0, 1)")}, "swaps two axes in torch"),
+        ({"text": MAP.replace(".T", ".transpose(-2, -1)")}, "swaps two axes in torch"),
+        ({"text": MAP.replace("x[j, 2:4].T", "x.transpose(1, 2)[j]")}, "swaps two axes in torch"),
         ({"text": MAP.replace("x0 - 2 * x1", "x0 -")}, "no expression"),
         ({"text": MAP.replace("x0 - 2 * x1", "x0.tofile('a')")}, "none of the forms"),
         ({"text": MAP.replace("x0 - 2 * x1", "pad(x0, 99999999999)")}, "the limit is"),
