@@ -1,4 +1,7 @@
-"""The lines of the user's code that the page quotes for a call."""
+"""The user's code that a report quotes for a call: its own statement, and those that build its layer.
+
+Reports get attached to bug reports, so nothing around those statements is quoted.
+"""
 
 import ast
 import linecache
@@ -13,9 +16,10 @@ from onnxdiff.core.place import Place
 from onnxdiff.core.report import SideName
 from onnxdiff.core.text import cut
 
-_CONTEXT = 2
-_LONGEST_CONSTRUCTOR, _MOST_CONSTRUCTORS = 12, 3
+_LONGEST_STATEMENT, _MOST_CONSTRUCTORS = 12, 3
 _LONGEST_LINE = 240
+# A statement that builds a layer may also download it.
+_CREDENTIAL = re.compile(r"""((?:token|secret|password|_key)\s*=\s*)(["']).*?\2""", re.IGNORECASE)
 
 
 def quoted_sources(places: Iterable[tuple[SideName, Place]]) -> dict[str, list[tuple[int, str]]]:
@@ -28,7 +32,8 @@ def written_keywords(place: Place) -> set[str]:
     lines = linecache.getlines(place.file or "")
     if not place.line or place.line > len(lines):
         return set()
-    text = "".join(lines[number - 1] for number in (*_constructor(place, lines), place.line))
+    numbers = [number for statement in _constructors(place, lines) for number in _span(statement)]
+    text = "".join(lines[number - 1] for number in (*numbers, place.line))
     return set(re.findall(r"[(,]\s*(\w+)\s*=(?!=)", text))
 
 
@@ -44,19 +49,48 @@ def _quote(place: Place) -> list[tuple[int, str]]:
     lines = linecache.getlines(place.file)
     if not 0 < place.line <= len(lines):
         return []
-    around = range(max(place.line - _CONTEXT, 1), min(place.line + _CONTEXT, len(lines)) + 1)
-    written = [number for number in around if number == place.line or lines[number - 1].strip()]
-    numbers = sorted({*_constructor(place, lines), *range(written[0], written[-1] + 1)})
-    texts = dedent("\n".join(lines[number - 1].rstrip() for number in numbers)).split("\n")
+    quoted = _call_statement(place.line, lines)
+    for statement in _constructors(place, lines):
+        quoted |= _text_of(statement, lines, _span(statement)[:_LONGEST_STATEMENT])
+    numbers = sorted(quoted)
+    code = dedent("\n".join(quoted[number] for number in numbers))
+    texts = _CREDENTIAL.sub(r"\1\2...\2", code).split("\n")
     return [(number, cut(text, _LONGEST_LINE)) for number, text in zip(numbers, texts, strict=True)]
 
 
-def _constructor(place: Place, lines: Sequence[str]) -> list[int]:
+def _call_statement(line: int, lines: Sequence[str]) -> dict[int, str]:
+    """Of an `if` or a loop, and in a file that does not parse, only this line."""
+    statements = [node for node in _statements("".join(lines)) if line in _span(node)]
+    simple = [node for node in statements if not hasattr(node, "body") and not isinstance(node, ast.Match)]
+    # Of several on one line, one that only stores a literal made no call.
+    computing = [node for node in simple if not isinstance(getattr(node, "value", None), ast.Constant)]
+    if len(computing) != 1:
+        return {line: lines[line - 1].rstrip()}
+    near = [number for number in _span(computing[0]) if abs(number - line) <= _LONGEST_STATEMENT // 2]
+    return _text_of(computing[0], lines, near)
+
+
+def _text_of(statement: ast.stmt, lines: Sequence[str], numbers: Iterable[int]) -> dict[int, str]:
+    """These lines of it, less any other statement behind a semicolon."""
+    texts = {}
+    for number in numbers:
+        text = lines[number - 1].rstrip().encode()  # The columns count bytes.
+        if number == statement.end_lineno and text[statement.end_col_offset :].lstrip().startswith(b";"):
+            text = text[: statement.end_col_offset]
+        if number == statement.lineno and b";" in text[: statement.col_offset]:
+            indent = text.removesuffix(text.lstrip())
+            text = indent + text[statement.col_offset :]
+        texts[number] = text.decode()
+    return texts
+
+
+def _constructors(place: Place, lines: Sequence[str]) -> list[ast.stmt]:
     """A layer's arguments stand where its class builds it or its container, which is where a fix goes.
 
     The source does not say which branch of a constructor ran, so each is quoted.
     """
-    line, classes = place.line or 0, _classes("".join(lines))
+    line = place.line or 0
+    classes = [node for node in _statements("".join(lines)) if isinstance(node, ast.ClassDef)]
     owners = [owner for owner in classes if line in _span(owner)][-1:]
     for owner in owners:  # the list grows by the base classes that this file defines
         owners += [x for x in classes if x.name in map(ast.unparse, owner.bases) and x not in owners]
@@ -65,8 +99,8 @@ def _constructor(place: Place, lines: Sequence[str]) -> list[int]:
     names = [name for name in (last, *reversed(outer)) if re.search(rf"self\.{re.escape(name)}\b", lines[line - 1])]
     for name in names or (outer[-1:] if last.isdigit() and place.op.rpartition(".")[2][:1].isupper() else []):
         for owner in owners:
-            if found := [_span(node) for node in ast.walk(owner) if _builds(node, f"self.{name}")]:
-                return [number for span in found[:_MOST_CONSTRUCTORS] for number in span[:_LONGEST_CONSTRUCTOR]]
+            if found := [node for node in ast.walk(owner) if _builds(node, f"self.{name}")]:
+                return found[:_MOST_CONSTRUCTORS]
     return []
 
 
@@ -79,10 +113,10 @@ def _builds(node: ast.AST, target: str) -> TypeGuard[ast.stmt]:
 
 
 @lru_cache(maxsize=8)
-def _classes(source: str) -> list[ast.ClassDef]:
-    """An inner class follows its outer one."""
+def _statements(source: str) -> list[ast.stmt]:
+    """An inner one follows its outer one."""
     try:
-        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.ClassDef)]
+        return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.stmt)]
     except (SyntaxError, ValueError):  # a notebook's cell, or a file that was edited since it ran
         return []
 

@@ -88,5 +88,28 @@ def test_a_layer_is_quoted_with_its_constructor(head, encoding, newline, tmp_pat
     file.write_text(f"{head}\n{MODEL}", encoding=encoding, newline=newline)
     places = [Place(module, "op", str(file), line) for module, line in [("a.pool", 14), ("twice", 15), ("gone", 99)]]
     pool, twice = quoted_sources(("a", place) for place in places).values()
-    assert pool[:3] == [(8, "    self.pool = Pool("), (9, "        3)  # 池化"), (13, "def forward(self, x):")]
-    assert [number for number, _ in twice] == [13, 14, 15]
+    assert pool == [(8, "self.pool = Pool("), (9, "    3)  # 池化"), (14, "x = self.pool(x)")]
+    assert twice == [(15, "return self.twice(x)")]
+
+
+WITH_SECRETS = """class Net:
+    def __init__(self):
+        self.名 = "SECRET"; self.fc = Linear(); self.other = "SECRET"
+        self.hub = load("name", token="SECRET")
+        self.token = "SECRET"
+    def forward(self, x):
+        if x.any():
+            key = "SECRET"; x = self.fc(x)
+        return self.hub(
+            x)
+"""
+
+
+def test_nothing_beside_the_statements_is_quoted(tmp_path):
+    (file := tmp_path / "net.py").write_text(WITH_SECRETS, encoding="utf-8")
+    places = [Place(module, "op", str(file), line) for module, line in [("", 7), ("fc", 8), ("hub", 9)]]
+    assert list(quoted_sources(("a", place) for place in places).values()) == [
+        [(7, "if x.any():")],
+        [(3, "self.fc = Linear()"), (8, "    x = self.fc(x)")],
+        [(4, 'self.hub = load("name", token="...")'), (9, "return self.hub("), (10, "    x)")],
+    ]
