@@ -1,4 +1,4 @@
-"""The `Converter` protocol, for PaddlePaddle."""
+"""The `Converter`, for PaddlePaddle."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import paddle
 
-from onnxdiff.capture.converter import Compiler, Listener
+from onnxdiff.converter import Compiler, Converter, Listener
 from onnxdiff_paddle import compiling, export, listening, profiling, state, tensors, training, watching
 from onnxdiff_paddle.autocast import Amp
 
@@ -14,8 +14,9 @@ from onnxdiff_paddle.autocast import Amp
 _HOOKS = listening.Hooks()
 
 
-class PaddleConverter:
+class PaddleConverter(Converter):
     name = "paddle"
+    holds_large_weights = True
 
     to_array = staticmethod(tensors.to_array)
     to_tensor = staticmethod(tensors.to_tensor)

@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 from paddle.base import core
 
-from onnxdiff.capture.converter import Arguments
+from onnxdiff.converter import Arguments
 from onnxdiff_paddle.tensors import dtype_name
 
 # Paddle's decorators accept torch's keywords, which its signatures do not show.

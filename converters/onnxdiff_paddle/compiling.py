@@ -6,7 +6,7 @@ from typing import Any
 import paddle
 from paddle.jit.dy2static.utils import infer_use_cinn_backend
 
-from onnxdiff.capture.converter import Compiler, OnnxdiffError
+from onnxdiff.converter import Compiler, OnnxdiffError
 from onnxdiff_paddle.listening import Hooks, static_enabled
 
 _NO_CINN = (

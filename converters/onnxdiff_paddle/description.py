@@ -2,8 +2,9 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
-from onnxdiff.capture.converter import Framework, LayerSyntax, OnnxdiffError, SavedProgram, Syntax
+from onnxdiff.converter import Framework, LayerSyntax, OnnxdiffError, SavedProgram, Spelling, Syntax
 
 _FORWARD_ARGUMENTS = {"initial_states", "sequence_length", "states", "path_table", "path_code", "norm_by_times"}
 
@@ -17,6 +18,10 @@ def _program_files(path: Path) -> list[Path]:
     if not path.with_suffix(".json").is_file():
         raise OnnxdiffError(f"{path} has no .json program beside it. Save it with paddle.jit.save of Paddle 3.")
     return [path.with_suffix(suffix) for suffix in (".json", ".pdiparams")]
+
+
+def _complement(value: Any) -> Any:
+    return round(1 - value, 12) if isinstance(value, int | float) else value
 
 
 FRAMEWORK = Framework(
@@ -40,6 +45,14 @@ FRAMEWORK = Framework(
         "strides": ("FLAGS_use_stride_kernel",),
     },
     momentum_is_kept_share=True,
+    spellings=(
+        Spelling("approximate", "approximate", lambda v: v in (True, "tanh"), bool),
+        Spelling("strides", "stride"),
+        Spelling("dilations", "dilation"),
+        Spelling("momentum", "momentum", _complement, _complement, "batchnorm"),
+    ),
+    built_in={"avgpool": {"divisor_override": None}, "maxpool": {"dilation": 1}, "interpolate": {"antialias": False}},
+    takes_aliases=True,
     syntax=Syntax(
         tensor="paddle.to_tensor({})",
         dtype='"{}"',
@@ -68,6 +81,7 @@ FRAMEWORK = Framework(
                 "weight_attr": (re.compile(r"(Sync)?BatchNorm.+|(Group|Layer|Instance)Norm.*"), {"weight", "scale"}),
             },
         ),
+        clipping=(r"grad_clip=(ClipGradBy[A-Za-z]+)\(([-+.\de]+)\)", "paddle.nn.{}({})"),
         nested_results={"paddle.nn.LSTM": "{}, ({}, {})", "paddle.nn.LSTMCell": "{}, ({}, {})"},
     ),
     program=SavedProgram(

@@ -14,7 +14,7 @@ from pathlib import Path
 import onnx
 from paddle.base import libpaddle
 
-from onnxdiff.capture.converter import OPSET, Example, OnnxdiffError, short_reason
+from onnxdiff.converter import OPSET, Example, OnnxdiffError, short_reason
 from onnxdiff_paddle import translate
 from onnxdiff_paddle.autocast import Amp
 from onnxdiff_paddle.program import save_program

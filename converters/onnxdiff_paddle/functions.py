@@ -5,7 +5,7 @@ from typing import Any
 
 import paddle
 
-from onnxdiff.capture.converter import Arguments, Operation
+from onnxdiff.converter import Arguments, Operation
 from onnxdiff_paddle.arguments import Indescribable, take_apart
 from onnxdiff_paddle.autocast import Modes
 from onnxdiff_paddle.listener import listened_to_by

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import paddle
 
-from onnxdiff.capture.converter import OPSET
+from onnxdiff.converter import OPSET
 from onnxdiff_paddle.repairs import repair
 
 

@@ -13,7 +13,7 @@ import paddle
 from paddle import nn
 from paddle.nn.layer.rnn import RNNBase
 
-from onnxdiff.capture.converter import Arguments, Operation
+from onnxdiff.converter import Arguments, Operation
 from onnxdiff_paddle.arguments import Indescribable, fingerprint, take_apart, to_json
 from onnxdiff_paddle.autocast import Modes
 from onnxdiff_paddle.listener import listened_to_by

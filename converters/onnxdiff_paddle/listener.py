@@ -7,7 +7,7 @@ from typing import cast
 
 import paddle
 
-from onnxdiff.capture.converter import Listener, LoopRecorder
+from onnxdiff.converter import Listener, LoopRecorder
 
 _in_dynamic_mode = paddle.in_dynamic_mode
 

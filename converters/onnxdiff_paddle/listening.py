@@ -12,7 +12,7 @@ import numpy as np
 import paddle
 from paddle.distributed.fleet.recompute.recompute import recompute
 
-from onnxdiff.capture.converter import Listener, select
+from onnxdiff.converter import Listener, select
 from onnxdiff_paddle import names
 from onnxdiff_paddle.functions import STOP_GRADIENT, describe_function
 from onnxdiff_paddle.layers import describe_layer

@@ -6,7 +6,7 @@ from pathlib import Path
 import paddle
 from paddle.base import core, framework
 
-from onnxdiff.capture.converter import Example
+from onnxdiff.converter import Example
 from onnxdiff_paddle.lowering import lower
 from onnxdiff_paddle.repairs import repair
 

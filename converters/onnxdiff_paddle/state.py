@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 from paddle.base import core, framework
 
-from onnxdiff.capture.converter import OnnxdiffError
+from onnxdiff.converter import OnnxdiffError
 from onnxdiff_paddle.tensors import device_of, paddle_device
 
 _FLAGS = (

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import paddle
 
-from onnxdiff.capture.converter import Traits
+from onnxdiff.converter import Traits
 from onnxdiff_paddle.autocast import Amp
 from onnxdiff_paddle.listener import listened_to_by
 

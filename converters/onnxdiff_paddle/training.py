@@ -13,7 +13,7 @@ from paddle.nn.layer.rnn import RNNBase
 from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
 from paddle.regularizer import L2Decay
 
-from onnxdiff.capture.converter import Arguments, NotEvaluable, Setting, Statistics
+from onnxdiff.converter import Arguments, NotEvaluable, Setting, Statistics
 from onnxdiff_paddle.tensors import to_array
 
 _ATTRIBUTES = {

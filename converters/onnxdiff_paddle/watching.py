@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 import paddle.distributed as dist
 
-from onnxdiff.capture.converter import LoopListener, select
+from onnxdiff.converter import LoopListener, select
 from onnxdiff_paddle.listener import loop_recorder
 from onnxdiff_paddle.patches import diverted, replaced
 from onnxdiff_paddle.training import optimizer

@@ -1,4 +1,4 @@
-"""The `Converter` protocol for torch."""
+"""The `Converter` for torch."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,14 +10,15 @@ from pathlib import Path
 import onnx
 import torch
 
-from onnxdiff.capture.converter import Compiler, Example, OnnxdiffError, not_installed
+from onnxdiff.converter import Compiler, Converter, Example, OnnxdiffError, not_installed
 from onnxdiff_torch import distributed, profiling, tensors, training, watching
 from onnxdiff_torch.autocast import State, autocast_state, autocasting
 from onnxdiff_torch.listening import listening, patched, unpatched
 
 
-class TorchConverter:
+class TorchConverter(Converter):
     name = "torch"
+    holds_large_weights = True
     to_array = staticmethod(tensors.to_array)
     to_tensor = staticmethod(tensors.to_tensor)
     traits = staticmethod(tensors.traits)
@@ -25,7 +26,7 @@ class TorchConverter:
     rows = staticmethod(tensors.rows)
     share = staticmethod(tensors.share)
     listening = staticmethod(listening)
-    copy = staticmethod(torch.clone)
+    copy = staticmethod(lambda tensor: tensor.clone())
     pick = staticmethod(training.pick)
     with_backward = staticmethod(training.with_backward)
     backward = staticmethod(training.backward)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 
-from onnxdiff.capture.converter import OnnxdiffError, short_reason
+from onnxdiff.converter import OnnxdiffError, short_reason
 
 
 def load_archive(path: Path) -> torch.nn.Module:

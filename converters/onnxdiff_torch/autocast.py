@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from onnxdiff.capture.converter import Example
+from onnxdiff.converter import Example
 from onnxdiff_torch.tensors import to_tensor
 
 State = tuple[tuple[str, torch.dtype], ...]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch._dynamo.utils import counters
 
-from onnxdiff.capture.converter import Compiler, NotEvaluable, OnnxdiffError
+from onnxdiff.converter import Compiler, NotEvaluable, OnnxdiffError
 from onnxdiff_torch.listening import unpatched
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from onnxdiff.capture.converter import OPSET, Framework, Syntax
+from onnxdiff.converter import OPSET, Framework, Spelling, Syntax
 
 _FUNCTIONS = {
     r"(Sync)?BatchNorm.*": "nn.functional.batch_norm",
@@ -74,6 +74,18 @@ FRAMEWORK = Framework(
         "search": ("cudnn.benchmark",),
         "determinism": ("deterministic_algorithms", "cudnn.deterministic"),
     },
+    spellings=(Spelling("approximate", "approximate", lambda v: v == "tanh", lambda v: "tanh" if v else "none"),),
+    built_in={
+        "hardsigmoid": {"slope": 1 / 6, "offset": 0.5},
+        "interpolate": {"align_mode": 0},
+        "dropout": {"mode": "upscale_in_train"},
+        "conv": {"padding_mode": "zeros"},
+        "selu": {"scale": 1.0507009873554805, "alpha": 1.6732632423543772},
+        "median": {"mode": "min"},
+        "nanmedian": {"mode": "min"},
+        "smoothl1loss": {"is_huber": False},
+    },
+    rounds_like_torch=True,
     syntax=Syntax(
         tensor="torch.tensor({})",
         dtype="torch.{}",

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from onnxdiff.capture.converter import LoopRecorder, select
+from onnxdiff.converter import LoopRecorder, select
 
 _FUNCTIONAL = "_c10d_functional::"
 _WAITING = (f"{_FUNCTIONAL}wait_tensor", f"{_FUNCTIONAL}_wrap_tensor_autograd")

@@ -15,7 +15,7 @@ import onnx
 import torch
 from torch.onnx._internal.exporter import _core, _registration
 
-from onnxdiff.capture.converter import OPSET, Example, short_reason
+from onnxdiff.converter import OPSET, Example, short_reason
 from onnxdiff_torch.autocast import autocasting, computing_dtypes
 from onnxdiff_torch.functions import exporting, ran_under_autocast
 from onnxdiff_torch.split import Splitter

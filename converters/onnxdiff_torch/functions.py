@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxdiff.capture.converter import Arguments, Operation, leaves, map_leaves, select
+from onnxdiff.converter import Arguments, Operation, leaves, map_leaves, select
 from onnxdiff_torch.arguments import Binding
 from onnxdiff_torch.autocast import State, autocast_state, autocasting
 from onnxdiff_torch.tensors import dtype_name

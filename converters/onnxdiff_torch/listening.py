@@ -14,7 +14,7 @@ import torch
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
-from onnxdiff.capture.converter import Listener, LoopRecorder, Operation, select
+from onnxdiff.converter import Listener, LoopRecorder, Operation, select
 from onnxdiff_torch import distributed
 from onnxdiff_torch.arguments import Binding, bind
 from onnxdiff_torch.functions import describe, initialised

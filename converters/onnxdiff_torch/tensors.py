@@ -5,7 +5,7 @@ from math import prod
 import numpy as np
 import torch
 
-from onnxdiff.capture.converter import Traits
+from onnxdiff.converter import Traits
 from onnxdiff_torch.distributed import local
 
 _SAME_WIDTH = {1: (torch.uint8, np.uint8), 2: (torch.int16, np.int16)}

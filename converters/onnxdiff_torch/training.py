@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from onnxdiff.capture.converter import Operation, Setting, Statistics
+from onnxdiff.converter import Operation, Setting, Statistics
 from onnxdiff_torch.tensors import to_array
 
 _MEANINGS = {

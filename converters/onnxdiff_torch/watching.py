@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from onnxdiff.capture.converter import LoopListener, NotEvaluable
+from onnxdiff.converter import LoopListener, NotEvaluable
 from onnxdiff_torch import distributed
 from onnxdiff_torch.training import optimizer
 

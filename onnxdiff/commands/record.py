@@ -6,7 +6,7 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from onnxdiff.commands.record_loop import Loop
-from onnxdiff.core.converter import Converter, Model, Watching
+from onnxdiff.core.converter import Converter, Model
 from onnxdiff.core.files import check_outputs
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.nested import leaves, select
@@ -48,9 +48,8 @@ def record(
         if type(value) is not int or value < least:
             raise OnnxdiffError(f"{name}={value!r} is out of range. Give a whole number from {least} up.")
     converter, series = converter_for(model), Path(folder).absolute()
-    hooks = converter if isinstance(converter, Watching) else None
-    sharded = hooks is not None and any(map(hooks.is_fully_sharded, converter.modules(model).values()))
-    model, (rank, ranks) = (hooks.unwrapped(model), hooks.rank()) if hooks else (model, (0, 1))
+    sharded = any(map(converter.is_fully_sharded, converter.modules(model).values()))
+    model, (rank, ranks) = converter.unwrapped(model), converter.rank()
     if sharded:
         raise OnnxdiffError("Fully sharded weights are not judged. Record the model with plain data parallelism.")
     job, series = series, rank_folder(series, rank) if ranks > 1 else series
@@ -65,9 +64,9 @@ def record(
         nonlocal calls
         step, calls = calls, calls + 1
         wanted = step >= skip and (step - skip) % every == 0 and (steps is None or step < skip + steps * every)
-        if hooks and hooks.gradients_on():
+        if converter.gradients_on():
             loop.next_call()
-        if hooks and (hooks.gradients_on() or ranks > 1):  # An extra run would make extra collectives.
+        if converter.gradients_on() or ranks > 1:  # An extra run would make extra collectives.
             return loop.record(step, args, kwargs, proceed) if wanted else proceed()
         if wanted:
             # With gradients off a framework may take a fast path that recording turns off, so extra runs are recorded.
@@ -77,7 +76,7 @@ def record(
     with tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True) as scratch:
         loop = Loop(converter, model, series, Path(scratch))
         try:
-            with _intercepted(model, call), hooks.watching_loop(loop) if hooks else nullcontext():
+            with _intercepted(model, call), converter.watching_loop(loop):
                 yield
         finally:
             loop.finish()

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from onnxdiff.core.capture import Update
-from onnxdiff.core.converter import Converter, Model, Optimizer, Tensor, Watching, optional_part
+from onnxdiff.core.converter import Converter, Model, Optimizer, Tensor
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.place import Place
 from onnxdiff.errors import NotEvaluable
@@ -71,7 +71,7 @@ class Loop:
                 raise
         options = RunOptions(train=bool(self._model.training), step=step, update=self._updates + self._stepped)
         made = _Pending(call, Inputs(tuple(args), kwargs), options, folder)
-        if call.watcher.hooks.gradients_on():
+        if self._converter.gradients_on():
             with self._guarded():
                 for earlier in self._pending[-1:]:  # One backward pass through both calls must count once.
                     earlier.call.release_weights()
@@ -144,7 +144,7 @@ class Loop:
 
     def _gradients(self) -> dict[str, Tensor]:
         try:
-            found = {name: optional_part(self._converter, Watching).gradient(x) for name, x in self._trained().items()}
+            found = {name: self._converter.gradient(x) for name, x in self._trained().items()}
         except NotEvaluable:
             return {}
         return {name: gradient for name, gradient in found.items() if gradient is not None}

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from onnxdiff.core.capture import Capture
-from onnxdiff.core.converter import Checkpointing
 from onnxdiff.core.layout import Shape
 from onnxdiff.core.operations import label
 from onnxdiff.sides.local import LocalSide
@@ -45,10 +44,9 @@ def _entries(side: LocalSide) -> Entries:
     converter, model = side.converter, side.model
     unsaved, layers = converter.unsaved(model), converter.modules(model)
     keys: dict[int, list[str]] = {}
-    knows = isinstance(converter, Checkpointing) and converter
-    for key, tensor in knows.state(model).items() if knows else ():
+    for key, tensor in converter.state(model).items():
         keys.setdefault(id(tensor), []).append(key)
-    buffers = {id(tensor) for tensor in knows.buffers(model)} if knows else set()
+    buffers = {id(tensor) for tensor in converter.buffers(model)}
     return {
         name: Entry(
             tuple(keys.get(id(tensor), [name])),

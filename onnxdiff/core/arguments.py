@@ -1,38 +1,20 @@
 """Which arguments of two calls say the same thing. To teach it a new one, add a row."""
 
 import math
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from onnxdiff.core.capture import Arguments, Call
+from onnxdiff.core.framework import Spelling
 from onnxdiff.core.operations import label
-
-
-def _same(value: Any) -> Any:
-    return value
+from onnxdiff.core.registry import framework_named, frameworks
 
 
 def _opposite(value: Any) -> bool:
     return not value
 
 
-def _complement(value: Any) -> Any:
-    return round(1 - value, 12) if isinstance(value, int | float) else value
-
-
-@dataclass(frozen=True)
-class Spelling:
-    """An argument that states `meaning` under another name, or in other terms."""
-
-    name: str
-    meaning: str
-    read: Callable[[Any], Any] = _same
-    write: Callable[[Any], Any] = _same
-    framework: str | None = None
-    operation: str | None = None
-
-
+# Names that mean one thing in whichever framework has them. The others are in each converter's `Framework`.
 SPELLINGS = (
     Spelling("dim", "axis"),
     Spelling("dims", "axis"),
@@ -53,30 +35,10 @@ SPELLINGS = (
     Spelling("exclusive", "count_include_pad", _opposite, _opposite),
     Spelling("time_major", "batch_first", _opposite, _opposite),
     Spelling("direction", "bidirectional", lambda v: v != "forward", lambda v: "bidirect" if v else "forward"),
-    Spelling("approximate", "approximate", lambda v: v in (True, "tanh"), bool, "paddle"),
-    Spelling("approximate", "approximate", lambda v: v == "tanh", lambda v: "tanh" if v else "none", "torch"),
     Spelling("beta", "delta", operation="smoothl1loss"),
     Spelling("kernel_sizes", "kernel_size"),
-    Spelling("strides", "stride", framework="paddle"),
     Spelling("paddings", "padding"),
-    Spelling("dilations", "dilation", framework="paddle"),
-    Spelling("momentum", "momentum", _complement, _complement, "paddle", "batchnorm"),
 )
-
-# What one framework lets the user choose and the other has built in.
-BUILT_IN: Mapping[tuple[str, str], Arguments] = {
-    ("torch", "hardsigmoid"): {"slope": 1 / 6, "offset": 0.5},
-    ("torch", "interpolate"): {"align_mode": 0},
-    ("torch", "dropout"): {"mode": "upscale_in_train"},
-    ("torch", "conv"): {"padding_mode": "zeros"},
-    ("torch", "selu"): {"scale": 1.0507009873554805, "alpha": 1.6732632423543772},
-    ("torch", "median"): {"mode": "min"},
-    ("torch", "nanmedian"): {"mode": "min"},
-    ("torch", "smoothl1loss"): {"is_huber": False},
-    ("paddle", "avgpool"): {"divisor_override": None},
-    ("paddle", "maxpool"): {"dilation": 1},
-    ("paddle", "interpolate"): {"antialias": False},
-}
 
 EXPLANATIONS = {
     "count_include_pad": "One leaves padding out of the average, and the other counts it.",
@@ -132,14 +94,12 @@ class Difference:
 
 
 def meanings(call: Call) -> dict[str, Stated]:
-    framework, operation = call.place.op.partition(".")[0], label(call.place.op)
-    stated = {name: Stated(value, value, None) for name, value in BUILT_IN.get((framework, operation), {}).items()}
+    """What the call's arguments state, and what its framework has built in, by names that all frameworks share."""
+    framework, operation = framework_named(call.place.op.partition(".")[0]), label(call.place.op)
+    stated = {name: Stated(value, value, None) for name, value in framework.built_in.get(operation, {}).items()}
+    spellings = [row for row in (*SPELLINGS, *framework.spellings) if row.operation in (None, operation)]
     for name, value in call.arguments.items():
-        rows = [
-            row
-            for row in SPELLINGS
-            if row.name == name and row.framework in (None, framework) and row.operation in (None, operation)
-        ]
+        rows = [row for row in spellings if row.name == name]
         spelling = rows[-1] if rows else Spelling(name, name)
         if value is not None or spelling.meaning not in stated:
             stated[spelling.meaning] = Stated(value if value is None else spelling.read(value), value, spelling)
@@ -149,14 +109,14 @@ def meanings(call: Call) -> dict[str, Stated]:
 
 
 def aliases(name: str) -> list[str]:
-    """torch's names for an argument of Paddle's, which Paddle often takes too."""
-    return [row.name for row in SPELLINGS if row.meaning == name != row.name and row.read is _same]
+    """The other frameworks' names for an argument."""
+    return [row.name for row in SPELLINGS if row.meaning == name != row.name and row.is_alias]
 
 
 def built_in_elsewhere(call: Call) -> Arguments:
     """The call's arguments that another framework has built in with another value, and those values."""
     framework, operation = call.place.op.partition(".")[0], label(call.place.op)
-    rows = (row for (owner, name), row in BUILT_IN.items() if owner != framework and name == operation)
+    rows = (other.built_in.get(operation, {}) for name, other in frameworks().items() if name != framework)
     return {name: x for row in rows for name, x in row.items() if not _equal(call.arguments.get(name, x), x, 0)}
 
 

@@ -1,10 +1,11 @@
 """What a framework must supply. Converters are found through the `onnxdiff.converters` entry points."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeVar, cast, runtime_checkable
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import onnx
@@ -12,7 +13,6 @@ import onnx
 from onnxdiff.core.capture import Arguments
 from onnxdiff.errors import NotEvaluable
 
-T = TypeVar("T")
 Tensor = Any
 Model = Any
 
@@ -140,90 +140,6 @@ class Listener(Protocol):
         """Pass something on to the report, at the current place."""
 
 
-class Converter(Protocol):
-    """The required core. The protocols below it are optional."""
-
-    name: str
-    """The framework's import name."""
-
-    def prepare(self) -> AbstractContextManager[None]:
-        """Held from before the user's file is imported until after its last run."""
-
-    def is_model(self, candidate: object) -> bool: ...
-
-    def is_tensor(self, candidate: object) -> bool: ...
-
-    def to_array(self, tensor: Tensor) -> np.ndarray:
-        """The values on the host. The array may share memory with the tensor."""
-
-    def to_tensor(self, array: np.ndarray, device: str, like: Traits | None = None) -> Tensor:
-        """A copy in the array's dtype. It takes `like`'s gradient flag, and its strides if the shapes are equal."""
-
-    def traits(self, tensor: Tensor) -> Traits: ...
-
-    def modules(self, model: Model) -> Mapping[str, Model]:
-        """Every layer by dotted path, the model itself under ``."""
-
-    def parameters(self, model: Model) -> Mapping[str, Tensor]:
-        """Parameters and buffers by dotted path. A tied one stands once."""
-
-    def unsaved(self, model: Model) -> Collection[str]:
-        """The paths of the buffers that a checkpoint leaves out."""
-
-    def assign(self, tensor: Tensor, array: np.ndarray) -> None:
-        """Overwrite a parameter's values in place."""
-
-    def save_weights(self, model: Model, path: Path) -> None:
-        """Write a checkpoint in the framework's own format."""
-
-    def running(self, model: Model, *, train: bool, device: str | None) -> AbstractContextManager[str]:
-        """Put the model in this mode and on this device, and give the device that it is on.
-
-        On leaving, every layer's mode, the devices, the gradients and the random generators are as they were.
-        """
-
-    def random_state(self) -> Any:
-        """The state of the framework's generators, comparable with `==`."""
-
-    def set_random_state(self, state: Any) -> None: ...
-
-    def listening(self, listener: Listener) -> AbstractContextManager[None]:
-        """Tell the listener of everything that this thread runs."""
-
-    def export(self, examples: Sequence[Example]) -> list[onnx.ModelProto | str]:
-        """For each example, a model with its operands as inputs and its results as outputs, or why there is none."""
-
-    def environment(self) -> Mapping[str, str]:
-        """`version`, the exporter's version, and the settings that change results."""
-
-
-@runtime_checkable
-class Differentiable(Protocol):
-    """Optional. Without it, gradients are not judged."""
-
-    def copy(self, tensor: Tensor) -> Tensor:
-        """A copy that can be written to, and that passes its gradient back."""
-
-    def pick(self, tensors: Sequence[Tensor], positions: np.ndarray) -> Tensor:
-        """These elements of the tensors, flattened and joined. The gradient is passed back."""
-
-    def backward(self, outputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> None:
-        """Add to the gradients of the leaves behind these outputs."""
-
-    def take_gradient(self, tensor: Tensor) -> np.ndarray | None:
-        """Remove a leaf's gradient, and give it."""
-
-
-@runtime_checkable
-class Trainable(Protocol):
-    """Optional. Without it, optimizer steps are not judged."""
-
-    def set_gradient(self, tensor: Tensor, gradient: Tensor | None) -> None: ...
-
-    def optimizer(self, made: Any, scheduler: Any) -> Optimizer | None:
-        """None if `made` is no optimizer of this framework."""
-
-
 class LoopListener(Protocol):
     """What a converter tells of the user's own training loop."""
 
@@ -247,94 +163,6 @@ class LoopRecorder(Listener, Protocol):
         """These tensors, whose values the recorded calls gave, now take their gradients through this function."""
 
 
-@runtime_checkable
-class Watching(Protocol):
-    """Optional. Without it, captures hold no gradients, updates or ranks."""
-
-    bypassed: tuple[str, ...]
-    """The modules that recompute or compile. While someone listens, the code that they are given just runs."""
-
-    def watch_gradient(self, tensor: Tensor, tell: Callable[[Tensor], None]) -> Callable[[], object]:
-        """Tell of each gradient that reaches the tensor's present value, until the returned function is called."""
-
-    def gradient(self, tensor: Tensor) -> Tensor | None: ...
-
-    def gradients_on(self) -> bool: ...
-
-    def watching_loop(self, listener: LoopListener) -> AbstractContextManager[None]: ...
-
-    def rank(self) -> tuple[int, int]:
-        """This process's rank, and the number of ranks."""
-
-    def unwrapped(self, model: Model) -> Model:
-        """The model inside a wrapper for data parallelism."""
-
-    def is_fully_sharded(self, layer: Model) -> bool: ...
-
-    def local(self, tensor: Tensor) -> Tensor:
-        """This rank's part of a distributed tensor. Any other tensor is its own."""
-
-
-@runtime_checkable
-class Checkpointing(Protocol):
-    """Optional. Without it, a tied weight has one key in a map, and every entry counts as trained."""
-
-    def state(self, model: Model) -> Mapping[str, Tensor]:
-        """The model's own tensors by their keys in a checkpoint. A tied one stands under each."""
-
-    def buffers(self, model: Model) -> Collection[Tensor]: ...
-
-
-@runtime_checkable
-class LargeWeights(Protocol):
-    """Optional. Without it, every weight is copied into the temporary folder, and both models must fit in memory."""
-
-    def rows(self, tensor: Tensor, start: int, stop: int) -> Tensor:
-        """A view that `assign` can write to, without a later backward pass refusing the tensor as changed."""
-
-    def share(self, tensor: Tensor, array: np.ndarray) -> None:
-        """Give up a contiguous CPU tensor's own memory for that of this array, which has its shape and dtype."""
-
-
-@runtime_checkable
-class BackwardSwitch(Protocol):
-    """Optional, for a framework in which some layers have no backward pass in eval mode."""
-
-    def with_backward(self, model: Model) -> AbstractContextManager[None]:
-        """Make those layers keep what their backward pass needs, and still compute the same."""
-
-
-@runtime_checkable
-class DeviceSwitch(Protocol):
-    """Optional. Without it, `running` moves a live model to its device and back for every request."""
-
-    def on_device(self, model: Model, device: str) -> AbstractContextManager[None]:
-        """Keep the parameters and buffers there, and change nothing else."""
-
-
-@runtime_checkable
-class GradientSwitch(Protocol):
-    """Optional, for a framework in which some models run only with gradients off."""
-
-    def without_gradients(self) -> AbstractContextManager[None]: ...
-
-
-@runtime_checkable
-class ThreadSettings(Protocol):
-    """Optional, for a framework with settings of one thread, such as autocast. Models may run in another thread."""
-
-    def as_in_this_thread(self) -> Converter:
-        """A converter whose `running` brings this thread's present settings along."""
-
-
-@runtime_checkable
-class KernelProfiler(Protocol):
-    """Optional, for a framework with a profiler."""
-
-    def kernels(self, run: Callable[[], object]) -> Sequence[str]:
-        """The names of the GPU kernels that `run` launches."""
-
-
 @dataclass(frozen=True)
 class Compiler:
     name: str
@@ -345,32 +173,193 @@ class Compiler:
     """What this compiler leaves untested."""
 
 
-@runtime_checkable
-class Compiling(Protocol):
-    """Optional, for a framework with a compiler."""
+class Converter(ABC):
+    """Subclass this. The abstract methods are enough to compare forward passes. Each of the others adds a feature."""
+
+    name: str
+    """The framework's import name."""
+    bypassed: tuple[str, ...] = ()
+    """The modules that recompute or compile. While someone listens, the code that they are given just runs."""
+    holds_large_weights = False
+    """It has `rows` and `share`. Otherwise every weight is copied, and both models must fit in memory."""
+
+    # Tensors and models
+
+    @abstractmethod
+    def is_model(self, candidate: object) -> bool: ...
+
+    @abstractmethod
+    def is_tensor(self, candidate: object) -> bool: ...
+
+    @abstractmethod
+    def to_array(self, tensor: Tensor) -> np.ndarray:
+        """The values on the host. The array may share memory with the tensor."""
+
+    @abstractmethod
+    def to_tensor(self, array: np.ndarray, device: str, like: Traits | None = None) -> Tensor:
+        """A copy in the array's dtype. It takes `like`'s gradient flag, and its strides if the shapes are equal."""
+
+    @abstractmethod
+    def traits(self, tensor: Tensor) -> Traits: ...
+
+    @abstractmethod
+    def modules(self, model: Model) -> Mapping[str, Model]:
+        """Every layer by dotted path, the model itself under ``."""
+
+    @abstractmethod
+    def parameters(self, model: Model) -> Mapping[str, Tensor]:
+        """Parameters and buffers by dotted path. A tied one stands once."""
+
+    def state(self, model: Model) -> Mapping[str, Tensor]:
+        """The model's own tensors by their keys in a checkpoint. A tied one stands under each."""
+        return self.parameters(model)
+
+    def buffers(self, model: Model) -> Collection[Tensor]:
+        """Those of the parameters that no optimizer trains."""
+        return ()
+
+    def unsaved(self, model: Model) -> Collection[str]:
+        """The paths of the buffers that a checkpoint leaves out."""
+        return ()
+
+    def assign(self, tensor: Tensor, array: np.ndarray) -> None:
+        """Overwrite a parameter's values in place."""
+        raise self._cannot("change weights")
+
+    def save_weights(self, model: Model, path: Path) -> None:
+        """Write a checkpoint in the framework's own format."""
+        raise self._cannot("save weights")
+
+    def rows(self, tensor: Tensor, start: int, stop: int) -> Tensor:
+        """A view that `assign` can write to, without a later backward pass refusing the tensor as changed."""
+        raise self._cannot("write to a part of a tensor")
+
+    def share(self, tensor: Tensor, array: np.ndarray) -> None:
+        """Give up a contiguous CPU tensor's own memory for that of this array, which has its shape and dtype."""
+        raise self._cannot("move weights to a file")
+
+    # Running and recording
+
+    @abstractmethod
+    def running(self, model: Model, *, train: bool, device: str | None) -> AbstractContextManager[str]:
+        """Put the model in this mode and on this device, and give the device that it is on.
+
+        On leaving, every layer's mode, the devices, the gradients and the random generators are as they were.
+        """
+
+    @abstractmethod
+    def listening(self, listener: Listener) -> AbstractContextManager[None]:
+        """Tell the listener of everything that this thread runs."""
+
+    @abstractmethod
+    def environment(self) -> Mapping[str, str]:
+        """`version`, the exporter's version, and the settings that change results."""
+
+    def prepare(self) -> AbstractContextManager[None]:
+        """Held from before the user's file is imported until after its last run."""
+        return nullcontext()
+
+    def unpatched(self) -> AbstractContextManager[None]:
+        """Take out what `prepare` has put in. A model that fails is run so once more, to learn whose fault it is."""
+        return nullcontext()
+
+    def as_in_this_thread(self) -> "Converter":
+        """A converter whose `running` brings this thread's settings along, such as autocast."""
+        return self
+
+    def on_device(self, model: Model, device: str) -> AbstractContextManager[None]:
+        """Keep the parameters and buffers there, so that `running` need not move them for every request."""
+        return nullcontext()
+
+    def random_state(self) -> Any:
+        """The state of the framework's generators, comparable with `==`."""
+        return None
+
+    def set_random_state(self, state: Any) -> None:
+        """Put back what `random_state` gave."""
+        return None
+
+    def export(self, examples: Sequence[Example]) -> list[onnx.ModelProto | str]:
+        """For each example, a model with its operands as inputs and its results as outputs, or why there is none."""
+        return [f"the converter for {self.name} has no exporter"] * len(examples)
+
+    def kernels(self, run: Callable[[], object]) -> Sequence[str]:
+        """The names of the GPU kernels that `run` launches."""
+        raise self._cannot("profile")
 
     def compiler(self, backend: str | None) -> Compiler:
         """None is the framework's default backend. Raises `OnnxdiffError` for one that it does not know."""
+        raise self._cannot("compile")
 
+    # Gradients and optimizers
 
-@runtime_checkable
-class MemorySwitch(Protocol):
-    """Optional. With gradients on, a run keeps every activation for a backward pass that as a rule never comes."""
+    def without_gradients(self) -> AbstractContextManager[None]:
+        """Some models run only with gradients off."""
+        return nullcontext()
 
     def saving_nothing(self) -> AbstractContextManager[None]:
         """Leave gradients on, and drop what is saved for them. Taking a gradient that needs it raises."""
+        return nullcontext()
 
+    def with_backward(self, model: Model) -> AbstractContextManager[None]:
+        """Make the layers that have no backward pass in eval mode keep what it needs, and still compute the same."""
+        return nullcontext()
 
-@runtime_checkable
-class PatchSwitch(Protocol):
-    """Optional. A model that fails is run once more as it would be without onnxdiff, to learn whose fault it is."""
+    def copy(self, tensor: Tensor) -> Tensor:
+        """A copy that can be written to, and that passes its gradient back."""
+        raise self._cannot("take gradients")
 
-    def unpatched(self) -> AbstractContextManager[None]:
-        """Take out what `prepare` has put into the framework."""
+    def pick(self, tensors: Sequence[Tensor], positions: np.ndarray) -> Tensor:
+        """These elements of the tensors, flattened and joined. The gradient is passed back."""
+        raise self._cannot("take gradients")
 
+    def backward(self, outputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> None:
+        """Add to the gradients of the leaves behind these outputs."""
+        raise self._cannot("take gradients")
 
-def optional_part(converter: Converter, protocol: Callable[..., T]) -> T:
-    """One of the converter's optional parts."""
-    if not isinstance(converter, cast(type, protocol)):
-        raise NotEvaluable(f"the converter for {converter.name} is not {protocol.__name__.lower()}")
-    return cast(T, converter)
+    def take_gradient(self, tensor: Tensor) -> np.ndarray | None:
+        """Remove a leaf's gradient, and give it."""
+        raise self._cannot("take gradients")
+
+    def set_gradient(self, tensor: Tensor, gradient: Tensor | None) -> None:
+        """Give a leaf this gradient, or with None remove the one that it has."""
+        if gradient is not None:
+            raise self._cannot("take steps")
+
+    def optimizer(self, made: Any, scheduler: Any) -> Optimizer | None:
+        """None if `made` is no optimizer of this framework."""
+        raise self._cannot("take steps")
+
+    # The user's own training loop
+
+    def gradients_on(self) -> bool:
+        return False
+
+    def gradient(self, tensor: Tensor) -> Tensor | None:
+        return None
+
+    def watch_gradient(self, tensor: Tensor, tell: Callable[[Tensor], None]) -> Callable[[], object]:
+        """Tell of each gradient that reaches the tensor's present value, until the returned function is called."""
+        raise self._cannot("watch gradients")
+
+    def watching_loop(self, listener: LoopListener) -> AbstractContextManager[None]:
+        """Tell the listener of each optimizer's step, and of each reduction over the ranks."""
+        return nullcontext()
+
+    def rank(self) -> tuple[int, int]:
+        """This process's rank, and the number of ranks."""
+        return 0, 1
+
+    def unwrapped(self, model: Model) -> Model:
+        """The model inside a wrapper for data parallelism."""
+        return model
+
+    def is_fully_sharded(self, layer: Model) -> bool:
+        return False
+
+    def local(self, tensor: Tensor) -> Tensor:
+        """This rank's part of a distributed tensor. Any other tensor is its own."""
+        return tensor
+
+    def _cannot(self, what: str) -> NotEvaluable:
+        return NotEvaluable(f"the converter for {self.name} cannot {what}")

@@ -4,11 +4,32 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from onnxdiff.core.operations import label
 
 _PRODUCTS = {"conv": "conv", "convtranspose": "conv", "gru": "rnn", "lstm": "rnn", "rnn": "rnn"}
 _TF32_ANYWHERE = "Set the environment variable NVIDIA_TF32_OVERRIDE=0 before the process starts."
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """An argument that states `meaning` under another name, or in other terms."""
+
+    name: str
+    meaning: str
+    read: Callable[[Any], Any] = _same
+    write: Callable[[Any], Any] = _same
+    operation: str | None = None
+
+    @property
+    def is_alias(self) -> bool:
+        """Whether only the name differs."""
+        return self.read is _same
 
 
 @dataclass(frozen=True)
@@ -56,6 +77,8 @@ class Syntax:
     """A pattern for the operators that other libraries register."""
     own_export: tuple[str, str] | None = None
     """The base class of a model, and statements that export `Calls` and run the export on `inputs()`."""
+    clipping: tuple[str, str] | None = None
+    """For optimizers that clip: a pattern for the name of that setting, and the code that its groups fill in."""
 
 
 @dataclass(frozen=True)
@@ -82,12 +105,20 @@ class Framework:
     autocast_switch: str = "Run this layer in float32."
     determinism: str = "Turn on the framework's deterministic kernels."
     settings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """The keys of its environment that decide each topic of `judge/devices/settings.py`."""
+    """The keys of its environment that decide each topic of `diagnose/notes/settings.py`."""
     initialisers: Mapping[str, str] = field(default_factory=dict)
     """Templates for `constant` (value), `uniform` (low, high), `normal` (mean, std) and `truncated` (all four)."""
     momentum_is_kept_share: bool = False
     syntax: Syntax | None = None
     program: SavedProgram | None = None
+    spellings: Sequence[Spelling] = ()
+    """Its arguments whose names mean something else in another framework."""
+    built_in: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """By operation: what another framework lets the user choose, and this one has fixed."""
+    takes_aliases: bool = False
+    """It takes other frameworks' keywords too, and refuses its own beside them."""
+    rounds_like_torch: bool = False
+    """On a GPU, whatever its setting for the topic `compatible` says."""
 
     def full_precision(self, op: str, precision: str) -> str:
         """How to make this operation run in float32."""

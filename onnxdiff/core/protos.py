@@ -105,3 +105,13 @@ def _renamed_graph(graph: onnx.GraphProto, rename: Any) -> onnx.GraphProto:
     nodes = [renamed(node, rename) for node in graph.node]
     outputs = [onnx.ValueInfoProto(name=rename(value.name), type=value.type) for value in graph.output]
     return helper.make_graph(nodes, "body", inputs, outputs, constants)
+
+
+def inlined(model: onnx.ModelProto) -> onnx.ModelProto:
+    """The model with the bodies of its functions in place of their calls."""
+    if not model.functions:
+        return model
+    import onnx_ir  # Few models need it, and a run with a warm cache is spared its import.
+    from onnx_ir.passes.common import InlinePass
+
+    return onnx_ir.to_proto(InlinePass()(onnx_ir.from_proto(model)).model)

@@ -4,7 +4,7 @@ import sys
 from functools import cache
 from importlib.metadata import entry_points
 
-from onnxdiff.core.converter import Converter, Model, ThreadSettings
+from onnxdiff.core.converter import Converter, Model
 from onnxdiff.core.framework import Framework
 from onnxdiff.errors import OnnxdiffError
 
@@ -29,7 +29,7 @@ def converter_for(model: Model) -> Converter:
     """The converter of a live model. No framework is imported: the model's own is loaded already."""
     for name in converter_names():
         if sys.modules.get(name) is not None and (converter := load_converter(name)).is_model(model):
-            return converter.as_in_this_thread() if isinstance(converter, ThreadSettings) else converter
+            return converter.as_in_this_thread()
     raise OnnxdiffError(
         f"An object of type {type(model).__name__} is not a model of {' or '.join(converter_names())}. "
         "Pass an instance of the framework's layer class."

@@ -117,9 +117,9 @@ def describe_fix(models: ModelPair, aligned: AlignedCalls, fix: Fix) -> str:
 
 
 def _as_written(models: ModelPair, calls: Mapping[SideName, Call | None], text: str) -> str:
-    """Paddle takes many of torch's keywords, and refuses its own beside them."""
+    """The text with the keywords that the user's line has."""
     for side, call in calls.items():
-        if call and models.sides[side].live and models.sides[side].framework.name == "paddle":
+        if call and models.sides[side].live and models.sides[side].framework.takes_aliases:
             written = written_keywords(call.place)
             for name in call.arguments.keys() - written:
                 for alias in written.intersection(aliases(name)):

@@ -7,7 +7,7 @@ import numpy as np
 
 from onnxdiff.core.arrays import is_float
 from onnxdiff.core.capture import Arguments, Call, Capture
-from onnxdiff.core.converter import Converter, Differentiable, Tensor, Traits, optional_part
+from onnxdiff.core.converter import Converter, Tensor, Traits
 from onnxdiff.core.layout import dense_strides
 from onnxdiff.core.program import BackwardPass, Gradients, Instruction, Key
 from onnxdiff.errors import NotEvaluable, short_reason
@@ -90,8 +90,8 @@ def backward(
                 converter.to_tensor(array.astype(traits.dtype, copy=False).reshape(traits.shape), traits.device)
             )
     if outputs:
-        optional_part(converter, Differentiable).backward(outputs, upstream)
-    return [optional_part(converter, Differentiable).take_gradient(leaf) for leaf in leaves]
+        converter.backward(outputs, upstream)
+    return [converter.take_gradient(leaf) for leaf in leaves]
 
 
 def chained(
@@ -99,11 +99,8 @@ def chained(
 ) -> list[Tensor]:
     """A call's results, tied to its operands for the backward pass. The operands stay as they are."""
     if isinstance(step, AliasWrite):
-        return [optional_part(converter, Differentiable).pick(operands, step.sources())]
-    operands = [
-        optional_part(converter, Differentiable).copy(each) if index in step.written else each
-        for index, each in enumerate(operands)
-    ]
+        return [converter.pick(operands, step.sources())]
+    operands = [converter.copy(each) if index in step.written else each for index, each in enumerate(operands)]
     with drawing_from(step.random_state, converter):
         return step.outputs(operands, converter.is_tensor, overrides)
 

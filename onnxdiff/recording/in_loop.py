@@ -6,12 +6,12 @@ The gradients are then those of the user's own loss, and a distributed job makes
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from onnx import ValueInfoProto, helper
 
 from onnxdiff.core.capture import Arguments, Call, Capture
-from onnxdiff.core.converter import Converter, Model, Operation, Tensor, Traits, Watching
+from onnxdiff.core.converter import Converter, Model, Operation, Tensor, Traits
 from onnxdiff.core.fragment import OPSET
 from onnxdiff.core.nested import leaves, select
 from onnxdiff.core.place import Place
@@ -53,7 +53,7 @@ class _LocalTape(Tape):
         return super()._bind(self._local(tensor), traits, value)
 
     def _local(self, tensor: Tensor) -> Tensor:
-        return cast(Watching, self._converter).local(tensor) if self._converter.is_tensor(tensor) else tensor
+        return self._converter.local(tensor) if self._converter.is_tensor(tensor) else tensor
 
 
 class _Failsafe(Recorder):
@@ -75,7 +75,7 @@ class _Failsafe(Recorder):
 
         def watched(proceed: Callable[[], Any]) -> Any:
             result = record(operation, operands, proceed)
-            if not self.watcher.hooks.gradients_on():
+            if not self._converter.gradients_on():
                 return result
             made = {name for call in self._tape.calls[start:][-1:] for name in call.outputs}
             with self.paused():

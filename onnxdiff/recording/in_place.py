@@ -7,7 +7,7 @@ from math import prod
 
 import numpy as np
 
-from onnxdiff.core.converter import Checkpointing, Converter, LargeWeights, Model, Tensor, Traits
+from onnxdiff.core.converter import Converter, Model, Tensor, Traits
 from onnxdiff.core.views import digest
 from onnxdiff.recording.store import TensorWriter
 
@@ -18,7 +18,7 @@ SMALLEST_LEFT = 256 << 10
 
 def large_weights(converter: Converter, model: Model) -> dict[str, Tensor]:
     """Those that are worth leaving in place. A buffer is there to be written to."""
-    if not (isinstance(converter, LargeWeights) and isinstance(converter, Checkpointing)):
+    if not converter.holds_large_weights:
         return {}
     tensors = converter.parameters(model)
     sizes = {name: size_in_bytes(converter.traits(tensor)) for name, tensor in tensors.items()}

@@ -6,7 +6,9 @@ from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
 
-PLUMBING = frozenset({"onnxdiff", "torch", "paddle", "numpy", "decorator", "wrapt"})
+from onnxdiff.core.registry import converter_names
+
+PLUMBING = frozenset({"onnxdiff", *converter_names(), "numpy", "decorator", "wrapt"})
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
 
 

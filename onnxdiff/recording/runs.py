@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from onnxdiff.core.capture import Capture, Readout, Remark
-from onnxdiff.core.converter import Converter, GradientSwitch, MemorySwitch, Model, Tensor
+from onnxdiff.core.converter import Converter, Model, Tensor
 from onnxdiff.core.mode import ATTRIBUTE, LABEL, LOSS, NO_RECIPE, Recipe
 from onnxdiff.core.nested import leaves, map_leaves
 from onnxdiff.errors import OnnxdiffError, OutOfSpace, short_reason
@@ -66,9 +66,7 @@ class Runs:
         self._arguments = arguments
         self._device = device
         self._path = path
-        self._mode: Callable[[], AbstractContextManager[None]] = (
-            converter.saving_nothing if isinstance(converter, MemorySwitch) else nullcontext
-        )
+        self._mode: Callable[[], AbstractContextManager[None]] = converter.saving_nothing
         self._take_snapshot(large_weights(converter, model) if in_place else (), spent=spent)
 
     @property
@@ -86,8 +84,6 @@ class Runs:
         except OnnxdiffError:
             raise
         except Exception as error:
-            if not isinstance(self._converter, GradientSwitch):
-                raise
             self._mode = self._converter.without_gradients
             try:
                 outputs = self.plain()
@@ -177,9 +173,8 @@ class Runs:
 
     def _copy_what_is_written(self) -> None:
         """Record the other ways that `first` may try, since a plain run announces no write."""
-        usual, converter = self._mode, self._converter
-        modes: list[Callable[[], AbstractContextManager[None]]] = [nullcontext]
-        modes += [converter.without_gradients] if isinstance(converter, GradientSwitch) else []
+        usual = self._mode
+        modes: list[Callable[[], AbstractContextManager[None]]] = [nullcontext, self._converter.without_gradients]
         try:
             for mode in modes:
                 self._mode = mode

@@ -12,7 +12,7 @@ import numpy as np
 import psutil
 
 from onnxdiff.core.arrays import bytes_of
-from onnxdiff.core.converter import Converter, LargeWeights, Model, Traits, optional_part
+from onnxdiff.core.converter import Converter, Model, Traits
 from onnxdiff.core.layout import dense_strides
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.recording.in_place import large_weights, size_in_bytes
@@ -43,7 +43,7 @@ class SpilledWeights:
                 file.seek(offset)
                 bytes_of(converter.to_array(tensor)).tofile(file)
                 array = np.frombuffer(self._mapped, traits.dtype, prod(traits.shape), offset)
-                optional_part(converter, LargeWeights).share(tensor, array.reshape(traits.shape))
+                converter.share(tensor, array.reshape(traits.shape))
                 offset += size
         with suppress(AttributeError):  # Only glibc has it, and only glibc holds on to that much freed memory.
             ctypes.CDLL(None).malloc_trim(0)

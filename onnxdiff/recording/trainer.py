@@ -3,7 +3,7 @@
 import inspect
 import uuid
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -12,14 +12,11 @@ from typing import Any
 import numpy as np
 
 from onnxdiff.core.converter import (
-    BackwardSwitch,
     Converter,
     Listener,
     Model,
     Optimizer,
     Setting,
-    Trainable,
-    optional_part,
 )
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import Recipe
@@ -118,9 +115,8 @@ class Trainer:
 
     def _backward(self, upstream: Arrays, listener: Listener | None = None) -> tuple[float, Arrays]:
         trained = self._trained()
-        switch = self.converter if isinstance(self.converter, BackwardSwitch) else None
         try:
-            with switch.with_backward(self.model) if switch else nullcontext():
+            with self.converter.with_backward(self.model):
                 outputs = dict(leaves(self._forward(listener)))
             ends = [(outputs[p], array) for p, array in upstream.items() if self.converter.is_tensor(outputs[p])]
             loss = sum(float(np.vdot(self.converter.to_array(end).astype(np.float64), up)) for end, up in ends)
@@ -138,15 +134,13 @@ class Trainer:
         }
         for name in trained.keys() & gradients.keys():
             device = converter.traits(trained[name]).device
-            optional_part(converter, Trainable).set_gradient(
-                trained[name], converter.to_tensor(gradients[name], device)
-            )
+            converter.set_gradient(trained[name], converter.to_tensor(gradients[name], device))
         try:
             optimizer.step(loss)
         except Exception as error:
             raise user_error("The optimizer's step fails", error, "Check that step() runs with no argument.") from error
         for tensor in trained.values():
-            optional_part(converter, Trainable).set_gradient(tensor, None)
+            converter.set_gradient(tensor, None)
         weights = self._stored({name: converter.to_array(tensor) for name, tensor in trained.items()})
         return StepOutput(loss, self._stored(gradients) if keep else {}, weights, settings)
 
@@ -158,7 +152,7 @@ class Trainer:
         except Exception as error:
             raise user_error("optimizer(model) fails", error, advice) from error
         parts = made if isinstance(made, tuple | list) and len(made) == 2 else (made, None)
-        if (optimizer := optional_part(self.converter, Trainable).optimizer(*parts)) is None:
+        if (optimizer := self.converter.optimizer(*parts)) is None:
             raise OnnxdiffError(f"optimizer(model) returned a {type(parts[0]).__name__}. {advice}")
         return optimizer
 
@@ -195,7 +189,7 @@ def leaving_no_trace(
         yield
     finally:
         for tensor in before.parameters.values():
-            if converter.traits(tensor).requires_grad and isinstance(converter, Trainable):
+            if converter.traits(tensor).requires_grad:
                 converter.set_gradient(tensor, None)
         before.restore()
         path.unlink(missing_ok=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from onnxdiff.core.capture import Capture
-from onnxdiff.core.converter import Converter, Tensor, Watching, optional_part
+from onnxdiff.core.converter import Converter, Tensor
 from onnxdiff.recording.store import TensorWriter
 
 
@@ -16,7 +16,6 @@ class GradientWatcher:
 
     def __init__(self, converter: Converter, path: Path) -> None:
         self._converter = converter
-        self.hooks = optional_part(converter, Watching)
         self._store = TensorWriter(path)
         self._removers: list[tuple[str, Callable[[], object]]] = []
         self.gradients: Mapping[str, np.ndarray] = self._store.tensors
@@ -26,7 +25,7 @@ class GradientWatcher:
     def watch(self, names: Sequence[str], tensors: Sequence[Tensor]) -> None:
         for name, tensor in zip(names, tensors, strict=True):
             if self._converter.traits(tensor).requires_grad:
-                self._removers.append((name, self.hooks.watch_gradient(tensor, partial(self._add, name))))
+                self._removers.append((name, self._converter.watch_gradient(tensor, partial(self._add, name))))
 
     def close(self, only: Container[str] | None = None) -> None:
         removers, self._removers = self._removers, []

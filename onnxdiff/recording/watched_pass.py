@@ -7,7 +7,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from onnxdiff.core.converter import LargeWeights, Tensor, optional_part
+from onnxdiff.core.converter import Tensor
 from onnxdiff.core.layout import Layout, dense_strides
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.recording.rerun import AccessListener
@@ -28,7 +28,6 @@ class WatchedPass:
     def __call__(self, side: Any) -> tuple[Arrays, Arrays]:
         converter, recording, seen = side.converter, side.recording, set[str]()
         watcher = GradientWatcher(converter, recording.tensors.path.with_name(f"{uuid.uuid4().hex}.tensors"))
-        large = optional_part(converter, LargeWeights)
         weights = {converter.traits(each).storage for each in converter.parameters(side.model).values()}
 
         def visit(access: int, tensor: Tensor, _: str) -> None:
@@ -39,11 +38,11 @@ class WatchedPass:
                 return
             seen.add(name)
             callers = (frame.f_globals.get("__name__") or "" for frame, _ in traceback.walk_stack(sys._getframe()))
-            if any(module.startswith(watcher.hooks.bypassed) for module in callers):
+            if any(module.startswith(converter.bypassed) for module in callers):
                 raise NotEvaluable("a part of the model has another backward pass while nobody listens")
             writable = traits.shape and traits.storage not in weights and traits.strides == dense_strides(traits.shape)
             if name in self.replaced and writable:
-                (other, layout), whole = self.replaced[name], large.rows(tensor, 0, traits.shape[0])
+                (other, layout), whole = self.replaced[name], converter.rows(tensor, 0, traits.shape[0])
                 converter.assign(whole, layout.to_a(self.others[other]))
             if name in self.watched:
                 watcher.watch([name], [tensor])

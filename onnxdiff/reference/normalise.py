@@ -25,18 +25,9 @@ def normalise(model: onnx.ModelProto, inputs: Sequence[Expected], outputs: Seque
     Any other difference stays, for the audit to find. Raises `NotEvaluable` if the model is unusable.
     """
     try:
-        return _normalise(_inlined(model), inputs, outputs)
+        return _normalise(protos.inlined(model), inputs, outputs)
     except (ValueError, TypeError, LookupError, RuntimeError) as error:
         raise NotEvaluable(f"the exported model is malformed: {error}") from error
-
-
-def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
-    if not model.functions:
-        return model
-    import onnx_ir
-    from onnx_ir.passes.common import InlinePass
-
-    return onnx_ir.to_proto(InlinePass()(onnx_ir.from_proto(model)).model)
 
 
 def _normalise(model: onnx.ModelProto, inputs: Sequence[Expected], outputs: Sequence[Expected]) -> Fragment:

@@ -90,7 +90,7 @@ def _body(syntax: Syntax, trajectory: Trajectory, steps: Sequence[StepOutput], d
     named: dict[str, Any] = {}
     for meaning, setting in steps[0].settings.items():
         if meaning == "clipping":
-            named["grad_clip"] = _clipping(setting.name)
+            named["grad_clip"] = _clipping(syntax, setting.name)
         elif setting.name.startswith("betas["):
             named["betas"] = [*named.get("betas", ()), setting.value]
         else:
@@ -113,7 +113,7 @@ def _body(syntax: Syntax, trajectory: Trajectory, steps: Sequence[StepOutput], d
     return "\n".join(lines)
 
 
-def _clipping(description: str) -> Code:
-    if not (found := re.fullmatch(r"grad_clip=(ClipGradBy[A-Za-z]+)\(([-+.\de]+)\)", description)):
+def _clipping(syntax: Syntax, description: str) -> Code:
+    if not (syntax.clipping and (found := re.fullmatch(syntax.clipping[0], description))):
         raise NoReproducer("an optimizer clips or changes its gradients by the model's own code")
-    return Code(f"paddle.nn.{found[1]}({found[2]})")
+    return Code(syntax.clipping[1].format(*found.groups()))

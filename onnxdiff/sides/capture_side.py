@@ -9,7 +9,6 @@ from onnxdiff.core.arrays import is_float
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.inputs import Inputs
-from onnxdiff.core.mode import Mode
 from onnxdiff.core.nested import leaves, select
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.sides.side import Side
@@ -52,11 +51,6 @@ def inputs_of(stored: StoredCapture) -> Inputs:
             "cannot hold. Pass the same inputs yourself, or capture the other model too."
         )
     return stored.inputs.map_arrays(np.array)
-
-
-def mode_of(stored: StoredCapture) -> Mode:
-    """How a model that is compared with the capture must run."""
-    return Mode(train=stored.options.train, backward=stored.options.backward)
 
 
 def check_comparable(a: StoredCapture, b: StoredCapture) -> None:

@@ -3,7 +3,7 @@
 import random
 import threading
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Arguments, Capture, Remark
-from onnxdiff.core.converter import Converter, DeviceSwitch, LargeWeights, Model, PatchSwitch, Tensor, optional_part
+from onnxdiff.core.converter import Converter, Model, Tensor
 from onnxdiff.core.files import replacing
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, LABEL, NO_RECIPE, Mode, Recipe
@@ -152,8 +152,8 @@ class LocalSide(Side):
     def load_rows(self, name: str, start: int, rows: np.ndarray) -> None:
         """Overwrite a part of a weight that the last capture left in place."""
         with self._turn():
-            tensor, large = self._parameters[name], optional_part(self.converter, LargeWeights)
-            self.converter.assign(large.rows(tensor, start, start + len(rows)), rows)
+            tensor = self._parameters[name]
+            self.converter.assign(self.converter.rows(tensor, start, start + len(rows)), rows)
 
     def save_weights(self, path: Path) -> None:
         with self._turn(), replacing(path) as draft:
@@ -179,7 +179,7 @@ class LocalSide(Side):
 
     def keep_on_device(self, stack: ExitStack) -> None:
         """Move the model once, and back when the stack closes."""
-        if self._wanted_device and isinstance(self.converter, DeviceSwitch):
+        if self._wanted_device:
             self._entered(stack, self.converter.on_device(self.model, self._wanted_device))
 
     def _entered(self, stack: ExitStack, moving: AbstractContextManager[T]) -> T:
@@ -279,8 +279,7 @@ class LocalSide(Side):
         """What the model raises without onnxdiff's patches. A failure of our own code around it passes through."""
         native = self._native(inputs, device)
         recipe = self._recipe if with_loss else replace(self._recipe, loss=None)
-        unpatched = self.converter.unpatched if isinstance(self.converter, PatchSwitch) else nullcontext
-        with leaving_no_trace(self.converter, self.model, self._folder), unpatched():
+        with leaving_no_trace(self.converter, self.model, self._folder), self.converter.unpatched():
             try:
                 run_with_loss(self.converter, self.model, recipe, native.args, native.kwargs)
             except (Exception, SystemExit) as error:

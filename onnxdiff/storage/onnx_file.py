@@ -59,12 +59,7 @@ def _inlined(model: onnx.ModelProto) -> onnx.ModelProto:
     for index in reversed(range(len(model.functions))):
         if model.functions[index].domain == STAND_IN_DOMAIN:
             del model.functions[index]
-    if not model.functions:
-        return model
-    import onnx_ir
-    from onnx_ir.passes.common import InlinePass
-
-    return onnx_ir.to_proto(InlinePass()(onnx_ir.from_proto(model)).model)
+    return protos.inlined(model)
 
 
 def _split(model: onnx.ModelProto, folder: Path) -> OnnxFile:

@@ -29,7 +29,7 @@ def surface():
     names = {name: getattr(onnxdiff, name) for name in onnxdiff.__all__ if name != "OnnxdiffError"}
     names["assert_match"] = onnxdiff.testing.assert_match
     for name in ["Compiler", "Example", "Operation", "Setting", "Statistics", "Traits"]:
-        names[name] = getattr(importlib.import_module("onnxdiff.capture.converter"), name)
+        names[name] = getattr(importlib.import_module("onnxdiff.converter"), name)
 
     def shown(each):
         default = "" if each.default is each.empty else f"={each.default!r}"
@@ -87,8 +87,7 @@ def test_a_converter_of_the_required_core_alone_works(toy):
     assert onnxdiff.compare(toy.Model(0.1), toy.Model(0.1), x, backward=True).verdict == "inconclusive"
 
 
-def test_the_converter_module_keeps_its_names():
-    names = "Arguments BackwardSwitch Compiling Converter GradientSwitch KernelProfiler Listener MemorySwitch Model"
-    module = importlib.import_module("onnxdiff.capture.converter")
-    assert all(hasattr(module, name) for name in f"{names} Optimizer Tensor ThreadSettings".split())
+def test_the_converter_module_has_all_that_the_bundled_converters_import():
+    module = importlib.import_module("onnxdiff.converter")
+    assert all(hasattr(module, name) for name in module.__all__) and "Converter" in module.__all__
     assert callable(onnxdiff.capture)

@@ -1,11 +1,11 @@
-"""A framework of one operation, with a converter that imports only what was released."""
+"""A framework of one operation, with a converter that has only the abstract methods."""
 
 import threading
 from contextlib import contextmanager, nullcontext
 
 import numpy as np
 
-from onnxdiff.capture.converter import Converter, Operation, Traits
+from onnxdiff.converter import Converter, Operation, Traits
 
 current = threading.local()
 
@@ -36,9 +36,6 @@ class Model:
 
 class ToyConverter(Converter):
     name = "toy"
-
-    def prepare(self):
-        return nullcontext()
 
     def is_model(self, candidate):
         return isinstance(candidate, Model)

@@ -13,8 +13,9 @@ import onnxdiff
 from onnxdiff.cli import app
 from onnxdiff.commands.api import capture
 from onnxdiff.commands.record import record
+from onnxdiff.core.mode import Mode
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.sides.capture_side import StoredSide, inputs_of, mode_of
+from onnxdiff.sides.capture_side import StoredSide, inputs_of
 from onnxdiff.sides.opening import open_sides
 from onnxdiff.sides.subject import Subject
 from onnxdiff.storage.reading import read_capture
@@ -73,11 +74,11 @@ def test_train_mode_judges_the_statistics_and_the_gradients(tmp_path, compared):
         return StoredSide(read_capture(capture(model, BATCHES[0], tmp_path / name, train=True, **options)))
 
     a, b = stored("a", 0.1), stored("b", 0.2)
-    assert [(each.cause, each.phase) for each in compared(a, b, mode=mode_of(a.stored)).findings] == [
+    assert [(each.cause, each.phase) for each in compared(a, b, mode=Mode(train=True)).findings] == [
         ("definition", "state")
     ]
     c = stored("c", 0.1, backward=True, label=BATCHES[1], loss=torch.nn.functional.mse_loss)
-    assert compared(c, c, mode=mode_of(c.stored)).verdict == "match"
+    assert compared(c, c, mode=Mode(train=True)).verdict == "match"
 
 
 def test_the_command_writes_a_capture(tmp_path):

@@ -5,7 +5,6 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
-from onnxdiff.core.converter import KernelProfiler
 from onnxdiff.core.place import Place
 from onnxdiff.core.report import Finding, SideName
 from onnxdiff.core.result import Result
@@ -64,7 +63,7 @@ def _flagged_place(item: Finding, side: SideName) -> Place | None:
 
 def _profile(calls: Sequence[int], side: LocalSide) -> dict[int, str]:
     converter, capture, replay = side.converter, side.recording.capture, side.recording.replay
-    if not isinstance(converter, KernelProfiler) or not isinstance(replay, Replayer):
+    if not isinstance(replay, Replayer):
         return {}
     sentences = {}
     for index in calls:

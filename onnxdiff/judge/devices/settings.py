@@ -134,8 +134,8 @@ def _recurrent_format(environment: Environment) -> _State | None:
 
 
 def _like_torch(environment: Environment) -> _State | None:
-    if environment.get("framework") == "torch":
-        return _State("on", "it is torch") if on_gpu(environment) else None
+    if (framework := framework_named(environment.get("framework", ""))).rounds_like_torch:
+        return _State("on", f"it is {framework.title}") if on_gpu(environment) else None
     return _switch("compatible", cpu_too=True)(environment)
 
 

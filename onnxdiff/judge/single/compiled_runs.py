@@ -13,13 +13,10 @@ from onnxdiff.core.arrays import is_float
 from onnxdiff.core.converter import (
     Compiler,
     Converter,
-    Differentiable,
-    GradientSwitch,
     Model,
     Operation,
     Tensor,
     Traits,
-    optional_part,
 )
 from onnxdiff.core.nested import leaves, map_leaves, select
 from onnxdiff.errors import NotEvaluable, short_reason
@@ -64,7 +61,7 @@ class LayerRuns:
         self._mode: Callable[[], AbstractContextManager[None]] = nullcontext
         self.whole = LayerCall("", model, self._kept((args, kwargs)))
         # Compilers make other code for inference, so that is what a model in eval mode gets, if it can do without.
-        if isinstance(converter, GradientSwitch) and not getattr(model, "training", False):
+        if not getattr(model, "training", False):
             self._mode = converter.without_gradients
             try:
                 self.eager(self.whole)
@@ -140,7 +137,7 @@ class LayerRuns:
                 return _copied(leaf)
             tensor = self._converter.to_tensor(leaf.array, leaf.traits.device, leaf.traits)
             # A layer may write to its argument, which autograd forbids for a leaf.
-            return optional_part(self._converter, Differentiable).copy(tensor) if leaf.traits.requires_grad else tensor
+            return self._converter.copy(tensor) if leaf.traits.requires_grad else tensor
 
         return _once_each(revive)
 

@@ -11,7 +11,7 @@ from typing import Literal
 import numpy as np
 
 from onnxdiff.core.arrays import gap, is_float
-from onnxdiff.core.converter import Compiler, Compiling
+from onnxdiff.core.converter import Compiler
 from onnxdiff.core.mode import LABEL
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.single.compiled_runs import LayerCall, LayerRuns, Noise, Outputs
@@ -53,8 +53,6 @@ def judge_compiled_layers(backend: str | None, side: LocalSide) -> tuple[LayerRe
 @contextmanager
 def _layer_runs(backend: str | None, side: LocalSide) -> Iterator[tuple[LayerRuns, Compiler]]:
     converter, inputs = side.converter, side.native_inputs()
-    if not isinstance(converter, Compiling):
-        raise NotEvaluable(f"the converter for {converter.name} knows no compiler")
     if side.has_call_model:
         raise NotEvaluable("a compiler takes the model's forward, and this model is run through call_model")
     compiler = converter.compiler(backend)
