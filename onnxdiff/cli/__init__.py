@@ -72,6 +72,9 @@ def main() -> None:
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     # A CI job that is cancelled gets this signal, and should clean up as after Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # So should a run whose terminal closes, unless nohup keeps it going.
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_DFL:
+        signal.signal(signal.SIGHUP, signal.default_int_handler)
     # The collector's default pace suits no program that keeps nearly all the objects that it makes.
     gc.set_threshold(20_000)
     app(prog_name="onnxdiff")

@@ -1,6 +1,5 @@
 """The pipeline of `capture`: record, audit, write. Its result is one note, which says what was written."""
 
-import tempfile
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -8,10 +7,12 @@ from pathlib import Path
 
 from onnxdiff.commands.options import Finished, Request
 from onnxdiff.core.capture import Update
+from onnxdiff.core.files import keep_permissions
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import Mode
 from onnxdiff.core.report import Finding, SideName
 from onnxdiff.core.result import Result
+from onnxdiff.core.scratch import scratch_folder
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.evaluation.random_inputs import upstream_gradients
 from onnxdiff.judge.training.live_gradients import with_gradients
@@ -52,13 +53,13 @@ def _write_one(side: Side, request: Request, folder: Path) -> str:
 def _write_series(side: Side, request: Request, folder: Path) -> str:
     request.progress("Training, and capturing each step")
     target = folder.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".onnxdiff-", dir=target.parent) as scratch:
+    with scratch_folder(target.parent) as scratch:
         job = partial(_capture_steps, Path(scratch, "new"), request.inputs, request.names[0], request.mode)
         try:
             side.perform(job, "training the model")
         except NotEvaluable as error:
             raise OnnxdiffError(f"Cannot take the steps: {error}.") from error
+        keep_permissions(target, Path(scratch, "new"))
         Path(scratch, "new").replace(target)
     return f"Wrote {folder}: a series of {request.mode.steps + 1} captures, from the start and after each step."
 

@@ -93,7 +93,6 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         finished = replace(finished, with_saved_weights=saving.added_to)
     if options.save_onnx:
         progress("Writing the ONNX graphs")
-        options.save_onnx.mkdir(parents=True, exist_ok=True)
         for side, each in zip(SIDES, runs, strict=True):
             save_whole_graph(each.capture, options.save_onnx / f"{side}.onnx")
     return replace(finished, result=plan.added_to(finished.result) + initial + Result(notes=tuple(notes)))

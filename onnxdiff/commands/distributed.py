@@ -1,6 +1,5 @@
 """The pipeline of `compare` for a distributed job: join its ranks, compare as usual, and judge the reduction."""
 
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -15,6 +14,7 @@ from onnxdiff.core.capture import Capture
 from onnxdiff.core.mode import Mode
 from onnxdiff.core.report import SIDES, Finding, Observation, SideName, opposite
 from onnxdiff.core.result import GRADIENTS, Result, doubted, expected
+from onnxdiff.core.scratch import scratch_folder
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.ranks.findings import on_side, with_ranks
 from onnxdiff.ranks.job import Batch, batches_in
@@ -34,7 +34,7 @@ def run_job(request: Request) -> Result:
     own = dict(batches_in(request.subjects[job].model.path))
     if request.options.train and not next(iter(own.values())).first.options.train:
         raise OnnxdiffError(f"{request.subjects[job].name} was recorded in eval mode. Leave out --train.")
-    with tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True) as scratch:
+    with scratch_folder() as scratch:
         if other.kind in ("job", "series"):
             theirs = dict(batches_in(other.model.path))
         elif other.kind == "capture":
@@ -43,13 +43,13 @@ def run_job(request: Request) -> Result:
             theirs = {key: Batch([[Part(stored, (0,))]])}
         else:
             first, *later = own.values()
-            return _against_model(request, job, first, Path(scratch)) + _uncompared(request, job, later)
+            return _against_model(request, job, first, scratch) + _uncompared(request, job, later)
         runs = {job: own, opposite(job): theirs}
         if not (pairs := [{side: runs[side][key] for side in SIDES} for key in own if key in theirs]):
             raise OnnxdiffError(
                 f"{' and '.join(request.names)} have no optimizer step in common. Record the same steps of both."
             )
-        result = compare_steps(request, _steps(request, job, pairs, Path(scratch)))
+        result = compare_steps(request, _steps(request, job, pairs, scratch))
     for side in SIDES:
         result += _uncompared(request, side, [x for key, x in runs[side].items() if key not in runs[opposite(side)]])
     return result

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from onnxdiff.commands.golden import without_loss
 from onnxdiff.core.capture import Capture
-from onnxdiff.core.files import replacing, shown_path
+from onnxdiff.core.files import shown_path
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import Mode
 from onnxdiff.core.operations import short_name
@@ -54,7 +54,4 @@ def _write_graph(path: Path, side: Evaluator) -> None:
         replace(call, fragment=None) if audit.result in ("opaque", "exporter", "runtime") else call
         for call, audit in zip(side.capture.calls, side.audits, strict=True)
     )
-    with replacing(path) as draft:
-        save_whole_graph(replace(side.capture, calls=tuple(calls)), draft)
-        if (weights := draft.with_name(f"{draft.name}.data")).exists():
-            weights.replace(path.resolve().with_name(weights.name))
+    save_whole_graph(replace(side.capture, calls=tuple(calls)), path)

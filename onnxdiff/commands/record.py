@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +18,7 @@ from onnxdiff.core.files import check_outputs
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.nested import leaves, select
 from onnxdiff.core.registry import converter_for
+from onnxdiff.core.scratch import scratch_folder
 from onnxdiff.errors import OnnxdiffError, short_reason
 from onnxdiff.evaluation.audit import audit_capture
 from onnxdiff.recording import recording
@@ -73,8 +73,8 @@ def record(
             _store(converter, model, Inputs(tuple(args), kwargs), series, step)
         return proceed()
 
-    with tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True) as scratch:
-        loop = Loop(converter, model, series, Path(scratch))
+    with scratch_folder() as scratch:
+        loop = Loop(converter, model, series, scratch)
         try:
             with _intercepted(model, call), converter.watching_loop(loop):
                 yield
@@ -125,7 +125,7 @@ def _store(converter: Converter, model: Model, inputs: Inputs, series: Path, ste
     given = [] if converter.parameters(model) else select([inputs.args, inputs.kwargs], converter.is_tensor)
     wanted = converter.traits(given[0]).device if given else None
     with ExitStack() as stack:
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True)))
+        scratch = stack.enter_context(scratch_folder())
         _keep_own_generators(converter, model, inputs, stack)
         stack.enter_context(drawing_from(None, converter))
         stack.enter_context(converter.prepare())

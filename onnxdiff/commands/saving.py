@@ -205,10 +205,16 @@ class Saving:
         with ExitStack() as drafts:  # The map appears only once the weights are written too.
             if options.save_map:
                 drafts.enter_context(replacing(options.save_map)).write_text(map_text(conversion.as_map()), "utf-8")
-            if options.save_weights and options.save_weights.suffix == ".safetensors":
-                a.perform(partial(write_safetensors, options.save_weights.absolute()), "saving the weights")
-            elif options.save_weights:
-                a.save_weights(options.save_weights)
+            if not options.save_weights:
+                return
+            # The draft is this process's, since an interrupt kills a worker before it can clean up.
+            draft = drafts.enter_context(replacing(options.save_weights))
+            if options.save_weights.suffix == ".safetensors":
+                named = draft.with_suffix(".safetensors")  # A link may lead to a file of any name.
+                a.perform(partial(write_safetensors, named), "saving the weights")
+                named.replace(draft)
+            else:
+                a.save_weights(draft)
 
     def _account(self, conversion: Conversion, unchecked: list[str], gaps: list[float]) -> Finding:
         made, copied, ignored = len(conversion.formulas), conversion.copied, conversion.missing

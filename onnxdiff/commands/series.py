@@ -4,7 +4,6 @@ The first step is judged as any two captures are. After it the weights drift apa
 later step is judged with B's weights in both models, and the drift is measured apart from that.
 """
 
-import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +17,7 @@ from onnxdiff.core.graph import Graph
 from onnxdiff.core.mode import Mode
 from onnxdiff.core.report import Finding, SideName
 from onnxdiff.core.result import UPDATES, Result, expected, observed
+from onnxdiff.core.scratch import scratch_folder
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.judge.log_comparison import compare_logs
 from onnxdiff.judge.weight_drift import Gap, update_gap, weight_gap
@@ -60,7 +60,7 @@ def compare_steps(request: Request, steps: Iterable[Step]) -> Result:
         request.progress(f"Comparing step {step}")
         check_comparable(x, y)
         captures = x.capture, y.capture
-        with tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True) as scratch:
+        with scratch_folder() as scratch:
             if earlier:
                 graph_a, graph_b = (Graph(each, each.outputs.values()) for each in captures)
                 weights = pair_weights(graph_a, graph_b, request.options.pairs).pairs
@@ -70,7 +70,7 @@ def compare_steps(request: Request, steps: Iterable[Step]) -> Result:
                     gap := update_gap(weights, earlier[1], captures, step - earlier[0])
                 ) and gap.size > tolerances.UPDATES_ALIKE:
                     updates[step] = gap
-                x = _with_weights_of(y.capture, x, weights, Path(scratch))
+                x = _with_weights_of(y.capture, x, weights, scratch)
             sides: dict[SideName, Side] = {"a": StoredSide(x), "b": StoredSide(y)}
             results[step] = amended(compare.run(sides, replace(quiet, mode=stored_mode(x, y))).result)
         earlier = step, captures

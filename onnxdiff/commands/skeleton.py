@@ -7,7 +7,7 @@ from importlib import import_module
 from onnxdiff.commands.acceptance.policy import Policy, read_policy
 from onnxdiff.commands.joining import joined
 from onnxdiff.commands.options import Finished, Request
-from onnxdiff.commands.validation import recorded_kind, validate
+from onnxdiff.commands.validation import recorded_kind, replaced_files, validate
 from onnxdiff.commands.weights import load_weights
 from onnxdiff.core.inputs import plain
 from onnxdiff.core.result import Result, verdict_of
@@ -56,6 +56,7 @@ def _run(request: Request, policy: Policy) -> Result:
         verbose=options.verbose,
         mode=request.mode,
         one_at_a_time=options.one_at_a_time,
+        outputs=replaced_files(request),
     ) as opened:
         request.progress("Loading the models" if len(opened) > 1 else "Loading the model")
         # The pipeline and its libraries are imported only now, while the workers import their frameworks.

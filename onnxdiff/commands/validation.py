@@ -1,7 +1,10 @@
 """Refuse before the long work what would otherwise fail after it."""
 
+from contextlib import suppress
+from pathlib import Path
+
 from onnxdiff.commands.options import Request
-from onnxdiff.core.files import check_outputs
+from onnxdiff.core.files import check_outputs, check_unread
 from onnxdiff.core.mode import LABEL
 from onnxdiff.core.report import SIDES
 from onnxdiff.errors import OnnxdiffError
@@ -72,39 +75,64 @@ def recorded_kind(request: Request) -> str | None:
     return kinds[0] if kinds in (["series"] * 2, ["log"] * 2) else None
 
 
-def _check_files(request: Request) -> None:
-    options = request.options
+def replaced_files(request: Request) -> list[Path]:
+    """Every file that the run may replace or remove, also inside the folders that it writes."""
+    options, replaced = request.options, _output_files(request)
+    for capture in (options.output, options.update_reference and options.reference):
+        if capture:
+            replaced += capture.rglob("*")
+    if options.reproducers:
+        replaced += options.reproducers.glob("[0-9]*/*")
+    return replaced
+
+
+def _output_files(request: Request) -> list[Path]:
+    options, golden = request.options, request.golden
     graphs = [options.save_onnx / f"{side}.onnx" for side in SIDES] if options.save_onnx else []
-    files = [*request.reports, *graphs, *filter(None, [options.save_weights, options.save_map])]
+    if golden and golden.kind == "onnx" and options.update_reference:
+        graphs.append(golden.model.path)
+    external_data = [Path(f"{path.resolve()}.data") for path in graphs]
+    return [*request.reports, *graphs, *external_data, *filter(None, [options.save_weights, options.save_map])]
+
+
+def _checkpoint_files(checkpoint: Path) -> list[Path]:
+    from onnxdiff.storage.checkpoints import files_of  # It needs onnx.
+
+    if not checkpoint.exists():
+        raise OnnxdiffError(f"The checkpoint {checkpoint} does not exist. Check the name and the working directory.")
+    with suppress(Exception):  # Loading says what is wrong with it, before anything is written.
+        return [*files_of(checkpoint), checkpoint / "config.json"]
+    return [checkpoint]
+
+
+def _check_files(request: Request) -> None:
+    options, files = request.options, _output_files(request)
     folders = [*filter(None, [options.save_onnx, options.reproducers])]
     read = [
         *request.read,
-        *filter(None, [options.accept, options.weights_a, options.weights_b]),
+        *filter(None, [options.accept]),
         *(x for each in request.subjects.values() for x in each.files),
     ]
     captures = [options.output] if options.output and not options.steps else []
     if golden := request.golden:
         _check_reference(request, golden)
-        if inside := [
-            path for path in (*files, *folders) if path.resolve().is_relative_to(golden.model.path.resolve())
-        ]:
+        inside = [path for path in (*files, *folders) if path.resolve().is_relative_to(golden.model.path.resolve())]
+        if inside and golden.kind == "capture":
             raise OnnxdiffError(f"{inside[0]} is part of the reference {golden.name}. Choose another name.")
-        if options.update_reference:
-            (files if golden.kind == "onnx" else captures).append(golden.model.path)
-        else:
+        if not options.update_reference:
             read += golden.files
+        elif golden.kind == "capture":
+            captures.append(golden.model.path)
     for checkpoint in filter(None, [options.weights_a, options.weights_b]):
-        if not checkpoint.exists():
-            raise OnnxdiffError(
-                f"The checkpoint {checkpoint} does not exist. Check the name and the working directory."
-            )
-    check_outputs(files, folders, read=read)
+        read += _checkpoint_files(checkpoint)
+    check_outputs(files, folders)
     for folder in captures:
         from onnxdiff.storage.writing import check_destination  # It needs pydantic and onnx.
 
         check_destination(folder)
     if options.output and options.steps:
         check_series_destination(options.output)
+    check_unread(replaced_files(request), read)
 
 
 def _check_reference(request: Request, golden: Subject) -> None:

@@ -1,11 +1,13 @@
 """Output files: checked before the long work, and never left half written."""
 
 import os
+import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from onnxdiff.core.scratch import scratch_folder
 from onnxdiff.errors import OnnxdiffError
 
 
@@ -15,8 +17,9 @@ def check_outputs(files: Sequence[Path], folders: Sequence[Path] = (), *, read: 
     for path in (*files, *folders):
         if resolved.count(os.path.realpath(path)) > 1:
             raise OnnxdiffError(f"{path} is named for two outputs. Give each its own name.")
-        if path.is_file() and (path.suffix == ".py" or any(old.exists() and path.samefile(old) for old in read)):
-            raise OnnxdiffError(f"Writing {path} would overwrite an input or a model file. Choose another name.")
+        if path.is_file() and ".py" in (path.suffix, path.resolve().suffix):
+            raise _overwrites(path)
+    check_unread((*files, *folders), read)
     for path in files:
         if path.is_dir():
             raise OnnxdiffError(f"Cannot write {path}: it is a folder. Give the name of a file.")
@@ -24,6 +27,20 @@ def check_outputs(files: Sequence[Path], folders: Sequence[Path] = (), *, read: 
             _check_writable(path, path.resolve().parent)
     for path in folders:
         _check_writable(path, path.resolve())
+
+
+def check_unread(replaced: Iterable[Path], read: Iterable[Path]) -> None:
+    """Refuse to replace a file that is read, under whatever name or link."""
+    inputs = {identity(path) for path in read if path.is_file()}
+    for path in replaced:
+        if path.is_file() and identity(path) in inputs:
+            raise _overwrites(path)
+
+
+def identity(file: Path) -> tuple[int, int]:
+    """What all the names of one file have in common."""
+    status = os.stat(file)
+    return status.st_dev, status.st_ino
 
 
 @contextmanager
@@ -34,20 +51,36 @@ def replacing(path: Path) -> Iterator[Path]:
             yield path
             return
         target = path.resolve()
-        target.parent.mkdir(parents=True, exist_ok=True)
         # A folder lets the draft keep its file name, which some checkpoint formats look at.
-        with tempfile.TemporaryDirectory(prefix=".onnxdiff-", dir=target.parent) as folder:
-            draft = Path(folder) / target.name
+        with scratch_folder(target.parent) as folder:
+            draft = folder / target.name
             yield draft
+            keep_permissions(target, draft)
             draft.replace(target)
     except OSError as error:
         raise OnnxdiffError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def keep_permissions(old: Path, new: Path) -> None:
+    """Give a file or a folder, and what it holds, the permissions and the group of what it is about to replace."""
+    if not old.exists():
+        return
+    for inner in new.iterdir() if new.is_dir() else ():
+        keep_permissions(old / inner.name, inner)
+    with suppress(OSError):  # Only a member may give a file to a group.
+        os.chown(new, -1, old.stat().st_gid)
+    if new.stat().st_mode != old.stat().st_mode:  # Some disks have one mode for all, and refuse to set any.
+        shutil.copymode(old, new)
 
 
 def shown_path(file: str | Path) -> str:
     """A path as the user would type it: relative where it lies under the working directory."""
     path, here = Path(file), Path.cwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+
+def _overwrites(path: Path) -> OnnxdiffError:
+    return OnnxdiffError(f"Writing {path} would overwrite an input or a model file. Choose another name.")
 
 
 def _is_stream(path: Path) -> bool:

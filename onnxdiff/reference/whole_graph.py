@@ -9,6 +9,7 @@ from onnx import helper, version_converter
 
 from onnxdiff.core import protos
 from onnxdiff.core.capture import Call, Capture
+from onnxdiff.core.files import replacing
 from onnxdiff.core.fragment import OPSET
 from onnxdiff.reference.runtime import IR_VERSION
 
@@ -58,8 +59,9 @@ def save_whole_graph(capture: Capture, path: Path) -> None:
     ):
         for value in (capture.values[name] for name in dict.fromkeys(values) if name in names):
             declared.append(helper.make_value_info(names[value.name], protos.tensor_type(value.shape, value.dtype)))
-    _add_initializers(graph, arrays, path.with_name(path.name + ".data"))
-    path.write_bytes(model.SerializeToString())
+    with replacing(path) as draft:
+        _add_initializers(graph, arrays, Path(f"{path.resolve()}.data"))
+        draft.write_bytes(model.SerializeToString())
 
 
 def _label(call: Call) -> str:
@@ -124,7 +126,7 @@ def _add_initializers(graph: onnx.GraphProto, arrays: Mapping[str, np.ndarray], 
     if sum(array.nbytes for array in arrays.values()) <= _LARGEST_INLINE:
         graph.initializer.extend(protos.to_tensor(array, name) for name, array in arrays.items())
         return
-    with beside.open("wb") as file:
+    with replacing(beside) as draft, draft.open("wb") as file:
         for name, array in arrays.items():
             if array.nbytes < _SMALLEST_EXTERNAL:
                 graph.initializer.append(protos.to_tensor(array, name))

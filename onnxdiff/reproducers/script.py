@@ -15,11 +15,10 @@ from onnxdiff.reproducers.literals import comment, literal
 from onnxdiff.reproducers.measuring import Measurement
 
 SCRIPT, DATA = "reproduce.py", "data.npz"
-SIGNATURE = "# A reproducer written by onnxdiff."
 STORED_TOLERANCE = 'tolerance = data["tolerance"]  # The most that rounding can explain, for each element.'
 
 _TEMPLATE = Template("""\
-$signature
+# A reproducer written by onnxdiff.
 # It exits with 1 while the difference is there, with 0 once it is gone, and with 2 if it cannot run.
 #
 $summary
@@ -75,7 +74,6 @@ class Draft:
         lines += [f"{side}: {short_location(at)}  {at.module}".rstrip() for side, at in places.items() if at]
         lines += [f"Fix: {finding.fix}" if finding.fix else "", self.remark]
         return _TEMPLATE.substitute(
-            signature=SIGNATURE,
             summary="\n".join(each for line in lines for each in comment(line)),
             imports="\n".join(f"import {name}" for name in sorted(set(self.frameworks))),
             data=DATA,

@@ -22,7 +22,7 @@ from onnxdiff.reproducers.bug_report import BUG_REPORT, bug_report
 from onnxdiff.reproducers.drafting import first_that_shows
 from onnxdiff.reproducers.experiment import Experiment, NoReproducer
 from onnxdiff.reproducers.finite_differences import of_derivative
-from onnxdiff.reproducers.folder import is_taken, retire_earlier, scratch_in
+from onnxdiff.reproducers.folder import is_taken, publish, retire_earlier, scratch_in
 from onnxdiff.reproducers.forward import of_call, of_regions
 from onnxdiff.reproducers.optimizers import of_steps
 from onnxdiff.reproducers.random_calls import of_draws
@@ -110,7 +110,7 @@ def _write(result: Result, drafter: Drafter, folder: Path, progress: Progress) -
             kinds[kind := (finding.cause, finding.kind or number)] += 1
             try:
                 if is_taken(target := folder / str(number)):
-                    raise NoReproducer(f"{shown_path(target)} holds something else, which was left as it is")
+                    raise NoReproducer(f"{shown_path(target)} was edited or holds something else, so it was kept")
                 draft = drafter(finding, _ATTEMPTS if kinds[kind] <= _FIRST_OF_A_KIND else _ATTEMPTS_FOR_REPEATS)
                 _save(draft, finding, scratch / str(number))
                 drafts[scratch / str(number)] = draft
@@ -129,7 +129,7 @@ def _write(result: Result, drafter: Drafter, folder: Path, progress: Progress) -
                 continue
             if text := bug_report(result.findings[int(path.name) - 1], drafts[path], outcome):
                 (path / BUG_REPORT).write_text(text, encoding="utf-8")
-            path.rename(folder / path.name)
+            publish(path, folder)
     notes = (_note(number, result.findings[number - 1], reasons[number]) for number in sorted(reasons))
     return replace(result, notes=(*result.notes, *notes))
 

@@ -1,9 +1,8 @@
 """Open the sides of one run, so that they fail together and leave nothing behind."""
 
 import signal
-import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any, cast
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, Mode
 from onnxdiff.core.processes import default_memory
+from onnxdiff.core.scratch import scratch_folder
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.sides.memory import watching_memory
 from onnxdiff.sides.names import ModelSource
@@ -34,12 +34,13 @@ def open_sides(
     verbose: bool = False,
     mode: Mode = EVAL_ONLY,
     one_at_a_time: bool = False,
+    outputs: Sequence[Path] = (),
 ) -> Iterator[list[Side]]:
     """The subjects' sides in order. Errors name their side, by its key in `subjects`.
 
     A model that is compared with a capture takes that capture's mode, and its inputs where none are given.
     Two models in workers raise `BothDoNotFit` where that is so. With `one_at_a_time`, the first is built only at its
-    first request, and the second's weights have by then gone to a file.
+    first request, and the second's weights have by then gone to a file. A worker that reads one of the `outputs` fails.
     """
     run = _Supervisor()
     sides: list[Side] = []
@@ -51,9 +52,7 @@ def open_sides(
         inputs, mode = file_sides.inputs_for(subjects, captures, inputs), mode_for(subjects.values(), mode)
     with ExitStack() as stack:
         for key, subject in subjects.items():
-            folder = Path(
-                stack.enter_context(tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True))
-            ).absolute()
+            folder = stack.enter_context(scratch_folder())
             label = f"side {key} ({subject.name})"
             side: Side
             if isinstance(subject.model, ModelSource) or subject.kind in ("onnx", "program"):
@@ -68,6 +67,7 @@ def open_sides(
                     verbose=verbose,
                     mode=mode,
                     python=subject.python,
+                    outputs=outputs,
                     after=(lambda: sides[1].spill()) if one_at_a_time and not sides else None,
                 )
                 run.workers[label] = side
@@ -177,10 +177,9 @@ class _GuardedSide:
 def _on_interrupt(action: Callable[[], object]) -> Iterator[None]:
     """Act on Ctrl-C before it is raised: on its way out it waits for the threads that wait for the sides."""
     in_main = threading.current_thread() is threading.main_thread()
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if in_main}
-    # SIGTERM counts only where it has been made to act as Ctrl-C, as the command does.
-    if handlers.get(signal.SIGTERM) is not signal.default_int_handler:
-        handlers.pop(signal.SIGTERM, None)
+    # These count only where they have been made to act as Ctrl-C, as the command does.
+    alike = [x for x in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(x) is signal.default_int_handler]
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, *alike) if in_main}
     previous = {int(number): handler for number, handler in handlers.items() if callable(handler)}
 
     def handle(number: int, frame: Any) -> None:

@@ -26,6 +26,7 @@ from onnxdiff.recording.failures import cause_of
 from onnxdiff.recording.spilling import SpilledWeights
 from onnxdiff.sides.activity import NO_CALL, ActivityLog
 from onnxdiff.sides.channel import Packet, receive, send, unpack
+from onnxdiff.sides.file_watch import FileWatch
 from onnxdiff.sides.loading import load_with_recipe
 from onnxdiff.sides.local import LocalSide
 from onnxdiff.sides.names import ModelSource, StoredSource
@@ -39,6 +40,7 @@ class Server:
 
     _side: "LocalSide | OnnxSide"
     _calls: Sequence[Call]
+    _watch: FileWatch
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -56,8 +58,10 @@ class Server:
         device: str | None,
         mode: Mode = EVAL_ONLY,
         memory: float | None = None,
+        outputs: Sequence[Path] = (),
     ) -> None:
         sys.path += [entry for entry in search_path if entry not in sys.path]
+        self._watch = FileWatch(outputs)
         with self._log.doing("loading the model"), _uncollected():
             if isinstance(source, StoredSource):
                 from onnxdiff.sides.file_sides import exported_side  # A model file need not wait for pydantic.
@@ -136,7 +140,9 @@ class Server:
         if request != "compute":
             self._read = {}
         try:
-            return getattr(self, request)(*arguments)
+            answer = getattr(self, request)(*arguments)
+            self._watch.check()
+            return answer
         finally:
             if self._spilled:
                 self._spilled.release()

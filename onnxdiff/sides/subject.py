@@ -1,5 +1,6 @@
 """What is to be run or read as one side."""
 
+import glob
 import os
 import re
 from collections.abc import Iterable
@@ -46,7 +47,8 @@ class Subject:
             return [path, *data_files(path)]
         if self.model.framework and self.model.framework.program:
             return list(self.model.framework.program.files(path))
-        return [path, *path.rglob("*")]
+        # Unlike `rglob`, this follows a link to a folder.
+        return [path, *(path / name for name in glob.glob("**", root_dir=path, recursive=True))]
 
 
 def subject(

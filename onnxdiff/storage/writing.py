@@ -4,7 +4,6 @@ import hashlib
 import math
 import os
 import shutil
-import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
@@ -12,9 +11,10 @@ from pathlib import Path
 
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Call, Capture
-from onnxdiff.core.files import check_outputs
+from onnxdiff.core.files import check_outputs, keep_permissions
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.place import Place
+from onnxdiff.core.scratch import scratch_folder
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.storage import limits, schema, tensors
 from onnxdiff.storage.limits import Refused
@@ -59,7 +59,7 @@ def write_capture(
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         _check_space(folder, len(run) + sum(map(len, fragments)) + sum(map(tensors.byte_size, values)))
-        with tempfile.TemporaryDirectory(prefix=".onnxdiff-", dir=target.parent) as scratch:
+        with scratch_folder(target.parent) as scratch:
             draft = Path(scratch, "new")
             (draft / schema.FRAGMENTS).mkdir(parents=True)
             files = {
@@ -73,6 +73,7 @@ def write_capture(
             header = schema.Header(kind="onnxdiff capture", format=schema.FORMAT, written_by=writer, files=files)
             _write(draft / schema.HEADER, [schema.dump(header)])
             check_destination(folder)
+            keep_permissions(target, draft)
             _swap(draft, target, Path(scratch, "old"))
     except OSError as error:
         raise OnnxdiffError(f"Cannot write {folder}: {error.strerror or error}.") from error

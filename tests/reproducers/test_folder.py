@@ -60,6 +60,23 @@ def test_a_later_run_replaces_its_own_files_and_no_others(tmp_path):
     )
 
 
+@pytest.mark.parametrize("name", ["reproduce.py", "data.npz"])
+@pytest.mark.parametrize("later", [(SHOWS,), ()], ids=["the same finding", "no finding"])
+def test_an_edited_reproducer_is_kept(name, later, tmp_path):
+    write(tmp_path, SHOWS)
+    file = tmp_path / "1" / name
+    file.write_bytes(edited := file.read_bytes() + b"# mine\n")
+    assert len(write(tmp_path, *later)) == len(later)
+    assert file.read_bytes() == edited
+
+
+def test_a_replaced_reproducer_stays_private(tmp_path):
+    write(tmp_path, SHOWS)
+    (data := tmp_path / "1" / "data.npz").chmod(0o600)
+    assert write(tmp_path, "return np.ones(1) + 0") == []
+    assert "+ 0" in data.with_name("reproduce.py").read_text() and data.stat().st_mode & 0o777 == 0o600
+
+
 def test_a_file_in_place_of_the_folder_is_an_error(tmp_path):
     (tmp_path / "out").write_text("kept")
     with pytest.raises(OnnxdiffError, match="Cannot write"):
