@@ -1,5 +1,6 @@
 """`--save-weights` and `--save-map`: complete the conversion, check it natively, and only then write it."""
 
+import glob
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
@@ -7,9 +8,13 @@ from functools import partial
 from math import inf
 
 from onnxdiff.commands.options import Request
+from onnxdiff.conversion.alone import InputSearch
 from onnxdiff.conversion.completion import Conversion
+from onnxdiff.conversion.counterparts import out_of_order
 from onnxdiff.conversion.entries import entries_of, write_safetensors
+from onnxdiff.conversion.formulas import Formula
 from onnxdiff.conversion.further_runs import Gaps, fresh_inputs, output_gaps, traced, weights_read
+from onnxdiff.conversion.idle import IdleLayers
 from onnxdiff.conversion.other_weights import other_weights, untested
 from onnxdiff.conversion.patterns import layer_of
 from onnxdiff.conversion.plan import Evaluated, Plan
@@ -18,12 +23,14 @@ from onnxdiff.core.capture import Capture
 from onnxdiff.core.files import replacing, shown_path
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.patterns import covers_path
+from onnxdiff.core.place import is_inside
 from onnxdiff.core.report import Finding, Observation
 from onnxdiff.core.result import Result
 from onnxdiff.core.text import counted, listed
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.reference import tolerances
 from onnxdiff.sides.side import Side, both
+from onnxdiff.sides.variant import Variant
 
 _PAIRING_SEEDS, _CHECKING_SEEDS = range(100, 108), range(200, 206)
 _FEW = 2  # fresh inputs, unless other data may run other layers
@@ -54,6 +61,8 @@ class Saving:
             x.requires_grad and x.kind == "parameter" and x.name not in read for x in captures[0].values.values()
         )
         self._branches = idle and any(each.readouts for each in captures)
+        self._latest: Capture | None = captures[1]
+        """B's last run, which is the only one whose tensors can be read."""
         files = (request.options.save_weights, request.options.save_map)
         self._files = " and ".join(shown_path(path) for path in files if path)
 
@@ -64,7 +73,10 @@ class Saving:
         outputs = [each.status for each in result.observations if each.kind == "output"]
         settled = not options.only and all(status in ("agrees", "waived") for status in outputs)
         usual = output_gaps(*self._captures).sizes if settled else {}
-        conversion = self._completed()
+        (a, b), (side_a, side_b) = self._captures, self._sides
+        conversion = Conversion(entries_of(side_a, a), entries_of(side_b, b))
+        idle = IdleLayers(conversion, InputSearch(self._sides, conversion.b, b), self._trace)
+        self._complete(conversion, idle)
         # The notes below account for every entry.
         result = replace(result, coverage=replace(result.coverage, unpaired_parameters={}))
         if missing := self._not_ignored(conversion.missing):
@@ -76,32 +88,32 @@ class Saving:
         self._request.progress("Checking the converted weights on fresh inputs")
         check = self._checked(conversion, usual)
         refusal = self._refusal(conversion, check, settled=settled)
+        unchecked = conversion.unchecked(check.reached)
+        refusal = refusal or self._refusal_of_idle(conversion, idle, unchecked, usual)
         if refusal := refusal or (self._refusal_of_map(conversion, usual) if options.save_map else None):
             return result + refusal
         self._write(conversion)
-        unchecked = conversion.unchecked(check.reached)
         waived = {*conversion.missing, *unchecked}.difference(self._not_ignored(conversion.a))
         entries = (Observation("checkpoint", key, "waived" if key in waived else "agrees") for key in conversion.a)
-        return result + Result(tuple(entries), notes=(self._account(conversion, unchecked, check.largest),))
+        return result + Result(
+            tuple(entries), notes=(self._account(conversion, unchecked, idle.confirmed, check.largest),)
+        )
 
     def _not_ignored(self, keys: Iterable[str]) -> list[str]:
         return [key for key in keys if not any(covers_path(each, key) for each in self._request.options.ignore)]
 
-    def _completed(self) -> Conversion:
+    def _complete(self, conversion: Conversion, idle: IdleLayers) -> None:
         """Find the sources, and load their values into A. What a run shows goes before any pattern."""
         (a, b), request, train = self._captures, self._request, self._request.mode.train
-        conversion = Conversion(entries_of(self._sides[0], a), entries_of(self._sides[1], b))
-        conversion.add_run(self._plan(a, b).formulas(a, b))
+        conversion.add_run(self._formulas(a, b))
         conversion.add_tables(a)
         conversion.add_twins(b)
         synced = set(conversion.formulas)
-        latest: Capture | None = b
 
         def pair(inputs: Inputs, mode: bool) -> None:
-            nonlocal latest
             if self._sides[1].replays and conversion.missing and conversion.left_over:
-                own, latest = self._run(inputs, mode)
-                if own and latest and conversion.add_run(self._plan(own, latest).formulas(own, latest)):
+                own, other = self._run(inputs, mode)
+                if own and other and conversion.add_run(self._formulas(own, other)):
                     self._modes.add(mode)
 
         for inputs in request.samples.values():
@@ -114,16 +126,22 @@ class Saving:
         for inputs, mode in [(request.inputs, not train), *((each, train) for each in drawn)]:
             pair(inputs, mode)
             conversion.add_siblings()
+        idle.pair(self._formulas)
         conversion.add_names(alike=a.environment["framework"] == b.environment["framework"])
         if later := {key: formula for key, formula in conversion.formulas.items() if key not in synced}:
-            if not (latest := latest or traced(self._sides[1], request.inputs, train=train)):
+            if not (latest := self._latest or traced(self._sides[1], Variant(request.inputs, train))):
                 raise OnnxdiffError("Model b no longer runs on its input, so its weights cannot be read.")
             self._sides[0].load_weights(Evaluated(later, a, latest))
-        return conversion
+
+    def _formulas(self, a: Capture, b: Capture) -> dict[str, Formula]:
+        return self._plan(a, b).formulas(a, b)
 
     def _run(self, inputs: Inputs, train: bool) -> tuple[Capture | None, Capture | None]:
-        a, b = (partial(traced, side, inputs, train=train) for side in self._sides)
-        return both(a, b)
+        return self._trace(Variant(inputs, train), Variant(inputs, train))
+
+    def _trace(self, a: Variant, b: Variant) -> tuple[Capture | None, Capture | None]:
+        own, self._latest = both(partial(traced, self._sides[0], a), partial(traced, self._sides[1], b))
+        return own, self._latest
 
     def _gaps(self, inputs: Inputs, train: bool) -> Gaps:
         a, b = self._run(inputs, train) if self._sides[1].replays else (None, None)
@@ -155,7 +173,7 @@ class Saving:
         return next(((name + " in train mode" * train, size) for name, size in far), None)
 
     def _refusal(self, conversion: Conversion, check: _Check, *, settled: bool) -> Result | None:
-        every, unchecked = list(conversion.formulas), self._not_ignored(conversion.unchecked(check.reached))
+        every = list(conversion.formulas)
         mend = "Leave out --only." if self._request.options.only else "Mend the findings first, or accept them."
         if check.failure:
             why = f"with the converted weights, on a fresh input, {_apart(*check.failure)}."
@@ -165,16 +183,36 @@ class Saving:
                 return refusal
             entries = tuple(replace(each, status="differs", doubt=None) for each in refusal.observations)
             return Result(entries, (replace(refusal.notes[0], cause="unexplained"),))
-        if not check.largest and unchecked:
-            why = f"no fresh input could be run, and nothing confirms the sources of {listed(unchecked)}."
-            return self._refused(unchecked, why, f"{_RUN_THEM}.")
         if not check.largest and not settled:
             return self._refused(every, "the outputs were not shown to agree, and no fresh input could be run.", mend)
-        if doubts := {key: left for key in unchecked if (left := conversion.left_beside(key))}:
-            left = list(dict.fromkeys(name for each in doubts.values() for name in each))
-            why = f"no run confirms {listed(list(doubts))}, and b has more beside their sources: {listed(left)}."
-            fix = f"{_RUN_THEM}, or pass {_ignoring(list(doubts))} to take them as they are."
-            return self._refused(list(doubts), why, fix)
+        return None
+
+    def _refusal_of_idle(
+        self, conversion: Conversion, idle: IdleLayers, unchecked: list[str], usual: Mapping[str, float]
+    ) -> Result | None:
+        """For the trained weights that no run of the whole models has confirmed."""
+        keys = [key for key in self._not_ignored(unchecked) if conversion.a[key].trained]
+        read = weights_read(self._captures[1])
+        left = [key for key in self._not_ignored(conversion.left_over) if conversion.b[key].trained and key not in read]
+        if keys and left:
+            # A layer that passes alone may still lack a BatchNorm or a branch that B keeps somewhere else.
+            why = f"the models never ran {listed(keys)}, and b has weights left over that may belong to them"
+            fix = f"{_RUN_THEM}, or name b's with --ignore if a has no use for them."
+            return self._refused(keys, f"{why}: {listed(left)}.", fix)
+        if crossed := sorted(out_of_order(conversion, keys)):
+            why = f"the models never ran {listed(crossed)}, and their numbers do not say which of b's layers they are."
+            return self._refused(crossed, why, f"{_RUN_THEM}, or number the layers as b does.")
+        passed = tolerances.FRESH_INPUT * max(usual.values(), default=0)
+        limit = min(max(passed, tolerances.VISIBLE), tolerances.BEYOND_PRECISION)
+        if failure := idle.check(keys, limit):
+            layer, size = failure
+            keys = [key for key in keys if is_inside(key, layer)]
+            why = f"{layer} never ran in the models. Run alone with the converted weights, {_apart('result', size)}."
+            return self._refused(keys, why, f"{_RUN_THEM}, which shows the cause.")
+        keys = [key for key in keys if key not in idle.confirmed]
+        if keys := sorted(set(keys) - conversion.in_stacks(keys)):
+            why = f"nothing confirms the sources of {listed(keys)}, since no layer that holds them could be run."
+            return self._refused(keys, why, f"{_RUN_THEM}, or pass {_ignoring(keys)} to take them as they are.")
         return None
 
     def _refusal_of_map(self, conversion: Conversion, usual: Mapping[str, float]) -> Result | None:
@@ -216,8 +254,9 @@ class Saving:
             else:
                 a.save_weights(draft)
 
-    def _account(self, conversion: Conversion, unchecked: list[str], gaps: list[float]) -> Finding:
+    def _account(self, conversion: Conversion, idle: list[str], alone: set[str], gaps: list[float]) -> Finding:
         made, copied, ignored = len(conversion.formulas), conversion.copied, conversion.missing
+        unchecked = [key for key in idle if key not in alone]
         own = [key for key in conversion.a if key not in conversion.formulas and key not in ignored]
 
         def named(keys: list[str], words: str) -> str:
@@ -235,10 +274,12 @@ class Saving:
         lines = [
             f"Wrote {self._files}. Of a's entries: {', '.join(counts)}.",
             f"b has {named(conversion.left_over, 'left over')}.",
-            *[f"{named(conversion.inferred, 'did not run, and were paired by pattern')}."] * bool(conversion.inferred),
             checked,
-            *[f"No checked output depends on {listed(unchecked, 4)}."] * bool(unchecked),
         ]
+        if alone:
+            lines.append(f"{named(sorted(alone), 'did not run in the model, and were checked in their layers alone')}.")
+        if unchecked:
+            lines.append(f"No checked output depends on {listed(unchecked, 4)}, which only a pattern pairs.")
         return Finding("weights", " ".join(lines))
 
 
@@ -248,4 +289,4 @@ def _apart(output: str, size: float) -> str:
 
 
 def _ignoring(keys: list[str]) -> str:
-    return f"--ignore {layer_of(keys[0]) or keys[0]}"
+    return f"--ignore {glob.escape(layer_of(keys[0]) or keys[0])}"

@@ -17,6 +17,8 @@ from onnxdiff.storage.lazy import LazyTensor
 from onnxdiff.storage.limits import Refused
 
 _VARIABLE = re.compile(r"\{([a-w])([+-]\d{1,9})?\}")
+BRACE = "{{}"
+"""Stands for a `{` that is part of a key."""
 Shapes = Mapping[str, tuple[int, ...]]
 
 
@@ -45,7 +47,7 @@ class Instance:
 
 
 def filled(pattern: str, numbers: Mapping[str, int]) -> str:
-    return _VARIABLE.sub(lambda found: str(numbers[found[1]] + int(found[2] or 0)), pattern)
+    return _VARIABLE.sub(lambda found: str(numbers[found[1]] + int(found[2] or 0)), pattern).replace(BRACE, "{")
 
 
 def instances(rule: Rule, shapes: Shapes) -> list[Instance]:
@@ -54,7 +56,7 @@ def instances(rule: Rule, shapes: Shapes) -> list[Instance]:
     free = sorted(set(_variables(rule.to)) - bound)
     if len(free) > 1 or not bound.issuperset(name for key in rule.sources for name in _variables(key)):
         raise Refused(f"the rule for {rule.to} has a variable that the first key of its `from` lacks")
-    keys = shapes if bound else [key for key in rule.sources[:1] if key in shapes]
+    keys = shapes if bound else shapes.keys() & {filled(rule.sources[0], {})}
     return [
         Instance(rule, numbers | dict(zip(free, rest, strict=True)))
         for key in keys
@@ -168,7 +170,8 @@ def _variables(pattern: str) -> list[str]:
 
 @cache
 def _expression(pattern: str) -> re.Pattern[str]:
-    return re.compile(r"(\d{1,9})".join(map(re.escape, _VARIABLE.split(pattern)[::3])))
+    texts = (text.replace(BRACE, "{") for text in _VARIABLE.split(pattern)[::3])
+    return re.compile(r"(\d{1,9})".join(map(re.escape, texts)))
 
 
 def _numbers(pattern: str, key: str) -> dict[str, int] | None:

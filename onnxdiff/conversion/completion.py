@@ -1,20 +1,19 @@
 """Find a source for each entry of A's checkpoint, and account for those that have none."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from onnxdiff.conversion.entries import Entries
-from onnxdiff.conversion.formulas import Formula, entry, is_copy, sources_of, substituted
+from onnxdiff.conversion.formulas import Formula, entry, is_copy, sources_of, substituted, without_indices
 from onnxdiff.conversion.further_runs import weights_read
 from onnxdiff.conversion.generalising import generalised
-from onnxdiff.conversion.patterns import by_names, by_siblings, layer_of
+from onnxdiff.conversion.patterns import by_names, by_siblings
 from onnxdiff.conversion.weight_map import WeightMap
 from onnxdiff.core.arrays import same_bits
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.layout import squeezed
 from onnxdiff.judge.fresh_inputs import is_constant
 
-STATISTICS = ("running_mean", "running_var")
 _COUNTER = "num_batches_tracked"
 
 
@@ -52,9 +51,7 @@ class Conversion:
         return [
             key
             for key in self.open
-            if not self.a[key].buffer
-            or key.endswith(STATISTICS)
-            or (sorted(squeezed(self.a[key].shape)) in spare and not key.endswith(_COUNTER))
+            if self.a[key].trained or (sorted(squeezed(self.a[key].shape)) in spare and not key.endswith(_COUNTER))
         ]
 
     @property
@@ -66,18 +63,12 @@ class Conversion:
         known = self.compared.union(reached)
         return [key for key in self.formulas if key not in known and not key.endswith(_COUNTER)]
 
-    def left_beside(self, key: str) -> list[str]:
-        """What B has left over in the layers of this key's sources, or in a BatchNorm beside them.
-
-        It may have to be folded in, and only a run would tell.
-        """
-        layers = {layer_of(source) for source in sources_of(self.formulas[key])} - {""}
-        return [
-            name
-            for name in self.left_over
-            if (layer_of(name) in layers and not self.b[name].buffer)
-            or ("batchnorm" in self.b[name].layer and layer_of(layer_of(name)) in map(layer_of, layers))
-        ]
+    def in_stacks(self, keys: Iterable[str]) -> set[str]:
+        """Those of these keys that are cut from a tensor of B of which other parts are confirmed, as an expert is."""
+        doubted = set(keys)
+        confirmed = (self.formulas[key] for key in self.formulas if key not in doubted)
+        forms = {without_indices(formula) for formula in confirmed}
+        return {key for key in doubted if without_indices(self.formulas[key]) in forms}
 
     def add_run(self, formulas: Mapping[str, Formula]) -> bool:
         """Take what a run has paired. A later run may only pair what is still free on both sides."""
@@ -107,6 +98,11 @@ class Conversion:
 
     def add_names(self, *, alike: bool) -> None:
         self._infer(by_names(self.formulas, self.open, self.a, self.b, alike=alike))
+
+    def forget(self, keys: Container[str]) -> None:
+        """Leave these keys without a source again."""
+        self.formulas = {key: formula for key, formula in self.formulas.items() if key not in keys}
+        self.inferred = [key for key in self.inferred if key not in keys]
 
     def as_map(self) -> WeightMap:
         """In the checkpoints' keys, of which a tied tensor has several."""

@@ -12,6 +12,8 @@ from onnxdiff.sides.side import Side
 from onnxdiff.storage.checkpoints import write_checkpoint
 from onnxdiff.storage.lazy import LazyTensor
 
+STATISTICS = ("running_mean", "running_var")
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -21,6 +23,11 @@ class Entry:
     layer: str = ""
     """The kind of layer that holds it."""
     buffer: bool = False
+
+    @property
+    def trained(self) -> bool:
+        """Whether training is known to change it. Any other buffer may be a table that the model works out."""
+        return not self.buffer or self.keys[0].endswith(STATISTICS)
 
 
 Entries = Mapping[str, Entry]

@@ -1,6 +1,6 @@
 """Native runs of both models on other inputs or in the other mode, and how far their outputs are apart."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,24 +10,20 @@ from onnxdiff.core.arrays import gap, is_float, real, rms, same_bits
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.graph import calls_behind
 from onnxdiff.core.inputs import Inputs
+from onnxdiff.core.layout import Shape
 from onnxdiff.core.mode import output_name
-from onnxdiff.errors import NotEvaluable, OnnxdiffError
+from onnxdiff.errors import NotEvaluable
 from onnxdiff.judge.fresh_inputs import is_mask, redrawn
 from onnxdiff.match.outputs import pair_outputs
-from onnxdiff.sides.local import LocalSide
 from onnxdiff.sides.side import Side
+from onnxdiff.sides.variant import Variant
 
 
-def traced(side: Side, inputs: Inputs, *, train: bool) -> Capture | None:
+def traced(side: Side, variant: Variant) -> Capture | None:
     """None where the side cannot run so. Its earlier captures must not be read any more."""
-    if not side.replays or (train and not side.live):
-        return None
     try:
-        if side.live:
-            side.perform(partial(LocalSide.use_mode, train=train), "changing the mode")
-        side.use_inputs(inputs)
-        return side.trace()
-    except (OnnxdiffError, NotEvaluable):
+        return side.trace_variant(variant)
+    except NotEvaluable:
         return None
 
 
@@ -50,16 +46,20 @@ class Gaps:
     """The values of A behind those outputs."""
 
 
-def output_gaps(a: Capture, b: Capture) -> Gaps:
-    """Outputs with random draws behind them are left out."""
+def output_gaps(a: Capture, b: Capture, axes: Sequence[Shape] = ()) -> Gaps:
+    """Outputs with random draws behind them are left out. `axes` says how A arranges each of a list of outputs."""
     sizes, reached = {}, set[str]()
+    orders = {str(position): order for position, order in enumerate(axes)}
     for pair in pair_outputs(a, b):
         if not (pair.a and pair.b):
             continue
         behind = calls_behind(a, [pair.a])
         if any(call.random for call in (*behind, *calls_behind(b, [pair.b]))):
             continue
-        own, other = (real(each).ravel() for each in (a.tensors[pair.a], b.tensors[pair.b]))
+        expected = b.tensors[pair.b]
+        if (order := orders.get(pair.path)) and len(order) == expected.ndim:
+            expected = expected.transpose(order)
+        own, other = real(a.tensors[pair.a]).ravel(), real(expected).ravel()
         apart = gap(own, other) if own.size == other.size else np.array(np.inf)
         sizes[output_name(pair.path)] = rms(apart) / (rms(other) or 1) if np.isfinite(apart).all() else np.inf
         reached.update(name for call in behind for name in call.inputs)
@@ -72,7 +72,10 @@ def weights_read(capture: Capture) -> set[str]:
 
 def _in_range(array: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """For inputs that shuffling leaves as they are, such as one number, or tokens in rising order."""
-    if not array.size or array.dtype == bool or (array.size > 1 and is_mask(array)):
+    if not array.size or array.dtype == bool:
+        return array
+    are_ids = not is_float(array.dtype) and array.max() > 1
+    if array.size > 1 and is_mask(array) and not are_ids:
         return array
     if is_float(array.dtype):
         return np.asarray(real(array) * random.uniform(0.5, 1, array.shape)).astype(array.dtype)

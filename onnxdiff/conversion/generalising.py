@@ -8,8 +8,8 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 
-from onnxdiff.conversion.applying import Instance, Shapes, gaps, instances
-from onnxdiff.conversion.formulas import NUMBER, Formula, sources_of, transform_of
+from onnxdiff.conversion.applying import BRACE, Instance, Shapes, gaps, instances
+from onnxdiff.conversion.formulas import ANY_NUMBER, NUMBER, Formula, sources_of, transform_of
 from onnxdiff.conversion.weight_map import FORMAT, Rule, WeightMap
 from onnxdiff.storage.limits import Refused
 
@@ -24,7 +24,7 @@ def generalised(
     groups: dict[Hashable, dict[str, Formula]] = defaultdict(dict)
     for key, formula in formulas.items():
         sizes = tuple(shapes[source] for source in sources_of(formula))
-        groups[NUMBER.sub("#", key), NUMBER.sub("#", formula), sizes][key] = formula
+        groups[NUMBER.sub(ANY_NUMBER, key), NUMBER.sub(ANY_NUMBER, formula), sizes][key] = formula
     rules = [rule for group in groups.values() for rule in _rules(group, shapes)]
     applied = [each for rule in rules for each in _fitting(rule, shapes)]
     counts = {id(each.rule): sum(x.rule is each.rule for x in applied) for each in gaps(applied)}
@@ -48,7 +48,7 @@ def _rules(group: Group, shapes: Shapes) -> Iterator[Rule]:
         f"{{{_NAMES[shared.index(step)]}{f'{start - starts[step]:+}'.removesuffix('+0')}}}" if any(step) else str(start)
         for start, step in zip(first, steps, strict=True)
     )
-    to, pattern = (NUMBER.sub(lambda _: next(words), text) for text in (key, formula))
+    to, pattern = (NUMBER.sub(lambda _: next(words), text.replace("{", BRACE)) for text in (key, formula))
     sizes = [list(shapes[source]) for source in sources_of(formula)]
     transform = re.sub("[{}]", "", transform_of(pattern))
     lowest = {name: low for name, step in zip(_NAMES, shared, strict=False) if (low := starts[step] + min(step))}
@@ -75,10 +75,11 @@ def _fitting(rule: Rule, shapes: Shapes) -> Sequence[Instance]:
 def _patterns(keys: Iterable[str]) -> list[str]:
     groups: dict[str, list[str]] = defaultdict(list)
     for key in keys:
-        groups[NUMBER.sub("#", key)].append(key)
+        groups[NUMBER.sub(ANY_NUMBER, key)].append(key)
 
     def pattern(group: list[str]) -> str:
         names, columns = iter(_NAMES), zip(*map(NUMBER.findall, group), strict=True)
-        return NUMBER.sub(lambda found: f"{{{next(names)}}}" if len(set(next(columns))) > 1 else found[0], group[0])
+        key = group[0].replace("{", BRACE)
+        return NUMBER.sub(lambda found: f"{{{next(names)}}}" if len(set(next(columns))) > 1 else found[0], key)
 
     return [*map(pattern, groups.values())]

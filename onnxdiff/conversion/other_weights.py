@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from onnxdiff.conversion.completion import STATISTICS, Conversion
+from onnxdiff.conversion.completion import Conversion
 from onnxdiff.conversion.formulas import sources_of
 from onnxdiff.conversion.further_runs import weights_read
 from onnxdiff.conversion.plan import Evaluated
@@ -28,8 +28,7 @@ def untested(conversion: Conversion, b: Capture) -> list[str]:
         key
         for key, each in conversion.b.items()
         if key in read and is_float(b.values[key].dtype)
-        if (key in dropped and b.values[key].requires_grad)
-        or ((not each.buffer or key.endswith(STATISTICS)) and is_constant(b.tensors[key]))
+        if (key in dropped and b.values[key].requires_grad) or (each.trained and is_constant(b.tensors[key]))
     ]
 
 

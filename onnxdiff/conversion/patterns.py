@@ -1,16 +1,18 @@
 """Pair the weights that did not run, by the pattern of those that did. Where two readings fit, nothing is paired."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import islice, product
+from typing import TypeVar
 
 import numpy as np
 
 from onnxdiff.conversion.entries import Entries
-from onnxdiff.conversion.formulas import NUMBER, Formula, entry, evaluated, reshaped, sources_of
+from onnxdiff.conversion.formulas import ANY_NUMBER, NUMBER, Formula, entry, evaluated, reshaped, sources_of
 from onnxdiff.core.layout import Shape, squeezed
 from onnxdiff.storage.limits import Refused
 
+T = TypeVar("T")
 Formulas = Mapping[str, Formula]
 _MOST_READINGS = 256
 _LEAVES = {"running_mean": "mean", "running_var": "variance"}
@@ -20,7 +22,7 @@ def by_siblings(known: Formulas, wanted: Mapping[str, Shape], b: Entries) -> dic
     """`experts.3` is made as `experts.0` was, with the other number in B's keys."""
     groups: dict[str, dict[str, dict[str, Formula]]] = defaultdict(lambda: defaultdict(dict))
     for key, formula in known.items():
-        groups[NUMBER.sub("#", key)][NUMBER.sub("#", formula)][key] = formula
+        groups[NUMBER.sub(ANY_NUMBER, key)][NUMBER.sub(ANY_NUMBER, formula)][key] = formula
     empty = {key: np.broadcast_to(0.0, each.shape) for key, each in b.items()}
     taken, found = set(known.values()), {}
 
@@ -31,7 +33,7 @@ def by_siblings(known: Formulas, wanted: Mapping[str, Shape], b: Entries) -> dic
             return False
 
     for key, shape in wanted.items():
-        readings = [x for group in groups[NUMBER.sub("#", key)].values() for x in _renumbered(key, group)]
+        readings = [x for group in groups[NUMBER.sub(ANY_NUMBER, key)].values() for x in _renumbered(key, group)]
         readings = [(count, formula) for count, formula in readings if fits(formula, shape)]
         if len(best := {formula for count, formula in readings if count == max(readings)[0]}) == 1:
             found[key] = best.pop()
@@ -47,7 +49,7 @@ def by_names(known: Formulas, wanted: Sequence[str], a: Entries, b: Entries, *, 
     own, others = _by_layer(wanted), _by_layer([key for key in b if key not in used])
     plain = {key: sources[0] for key, x in known.items() if key in a and len(sources := sources_of(x)) == 1}
     plain = {key: source for key, source in plain.items() if source in b}
-    renames = {_renaming(layer_of(key), layer_of(source)) for key, source in plain.items()}
+    renames = {renaming(layer_of(key), layer_of(source)) for key, source in plain.items()}
     kinds = {(a[key].layer, b[source].layer) for key, source in plain.items()}
     endings: dict[Hashable, set[str]] = defaultdict(set)
     for key, source in plain.items():
@@ -76,14 +78,14 @@ def by_names(known: Formulas, wanted: Sequence[str], a: Entries, b: Entries, *, 
     named = [
         (x, y) for x, y in fitting if any(x.startswith(p) and y == q + x[len(p) :] for p, q in {("", ""), *renames})
     ]
-    paired = _unique(named)
+    paired = unique(named)
     rest = [(x, y) for x, y in fitting if all(x != p and y != q for p, q in paired)]
 
     def same_kind(made: Formulas) -> bool:
         key, source = next((key, sources_of(each)[0]) for key, each in made.items())
         return not a[key].buffer and (a[key].layer == b[source].layer or (a[key].layer, b[source].layer) in kinds)
 
-    paired += _unique([pair for pair in rest if same_kind(fitting[pair])])
+    paired += unique([pair for pair in rest if same_kind(fitting[pair])])
     return {key: each for pair in paired for key, each in fitting[pair].items()}
 
 
@@ -115,11 +117,13 @@ def _renumbered(key: str, siblings: Formulas) -> Iterator[tuple[int, Formula]]:
             yield len(carried), "".join(x + y for x, y in zip(NUMBER.split(formula), [*numbers, ""], strict=True))
 
 
-def _unique(pairs: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
-    return [(x, y) for x, y in pairs if sum(x == p or y == q for p, q in pairs) == 1]
+def unique(pairs: Sequence[tuple[T, T]]) -> list[tuple[T, T]]:
+    """The pairs that share neither member with another."""
+    own, others = Counter(x for x, _ in pairs), Counter(y for _, y in pairs)
+    return [(x, y) for x, y in pairs if own[x] == others[y] == 1]
 
 
-def _renaming(a: str, b: str) -> tuple[str, str]:
+def renaming(a: str, b: str) -> tuple[str, str]:
     """What is left of two layers' names without their common ending, as `llama.` and `model.`."""
     own, other = a.split("."), b.split(".")
     while own and other and own[-1] == other[-1]:

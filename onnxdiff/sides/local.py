@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, LABEL, NO_RECIPE, Mode, Recipe
 from onnxdiff.core.program import Replay
 from onnxdiff.core.views import view_of
-from onnxdiff.errors import OnnxdiffError, OutOfSpace
+from onnxdiff.errors import NotEvaluable, OnnxdiffError, OutOfSpace
 from onnxdiff.evaluation.background_audit import BackgroundAudit
 from onnxdiff.recording.failures import cause_of, missing_kernel, stack_of, user_error, user_line
 from onnxdiff.recording.fitting import advice_on, fitted
@@ -27,6 +28,7 @@ from onnxdiff.recording.runs import run_with_loss
 from onnxdiff.recording.trainer import Trainer, leaving_no_trace
 from onnxdiff.sides.packages import overwritten_packages
 from onnxdiff.sides.side import Side
+from onnxdiff.sides.variant import Variant, call_layers
 
 T = TypeVar("T")
 
@@ -103,6 +105,20 @@ class LocalSide(Side):
                 self._inputs = whole
         return self._capture(judged=False)
 
+    def trace_variant(self, variant: Variant) -> Capture:
+        usual = self._inputs, self._mode, self._recipe
+        self._inputs, self._mode = variant.inputs, replace(self._mode, train=variant.train)
+        if variant.layers:
+            self._recipe = Recipe(call_model=partial(call_layers, self.converter, variant.layers))
+        try:
+            # A worker keeps its model in one mode between requests, so the mode is set here again.
+            with self._request(), self.converter.running(self.model, train=variant.train, device=None):
+                return self._capture(judged=False)
+        except Exception as error:
+            raise NotEvaluable(cause_of(error)) from error
+        finally:
+            self._inputs, self._mode, self._recipe = usual
+
     def capture(self) -> Capture:
         return self._capture(judged=True)
 
@@ -126,10 +142,6 @@ class LocalSide(Side):
 
     def use_inputs(self, inputs: Inputs) -> None:
         self._inputs = inputs
-
-    def use_mode(self, *, train: bool) -> None:
-        """For the requests after this one."""
-        self._mode = replace(self._mode, train=train)
 
     def narrow(self, only: Sequence[str]) -> None:
         """From now on, audit nothing unasked, and export only around the calls that these patterns name, if any."""

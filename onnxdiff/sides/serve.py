@@ -30,6 +30,7 @@ from onnxdiff.sides.file_watch import FileWatch
 from onnxdiff.sides.loading import load_with_recipe
 from onnxdiff.sides.local import LocalSide
 from onnxdiff.sides.names import ModelSource, StoredSource
+from onnxdiff.sides.variant import Variant
 
 if TYPE_CHECKING:
     from onnxdiff.sides.onnx_side import OnnxSide
@@ -79,6 +80,10 @@ class Server:
     def trace(self, briefly: bool = False) -> Capture:
         with self._log.doing("running the model"):
             return self._kept(self._side.trace(briefly))
+
+    def trace_variant(self, variant: Variant) -> Capture:
+        with self._log.doing("running the model"):
+            return self._kept(self._side.trace_variant(variant))
 
     def capture(self) -> Capture:
         with self._log.doing("running the model"):

@@ -18,6 +18,7 @@ if TYPE_CHECKING:  # importing onnx can wait until the workers are on their way
     from onnxdiff.core.capture import Arguments, Capture
     from onnxdiff.core.program import BackwardPass, Gradients
     from onnxdiff.recording.trainer import Arrays, StepInput, Trajectory
+    from onnxdiff.sides.variant import Variant
 
 T = TypeVar("T")
 
@@ -37,6 +38,13 @@ class Side(ABC):
     def trace(self, briefly: bool = False) -> "Capture":
         """A capture for its structure, so neither checked nor audited. `briefly`, it may be of one sample."""
         return self.capture()
+
+    def trace_variant(self, variant: "Variant") -> "Capture":
+        """A trace of another run. Where the model cannot run so, that is `NotEvaluable` and ends nothing."""
+        if variant.train or variant.layers or not self.replays:
+            raise NotEvaluable("a file runs only as it was stored")
+        self.use_inputs(variant.inputs)
+        return self.trace()
 
     @abstractmethod
     def audit(self) -> tuple[Audit, ...]:

@@ -24,6 +24,7 @@ from onnxdiff.sides.side import Side
 if TYPE_CHECKING:  # importing onnx can wait until the workers are on their way
     from onnxdiff.core.capture import Arguments, Capture
     from onnxdiff.core.program import BackwardPass, Gradients
+    from onnxdiff.sides.variant import Variant
 
 T = TypeVar("T")
 
@@ -86,6 +87,11 @@ class WorkerSide(Side):
 
     def trace(self, briefly: bool = False) -> "Capture":
         return self._captured(self._ask("trace", briefly))
+
+    def trace_variant(self, variant: "Variant") -> "Capture":
+        if not self.live:
+            return super().trace_variant(variant)
+        return self._captured(self._ask("trace_variant", variant))
 
     def capture(self) -> "Capture":
         return self._captured(self._ask("capture"))

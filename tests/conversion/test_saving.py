@@ -6,62 +6,11 @@ import pytest
 import safetensors.paddle
 import torch
 from paddle import nn as pn
+from small_models import IMAGE, ROWS, loaded, normed, p, run, said, t, trained
 from torch import nn as tn
 
 import onnxdiff
 from onnxdiff.commands.convert import convert_checkpoint
-
-RANDOM = np.random.default_rng(0)
-IMAGE, ROWS = RANDOM.standard_normal((2, 4, 6, 6), "float32"), RANDOM.standard_normal((2, 8), "float32")
-
-
-def block(base, run, **parts):
-    class Block(base):
-        def forward(self, x):
-            return run(self, x)
-
-    made = Block()
-    for name, part in parts.items():
-        setattr(made, name, part)
-    return made
-
-
-def p(run, **parts):
-    return block(pn.Layer, run, **parts)
-
-
-def t(run, **parts):
-    return block(tn.Module, run, **parts)
-
-
-def trained(model):
-    """With statistics, gains and lengths that are not the defaults."""
-    for key, value in model.state_dict().items():
-        if value.is_floating_point() and value.squeeze().ndim <= 1 and not key.endswith(("_u", "._v", "weight_v")):
-            value.uniform_(0.5, 1.5)
-    return model
-
-
-def run(model, x, train=False):
-    model.train() if train else model.eval()
-    result = model(torch.tensor(x) if isinstance(model, tn.Module) else paddle.to_tensor(x))
-    return np.concatenate([each.detach().numpy().ravel() for each in (result if type(result) is tuple else [result])])
-
-
-def loaded(model, path):
-    if isinstance(model, tn.Module):
-        model.load_state_dict(torch.load(path))
-    else:
-        assert model.set_state_dict(paddle.load(str(path))) == ([], [])
-    return model
-
-
-def said(report):
-    return " ".join(f"{each.message} {each.fix}" for each in (*report.findings, *report.notes))
-
-
-def normed(*arguments, **more):
-    return tn.Sequential(tn.Conv2d(4, 4, *arguments, bias=False, **more), tn.BatchNorm2d(4))
 
 
 def rep_block(groups=1):
@@ -187,6 +136,12 @@ def test_a_map_from_two_layers_converts_five_with_a_tied_head(tmp_path):
         np.testing.assert_allclose(run(port, ids), run(deep, ids), atol=1e-3)
 
 
+def test_large_token_ids_are_checked_on_fresh_inputs(tmp_path):
+    a, b, ids = pn.Embedding(3000, 4), tn.Embedding(3000, 4), np.array([[101, 2023, 2999, 102]])
+    report = onnxdiff.compare(a, b, ids, sync_weights=True, save_weights=tmp_path / "a.pdparams")
+    assert report.verdict == "match" and "2 native runs on fresh inputs" in said(report), report
+
+
 def test_layers_that_never_run_are_paired_by_pattern(tmp_path):
     def build(make, nn, stack, last):
         heads = stack([nn.Linear(8, 8) for _ in range(3)])
@@ -268,8 +223,7 @@ def test_gradients_under_weight_norm_are_compared():
 @pytest.mark.parametrize(
     ("a", "b", "words"),
     [
-        (lambda: [pn.Linear(8, 3)], lambda: [tn.Linear(8, 3), tn.BatchNorm1d(3)], "aux.1.running_mean"),
-        (lambda: [pn.Linear(8, 3, bias_attr=False)], lambda: [tn.Linear(8, 3)], "their sources: aux.0.bias"),
+        (lambda: [pn.Linear(8, 3, bias_attr=False)], lambda: [tn.Linear(8, 3)], "belong to them: aux.0.bias"),
         (lambda: [pn.Linear(8, 3, bias_attr=False)], lambda: [tn.Linear(3, 8, bias=False)], "no source"),
     ],
 )
