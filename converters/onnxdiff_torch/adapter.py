@@ -11,7 +11,7 @@ import onnx
 import torch
 
 from onnxdiff.converter import Compiler, Converter, Example, OnnxdiffError, not_installed
-from onnxdiff_torch import distributed, profiling, tensors, training, watching
+from onnxdiff_torch import distributed, pretrained, profiling, tensors, training, watching
 from onnxdiff_torch.autocast import State, autocast_state, autocasting
 from onnxdiff_torch.listening import listening, patched, unpatched
 
@@ -25,6 +25,7 @@ class TorchConverter(Converter):
     assign = staticmethod(tensors.assign)
     rows = staticmethod(tensors.rows)
     share = staticmethod(tensors.share)
+    library_model = staticmethod(pretrained.library_model)
     listening = staticmethod(listening)
     copy = staticmethod(lambda tensor: tensor.clone())
     pick = staticmethod(training.pick)

@@ -10,12 +10,14 @@ from onnxdiff.core.text import printable
 
 _CHECKPOINT = "B's weights: safetensors, .pdparams or a file of torch.save, an index of shards, or a folder with one."
 _OUTPUT = "A's weights: .safetensors, .pdparams, .pt, .pth or .bin. Add .index.json to the name for shards."
+_KEY = "Which of the checkpoint's sets of weights to convert, as state_dict_ema."
 
 
 def convert(
     checkpoint: Annotated[Path, Argument(metavar="CHECKPOINT", help=_CHECKPOINT)],
     map_file: Annotated[Path, Option("--map", metavar="FILE", help="A map that `compare --save-map` wrote.")],
     output: Annotated[Path, Option(metavar="FILE", help=_OUTPUT)],
+    checkpoint_key: Annotated[str | None, Option(metavar="KEY", help=_KEY)] = None,
 ) -> None:
     """Convert a checkpoint with a map, one tensor at a time. No model is run.
 
@@ -24,4 +26,4 @@ def convert(
     with reporting_errors(verbose=False):
         from onnxdiff.commands.convert import convert_checkpoint
 
-        print(printable(convert_checkpoint(checkpoint, map_file, output)))
+        print(printable(convert_checkpoint(checkpoint, map_file, output, checkpoint_key)))

@@ -67,6 +67,7 @@ _FLAGS = (
     Flag("compare", "--random-weights", bool, "Give B seeded weights like trained ones, and sync them."),
     Flag("compare", "--weights-a FILE", Path, "Load this checkpoint into A first, by its keys."),
     Flag("compare", "--weights-b FILE", Path, "Load this checkpoint into B first, by its keys."),
+    Flag("compare", "--checkpoint-key KEY", str, "Which of a checkpoint's sets of weights to load, as state_dict_ema."),
     Flag(_TRAINING, "--train", bool, "Run in train mode, in which running statistics are updated."),
     Flag(_JUDGING, "--backward", bool, "Judge the gradients too."),
     Flag("capture", "--backward", bool, "Store the loss, as `compare --backward` runs it."),

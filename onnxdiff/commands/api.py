@@ -35,6 +35,7 @@ def compare(
     random_weights: bool = False,
     weights_a: Name | None = None,
     weights_b: Name | None = None,
+    checkpoint_key: str | None = None,
     call_model: Sequence[Callable[..., Any] | None] = (None, None),
     train: bool = False,
     backward: bool = False,
@@ -78,8 +79,9 @@ def compare(
     of B, `ignore` leaves out the modules that match its patterns, and `save_onnx` is a folder for both ONNX graphs.
 
     `save_map` writes the pairing for `onnxdiff convert`. `init` compares the initialisers, and then syncs.
-    `random_weights`, `weights_a` and `weights_b` change the models' weights for good too. For live models, `call_model`
-    is a pair of functions `call_model(model, *args, **kwargs)`, which are run and recorded in place of the models.
+    `random_weights`, `weights_a` and `weights_b` change the models' weights for good too, and `checkpoint_key` chooses
+    among a file's sets of weights. For live models, `call_model` is a pair of functions
+    `call_model(model, *args, **kwargs)`, which are run and recorded in place of the models.
 
     The models run in eval mode unless `train`. `backward` also compares their gradients, and `steps` that many
     optimizer steps too. For live models, `loss` is a pair of functions `loss(output, label)`, one for each side, and

@@ -29,6 +29,7 @@ class Options:
     random_weights: bool = False
     weights_a: Path | None = None
     weights_b: Path | None = None
+    checkpoint_key: str | None = None
     pairs: tuple[tuple[str, str], ...] = ()
     ignore: tuple[str, ...] = ()
     only: tuple[str, ...] = ()

@@ -18,7 +18,8 @@ from onnxdiff.conversion.idle import IdleLayers
 from onnxdiff.conversion.other_weights import other_weights, untested
 from onnxdiff.conversion.patterns import layer_of
 from onnxdiff.conversion.plan import Evaluated, Plan
-from onnxdiff.conversion.weight_map import map_text
+from onnxdiff.conversion.stored_names import stored_rules
+from onnxdiff.conversion.weight_map import WeightMap, map_text
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.files import replacing, shown_path
 from onnxdiff.core.inputs import Inputs
@@ -242,7 +243,7 @@ class Saving:
             raise OnnxdiffError("No weight of a comes from b, so there is no map to write.")
         with ExitStack() as drafts:  # The map appears only once the weights are written too.
             if options.save_map:
-                drafts.enter_context(replacing(options.save_map)).write_text(map_text(conversion.as_map()), "utf-8")
+                drafts.enter_context(replacing(options.save_map)).write_text(map_text(self._map(conversion)), "utf-8")
             if not options.save_weights:
                 return
             # The draft is this process's, since an interrupt kills a worker before it can clean up.
@@ -253,6 +254,12 @@ class Saving:
                 named.replace(draft)
             else:
                 a.save_weights(draft)
+
+    def _map(self, conversion: Conversion) -> WeightMap:
+        b = self._sides[1]
+        stored = b.perform(stored_rules, "reading how the weights are stored") if b.live else []
+        framework = self._captures[0].environment["framework"]
+        return conversion.as_map().model_copy(update={"framework": framework, "stored": stored})
 
     def _account(self, conversion: Conversion, idle: list[str], alone: set[str], gaps: list[float]) -> Finding:
         made, copied, ignored = len(conversion.formulas), conversion.copied, conversion.missing

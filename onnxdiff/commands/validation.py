@@ -27,6 +27,9 @@ def validate(request: Request) -> None:
         "--init compares the weights that the models are built with. Load no others.": (
             options.init and (options.random_weights or options.weights_b)
         ),
+        "--checkpoint-key chooses within --weights-a or --weights-b. Add one of them.": (
+            options.checkpoint_key and not (options.weights_a or options.weights_b)
+        ),
         "Syncing would overwrite --weights-a. Leave one of them out.": options.sync_weights and options.weights_a,
         "Only a live model takes other weights, and this one is stored. Name the model's file.": (
             (options.weights_a and first.kind) or ((options.weights_b or options.random_weights) and subjects[-1].kind)

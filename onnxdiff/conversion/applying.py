@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
@@ -104,6 +104,44 @@ def converted(weight_map: WeightMap, checkpoint: Mapping[str, LazyTensor]) -> di
         if other := next((key for key in names[1:] if not _same(checkpoint[names[0]], checkpoint[key])), None):
             raise Refused(f"{names[0]} and {other} differ, and the map is for a model that ties them")
     return results
+
+
+def known_keys(weight_map: WeightMap) -> re.Pattern[str]:
+    """Matches every key of B that the map mentions."""
+    return _any_of([*_held_keys(weight_map), *_sources(weight_map.stored)])
+
+
+def as_held(weight_map: WeightMap, checkpoint: Mapping[str, LazyTensor], *, pretrained: bool) -> dict[str, LazyTensor]:
+    """The checkpoint by the keys that B holds, if it has those that B's library stores. Raises `Refused`.
+
+    Where both have the same keys, only `pretrained` tells them apart: it lies in a folder of the library.
+    """
+    held, sources = _any_of(_held_keys(weight_map)), _sources(weight_map.stored)
+    stored = dict.fromkeys(filter(_any_of(sources).fullmatch, checkpoint))
+    if all(held.fullmatch(filled(key, defaultdict(int))) for key in sources):
+        is_stored = pretrained
+    else:
+        is_stored = not all(map(held.fullmatch, stored))
+    if not (stored and is_stored):
+        return dict(checkpoint)
+    first = WeightMap.model_validate({"format": weight_map.format, "rule": weight_map.stored})
+    made = converted(first, {key: checkpoint[key] for key in stored})
+    rest = {key: tensor for key, tensor in checkpoint.items() if key not in stored}
+    if twice := sorted(made.keys() & rest.keys()):
+        raise Refused(f"it holds {twice[0]} twice, once under the name that its library stores")
+    return made | rest
+
+
+def _sources(rules: Sequence[Rule]) -> list[str]:
+    return [key for rule in rules for key in rule.sources]
+
+
+def _held_keys(weight_map: WeightMap) -> list[str]:
+    return [*_sources(weight_map.rules), *weight_map.unused, *(key for keys in weight_map.tied for key in keys)]
+
+
+def _any_of(patterns: Sequence[str]) -> re.Pattern[str]:
+    return re.compile("|".join(_expression(pattern).pattern for pattern in dict.fromkeys(patterns)))
 
 
 def _applied(weight_map: WeightMap, shapes: Shapes, twins: set[str]) -> list[Instance]:

@@ -44,7 +44,8 @@ def entries_of(side: Side, capture: Capture) -> Entries:
 def write_safetensors(path: Path, side: LocalSide) -> None:
     tensors, converter = side.converter.parameters(side.model), side.converter
     state = {key: tensors[name] for name, each in _entries(side).items() for key in each.keys}
-    write_checkpoint(path, {key: LazyTensor.of(converter.to_array(tensor)) for key, tensor in state.items()})
+    arrays = {key: LazyTensor.of(converter.to_array(tensor)) for key, tensor in state.items()}
+    write_checkpoint(path, arrays, converter.name)
 
 
 def _entries(side: LocalSide) -> Entries:

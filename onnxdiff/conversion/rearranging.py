@@ -16,7 +16,7 @@ from onnxdiff.core.layout import Shape
 from onnxdiff.match.weights import WeightPair
 
 _MOST_PARTS = 1024
-_SOURCE_BITS = 40  # a number holds the source above these bits, and the position in them
+SOURCE_BITS = 40  # a number holds the source above these bits, and the position in them
 
 
 def formulas_of(pairs: Iterable[WeightPair], a: Shapes, b: Shapes) -> dict[str, Formula]:
@@ -42,14 +42,15 @@ def _formula(pairs: Sequence[WeightPair], shape: Shape, b: Shapes) -> Formula | 
         piece, source = pair.b.piece, pair.b.piece.parameter
         own = piece.read({source: np.arange(piece.size).reshape(b[source])}) if piece.index is None else piece.index
         assert pair.layout
-        pair.a.piece.write(numbers, pair.layout.to_a(own.astype(np.int64) + (sources.index(source) << _SOURCE_BITS)))
-    return _spelled(numbers, [(source, b[source]) for source in sources]) if numbers.min(initial=0) >= 0 else None
+        pair.a.piece.write(numbers, pair.layout.to_a(own.astype(np.int64) + (sources.index(source) << SOURCE_BITS)))
+    return spelled(numbers, [(source, b[source]) for source in sources]) if numbers.min(initial=0) >= 0 else None
 
 
-def _spelled(numbers: np.ndarray, sources: Sequence[tuple[str, Shape]]) -> Formula | None:
-    owners = numbers >> _SOURCE_BITS
+def spelled(numbers: np.ndarray, sources: Sequence[tuple[str, Shape]]) -> Formula | None:
+    """The formula that puts the sources' numbered elements in this order, if one is found."""
+    owners = numbers >> SOURCE_BITS
     if owners.min() == owners.max():
-        positions = numbers - (int(owners.min()) << _SOURCE_BITS)
+        positions = numbers - (int(owners.min()) << SOURCE_BITS)
         if formula := _strided(positions, *sources[owners.min()]):
             return formula
     for axis in range(numbers.ndim):
@@ -59,10 +60,10 @@ def _spelled(numbers: np.ndarray, sources: Sequence[tuple[str, Shape]]) -> Formu
         period = next((cut for cut in cuts if np.array_equal(np.resize(lines[0][:cut], len(lines[0])), lines[0])), 0)
         if period and len(lines[0]) % period == 0 and len(set(lines[0][:period])) > 1:  # as heads of q, k and v are
             grouped = (*numbers.shape[:axis], len(lines[0]) // period, period, *numbers.shape[axis + 1 :])
-            inner = _spelled(numbers.reshape(grouped), sources)
+            inner = spelled(numbers.reshape(grouped), sources)
             return inner and reshaped(inner, grouped, numbers.shape)
         stacks = axis == 0 and len(cuts) + 1 == len(numbers) and numbers.ndim > 1
-        parts = [_spelled(part, sources) for part in (numbers if stacks else np.split(numbers, cuts, axis))]
+        parts = [spelled(part, sources) for part in (numbers if stacks else np.split(numbers, cuts, axis))]
         if len(parts) > _MOST_PARTS or not all(parts):
             return None
         listed = ", ".join(filter(None, parts))

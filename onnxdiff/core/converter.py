@@ -173,6 +173,23 @@ class Compiler:
     """What this compiler leaves untested."""
 
 
+class LibraryModel(Protocol):
+    """A model of a library whose files hold weights under other keys, or in other pieces, than the model does."""
+
+    @property
+    def prefix(self) -> str:
+        """Its path and a dot, in a model that wraps it. The keys below are without this."""
+
+    def as_loaded(self, stored: Mapping[str, Callable[[], np.ndarray]]) -> tuple[dict[str, np.ndarray], list[str]]:
+        """What the library makes of a file's tensors, by the model's keys, and the keys that it has no use for."""
+
+    def stored_keys(self) -> Mapping[str, str | None]:
+        """For each key of the model, that under which the library stores it. None if it is not stored as it is."""
+
+    def as_stored(self, arrays: Mapping[str, np.ndarray]) -> Mapping[str, np.ndarray]:
+        """What the library would write for these values of some of the model's keys."""
+
+
 class Converter(ABC):
     """Subclass this. The abstract methods are enough to compare forward passes. Each of the others adds a feature."""
 
@@ -221,6 +238,10 @@ class Converter(ABC):
     def unsaved(self, model: Model) -> Collection[str]:
         """The paths of the buffers that a checkpoint leaves out."""
         return ()
+
+    def library_model(self, model: Model) -> LibraryModel | None:
+        """The one library model that this is or wraps, so that the library's folders load and convert."""
+        return None
 
     def assign(self, tensor: Tensor, array: np.ndarray) -> None:
         """Overwrite a parameter's values in place."""

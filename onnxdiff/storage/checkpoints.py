@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import ml_dtypes
 import numpy as np
@@ -19,32 +19,37 @@ from onnxdiff.core.text import printable
 from onnxdiff.errors import OnnxdiffError, short_reason
 from onnxdiff.storage import tensors as safetensors
 from onnxdiff.storage import torch_files
+from onnxdiff.storage.checkpoint_names import INDEX, SUFFIXES, checkpoint_file
 from onnxdiff.storage.lazy import LazyTensor
 from onnxdiff.storage.limits import Refused
-from onnxdiff.storage.pickles import PickledTensor, Unpickler, leaves
+from onnxdiff.storage.pickles import PickledArray, PickledTensor, Unbuilt, Unpickler, leaves
 from onnxdiff.storage.torch_files import named, pushed, tupled
 
-_INDEX = ".index.json"
 _SHARD_BYTES = 4 << 30
-_WRAPPERS = ("state_dict", "model_state_dict", "model", "module", "net")
 _PADDLE_SLICES = "UnpackBigParamInfor@@"
+# The libraries go by this mark in a safetensors file. PaddleNLP refuses "pt" and "pd", and transformers 4 refuses "np".
+_FORMAT_MARKS = {"torch": "pt", "paddle": "np"}
 
 
 def open_checkpoint(path: Path) -> dict[str, LazyTensor]:
-    """The tensors by key, none of them read yet. `path` is a file, an index of shards, or a folder with either.
+    """Every tensor by key, none of them read yet. `path` is a file, an index of shards, or a folder with either.
 
-    Of a training checkpoint, this is the model's part. Other nested keys are joined with dots.
+    Nested keys are joined with dots, and what is no tensor is skipped. `weight_set` finds a model's part.
     """
     with _reading(path):
-        if path.is_dir():
-            return open_checkpoint(_only_checkpoint(path))
-        if path.suffix == ".json":
-            return _shards(path)
-        loaded = _load(path)
-        while isinstance(loaded, dict) and (key := next((k for k in _WRAPPERS if _holds(loaded.get(k))), None)):
-            loaded = loaded[key]
-        found = [(key, tensor) for key, item in leaves(loaded) if (tensor := _lazy(item, path))]
-        if not found or not isinstance(loaded, dict):
+        file = checkpoint_file(path)
+    return _tensors(file)
+
+
+def _tensors(file: Path) -> dict[str, LazyTensor]:
+    with _reading(file):
+        if file.suffix == ".json":
+            return _shards(file)
+        loaded = _load(file)
+        held = leaves(loaded, objects=True)
+        weights = ((key, item) for key, item in held if not isinstance(item, PickledTensor) or item.is_weight())
+        found = [(key, tensor) for key, item in weights if (tensor := _lazy(item, file))]
+        if not found or isinstance(loaded, PickledTensor):
             raise Refused("it holds no tensors by name")
         if len(dict(found)) < len(found):
             raise Refused("two tensors in it have the same dotted name")
@@ -61,6 +66,8 @@ def read_saved(path: Path) -> Any:
             return type(item)(map(built, item))
         if tensor := _lazy(item, path):
             return tensor.read()
+        if isinstance(item, Unbuilt):
+            raise Refused(f"it asks for {type(item).__name__}, and no code is run from such a file")
         if not isinstance(item, int | float | str | None):
             raise Refused("it holds something other than tensors, numbers and text")
         return item
@@ -73,22 +80,23 @@ def read_saved(path: Path) -> Any:
 
 def files_of(path: Path) -> list[Path]:
     """Those that `open_checkpoint` has read."""
-    path = _only_checkpoint(path) if path.is_dir() else path
+    path = checkpoint_file(path)
     names = json.loads(path.read_bytes())["weight_map"].values() if path.suffix == ".json" else ()
     return [path, *map(path.with_name, set(names))]
 
 
 def shards_of(path: Path, tensors: Mapping[str, LazyTensor]) -> Mapping[Path, Mapping[str, LazyTensor]]:
     """What goes into each file. Only a name such as model.safetensors.index.json gets more than one."""
-    single = path.with_name(path.name.removesuffix(_INDEX))
-    if single.suffix not in _WRITERS:
-        raise OnnxdiffError(f"Cannot tell the format of {path}. End its name in one of {', '.join(_WRITERS)}.")
+    single = path.with_name(path.name.removesuffix(INDEX))
+    if single.suffix not in SUFFIXES:
+        raise OnnxdiffError(f"Cannot tell the format of {path}. End its name in one of {', '.join(SUFFIXES)}.")
     return {path: tensors} if single == path else _sharded(single, tensors)
 
 
-def write_checkpoint(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
-    """A failure leaves no file."""
+def write_checkpoint(path: Path, tensors: Mapping[str, LazyTensor], framework: str | None = None) -> None:
+    """`framework` is the one that will load it, if known. A failure leaves no file."""
     files = shards_of(path, tensors)
+    metadata = {"format": _FORMAT_MARKS[framework]} if framework in _FORMAT_MARKS else {}
     with ExitStack() as drafts:
         if path not in files:
             index = {
@@ -98,7 +106,12 @@ def write_checkpoint(path: Path, tensors: Mapping[str, LazyTensor]) -> None:
             drafts.enter_context(replacing(path)).write_text(json.dumps(index, indent=2))
         for shard, held in files.items():
             with drafts.enter_context(replacing(shard)).open("wb") as file:
-                _WRITERS[shard.suffix](file, held)
+                if shard.suffix == ".safetensors":
+                    file.writelines(safetensors.streamed(held, metadata))
+                elif shard.suffix == ".pdparams":
+                    _write_paddle(file, held)
+                else:
+                    torch_files.write_archive(file, held)
 
 
 @contextmanager
@@ -133,7 +146,9 @@ def _load(path: Path) -> Any:
     if isinstance(loaded, dict):
         loaded.pop("StructuredToParameterName@@", None)
         for key, info in loaded.pop(_PADDLE_SLICES, {}).items():
-            loaded[key] = _joined([loaded.pop(part).lazy() for part in info["slices"]], tuple(info["OriginShape"]))
+            loaded[key] = _joined(
+                [cast(LazyTensor, _lazy(loaded.pop(part), path)) for part in info["slices"]], tuple(info["OriginShape"])
+            )
     return loaded
 
 
@@ -141,16 +156,12 @@ def _joined(parts: list[LazyTensor], shape: tuple[int, ...]) -> LazyTensor:
     return LazyTensor(shape, parts[0].dtype, lambda: np.concatenate([part.read() for part in parts]).reshape(shape))
 
 
-def _holds(item: Any) -> bool:
-    return isinstance(item, dict) and any(isinstance(leaf, PickledTensor) for _, leaf in leaves(item))
-
-
 def _lazy(item: Any, path: Path) -> LazyTensor | None:
     if not isinstance(item, PickledTensor | LazyTensor):
         return None
     tensor = item if isinstance(item, LazyTensor) else item.lazy()
-    # Paddle spells bfloat16 as uint16 in NumPy.
-    spelled = tensor.dtype == np.uint16 and path.suffix.startswith(".pd")
+    # Paddle has no uint16, and pickles its bfloat16 as a NumPy array of that.
+    spelled = tensor.dtype == np.uint16 and isinstance(item, PickledArray)
     dtype = np.dtype(ml_dtypes.bfloat16) if spelled else tensor.dtype
 
     def read() -> np.ndarray:
@@ -160,21 +171,12 @@ def _lazy(item: Any, path: Path) -> LazyTensor | None:
     return replace(tensor, dtype=dtype, read=read)
 
 
-def _only_checkpoint(folder: Path) -> Path:
-    for pattern in (f"*.safetensors{_INDEX}", f"*{_INDEX}", *(f"*{suffix}" for suffix in _WRITERS)):
-        if len(found := sorted(folder.glob(pattern))) > 1:
-            raise Refused(f"it holds both {found[0].name} and {found[1].name}. Name one file")
-        if found:
-            return found[0]
-    raise Refused("it holds no checkpoint")
-
-
 def _shards(index: Path) -> dict[str, LazyTensor]:
     match json.loads(index.read_bytes()):
         case {"weight_map": dict(homes)} if homes:
             if any(Path(name).name != name or name.endswith(".json") for name in homes.values()):
                 raise Refused("it names a shard that is no checkpoint in its own folder")
-            shards = {name: open_checkpoint(index.with_name(name)) for name in set(homes.values())}
+            shards = {name: _tensors(index.with_name(name)) for name in set(homes.values())}
             if lost := [key for key, name in homes.items() if key not in shards[name]]:
                 raise Refused(f"its shard {homes[lost[0]]} does not hold {lost[0]}")
             return {key: shards[name][key] for key, name in homes.items()}
@@ -193,18 +195,13 @@ def _sharded(single: Path, tensors: Mapping[str, LazyTensor]) -> dict[Path, Mapp
     return {single.with_stem(f"{single.stem}-{n:05}-of-{len(shards):05}"): held for n, held in enumerate(shards, 1)}
 
 
-def _write_safetensors(file: IO[bytes], tensors: Mapping[str, LazyTensor]) -> None:
-    # transformers refuses a file that names no format.
-    file.writelines(safetensors.streamed(tensors, {"format": "pt"}))
-
-
 def _write_paddle(file: IO[bytes], tensors: Mapping[str, LazyTensor]) -> None:
     """A pickled dict of arrays. The pickler would hold them all, so the opcodes around their data are written here."""
     empty = tupled(named("numpy", "ndarray"), pushed((0,)), pickle.SHORT_BINBYTES + b"\x01b")
     file.write(pickle.PROTO + b"\x04" + pickle.EMPTY_DICT)
     for key, tensor in tensors.items():
         dtype = np.dtype(np.uint16) if tensor.dtype == ml_dtypes.bfloat16 else tensor.dtype
-        if dtype.name.startswith("float8"):
+        if tensor.dtype.name.startswith(("float8", "uint16")):
             raise OnnxdiffError(f"A .pdparams file cannot hold {key}, which is {dtype}. Write .safetensors instead.")
         file.write(pushed(key) + named("numpy.core.multiarray", "_reconstruct") + empty + pickle.REDUCE + pickle.MARK)
         file.write(b"".join(map(pushed, (1, tensor.shape, dtype, False))))
@@ -212,10 +209,3 @@ def _write_paddle(file: IO[bytes], tensors: Mapping[str, LazyTensor]) -> None:
         file.writelines(tensor.chunks())
         file.write(pickle.TUPLE + pickle.BUILD + pickle.SETITEM)
     file.write(pickle.STOP)
-
-
-_WRITERS = {
-    ".safetensors": _write_safetensors,
-    ".pdparams": _write_paddle,
-    **dict.fromkeys((".pt", ".pth", ".bin", ".ckpt"), torch_files.write_archive),
-}

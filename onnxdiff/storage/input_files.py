@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import LABEL
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.storage.paddle_bfloat16 import as_meant
 
 _IMAGES = (".png", ".jpg", ".jpeg")
 SUFFIXES = (".npy", ".npz", ".safetensors", ".pt", ".pth", ".pdtensor", *_IMAGES)
@@ -102,7 +103,7 @@ def _typed(array: np.ndarray, path: Path) -> np.ndarray:
     """NumPy saves the dtypes that it lacks as raw bytes. Of those in use, only bfloat16 has two."""
     if array.dtype == np.dtype("V1"):
         raise _unreadable(path, *_FLOAT8)
-    return array.view(ml_dtypes.bfloat16) if array.dtype == np.dtype("V2") else array
+    return array.view(ml_dtypes.bfloat16) if array.dtype == np.dtype("V2") else as_meant(array)
 
 
 def _unreadable(path: Path, cause: object, advice: str = _HOW) -> OnnxdiffError:

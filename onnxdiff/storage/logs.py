@@ -9,7 +9,8 @@ from numpy.lib import format as npy
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.storage.input_files import read_inputs
 from onnxdiff.storage.limits import Refused
-from onnxdiff.storage.pickles import PickledTensor, Unpickler, leaves
+from onnxdiff.storage.paddle_bfloat16 import as_meant
+from onnxdiff.storage.pickles import PickledTensor, Unbuilt, Unpickler, leaves
 
 
 def is_log(path: str | Path) -> bool:
@@ -53,7 +54,9 @@ def flattened(nested: Any) -> dict[str, np.ndarray]:
 
 
 def _array(path: str, item: Any) -> np.ndarray:
-    array = item.lazy().read() if isinstance(item, PickledTensor) else np.asarray(item)
+    if isinstance(item, Unbuilt):
+        raise OnnxdiffError(f"The recorded value {path} asks for {type(item).__name__}, and no code is run")
+    array = as_meant(item.lazy().read()) if isinstance(item, PickledTensor) else np.asarray(item)
     if array.dtype.kind in "OSUMm" or array.dtype.names:
         raise OnnxdiffError(f"The recorded value {path} is not an array of numbers")
     return np.asarray(array, array.dtype.newbyteorder("="))

@@ -1,6 +1,6 @@
 """Read pickles of NumPy arrays and tensors without running anything from them, and without holding their data.
 
-Every name that a pickle asks for is answered with a stand-in that only keeps its arguments, or is refused.
+Every name that a pickle asks for is answered with a stand-in that only keeps its arguments.
 """
 
 import pickle
@@ -21,13 +21,15 @@ _MOST_LEAVES = 1_000_000  # a pickle can refer to one dict many times over, and 
 _LONG = 4096  # bytes: anything longer is an array's data, and stays in the file
 
 
-def leaves(root: Any) -> Iterator[tuple[str, Any]]:
-    """What nested dicts, lists and tuples hold, by dotted path."""
+def leaves(root: Any, *, objects: bool = False) -> Iterator[tuple[str, Any]]:
+    """What nested dicts, lists and tuples hold, by dotted path. With `objects`, also what `Unbuilt` ones hold."""
     waiting = [("", root)]
     for _ in range(_MOST_LEAVES):
         if not waiting:
             return
         path, item = waiting.pop()
+        if objects and isinstance(item, Unbuilt):
+            item = item.contents()
         if isinstance(item, Mapping | list | tuple):
             if path.count(".") > 100:
                 raise Refused("its values are nested without end")
@@ -49,14 +51,52 @@ class StandIn:
         self.state = state
 
 
+class Unbuilt:
+    """An object of any class that is not admitted. It takes whatever a pickle does to it, and runs nothing."""
+
+    state: Any = None
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        pass
+
+    def __call__(self, *arguments: Any) -> "Unbuilt":
+        return type(self)()
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        vars(self).setdefault("entries", {})[key] = value
+
+    def _discard(self, items: Any) -> None:
+        pass
+
+    append = extend = add = _discard
+
+    def contents(self) -> dict[Any, Any]:
+        """The entries of a kind of dict, or the weights and layers of a torch model that was saved whole."""
+        match self.state:
+            case {"_parameters": dict(parameters), "_buffers": dict(buffers), "_modules": dict(layers)}:
+                unsaved = self.state.get("_non_persistent_buffers_set", ())
+                return parameters | {name: x for name, x in buffers.items() if name not in unsaved} | layers
+        return vars(self).get("entries", {})
+
+
 class PickledTensor(StandIn):
+    def is_weight(self) -> bool:
+        """False for what only NumPy pickles like a tensor: a single number such as a score, text, or objects."""
+        return True
+
     def lazy(self) -> LazyTensor:
         raise NotImplementedError
 
 
 class _Dtype(StandIn):
+    def is_number(self) -> bool:
+        return bool(re.fullmatch(r"[biufc]\d+", str(self.arguments[0])))
+
     def build(self) -> np.dtype:
-        if not re.fullmatch(r"[biufc]\d+", self.arguments[0]):
+        if not self.is_number():
             raise Refused("an array in it does not hold numbers")
         return np.dtype(self.arguments[0]).newbyteorder(self.state[1] if self.state else "=")
 
@@ -74,7 +114,10 @@ class _Span:
         return np.frombuffer(str(data.data, "utf-8").encode("latin1"), np.uint8) if self.text else data
 
 
-class _Array(PickledTensor):
+class PickledArray(PickledTensor):
+    def is_weight(self) -> bool:
+        return not isinstance(self, _Scalar) and self.state[-3].is_number()
+
     def lazy(self) -> LazyTensor:
         *_, shape, described, fortran, data = self.state
         stored = described.build()
@@ -89,12 +132,12 @@ class _Array(PickledTensor):
         return LazyTensor(tuple(shape), dtype, read)
 
 
-class _Scalar(_Array):
+class _Scalar(PickledArray):
     def __init__(self, dtype: _Dtype, data: bytes) -> None:
         self.state = ((), dtype, False, data)
 
 
-class _Buffer(_Array):
+class _Buffer(PickledArray):
     def __init__(self, data: bytes, dtype: _Dtype, shape: tuple[int, ...], order: str) -> None:
         self.state = (shape, dtype, order == "F", data)
 
@@ -106,10 +149,17 @@ class _First(StandIn):
         return first
 
 
+class _WithAttributes(StandIn):
+    """torch pickles a tensor that has attributes as a call of the function, here a stand-in, that makes a plain one."""
+
+    def __new__(cls, rebuild: Callable[..., Any], _: Any, arguments: tuple[Any, ...], *rest: Any) -> Any:
+        return rebuild(*arguments)
+
+
 class _PaddleTensor(StandIn):
     """Paddle pickles a tensor as the call `tuple((name, array))`."""
 
-    def __new__(cls, pair: tuple[str, _Array]) -> Any:
+    def __new__(cls, pair: tuple[str, PickledArray]) -> Any:
         return pair[1]
 
 
@@ -120,14 +170,16 @@ class Unpickler(pickle._Unpickler):
         "collections.OrderedDict": OrderedDict,
         "_codecs.encode": _First,
         "builtins.bytes": _First,
+        "builtins.set": set,
         "builtins.tuple": _PaddleTensor,
         "numpy.dtype": _Dtype,
-        "numpy.ndarray": _Array,
-        "numpy.core.multiarray._reconstruct": _Array,
+        "numpy.ndarray": PickledArray,
+        "numpy.core.multiarray._reconstruct": PickledArray,
         "numpy.core.multiarray.scalar": _Scalar,
         "numpy.core.numeric._frombuffer": _Buffer,
         "torch._utils._rebuild_parameter": _First,
         "torch._utils._rebuild_parameter_with_state": _First,
+        "torch._tensor._rebuild_from_type_v2": _WithAttributes,
     }
     append: Callable[[Any], None]
 
@@ -140,9 +192,12 @@ class Unpickler(pickle._Unpickler):
         wanted = f"{module}.{name}".replace("numpy._core.", "numpy.core.").replace("__builtin__.", "builtins.")
         if self._file.tell() == self._size:
             raise Refused("it is cut short")
-        if wanted not in self.admitted:
-            raise Refused(f"it asks for {module}.{name}, and no code is run from such a file")
-        return self.admitted[wanted]
+        if wanted in self.admitted:
+            return self.admitted[wanted]
+        # Skipping one of these would lose a weight.
+        if re.fullmatch(r"torch\.(_utils\._rebuild_\w+|\w+Storage)", wanted):
+            raise Refused(f"it holds a kind of tensor that cannot be read ({wanted}). Save plain, dense tensors")
+        return type(f"{module}.{name}", (Unbuilt,), {})
 
     def _skip_frame(self) -> None:
         """Frames only let a reader fetch ahead, which would hide where the data lies."""

@@ -15,6 +15,7 @@ from onnxdiff.recording.store import Slot, StoredTensors
 from onnxdiff.storage import limits
 from onnxdiff.storage.lazy import LazyTensor, read_span
 from onnxdiff.storage.limits import Refused
+from onnxdiff.storage.paddle_bfloat16 import holds_bfloat16
 from onnxdiff.storage.schema import TENSORS
 
 _PREFIX = "value/"
@@ -28,7 +29,8 @@ _CODES = {
     "complex64": "F32",
     "complex128": "F64",
 }
-_DTYPES = {code: dtype for dtype, code in _CODES.items() if not dtype.startswith("complex")} | {"C64": "complex64"}
+_DTYPES = {code: dtype for dtype, code in _CODES.items() if not dtype.startswith("complex")}
+_DTYPES |= {"C64": "complex64", "F8_E8M0": "float8_e8m0fnu"}
 _METADATA = "__metadata__"
 
 
@@ -72,13 +74,11 @@ def streamed(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str]) -> 
 def lazy_tensors(path: Path) -> dict[str, LazyTensor]:
     """The tensors of any safetensors file."""
     (length, header), size = _header(path), path.stat().st_size
-    # PaddleNLP and PaddleFormers save through NumPy, in which Paddle spells bfloat16 as uint16.
-    from_paddle = (header.get(_METADATA) or {}).get("format") in ("np", "pd")
 
     def lazy(name: str, code: str, shape: tuple[int, ...], start: int, end: int) -> LazyTensor:
         if code not in _DTYPES:
             raise Refused(f"its tensor {name} has the unknown dtype {code}")
-        dtype = np.dtype(_DTYPES["BF16" if from_paddle and code == "U16" else code])
+        dtype = np.dtype(_DTYPES[code])
         tensor = LazyTensor(
             shape, dtype, lambda: read_span(path, 8 + length + start, end - start).view(dtype).reshape(shape)
         )
@@ -86,11 +86,20 @@ def lazy_tensors(path: Path) -> dict[str, LazyTensor]:
             raise Refused(f"it is cut short or damaged, and does not hold all of {name}")
         return tensor
 
-    return {
-        name: lazy(name, entry["dtype"], tuple(entry["shape"]), *entry["data_offsets"])
-        for name, entry in header.items()
-        if name != _METADATA
-    }
+    def tensors(uint16: str) -> dict[str, LazyTensor]:
+        return {
+            name: lazy(name, uint16 if x["dtype"] == "U16" else x["dtype"], tuple(x["shape"]), *x["data_offsets"])
+            for name, x in header.items()
+            if name != _METADATA
+        }
+
+    # PaddleNLP and PaddleFormers save through NumPy, in which Paddle spells bfloat16 as uint16.
+    if (header.get(_METADATA) or {}).get("format") in ("np", "pd"):
+        return tensors("BF16")
+    # One answer serves the whole file, since a bias of zeros does not show what it is.
+    plain = tensors("U16")
+    largest = max((x for x in plain.values() if x.dtype == np.uint16), key=lambda x: x.nbytes, default=None)
+    return tensors("BF16") if largest and holds_bfloat16(largest.read()) else plain
 
 
 def _header(path: Path) -> tuple[int, Any]:

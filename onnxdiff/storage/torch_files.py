@@ -3,6 +3,7 @@
 import pickle
 import struct
 import zipfile
+import zlib
 from collections.abc import Mapping
 from math import prod
 from pathlib import Path
@@ -30,8 +31,9 @@ _STORAGES = {
     "complex64": "ComplexFloat",
     "complex128": "ComplexDouble",
 }
-_NEWER_DTYPES = ("uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2")
+_NEWER_DTYPES = ("uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu")
 _LOCAL_HEADER, _ZIP64_FIELD, _ALIGNMENT = 30, 20, 64
+_BLOCK = 1 << 20
 
 
 class _Storage(StandIn):
@@ -39,11 +41,31 @@ class _Storage(StandIn):
     path: Path
     offset: int
     size: int
+    unchecked: zipfile.ZipInfo | None = None
+
+    def read(self, start: int, size: int) -> np.ndarray:
+        """The checksum covers the whole storage, which many tensors may share. The first read checks it."""
+        if self.unchecked:
+            _check(self.path, self.offset, self.unchecked)
+            self.unchecked = None
+        return read_span(self.path, self.offset + start, size)
+
+
+def _check(path: Path, offset: int, member: zipfile.ZipInfo) -> None:
+    if not member.CRC:  # torch can be told to write no checksums.
+        return
+    checksum = 0
+    for start in range(0, member.file_size, _BLOCK):
+        checksum = zlib.crc32(read_span(path, offset + start, min(_BLOCK, member.file_size - start)).data, checksum)
+    if checksum != member.CRC:
+        raise Refused(f"it is damaged: the checksum of {member.filename} is wrong. Copy or download it again")
 
 
 class _Tensor(PickledTensor):
     def lazy(self) -> LazyTensor:
         storage, start, shape, strides, *rest = self.arguments
+        if unknown := next((each for each in rest if isinstance(each, type)), None):
+            raise Refused(f"a tensor in it has the unknown dtype {unknown.__name__}")
         dtype = np.dtype(next((each for each in rest if isinstance(each, str)), storage.dtype))
         if any(isinstance(each, dict) and (each.get("conj") or each.get("neg")) for each in rest):
             raise Refused("a tensor in it is a conjugated or negated view")
@@ -52,7 +74,7 @@ class _Tensor(PickledTensor):
             raise Refused("a tensor in it lies outside its storage")
 
         def read() -> np.ndarray:
-            data = read_span(storage.path, storage.offset + start * dtype.itemsize, count * dtype.itemsize)
+            data = storage.read(start * dtype.itemsize, count * dtype.itemsize)
             return np.ndarray(shape, dtype, data, strides=[step * dtype.itemsize for step in strides])
 
         return LazyTensor(tuple(shape), dtype, read)
@@ -65,17 +87,18 @@ class _Unpickler(Unpickler):
         **{f"torch.{kind}Storage": dtype for dtype, kind in _STORAGES.items()},
         **{f"torch.{dtype}": dtype for dtype in (*_STORAGES, *_NEWER_DTYPES)},
         "torch.storage.UntypedStorage": "uint8",
-        "torch.Size": StandIn,
-        "torch.device": StandIn,
-        "argparse.Namespace": StandIn,
     }
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file)
         self.storages: dict[str, _Storage] = {}
 
-    def persistent_load(self, pid: Any) -> _Storage:
+    def persistent_load(self, pid: Any) -> Any:
+        if pid[0] == "module":  # The format before torch 1.6 names a layer's class so.
+            return pid[1]
         _, dtype, key, _, count, *_ = pid
+        if dtype not in _STORAGES:
+            raise Refused("a tensor in it has an unknown kind of storage")
         storage = self.storages.setdefault(key, _Storage())
         storage.dtype, storage.path = np.dtype(dtype), self.path
         storage.size = count * storage.dtype.itemsize
@@ -99,12 +122,13 @@ def load_archive(file: IO[bytes]) -> Any:
 
     if "byteorder" in members and seek("byteorder") and file.read(3) == b"big":
         raise Refused("it was saved on a big-endian machine")
-    seek("data.pkl")
-    loaded = (unpickler := _Unpickler(file)).load()
+    unpickler = _Unpickler(file)
+    _check(unpickler.path, seek("data.pkl"), members["data.pkl"])
+    loaded = unpickler.load()
     for key, storage in unpickler.storages.items():
         if f"data/{key}" not in members or members[f"data/{key}"].file_size < storage.size:
             raise Refused("the data of a tensor is missing from it")
-        storage.offset = seek(f"data/{key}")
+        storage.offset, storage.unchecked = seek(f"data/{key}"), members[f"data/{key}"]
     return loaded
 
 

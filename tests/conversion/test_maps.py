@@ -116,7 +116,7 @@ def test_the_formula_of_a_rearrangement_gives_it(data):
     numbers = numbers[start :: data.draw(st.sampled_from([1, 2, -1]))]
     if data.draw(st.booleans()):
         numbers = numbers.reshape(-1, *numbers.shape[2:])
-    formula = rearranging._spelled(numbers, [(key, shape) for key in tensors])
+    formula = rearranging.spelled(numbers, [(key, shape) for key in tensors])
     np.testing.assert_array_equal(evaluated(formula, tensors).read(), numbers, strict=True)
 
 

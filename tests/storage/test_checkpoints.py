@@ -47,7 +47,9 @@ SAVERS = {
     ),
     "a.pt": lambda path: torch.save(state(to_torch), path),
     "legacy.pth": lambda path: torch.save(state(to_torch), path, _use_new_zipfile_serialization=False),
-    "training.ckpt": lambda path: torch.save({"epoch": 3, "state_dict": state(to_torch), "lr": torch.ones(1)}, path),
+    "training.ckpt": lambda path: torch.save({"epoch": 3, "model": state(to_torch)}, path),
+    "numpy.safetensors": lambda path: safetensors.numpy.save_file(state(lambda x: to_paddle(x).numpy()), path),
+    "paddle.ckpt": lambda path: paddle.save(state(to_paddle), str(path)),
     "a.pdparams": lambda path: paddle.save(state(to_paddle), str(path)),
     "old.pdparams": lambda path: paddle.save(state(to_paddle), str(path), protocol=2),
     "nested.pdparams": lambda path: paddle.save({"model": state(to_paddle), "epoch": [1]}, str(path)),
@@ -55,7 +57,7 @@ SAVERS = {
 
 
 def assert_holds_the_arrays(path):
-    found = open_checkpoint(path)
+    found = {key.removeprefix("model."): tensor for key, tensor in open_checkpoint(path).items()}
     assert set(found) == set(ARRAYS)
     for key, array in ARRAYS.items():
         assert (found[key].shape, found[key].dtype) == (array.shape, array.dtype)
@@ -89,6 +91,23 @@ def test_the_frameworks_load_what_is_written(name, load, convert, tmp_path):
         assert (loaded[key].dtype, loaded[key].tolist()) == (expected.dtype, expected.tolist())
 
 
+def test_integers_stay_integers_under_any_name(tmp_path):
+    packed = RANDOM.integers(1 << 16, size=100).astype(np.uint16)
+    safetensors.numpy.save_file({"w": packed}, tmp_path / "a.safetensors")
+    torch.save({"w": torch.tensor(packed)}, tmp_path / "a.pdparams")
+    for path in tmp_path.iterdir():
+        np.testing.assert_array_equal(open_checkpoint(path)["w"].read(), packed, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("framework", "metadata"), [("torch", {"format": "pt"}), ("paddle", {"format": "np"}), (None, None)]
+)
+def test_safetensors_are_marked_for_the_framework_that_loads_them(framework, metadata, tmp_path):
+    write_checkpoint(tmp_path / "a.safetensors", state(LazyTensor.of), framework)
+    with safetensors.safe_open(tmp_path / "a.safetensors", "np") as file:
+        assert file.metadata() == metadata
+
+
 def test_views_and_nesting_are_kept(tmp_path):
     whole = torch.arange(24.0).reshape(4, 6)
     torch.save((whole.T[1:, ::2], {"p": torch.nn.Parameter(whole), "n": 3}), tmp_path / "x.pt")
@@ -113,11 +132,10 @@ def test_no_code_is_run(tmp_path):
         def __reduce__(self):
             return open, (str(tmp_path / "touched"), "w")
 
-    (tmp_path / "a.pdparams").write_bytes(pickle.dumps({"w": Touching()}))
-    torch.save(torch.nn.Linear(2, 2), tmp_path / "whole.pt")
-    for name in ("a.pdparams", "whole.pt"):
-        with pytest.raises(OnnxdiffError, match="it asks for"):
-            open_checkpoint(tmp_path / name)
+    (tmp_path / "a.pdparams").write_bytes(pickle.dumps({"w": np.ones(2), "hook": Touching()}))
+    torch.save({"w": torch.ones(2), "hook": Touching()}, tmp_path / "a.pt")
+    for name in ("a.pdparams", "a.pt"):
+        assert list(open_checkpoint(tmp_path / name)) == ["w"]
     assert not (tmp_path / "touched").exists()
 
 

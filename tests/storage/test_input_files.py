@@ -36,6 +36,19 @@ def test_files_become_positional_and_keyword_arguments():
     assert inputs.kwargs["ids"].dtype.name == "bfloat16"
 
 
+@pytest.mark.parametrize("values", [[0.5], [0, -np.inf, 0], np.random.default_rng(0).standard_normal(200) / 50])
+def test_paddles_bfloat16_is_read_from_numpys_file(values):
+    saved = paddle.to_tensor(np.float32(values)).astype("bfloat16")
+    np.save("x.npy", saved.numpy())
+    np.testing.assert_array_equal(read_inputs(["x.npy"]).args[0], saved.astype("float32").numpy())
+
+
+@pytest.mark.parametrize("limit", [1, 2, 4096, 18000, 50257, 65536])
+def test_ids_and_pixels_in_uint16_stay_integers(limit):
+    np.save("x.npy", np.random.default_rng(0).integers(limit, size=(2, 16), dtype=np.uint16))
+    assert read_inputs(["x.npy"]).args[0].dtype == np.uint16
+
+
 def test_a_keyword_before_several_arrays_passes_a_dict():
     np.savez("batch.npz", image=1, label=2)
     assert read_inputs(["batch=batch.npz"]).kwargs == {"batch": {"image": 1, "label": 2}}
