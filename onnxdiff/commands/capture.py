@@ -7,6 +7,7 @@ from pathlib import Path
 
 from onnxdiff.commands.options import Finished, Request
 from onnxdiff.core.capture import Update
+from onnxdiff.core.draws import upstream_gradients
 from onnxdiff.core.files import keep_permissions
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import Mode
@@ -14,13 +15,12 @@ from onnxdiff.core.report import Finding, SideName
 from onnxdiff.core.result import Result
 from onnxdiff.core.scratch import scratch_folder
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
-from onnxdiff.evaluation.random_inputs import upstream_gradients
-from onnxdiff.judge.training.live_gradients import with_gradients
 from onnxdiff.sides.local import LocalSide
 from onnxdiff.sides.side import Side
 from onnxdiff.storage.schema import RunOptions
 from onnxdiff.storage.steps import step_folder
 from onnxdiff.storage.writing import write_capture
+from onnxdiff.verify.gradients.capturing import with_gradients
 
 
 def run(sides: Mapping[SideName, Side], request: Request) -> Finished:

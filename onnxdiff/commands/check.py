@@ -9,22 +9,27 @@ from pathlib import Path
 from onnxdiff.commands.golden import with_golden
 from onnxdiff.commands.golden_file import write_golden
 from onnxdiff.commands.options import Finished, Request
+from onnxdiff.core.capture import Capture
+from onnxdiff.core.claims import REPEATS, Claim
+from onnxdiff.core.graph import Graph
 from onnxdiff.core.report import Finding, SideName
-from onnxdiff.core.result import Result, expected
+from onnxdiff.core.result import Result
+from onnxdiff.diagnose.details import source_lines
+from onnxdiff.diagnose.diagnosis import diagnose
+from onnxdiff.diagnose.kernel_names import with_kernel_names
+from onnxdiff.diagnose.notes.nonfinite import nonfinite_notes
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
-from onnxdiff.judge.consolidation import distinct
-from onnxdiff.judge.details import source_lines
-from onnxdiff.judge.devices.kernels import with_kernel_names
-from onnxdiff.judge.devices.repeats import judge_repeats
-from onnxdiff.judge.selection import Selection, check_selection
-from onnxdiff.judge.single.backward import check_gradients, check_model_gradients
-from onnxdiff.judge.single.compiled import check_compiled
-from onnxdiff.judge.single.forward import check_forward, summary
-from onnxdiff.judge.training.live_gradients import with_gradients, with_gradients_like
 from onnxdiff.reproducers.writing import write_check_reproducers
 from onnxdiff.sides.auditing import audited, narrow
 from onnxdiff.sides.side import Side
+from onnxdiff.verify.gradients.capturing import with_gradients, with_gradients_like
+from onnxdiff.verify.repeats import verify_repeats
+from onnxdiff.verify.selection import Selection, check_selection
+from onnxdiff.verify.single.backward import check_gradients, check_model_gradients
+from onnxdiff.verify.single.compiled import check_compiled
+from onnxdiff.verify.single.forward import check_forward, summary
+from onnxdiff.verify.verdict import expected
 
 
 def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
@@ -47,10 +52,10 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         result += check_model_gradients(side, evaluator, selection)
     if options.repeat:
         progress("Repeating the calls")
-        result += _at_new_calls(judge_repeats(side, evaluator, "a", options.repeat, selection), result)
-    result = replace(result, findings=tuple(distinct(result.findings)))
-    if options.compiled:
-        result += check_compiled(side, evaluator, options.backend, progress)
+        result += verify_repeats(side, evaluator, "a", options.repeat, selection)
+    nonfinite = nonfinite_notes(Graph(capture, capture.outputs.values()), "a", evaluator.framework.title)
+    result = Result(notes=tuple(nonfinite)) + _at_their_calls(result.diagnosed(diagnose(result)), capture)
+    compiled = check_compiled(side, evaluator, options.backend, progress) if options.compiled else Result()
     if options.reference and options.update_reference:
         progress(f"Writing {options.reference}")
         written = evaluator
@@ -62,24 +67,30 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         stored = request.subjects["b"].kind == "capture" and request.mode.backward
         live = with_gradients_like(side, evaluator, sides["b"].capture()) if stored else evaluator
         result = with_golden(result, live, sides["b"], request)
-    result = with_kernel_names(result, {"a": side}, {"a": evaluator})
+    # No eager replay launches the kernels of compiled code.
+    result = with_kernel_names(result, {"a": side}, {"a": evaluator}) + compiled.diagnosed(diagnose(compiled))
     result = replace(result, details={"sources": source_lines(result, {"a": evaluator})})
     return Finished(result, partial(_with_reproducers, evaluator, progress))
 
 
-def _at_new_calls(repeats: Result, so_far: Result) -> Result:
-    """A call that its audit has made a finding already only gets a note."""
-    regions = {region.a[0]: index for index, region in enumerate(so_far.regions)}
-    known = {finding.a for finding in so_far.findings if finding.phase == "forward"}
-    findings = tuple(replace(x, region=regions[x.a]) for x in repeats.findings if x.a and x.a not in known)
-    return replace(repeats, findings=findings, notes=(*repeats.notes, *(x for x in repeats.findings if x.a in known)))
+def _at_their_calls(result: Result, capture: Capture) -> Result:
+    """Each call is a region. A claim from repeating the calls knows only its place."""
+    regions = {call.place: call.index for call in capture.calls}
+
+    def placed(claim: Claim) -> Claim:
+        if REPEATS not in claim.about or not (claim.differs and claim.finding and claim.finding.a):
+            return claim
+        region = regions[claim.finding.a]
+        return replace(claim, region=region, finding=replace(claim.finding, region=region))
+
+    return replace(result, claims=tuple(map(placed, result.claims)))
 
 
 def _with_reproducers(side: Evaluator, progress: Callable[[str], None], result: Result, folder: Path) -> Result:
     """The findings at single calls come first, so they keep their numbers."""
-    at_calls = tuple(x for x in result.findings if x.region is not None and x.region < len(side.capture.calls))
-    notes = write_check_reproducers(side, replace(result, findings=at_calls), folder, progress).notes
-    if len(at_calls) < len(result.findings):
+    at_calls = tuple(x for x in result.claims if x.region is not None and x.region < len(side.capture.calls))
+    notes = write_check_reproducers(side, replace(result, claims=at_calls), folder, progress).notes
+    if any(claim.differs and claim not in at_calls for claim in result.claims):
         message = "Only the audit's findings have reproducers: a reference or a compiled model is no call to repeat."
         notes = (*notes, Finding("unexplained", message))
     return replace(result, notes=notes)

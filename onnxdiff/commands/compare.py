@@ -1,9 +1,11 @@
 """The pipeline of `compare`: record, audit, match, judge."""
 
+import tempfile
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -14,26 +16,20 @@ from onnxdiff.commands.saving import Saving
 from onnxdiff.conversion.plan import Plan, plan_for, shapes_of
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.graph import Graph
-from onnxdiff.core.mode import EVAL_ONLY, LOSS, Mode
+from onnxdiff.core.mode import LOSS, Mode
 from onnxdiff.core.patterns import covers_path
-from onnxdiff.core.report import SIDES, SideName
-from onnxdiff.core.result import Result, expected
+from onnxdiff.core.report import SIDES, SideName, SideSummary
+from onnxdiff.core.result import Result, claimed
+from onnxdiff.diagnose.coverage import coverage_of, crossed_names
+from onnxdiff.diagnose.details import region_details
+from onnxdiff.diagnose.diagnosis import diagnose
+from onnxdiff.diagnose.gaps import measured_gaps
+from onnxdiff.diagnose.kernel_names import with_kernel_names
+from onnxdiff.diagnose.notes.exact import exact_notes
+from onnxdiff.diagnose.notes.forward import forward_notes
+from onnxdiff.diagnose.notes.settings import mode_notes, setting_notes
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.evaluation.evaluator import Evaluator
-from onnxdiff.judge.assembly import assemble
-from onnxdiff.judge.details import region_details
-from onnxdiff.judge.devices.kernels import with_kernel_names
-from onnxdiff.judge.devices.repeats import judge_repeats
-from onnxdiff.judge.devices.settings import setting_notes
-from onnxdiff.judge.exact import exact_notes
-from onnxdiff.judge.forward import judge_forward
-from onnxdiff.judge.gaps import measured_gaps
-from onnxdiff.judge.model_pair import ModelPair
-from onnxdiff.judge.padding import named_padding
-from onnxdiff.judge.selection import Selection, check_selection
-from onnxdiff.judge.training.live_gradients import with_gradients_like
-from onnxdiff.judge.training.modes import mode_notes
-from onnxdiff.judge.training.phases import judge_training
 from onnxdiff.match.outputs import OutputPair, pair_outputs
 from onnxdiff.match.readouts import pair_readouts
 from onnxdiff.match.walk import find_regions
@@ -41,6 +37,16 @@ from onnxdiff.reference.whole_graph import save_whole_graph
 from onnxdiff.reproducers.writing import write_reproducers
 from onnxdiff.sides.auditing import audited, narrow
 from onnxdiff.sides.side import Side, both
+from onnxdiff.verify.forward import Forward, verify_forward
+from onnxdiff.verify.gradients.capturing import with_gradients_like
+from onnxdiff.verify.literals import verify_literals
+from onnxdiff.verify.model_pair import ModelPair
+from onnxdiff.verify.outputs import verify_outputs
+from onnxdiff.verify.padding import named_padding
+from onnxdiff.verify.phases import as_changes, verify_training
+from onnxdiff.verify.repeats import verify_repeats
+from onnxdiff.verify.selection import Selection, check_selection
+from onnxdiff.verify.verdict import expected
 
 
 def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
@@ -132,19 +138,42 @@ def compare_runs(
         models = matched(cuts)
 
     where = None if options.where is None else named_padding(b.capture, options.where)
-    forward = judge_forward(models, selection, progress, where)
-    result = expected(mode) + judge_training(models, forward, sides, mode, selection, progress)
-    result += measured_gaps(models, where) + Result(notes=tuple(exact_notes(models, forward) if options.exact else ()))
-    result = assemble(models, forward, result, request.names, selection, synced=options.sync_weights)
-    devices = expected(EVAL_ONLY, repeats=bool(options.repeat and sides))
-    devices += Result(notes=tuple(setting_notes(a.capture, b.capture)))
-    for name, side in sides.items() if options.repeat else ():
-        progress(f"Repeating the calls of side {name}")
-        devices += judge_repeats(side, models.sides[name], name, options.repeat, selection)
-    result = with_kernel_names(devices + result, sides, {"a": a.assuming("opaque"), "b": b.assuming("opaque")})
+    forward = verify_forward(models, selection, progress, where)
+    with tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True) as scratch:
+        result = expected(mode, repeats=bool(options.repeat and sides))
+        result += verify_training(forward, sides, mode, selection, Path(scratch), progress)
+        result += verify_outputs(models, selection)
+        result += claimed(*verify_literals(models, result, selection))
+        for name, side in sides.items() if options.repeat else ():
+            progress(f"Repeating the calls of side {name}")
+            result += verify_repeats(side, models.sides[name], name, options.repeat, selection)
+        if options.reference:
+            result = as_changes(result)
+        progress("Looking for causes")
+        result = _described(forward, result, request) + measured_gaps(models, where)
+    result = with_kernel_names(result, sides, {"a": a.assuming("opaque"), "b": b.assuming("opaque")})
     if options.details:
-        result = replace(result, details=region_details(models, forward, result))
-    return Finished(result, lambda left, folder: write_reproducers(models, forward, left, folder, progress, sides))
+        result = replace(result, details=region_details(forward, result))
+    return Finished(result, lambda left, folder: write_reproducers(forward, left, folder, progress, sides))
+
+
+def _described(forward: Forward, result: Result, request: Request) -> Result:
+    """With its findings, notes and counts, and with the regions numbered as the report shows them."""
+    models, options = forward.models, request.options
+    a, b = (models.sides[side].capture for side in SIDES)
+    notes = [*setting_notes(a, b), *forward_notes(forward, result), *result.notes]
+    if options.exact:
+        notes += exact_notes(forward)
+    if options.sync_weights:
+        notes += crossed_names(models)
+    position = {region.index: place for place, region in enumerate(forward.shown)}
+    result = replace(result.diagnosed(diagnose(result, forward)), notes=tuple(notes)).renumbered(position.get)
+    return replace(
+        result,
+        regions=tuple(result.regions[index] for index in position),
+        coverage=coverage_of(forward, Selection(options.ignore, options.only), synced=options.sync_weights),
+        sides={"a": SideSummary(request.names[0], a.environment), "b": SideSummary(request.names[1], b.environment)},
+    )
 
 
 def _with_progress(weights: Mapping[str, np.ndarray], progress: Callable[[str], None]) -> Mapping[str, np.ndarray]:

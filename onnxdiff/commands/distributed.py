@@ -11,9 +11,10 @@ from onnxdiff.commands.options import Request
 from onnxdiff.commands.series import Step, compare_steps
 from onnxdiff.commands.weights import load_weights
 from onnxdiff.core.capture import Capture
+from onnxdiff.core.claims import GRADIENTS, Agrees, Observable
 from onnxdiff.core.mode import Mode
-from onnxdiff.core.report import SIDES, Finding, Observation, SideName, opposite
-from onnxdiff.core.result import GRADIENTS, Result, doubted, expected
+from onnxdiff.core.report import SIDES, Finding, SideName, opposite
+from onnxdiff.core.result import Result, doubted
 from onnxdiff.core.scratch import scratch_folder
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.ranks.findings import on_side, with_ranks
@@ -23,8 +24,9 @@ from onnxdiff.ranks.reduction import REDUCTION, judge_reduction, judge_reduction
 from onnxdiff.sides.capture_side import StoredSide, inputs_of
 from onnxdiff.sides.opening import open_sides
 from onnxdiff.storage.reading import read_capture
+from onnxdiff.verify.verdict import expected
 
-_LATER = Observation("update", "the steps after the ranks' fault")
+_LATER = Observable("update", "the steps after the ranks' fault")
 
 
 def run_job(request: Request) -> Result:
@@ -63,7 +65,7 @@ def _steps(request: Request, job: SideName, pairs: list[dict[SideName, Batch]], 
         parts[split] = batches[split].joined(parts[plain].capture, scratch)
         parts[split] = scaled_like(parts[split], parts[plain].capture, scratch)
         # Behind a fault of the ranks the replicas drift apart, which would be found again in each later step.
-        stops = batches is not pairs[-1] and any(part.result.findings for part in parts.values())
+        stops = batches is not pairs[-1] and any(part.result.differs for part in parts.values())
         amended = partial(_amended, request, batches, parts, split, stops)
         yield Step(batches[job].number, parts["a"].stored, parts["b"].stored, amended)
         if stops:
@@ -87,7 +89,7 @@ def _amended(
         message = "Only one run holds gradients, so only the forward pass was compared."
         lone = any(batch.has_gradients for batch in batches.values())
         return result + Result(notes=(Finding("unexplained", message, phase="backward"),) if lone else ())
-    result = expected(Mode(backward=True)) + Result((REDUCTION,)) + result
+    result = expected(Mode(backward=True)) + Result(asked=(REDUCTION,)) + result
     if not _gradients_agree(result):
         return result
     plain = opposite(split)
@@ -117,19 +119,20 @@ def _against_model(request: Request, job: SideName, batch: Batch, scratch: Path)
         mode = request.mode if part.capture.gradients is not None else Mode(request.mode.train)
         result = expected(request.mode) + compare.run(sides, replace(request, mode=mode)).result
         result = _with_ranks(result, part, job, side.trace)
-    result += Result((REDUCTION,) if backward else ())
+    result += Result(asked=(REDUCTION,) if backward else ())
     if _gradients_agree(result):
         result += judge_reduction_alone(part)
     return result + loaded
 
 
 def _with_ranks(result: Result, part: Part, side: SideName, other: Callable[[], Capture]) -> Result:
-    named = with_ranks(result, part, side, other()) if result.findings else result
+    named = with_ranks(result, part, side, other()) if result.differs else result
     return named + on_side(part.result, side)
 
 
 def _gradients_agree(result: Result) -> bool:
-    return replace(GRADIENTS, status="agrees") in result.observations
+    statuses = [claim.status for claim in result.claims if GRADIENTS in claim.about]
+    return bool(statuses) and all(isinstance(status, Agrees) for status in statuses)
 
 
 def _uncompared(request: Request, side: SideName, batches: list[Batch]) -> Result:

@@ -4,9 +4,12 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from onnxdiff.commands.options import Finished, Request
+from onnxdiff.core.claims import Observable
 from onnxdiff.core.mode import output_name
-from onnxdiff.core.report import Finding, Observation, SideName
-from onnxdiff.core.result import Result, observed
+from onnxdiff.core.report import Finding, SideName
+from onnxdiff.core.result import Result, claimed, observed
+from onnxdiff.diagnose.details import source_lines
+from onnxdiff.diagnose.diagnosis import diagnose
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.explaining.findings import findings_of, notes_of, regions_of
@@ -14,11 +17,10 @@ from onnxdiff.explaining.network import Network
 from onnxdiff.explaining.observed import ObservedOutputs, pair_observed
 from onnxdiff.explaining.residuals import Residuals
 from onnxdiff.explaining.search import find_explanation
-from onnxdiff.judge.assembly import recording_remarks
-from onnxdiff.judge.details import source_lines
-from onnxdiff.judge.single.forward import audit_findings, summary
 from onnxdiff.sides.auditing import audited
 from onnxdiff.sides.side import Side
+from onnxdiff.verify.outputs import recording_remarks
+from onnxdiff.verify.single.forward import audit_claims, summary
 
 
 def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
@@ -42,7 +44,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     doubt = "no emulation comes closer than chance would" if explanation.result == "unconfirmed" else None
     result = Result(notes=notes, regions=regions_of(residuals, explanation)) + summary(evaluator, request.names[0])
     findings = findings_of(residuals, explanation, evaluator.framework)
-    result += observed(Observation("output", "the observed output"), findings, doubt)
+    result += observed(Observable("output", "the observed output"), findings, doubt)
     return Finished(replace(result, details={"sources": source_lines(result, {"a": evaluator})}))
 
 
@@ -55,7 +57,8 @@ def _left_out(side: Evaluator, observation: ObservedOutputs) -> Iterator[Finding
 
 def _local_notes(side: Evaluator) -> Iterator[Finding]:
     """What goes wrong on this machine may well have gone wrong in the observed run."""
-    for finding in audit_findings(side):
+    audits = claimed(*audit_claims(side))
+    for finding in audits.diagnosed(diagnose(audits)).findings:
         if finding.cause in ("kernel", "precision"):
             yield replace(finding, message=f"In the run on this machine: {finding.message}", region=None)
     for call in side.capture.calls:

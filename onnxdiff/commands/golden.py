@@ -1,16 +1,17 @@
 """`--reference`: hold a model against its golden run. The model is side a, and the golden run side b."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 from onnxdiff.commands.compare import compare_runs
 from onnxdiff.commands.golden_substitutes import Changed, Substitutes
 from onnxdiff.commands.options import Request
 from onnxdiff.core.capture import Capture
+from onnxdiff.core.claims import Observable, Unknown
 from onnxdiff.core.mode import LOSS
 from onnxdiff.core.operations import short_name
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Finding, Observation, RegionResult
+from onnxdiff.core.report import Fault, Finding, RegionResult
 from onnxdiff.core.result import Result, doubted, observed
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.report.wording import main_place
@@ -18,7 +19,7 @@ from onnxdiff.sides.auditing import audited
 from onnxdiff.sides.side import Side
 
 _UPDATE = "If the change is meant, pass --update-reference."
-_UNCHANGED = Observation("call", "the calls that the reference cannot run again")
+_UNCHANGED = Observable("call", "the calls that the reference cannot run again")
 _OF_AN_AUDIT = ("kernel", "precision", "exporter", "runtime")
 
 
@@ -36,21 +37,19 @@ def with_golden(own: Result, live: Evaluator, reference: Side, request: Request)
 
 
 def _new_in(compared: Result, own: Result) -> Result:
-    said = {_identity(item.cause, item.a) for item in (*own.findings, *own.notes)}
-    findings = [x for x in compared.findings if x.cause not in _OF_AN_AUDIT or _identity(x.cause, x.a) not in said]
-    regions, notes = list(compared.regions), []
-    for note in compared.notes:
-        if _is_change(note):
-            findings.append(note)
-            if note.region is not None:
-                regions[note.region] = replace(regions[note.region], result=note.cause)
-        elif not (note.side and _is_said(note, said)):
-            notes.append(note)
-    return replace(compared, regions=tuple(regions), findings=tuple(map(_with_advice, findings)), notes=tuple(notes))
+    """What the model's own audit has said is said once, in the audit's words."""
+    said = {_identity(item.cause, item.a): item for item in (*own.all_notes, *own.findings)}
+
+    def advised(finding: Finding) -> Finding:
+        known = said.get(_identity(finding.cause, finding.a)) if finding.cause in _OF_AN_AUDIT else None
+        return replace(known, region=finding.region, faults=finding.faults) if known else _with_advice(finding)
+
+    notes = tuple(note for note in compared.notes if not (note.side and _is_said(note, said)))
+    return replace(compared.reworded(advised), notes=notes)
 
 
 def _with_opaque_changes(result: Result, changes: Sequence[Changed]) -> Result:
-    """The judge lets a small gap pass after a part that it could not judge. A golden run must not."""
+    """A comparison lets a small gap pass after a part that it could not judge. A golden run must not."""
     regions, findings, doubt = list(result.regions), [], False
     for change in changes:
         unjudged = [i for i, x in enumerate(regions) if x.result == "not judged" and change.golden.place in x.b]
@@ -60,11 +59,11 @@ def _with_opaque_changes(result: Result, changes: Sequence[Changed]) -> Result:
                 regions[index] = replace(regions[index], result="definition", excess=change.excess, reason=None)
         elif unjudged:
             doubt = True
-    entries = result.observations
-    if findings and all(region.result != "not judged" for region in regions):
-        entries = tuple(replace(x, status="differs", doubt=None) if x.doubt else x for x in entries)
-    result = replace(result, regions=tuple(regions), observations=entries) + observed(_UNCHANGED, findings)
-    if doubt or any(entry.doubt for entry in entries):
+    # The substitutes have measured what the regions could not.
+    measured = {index for index, region in enumerate(regions) if region is not result.regions[index]}
+    claims = tuple(x for x in result.claims if not (x.region in measured and isinstance(x.status, Unknown)))
+    result = replace(result, regions=tuple(regions), claims=claims) + observed(_UNCHANGED, findings)
+    if doubt or any(isinstance(claim.status, Unknown) for claim in claims):
         message = "The model differs from the reference in a part that could not be judged."
         result += doubted(_UNCHANGED, Finding("unexplained", message, fix=_UPDATE))
     return result
@@ -95,21 +94,15 @@ def _identity(cause: str, place: Place | None) -> tuple[str, ...]:
     return (cause, place.module, place.op) if place else (cause,)
 
 
-def _is_said(note: Finding, said: set[tuple[str, ...]]) -> bool:
+def _is_said(note: Finding, said: Container[tuple[str, ...]]) -> bool:
     """How well a call exports is the audit's business, and says nothing about a change."""
     return note.cause in ("exporter", "runtime") or _identity(note.cause, main_place(note)) in said
 
 
-def _is_change(note: Finding) -> bool:
-    """Between two ports, a difference that this input does not show is a note. Here someone changed the model."""
-    return note.cause in ("weights", "definition") and note.kind != "cancelled"
-
-
 def _opaque_finding(change: Changed, place: Place, region: int) -> Finding:
     message = f"{short_name(place.op)} no longer computes what it did in the reference."
-    return Finding(
-        "definition", message, place, change.golden.place, fix=_UPDATE, evidence=change.evidence, region=region
-    )
+    found = Finding("definition", message, place, change.golden.place, fix=_UPDATE, evidence=change.evidence)
+    return replace(found, region=region, faults=(Fault("other results", change.excess),))
 
 
 def _with_advice(finding: Finding) -> Finding:

@@ -14,8 +14,8 @@ from onnxdiff.core.registry import framework_named
 from onnxdiff.core.report import Finding
 from onnxdiff.core.result import Result, doubted
 from onnxdiff.core.text import listed
-from onnxdiff.judge.selection import Selection
 from onnxdiff.sides.side import Side
+from onnxdiff.verify.selection import Selection
 
 
 def compare_initialisation(

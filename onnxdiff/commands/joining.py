@@ -1,13 +1,17 @@
 """Join several runs of the same models into one result, in which each finding is said once."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from operator import attrgetter
+from functools import partial
+from operator import add, attrgetter
 from statistics import fmean
 
+from onnxdiff.core.claims import Claim, Unknown
 from onnxdiff.core.report import Finding, Gap
-from onnxdiff.core.result import Result
+from onnxdiff.core.result import Result, claimed
 from onnxdiff.core.text import listed
+from onnxdiff.verify.verdict import unclaimed
 
 _NUMBERS = attrgetter("largest", "mean", "scale", "agreeing", "count")
 
@@ -24,17 +28,20 @@ def joined(results: Mapping[str, Result], noun: str) -> Result:
     sources = {
         key: lines for each in results.values() for key, lines in (each.details or {}).get("sources", {}).items()
     }
-    # What one run left unknown must not give way to another run's result, as it does to a later phase's.
-    entries = tuple(
-        replace(x, doubt=f"nothing has judged it in {noun} {name}") if x.status == "unknown" and not x.doubt else x
-        for name, each in results.items()
-        for x in each.observations
-    )
+    runs, regions_before = {}, 0
+    for name, result in results.items():
+        # What one run left out must not give way to another run's claim, as it does to a later phase's.
+        missing = (Claim((about,), Unknown(f"nothing has judged it in {noun} {name}")) for about in unclaimed(result))
+        runs[name] = (result + claimed(*missing)).renumbered(partial(add, regions_before))
+        regions_before += len(result.regions)
+    placed = _with_runs(runs, noun)
+    notes: dict[Hashable, Finding] = {}
+    for note in (note for result in runs.values() for note in result.notes):
+        notes.setdefault(_identity(note), note)
     return replace(
         first,
-        observations=(Result() + Result(entries)).observations,
-        findings=_said_once(results, noun, lambda result: result.findings),
-        notes=_said_once(results, noun, lambda result: result.notes),
+        claims=tuple(claim for result in runs.values() for claim in result.reworded(placed, notes_too=True).claims),
+        notes=tuple(map(placed, notes.values())),
         coverage=replace(first.coverage, **counts, **by_side),  # type: ignore[arg-type]
         regions=tuple(region for result in results.values() for region in result.regions),
         output_gaps=_over_all(gap for result in results.values() for gap in result.output_gaps),
@@ -62,21 +69,20 @@ def _over_all(gaps: Iterable[Gap]) -> tuple[Gap, ...]:
     return tuple(merged(name, runs) for name, runs in by_name.items())
 
 
-def _said_once(
-    results: Mapping[str, Result], noun: str, pick: Callable[[Result], Iterable[Finding]]
-) -> tuple[Finding, ...]:
-    seen: dict[object, tuple[Finding, dict[str, None]]] = {}
-    regions_before = 0
+def _identity(item: Finding) -> Hashable:
+    return item.cause, item.phase, item.side, item.a, item.b, item.a or item.b or item.message
+
+
+def _with_runs(results: Mapping[str, Result], noun: str) -> Callable[[Finding], Finding]:
+    """A function that adds to a finding or a note in which runs it was seen."""
+    seen: dict[Hashable, dict[str, None]] = defaultdict(dict)
     for name, result in results.items():
-        for item in pick(result):
-            key = (item.cause, item.phase, item.side, item.a, item.b, item.a or item.b or item.message)
-            region = None if item.region is None else regions_before + item.region
-            seen.setdefault(key, (replace(item, region=region), {}))[1][name] = None
-        regions_before += len(result.regions)
+        for item in (*(claim.finding for claim in result.claims if claim.finding), *result.notes):
+            seen[_identity(item)][name] = None
 
-    def placed(item: Finding, names: list[str]) -> Finding:
+    def placed(item: Finding) -> Finding:
+        names = list(seen[_identity(item)])
         when = f"every {noun}" if len(names) == len(results) > 1 else named(noun, names)
-        kind = item.kind and f"{item.kind} {when}"
-        return replace(item, message=f"{item.message} Seen in {when}.", kind=kind)
+        return replace(item, message=f"{item.message} Seen in {when}.", kind=item.kind and f"{item.kind} {when}")
 
-    return tuple(placed(item, list(names)) for item, names in seen.values())
+    return placed

@@ -21,17 +21,19 @@ from onnxdiff.conversion.plan import Evaluated, Plan
 from onnxdiff.conversion.stored_names import stored_rules
 from onnxdiff.conversion.weight_map import WeightMap, map_text
 from onnxdiff.core.capture import Capture
+from onnxdiff.core.claims import Agrees, Claim, Differs, Observable, Unknown, Waived, Witness
 from onnxdiff.core.files import replacing, shown_path
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.patterns import covers_path
 from onnxdiff.core.place import is_inside
-from onnxdiff.core.report import Finding, Observation
-from onnxdiff.core.result import Result
+from onnxdiff.core.report import Finding
+from onnxdiff.core.result import Result, claimed
 from onnxdiff.core.text import counted, listed
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.reference import tolerances
 from onnxdiff.sides.side import Side, both
 from onnxdiff.sides.variant import Variant
+from onnxdiff.verify.verdict import observations
 
 _PAIRING_SEEDS, _CHECKING_SEEDS = range(100, 108), range(200, 206)
 _FEW = 2  # fresh inputs, unless other data may run other layers
@@ -71,7 +73,7 @@ class Saving:
         self._request.progress("Completing the checkpoint")
         options = self._request.options
         # --only names nothing that may differ, so it excuses no gap.
-        outputs = [each.status for each in result.observations if each.kind == "output"]
+        outputs = [each.status for each in observations(result) if each.kind == "output"]
         settled = not options.only and all(status in ("agrees", "waived") for status in outputs)
         usual = output_gaps(*self._captures).sizes if settled else {}
         (a, b), (side_a, side_b) = self._captures, self._sides
@@ -95,9 +97,12 @@ class Saving:
             return result + refusal
         self._write(conversion)
         waived = {*conversion.missing, *unchecked}.difference(self._not_ignored(conversion.a))
-        entries = (Observation("checkpoint", key, "waived" if key in waived else "agrees") for key in conversion.a)
+        claims = (
+            Claim(_entries([key]), Waived("--ignore") if key in waived else Agrees("a native run confirmed it"))
+            for key in conversion.a
+        )
         return result + Result(
-            tuple(entries), notes=(self._account(conversion, unchecked, idle.confirmed, check.largest),)
+            tuple(claims), notes=(self._account(conversion, unchecked, idle.confirmed, check.largest),)
         )
 
     def _not_ignored(self, keys: Iterable[str]) -> list[str]:
@@ -182,8 +187,8 @@ class Saving:
             refusal = self._refused(every, why, "Compare on more inputs with --each-input." if settled else mend)
             if not settled or check.failure[1] < tolerances.BEYOND_PRECISION:
                 return refusal
-            entries = tuple(replace(each, status="differs", doubt=None) for each in refusal.observations)
-            return Result(entries, (replace(refusal.notes[0], cause="unexplained"),))
+            finding = replace(refusal.notes[0], cause="unexplained")
+            return claimed(Claim(_entries(every), Differs(Witness()), finding=finding))
         if not check.largest and not settled:
             return self._refused(every, "the outputs were not shown to agree, and no fresh input could be run.", mend)
         return None
@@ -234,8 +239,8 @@ class Saving:
         return self._refused(list(conversion.formulas), why, fix) if how else None
 
     def _refused(self, keys: list[str], why: str, fix: str) -> Result:
-        entries = tuple(Observation("checkpoint", key, doubt="it was not written") for key in keys)
-        return Result(entries, notes=(Finding("weights", f"Nothing was written to {self._files}: {why}", fix=fix),))
+        note = Finding("weights", f"Nothing was written to {self._files}: {why}", fix=fix)
+        return Result((Claim(_entries(keys), Unknown("it was not written")),), notes=(note,))
 
     def _write(self, conversion: Conversion) -> None:
         options, a = self._request.options, self._sides[0]
@@ -297,3 +302,7 @@ def _apart(output: str, size: float) -> str:
 
 def _ignoring(keys: list[str]) -> str:
     return f"--ignore {glob.escape(layer_of(keys[0]) or keys[0])}"
+
+
+def _entries(keys: Iterable[str]) -> tuple[Observable, ...]:
+    return tuple(Observable("checkpoint", key) for key in keys)

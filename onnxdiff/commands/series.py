@@ -13,14 +13,13 @@ from onnxdiff.commands import compare
 from onnxdiff.commands.joining import joined, named
 from onnxdiff.commands.options import Request
 from onnxdiff.core.capture import Capture
+from onnxdiff.core.claims import UPDATES
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.mode import Mode
 from onnxdiff.core.report import Finding, SideName
-from onnxdiff.core.result import UPDATES, Result, expected, observed
+from onnxdiff.core.result import Result, observed
 from onnxdiff.core.scratch import scratch_folder
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.judge.log_comparison import compare_logs
-from onnxdiff.judge.weight_drift import Gap, update_gap, weight_gap
 from onnxdiff.match.transfer import TransferredWeights, differing
 from onnxdiff.match.weights import WeightPair, pair_weights
 from onnxdiff.recording.store import TensorWriter
@@ -29,6 +28,9 @@ from onnxdiff.sides.capture_side import StoredSide, check_comparable
 from onnxdiff.sides.side import Side
 from onnxdiff.storage.reading import StoredCapture, read_capture
 from onnxdiff.storage.steps import step_folder, steps_in
+from onnxdiff.verify.logs import compare_logs
+from onnxdiff.verify.updates.drift import WeightGap, change_gap, weight_gap
+from onnxdiff.verify.verdict import expected
 
 
 def run_log(request: Request) -> Result:
@@ -53,8 +55,8 @@ def compare_steps(request: Request, steps: Iterable[Step]) -> Result:
     """Each finding is said once, with the steps that it occurs in."""
     quiet = replace(request, options=replace(request.options, details=False), progress=lambda step: None)
     results: dict[int, Result] = {}
-    apart: dict[int, Gap] = {}
-    updates: dict[int, Gap] = {}
+    apart: dict[int, WeightGap] = {}
+    updates: dict[int, WeightGap] = {}
     earlier: tuple[int, tuple[Capture, Capture]] | None = None
     for step, x, y, amended in steps:
         request.progress(f"Comparing step {step}")
@@ -67,7 +69,7 @@ def compare_steps(request: Request, steps: Iterable[Step]) -> Result:
                 if (gap := weight_gap(weights, *captures)) and gap.size:
                     apart[step] = gap
                 if (
-                    gap := update_gap(weights, earlier[1], captures, step - earlier[0])
+                    gap := change_gap(weights, earlier[1], captures, step - earlier[0])
                 ) and gap.size > tolerances.UPDATES_ALIKE:
                     updates[step] = gap
                 x = _with_weights_of(y.capture, x, weights, scratch)
@@ -78,7 +80,7 @@ def compare_steps(request: Request, steps: Iterable[Step]) -> Result:
     for step in list(results)[1:]:
         results[step] = replace(results[step], notes=tuple(x for x in results[step].notes if x.cause != "rounding"))
     result = joined({str(step): each for step, each in results.items()}, "step")
-    explained = any(finding.phase != "state" for finding in result.findings)
+    explained = any(claim.differs and claim.phase != "state" for claim in result.claims)
     between = expected(request.options.mode) + Result(notes=tuple(_drift_notes(apart, {} if explained else updates)))
     if updates or not request.options.steps:
         between += observed(UPDATES, doubt="the two runs changed their weights differently" if updates else None)
@@ -116,7 +118,7 @@ def _with_weights_of(b: Capture, a: StoredCapture, pairs: Sequence[WeightPair], 
     return replace(a, capture=replace(a.capture, tensors={**a.capture.tensors, **writer.tensors}))
 
 
-def _drift_notes(apart: Mapping[int, Gap], updates: Mapping[int, Gap]) -> Iterable[Finding]:
+def _drift_notes(apart: Mapping[int, WeightGap], updates: Mapping[int, WeightGap]) -> Iterable[Finding]:
     if updates:
         step, gap = next(iter(updates.items()))
         yield Finding(

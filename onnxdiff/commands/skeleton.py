@@ -9,13 +9,15 @@ from onnxdiff.commands.joining import joined
 from onnxdiff.commands.options import Finished, Request
 from onnxdiff.commands.validation import recorded_kind, replaced_files, validate
 from onnxdiff.commands.weights import load_weights
+from onnxdiff.core.claims import Waived
 from onnxdiff.core.inputs import plain
-from onnxdiff.core.result import Result, verdict_of
+from onnxdiff.core.result import Result
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.report.model import Report
 from onnxdiff.sides.memory import BothDoNotFit
 from onnxdiff.sides.opening import open_sides
 from onnxdiff.sides.subject import mode_for
+from onnxdiff.verify.verdict import observations, verdict_of
 
 
 def execute(request: Request) -> Result:
@@ -28,7 +30,14 @@ def execute(request: Request) -> Result:
 
 
 def report_of(result: Result) -> Report:
-    results = [region.result for region in result.regions]
+    regions = list(result.regions)
+    for claim in result.claims:
+        # A difference that was accepted or allowed still shows in its region.
+        found = claim.differs or (isinstance(claim.status, Waived) and claim.finding)
+        if found and claim.region is not None and regions[claim.region].result in ("rounding", "not judged"):
+            cause = claim.finding.cause if claim.finding else "unexplained"
+            regions[claim.region] = replace(regions[claim.region], result=cause, reason=None)
+    results = [region.result for region in regions]
     unjudged, ignored, more = results.count("not judged"), results.count("ignored"), result.coverage
     coverage = replace(
         more,
@@ -37,8 +46,8 @@ def report_of(result: Result) -> Report:
         not_judged=unjudged,
         ignored=ignored + more.ignored,
     )
-    said = result.findings, result.notes, coverage, result.regions, result.sides, result.steps, result.details
-    return Report(verdict_of(result), *said, result.observations, result.output_gaps, result.layer_gaps)
+    said = result.findings, result.all_notes, coverage, tuple(regions), result.sides, result.steps, result.details
+    return Report(verdict_of(result), *said, observations(result), result.output_gaps, result.layer_gaps)
 
 
 def _run(request: Request, policy: Policy) -> Result:

@@ -5,9 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from onnxdiff.commands.options import Options
+from onnxdiff.core.claims import Observable
 from onnxdiff.core.patterns import covers_path
-from onnxdiff.core.report import SIDES, Observation, SideName, finding_at
-from onnxdiff.core.result import Result
+from onnxdiff.core.report import SIDES, SideName, finding_at
+from onnxdiff.core.result import Result, observed
 from onnxdiff.core.text import counted, listed
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.sides.side import Side
@@ -54,4 +55,4 @@ def _load(side: Side, name: SideName, path: Path, key: str | None, options: Opti
     )
     if options.save_weights or options.save_map:
         raise OnnxdiffError(f"Nothing was written: {doubt}.")
-    return Result((Observation("checkpoint", f"the weights of {name}", doubt=doubt),), notes=notes)
+    return observed(Observable("checkpoint", f"the weights of {name}"), doubt=doubt) + Result(notes=notes)

@@ -9,10 +9,9 @@ from onnxdiff.conversion.further_runs import weights_read
 from onnxdiff.conversion.generalising import generalised
 from onnxdiff.conversion.patterns import by_names, by_siblings
 from onnxdiff.conversion.weight_map import WeightMap
-from onnxdiff.core.arrays import same_bits
+from onnxdiff.core.arrays import is_constant, same_bits
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.layout import squeezed
-from onnxdiff.judge.fresh_inputs import is_constant
 
 _COUNTER = "num_batches_tracked"
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from onnxdiff.core.arrays import gap, is_float, real, rms, same_bits
 from onnxdiff.core.capture import Capture
+from onnxdiff.core.draws import is_mask, redrawn
 from onnxdiff.core.graph import calls_behind
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.layout import Shape
 from onnxdiff.core.mode import output_name
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.judge.fresh_inputs import is_mask, redrawn
 from onnxdiff.match.outputs import pair_outputs
 from onnxdiff.sides.side import Side
 from onnxdiff.sides.variant import Variant

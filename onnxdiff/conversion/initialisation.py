@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from onnxdiff.core.arrays import is_float, real
+from onnxdiff.core.claims import Observable
 from onnxdiff.core.framework import Framework
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Finding, Observation
+from onnxdiff.core.report import Finding
 from onnxdiff.core.result import Result, observed
 from onnxdiff.reference import tolerances
 
-INITIAL = Observation("state", "the weights as they are initialised")
+INITIAL = Observable("state", "the weights as they are initialised")
 _MOST_SAMPLES = 100_000
 _TESTS = 3
 _FEWEST_FOR_A_SHAPE = 64

@@ -15,9 +15,8 @@ from onnxdiff.conversion.completion import Conversion
 from onnxdiff.conversion.formulas import sources_of
 from onnxdiff.conversion.further_runs import weights_read
 from onnxdiff.conversion.plan import Evaluated
-from onnxdiff.core.arrays import is_float, real, rms
+from onnxdiff.core.arrays import is_constant, is_float, real, rms
 from onnxdiff.core.capture import Capture
-from onnxdiff.judge.fresh_inputs import is_constant
 from onnxdiff.sides.side import Side
 
 

@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import product
 from typing import Any, cast
 
@@ -91,18 +92,21 @@ class Plan:
 
     def added_to(self, result: Result) -> Result:
         """Where no conversion exists, A kept its own weights, so what the comparison found there says nothing."""
-        findings = list(result.findings)
         for finding in self.impossible:
             regions = [index for index, region in enumerate(result.regions) if finding.a in region.a]
             # With no finding there, --ignore names it, or the weights that A came with are right after all.
-            if effects := [each for each in findings if each.region in regions]:
-                findings[findings.index(effects[0])] = replace(finding, region=effects[0].region)
+            if effects := [each for each in result.findings if each.region in regions]:
+                result = result.reworded(partial(_in_place_of, effects[0].region, finding))
         unpaired = {
             side: tuple(name for name in names if name not in self.apart[side == "b"])
             for side, names in result.coverage.unpaired_parameters.items()
         }
         coverage = replace(result.coverage, unpaired_parameters=unpaired)
-        return replace(result, findings=tuple(findings), notes=(*result.notes, *self.notes), coverage=coverage)
+        return replace(result, notes=(*result.notes, *self.notes), coverage=coverage)
+
+
+def _in_place_of(region: int | None, cause: Finding, effect: Finding) -> Finding:
+    return replace(cause, region=region, faults=effect.faults) if effect.region == region else effect
 
 
 class Evaluated(Mapping[str, np.ndarray]):

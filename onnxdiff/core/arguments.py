@@ -8,6 +8,7 @@ from onnxdiff.core.capture import Arguments, Call
 from onnxdiff.core.framework import Spelling
 from onnxdiff.core.operations import label
 from onnxdiff.core.registry import framework_named, frameworks
+from onnxdiff.core.report import Both
 
 
 def _opposite(value: Any) -> bool:
@@ -77,7 +78,7 @@ class Stated:
 
 
 @dataclass(frozen=True)
-class Difference:
+class Difference(Both[Stated]):
     meaning: str
     a: Stated
     b: Stated

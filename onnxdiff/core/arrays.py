@@ -78,3 +78,16 @@ def rms(array: np.ndarray) -> float:
     if not 0 < norm < np.inf and (largest := np.abs(values).max(initial=0)):
         norm = largest * np.linalg.norm(values / largest)  # The squares have left float64's range.
     return float(norm / np.sqrt(max(values.size, 1)))
+
+
+def relative_gap(a: np.ndarray, b: np.ndarray, floor: float = 0.0) -> float:
+    """The RMS gap over the larger RMS size, or over `floor`. Infinite where only one is finite, or the sizes differ."""
+    if a.size != b.size:
+        return np.inf
+    x, y = (each.ravel() if each.dtype in (np.float32, np.float64) else real(each).ravel() for each in (a, b))
+    distance = gap(x, y)
+    return rms(distance) / (max(rms(x), rms(y), floor) or 1.0) if np.isfinite(distance).all() else np.inf
+
+
+def is_constant(array: np.ndarray) -> bool:
+    return bool(array.size) and all((block == array.flat[0]).all() for (block,) in blocks(array))

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from functools import cached_property
+from typing import TypeVar
 
 import networkx as nx
 
@@ -11,7 +12,21 @@ from onnxdiff.core.arrays import holds_sines, is_float
 from onnxdiff.core.capture import Call, Capture
 from onnxdiff.core.operations import label
 
+T = TypeVar("T")
+Edge = tuple[int | None, str]
+"""A value where one call reads it, or with None where it is a result of the whole."""
 _LEARNED = re.compile(r"(weight|bias|mean|var|variance)$")  # in a frozen model too
+_SELECTING = {"maskedselect", "nonzero", "argwhere"}
+_WRITING_BACK = {
+    "setitem",
+    "indexput",
+    "indexadd",
+    "indexcopy",
+    "maskedscatter",
+    "scatter",
+    "scatteradd",
+    "scatterndadd",
+}
 
 
 class Graph:
@@ -19,14 +34,13 @@ class Graph:
         self.capture = capture
         self.outputs = tuple(outputs)
         self.producer = {value: call for call in capture.calls for value in call.outputs}
-        flow = nx.DiGraph()
-        flow.add_node("outputs")
+        self.flow = nx.DiGraph()
+        """Leads from each value, by name, to the calls that read it, by index, and from each call to its results."""
+        self.flow.add_nodes_from(capture.values)
         for call in capture.calls:
-            flow.add_edges_from((self.producer[v].index, call.index) for v in call.inputs if v in self.producer)
-        flow.add_edges_from((self.producer[v].index, "outputs") for v in self.outputs if v in self.producer)
-        used = sorted(nx.ancestors(flow, "outputs"))
-        self.flow: nx.DiGraph = flow.subgraph(used).copy()
-        self.calls = tuple(capture.calls[index] for index in used)
+            self.flow.add_edges_from((value, call.index) for value in call.inputs)
+            self.flow.add_edges_from((call.index, value) for value in call.outputs)
+        self.calls = tuple(self.behind(self.outputs))
         self.consumers: dict[str, list[Call]] = defaultdict(list)
         for call in self.calls:
             for value in dict.fromkeys(call.inputs):
@@ -55,6 +69,43 @@ class Graph:
         """The values that no input went into, such as a weight that is scaled or masked before its use."""
         found = {name for name, value in self.capture.values.items() if value.kind in ("constant", "parameter")}
         return made_of(self.calls, found, lambda _: True)
+
+    @cached_property
+    def sized_by_data(self) -> set[str]:
+        """The values whose size follows the data, from a selection by a condition until they are written back."""
+        found: set[str] = set()
+        for call in self.calls:
+            name, values = label(call.place.op), self.capture.values
+            by_mask = name == "getitem" and any(values[x].dtype == "bool" for x in call.inputs[1:])
+            selects = by_mask or name in _SELECTING or (name == "where" and len(call.inputs) == 1)
+            followed = call.inputs[:1] if name in _WRITING_BACK else call.inputs
+            if (selects and not self.tables.issuperset(call.inputs[-1:])) or not found.isdisjoint(followed):
+                found.update(x for x in call.outputs if values[x].shape)
+        return found
+
+    def behind(self, values: Iterable[str]) -> list[Call]:
+        """The calls that lead to these values, in the order they ran."""
+        return self._calls_among(reachable(self.flow.reverse(copy=False), values))
+
+    def after(self, values: Iterable[str]) -> list[Call]:
+        """The calls that depend on these values and lead to an output, in the order they ran."""
+        return self._calls_among(reachable(self.flow, values) & {call.index for call in self.calls})
+
+    def between(self, ends: Iterable[Edge], is_cut: Callable[[Edge], bool]) -> tuple[list[Call], list[Edge]]:
+        """The calls on the way back from these edges up to those that are cut, and the cut edges that were met."""
+        calls: set[int] = set()
+        cuts, waiting = [], list(ends)
+        while waiting:
+            if is_cut(edge := waiting.pop()):
+                cuts.append(edge)
+                continue
+            for index in self.flow.pred[edge[1]].keys() - calls:
+                calls.add(index)
+                waiting.extend((index, value) for value in self.flow.pred[index])
+        return self._calls_among(calls), cuts
+
+    def _calls_among(self, nodes: Iterable[object]) -> list[Call]:
+        return [self.capture.calls[index] for index in sorted(node for node in nodes if isinstance(node, int))]
 
     def size(self, value: str) -> int:
         return self.capture.values[value].size
@@ -91,6 +142,11 @@ class Graph:
                     yield consumer
                 else:
                     waiting.extend(consumer.outputs)
+
+
+def reachable(flow: nx.DiGraph, starts: Iterable[T]) -> set[T]:
+    """These nodes, and all that they lead to."""
+    return {node for layer in nx.bfs_layers(flow, list(starts)) for node in layer}
 
 
 def moves(call: Call) -> bool:

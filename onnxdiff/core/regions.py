@@ -10,11 +10,9 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from onnxdiff.core.capture import Call
+from onnxdiff.core.graph import Edge
 from onnxdiff.core.layout import Layout
 from onnxdiff.core.program import Instruction, Key, Program
-
-Edge = tuple[int | None, str]
-"""A value where one call reads it, or with None where it is the subgraph's own output."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +48,10 @@ class Region:
     @property
     def is_input(self) -> bool:
         return self.output is None and not (self.a.calls or self.b.calls or self.a.feeds or self.b.feeds)
+
+    @property
+    def is_random(self) -> bool:
+        return any(call.random for call in (*self.a.calls, *self.b.calls))
 
     @property
     def sources(self) -> list[int]:

@@ -1,8 +1,8 @@
 """What a report holds. Every view is made from it and adds no judgement of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 from onnxdiff.core.place import Place
 
@@ -10,6 +10,17 @@ Cause = Literal["weights", "definition", "kernel", "precision", "exporter", "run
 Phase = Literal["forward", "backward", "state", "step"]
 SideName = Literal["a", "b"]
 Verdict = Literal["match", "mismatch", "inconclusive"]
+ObservableKind = Literal["output", "readout", "state", "gradient", "update", "call", "checkpoint"]
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What tells one fault from another at the same place. `onnxdiff accept` stores it."""
+
+    name: str
+    size: float | None = None
+    """As a multiple of what rounding explains."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,13 @@ class Finding:
     """An index into the report's regions."""
     rule: str | None = None
     """The name of the known difference that this is. `--allow` takes it."""
+    faults: tuple[Fault, ...] = ()
+    """One for each different fault that this finding stands for, as where a line runs in a loop."""
+    trial: str | None = None
+    """Which trial showed it, where the given input did not."""
+
+    def at(self, side: SideName) -> Place | None:
+        return self.a if side == "a" else self.b
 
 
 @dataclass(frozen=True)
@@ -103,9 +121,9 @@ class Gap:
 
 @dataclass(frozen=True)
 class Observation:
-    """Something that the user could observe. It is unknown until evidence, or an option that names it, settles it."""
+    """Something that the user could observe, with the worst status among the claims about it."""
 
-    kind: Literal["output", "readout", "state", "gradient", "update", "call", "checkpoint"]
+    kind: ObservableKind
     name: str
     status: Literal["unknown", "agrees", "differs", "waived"] = "unknown"
     doubt: str | None = None
@@ -130,6 +148,19 @@ class ReportData:
 
 
 SIDES: tuple[SideName, SideName] = ("a", "b")
+
+
+class Both(Generic[T]):
+    """A base for what has a part `a` and a part `b`, so that `pair[side]` gives one."""
+
+    a: T
+    b: T
+
+    def __getitem__(self, side: SideName) -> T:
+        return self.a if side == "a" else self.b
+
+    def __iter__(self) -> Iterator[T]:
+        return iter((self.a, self.b))
 
 
 def opposite(side: SideName) -> SideName:

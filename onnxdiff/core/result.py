@@ -1,37 +1,22 @@
-"""What any phase of any command gives, and the one function that turns it into a verdict."""
+"""What any phase of any command gives: claims, and what the report shows beside them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-from onnxdiff.core.mode import Mode
-from onnxdiff.core.report import (
-    Coverage,
-    Finding,
-    Gap,
-    Observation,
-    RegionResult,
-    SideName,
-    SideSummary,
-    StepResult,
-    Verdict,
-)
-
-CALLS = Observation("call", "the calls' results")
-GRADIENTS = Observation("gradient", "the calls' gradients")
-MODEL_GRADIENTS = Observation("gradient", "the gradients of the model's own backward pass")
-UPDATES = Observation("update", "the optimizer's updates")
-STATE = Observation("state", "the buffers that the run writes")
-COMPILED_OUTPUTS = Observation("output", "the compiled model's outputs")
-REPEATS = Observation("call", "the calls' results from run to run")
-_WORST_FIRST = ("differs", "unknown", "agrees", "waived")
+from onnxdiff.core.claims import Agrees, Claim, Differs, Observable, Unknown, Witness
+from onnxdiff.core.grouping import once_for_each_place
+from onnxdiff.core.report import Coverage, Fault, Finding, Gap, Phase, RegionResult, SideName, SideSummary, StepResult
 
 
 @dataclass(frozen=True)
 class Result:
-    observations: tuple[Observation, ...] = ()
-    findings: tuple[Finding, ...] = ()
+    claims: tuple[Claim, ...] = ()
+    asked: tuple[Observable, ...] = ()
+    """Each of these is unknown unless a claim is about it, so that a phase that was skipped cannot pass."""
     notes: tuple[Finding, ...] = ()
+    """Those that rest on no claim."""
     regions: tuple[RegionResult, ...] = ()
     unjudged: Mapping[int, str] = field(default_factory=dict)
     """For a phase with no regions of its own: why it left out some of an earlier phase's, by their index."""
@@ -46,23 +31,17 @@ class Result:
     layer_gaps: tuple[Gap, ...] = ()
 
     def __add__(self, later: "Result") -> "Result":
-        """A later phase's findings index its own regions if it has any, and else these."""
-        shift = len(self.regions) if later.regions else 0
+        """A later phase's claims index its own regions if it has any, and else these."""
+        if self.regions and later.regions:
+            later = later.renumbered(lambda index: index + len(self.regions))
         regions = [*self.regions, *later.regions]
         for index, reason in later.unjudged.items() if regions else ():
             if regions[index].result == "rounding":
                 regions[index] = replace(regions[index], result="not judged", reason=reason)
-        for finding in later.findings if regions and not later.regions else ():
-            if finding.region is not None and regions[finding.region].result in ("rounding", "not judged"):
-                regions[finding.region] = replace(regions[finding.region], result=finding.cause, reason=None)
-
-        def shifted(items: tuple[Finding, ...]) -> tuple[Finding, ...]:
-            return tuple(x if x.region is None else replace(x, region=x.region + shift) for x in items)
-
         return Result(
-            _merged(self.observations + later.observations),
-            self.findings + shifted(later.findings),
-            self.notes + shifted(later.notes),
+            self.claims + later.claims,
+            self.asked + later.asked,
+            self.notes + later.notes,
             tuple(regions),
             {} if regions else {**self.unjudged, **later.unjudged},
             self.steps + later.steps,
@@ -74,44 +53,76 @@ class Result:
             self.layer_gaps + later.layer_gaps,
         )
 
+    @property
+    def differs(self) -> bool:
+        return any(claim.differs for claim in self.claims)
 
-def observed(entry: Observation, findings: Iterable[Finding] = (), doubt: str | None = None) -> Result:
-    """Settle an entry by what its phase found, and by why the phase could not judge all of it."""
-    found = tuple(findings)
-    settled = replace(entry, status="differs" if found else "unknown" if doubt else "agrees", doubt=doubt)
-    return Result((settled,), found)
+    @cached_property
+    def findings(self) -> tuple[Finding, ...]:
+        """The differing claims as the report shows them."""
+        return once_for_each_place(claim.finding or _undiagnosed(claim) for claim in self.claims if claim.differs)
+
+    @property
+    def all_notes(self) -> tuple[Finding, ...]:
+        own = (claim.finding for claim in self.claims if claim.finding and not claim.differs)
+        return (*once_for_each_place(own), *self.notes)
+
+    def diagnosed(self, findings: Mapping[Claim, Finding]) -> "Result":
+        """Each claim with its finding. The witnesses go, since they hold both runs in memory."""
+
+        def with_finding(claim: Claim) -> Claim:
+            if (witness := claim.status.witness) is None or claim.finding:
+                return claim
+            fault = Fault(witness.fault, witness.size)
+            finding = replace(findings[claim], faults=(fault,)) if claim in findings else None
+            return replace(claim, status=replace(claim.status, witness=Witness()), finding=finding)
+
+        return replace(self, claims=tuple(map(with_finding, self.claims)))
+
+    def reworded(self, change: Callable[[Finding], Finding], *, notes_too: bool = False) -> "Result":
+        """With each finding changed. No claim comes or goes."""
+
+        def changed(claim: Claim) -> Claim:
+            chosen = claim.finding and (claim.differs or notes_too)
+            return replace(claim, finding=change(claim.finding)) if claim.finding and chosen else claim
+
+        notes = tuple(map(change, self.notes)) if notes_too else self.notes
+        return replace(self, claims=tuple(map(changed, self.claims)), notes=notes)
+
+    def renumbered(self, position: Callable[[int], int | None]) -> "Result":
+        """With other indices for the regions that its claims and notes point to."""
+
+        def moved(index: int | None) -> int | None:
+            return None if index is None else position(index)
+
+        claims = tuple(replace(claim, region=moved(claim.region)) for claim in self.claims)
+        return replace(self, claims=claims).reworded(lambda x: replace(x, region=moved(x.region)), notes_too=True)
 
 
-def doubted(entry: Observation, note: Finding) -> Result:
-    return observed(entry, doubt=note.message) + Result(notes=(note,))
+def claimed(*claims: Claim) -> Result:
+    return Result(claims)
 
 
-def verdict_of(result: Result) -> Verdict:
-    """A match is earned: a run that settles nothing, or leaves anything unknown, has none."""
-    if result.findings:
-        return "mismatch"
-    statuses = {entry.status for entry in result.observations}
-    return "match" if statuses and statuses <= {"agrees", "waived"} else "inconclusive"
+def unknown(about: Observable, message: str, phase: Phase = "forward") -> Result:
+    """A claim that could not be judged, with a note that says so."""
+    return doubted(about, Finding("unexplained", message, phase=phase))
 
 
-def _merged(entries: Iterable[Observation]) -> tuple[Observation, ...]:
-    """An entry that nothing has looked at gives way. Otherwise the worse status stands, and any doubt."""
-    merged: dict[tuple[str, str], Observation] = {}
-    for new in entries:
-        old = merged.get((new.kind, new.name))
-        if old and (old.status != "unknown" or old.doubt):
-            new = replace(new, status=min(old.status, new.status, key=_WORST_FIRST.index), doubt=old.doubt or new.doubt)
-        merged[new.kind, new.name] = new
-    return tuple(merged.values())
+def doubted(about: Observable, note: Finding) -> Result:
+    return Result((Claim((about,), Unknown(note.message), note.phase, note.region),), notes=(note,))
 
 
-def expected(mode: Mode, *, repeats: bool = False, compiled: bool = False) -> Result:
-    """The entries that a run was asked for, all unknown, so that a phase that is skipped cannot pass."""
-    asked = {
-        GRADIENTS: mode.differentiates,
-        MODEL_GRADIENTS: mode.differentiates,
-        UPDATES: mode.steps,
-        REPEATS: repeats,
-        COMPILED_OUTPUTS: compiled,
-    }
-    return Result(tuple(entry for entry, wanted in asked.items() if wanted))
+def observed(about: Observable, findings: Iterable[Finding] = (), doubt: str | None = None) -> Result:
+    """The claims of a check that words what it measures, and so needs no diagnosis."""
+    claims = [
+        Claim((about,), Differs(Witness()), x.phase, x.region, replace(x, faults=x.faults or (Fault(about.name),)))
+        for x in findings
+    ]
+    if doubt:
+        claims.append(Claim((about,), Unknown(doubt)))
+    return Result(tuple(claims) or (Claim((about,), Agrees("its own check")),))
+
+
+def _undiagnosed(claim: Claim) -> Finding:
+    message = f"A difference was measured in {claim.about[0].name}, and no cause was found for it."
+    return Finding("unexplained", message, phase=claim.phase, region=claim.region)

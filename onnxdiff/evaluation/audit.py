@@ -9,10 +9,10 @@ import numpy as np
 from onnxdiff.core.arrays import is_float
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Call, Capture
+from onnxdiff.core.draws import well_conditioned_inputs
 from onnxdiff.core.fragment import Fragment
 from onnxdiff.core.program import Replay
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.evaluation.random_inputs import well_conditioned_inputs
 from onnxdiff.evaluation.screen import screen
 from onnxdiff.reference import emulation, formats, tolerances
 from onnxdiff.reference.blocks import run_in_blocks

@@ -14,11 +14,11 @@ import numpy as np
 
 from onnxdiff.core.arrays import blocks, is_float, real, rms
 from onnxdiff.core.capture import Call, Capture
+from onnxdiff.core.draws import seeded
 from onnxdiff.core.mode import LABEL
 from onnxdiff.core.program import BackwardPass, Instruction, Key, Program, without_dropout
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
-from onnxdiff.evaluation.random_inputs import seeded
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reference.emulation import EMULATIONS, Emulation, can_emulate

@@ -1,29 +1,40 @@
 """Pair the two models' outputs: by key where they share it, and the rest by what they are."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
 from onnxdiff.core.arrays import is_float
-from onnxdiff.core.capture import Capture
-from onnxdiff.core.graph import casts, moves
+from onnxdiff.core.capture import Call, Capture
+from onnxdiff.core.graph import Graph, casts, made_of, moves
 from onnxdiff.core.layout import squeezed
-
-_CACHE = re.compile("cache|past_key", re.IGNORECASE)
+from onnxdiff.core.report import Both
+from onnxdiff.match.attention import find_attentions
 
 
 @dataclass(frozen=True)
-class OutputPair:
+class OutputPair(Both[str | None]):
     path: str
     a: str | None
     b: str | None
-    any_layout: bool = False
-    """It is part of a cache, which only the model itself reads, in its own order of axes."""
 
 
-def is_cache(path: str) -> bool:
-    return bool(_CACHE.search(path))
+def cached_values(graph: Graph) -> set[str]:
+    """The keys and values of attention, and what is cut or joined from them.
+
+    As an output, such a tensor is a cache: only the model itself reads it, in its own order of axes.
+    """
+    found: set[str] = set()
+    for attention in find_attentions(graph, graph.calls):
+        ends = [(None, chain[0]) for chain in attention.operands[1:] if chain]
+        calls, _ = graph.between(ends, lambda edge: not _passes_on(graph.producer.get(edge[1])))
+        found.update(value for chain in attention.operands[1:] for value in chain)
+        found.update(value for call in calls for value in call.inputs)
+    return made_of(graph.calls, found, lambda call: bool(call.inputs) and _passes_on(call))
+
+
+def _passes_on(call: Call | None) -> bool:
+    return call is not None and (moves(call) or casts(call))
 
 
 def pair_outputs(a: Capture, b: Capture) -> list[OutputPair]:
@@ -33,9 +44,7 @@ def pair_outputs(a: Capture, b: Capture) -> list[OutputPair]:
         shared = a.outputs.keys() & b.outputs.keys()
     partners = {path: path for path in shared} | _by_form(*(_forms(each, shared) for each in (a, b)))
     pairs = [
-        OutputPair(path, value, b.outputs[partners[path]], is_cache(path + partners[path]))
-        if path in partners
-        else OutputPair(path, value, None)
+        OutputPair(path, value, b.outputs[partners[path]]) if path in partners else OutputPair(path, value, None)
         for path, value in a.outputs.items()
     ]
     pairs += [OutputPair(path, None, value) for path, value in b.outputs.items() if path not in partners.values()]
@@ -54,6 +63,7 @@ class _Form:
     sizes: tuple[bool, tuple[int, ...]]
     depth: int
     """The most calls with a matrix on a path to it."""
+    in_object: bool
 
 
 def _forms(capture: Capture, shared: set[str]) -> list[_Form]:
@@ -67,7 +77,12 @@ def _forms(capture: Capture, shared: set[str]) -> list[_Form]:
         depth = max((depths.get(x, 0) for x in call.inputs), default=0) + (not matrices.isdisjoint(call.inputs))
         depths |= dict.fromkeys(call.outputs, depth)
     return [
-        _Form(path, (is_float(x.dtype), tuple(sorted(squeezed(x.shape)))), depths.get(name, 0))
+        _Form(
+            path,
+            (is_float(x.dtype), tuple(sorted(squeezed(x.shape)))),
+            depths.get(name, 0),
+            bool(capture.object_around(path)),
+        )
         for path, name in capture.outputs.items()
         if path not in shared and (x := capture.values[name])
     ]
@@ -89,7 +104,7 @@ def _by_form(a: list[_Form], b: list[_Form]) -> dict[str, str]:
     pair_within(lambda form: form.sizes, by_depth=True)
     pair_within(lambda form: (form.sizes, form.depth))
     pair_within(lambda form: form.sizes)
-    # What is left has other sizes. Unless as many are left on each side, a cache is no counterpart for the rest.
+    # What is left has other sizes. Unless as many are left on each side, an object's tensors pair only with such.
     alike = len(a) == len(b)
-    pair_within(lambda form: alike or is_cache(form.path))
+    pair_within(lambda form: alike or form.in_object)
     return partners

@@ -3,9 +3,9 @@
 from collections.abc import Container, Iterable
 
 from onnxdiff.core.capture import Call
-from onnxdiff.core.graph import Graph
+from onnxdiff.core.graph import Edge, Graph
 from onnxdiff.core.layout import Layout
-from onnxdiff.core.regions import Edge, Region, Subgraph
+from onnxdiff.core.regions import Region, Subgraph
 
 
 class Frontier:
@@ -22,17 +22,8 @@ class Frontier:
 
     def open_calls(self, edges: Iterable[Edge], known: Container[str] = ()) -> tuple[list[Call], dict[Edge, int]]:
         """The calls between these edges and the regions or `known` values behind them, and where regions enter."""
-        calls: dict[int, Call] = {}
-        feeds: dict[Edge, int] = {}
-        waiting = list(edges)
-        while waiting:
-            edge = waiting.pop()
-            if (region := self.region_at(*edge)) is not None:
-                feeds[edge] = region
-            elif (call := self.graph.producer.get(edge[1])) and call.index not in calls and edge[1] not in known:
-                calls[call.index] = call
-                waiting.extend((call.index, value) for value in call.inputs)
-        return [calls[index] for index in sorted(calls)], feeds
+        calls, cuts = self.graph.between(edges, lambda edge: edge[1] in known or self.region_at(*edge) is not None)
+        return calls, {edge: region for edge in cuts if (region := self.region_at(*edge)) is not None}
 
     def subgraph(self, value: str) -> Subgraph:
         calls, feeds = self.open_calls([(None, value)])

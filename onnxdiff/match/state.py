@@ -141,7 +141,7 @@ class Matching:
             same = near(array, self.b.capture.tensors[other], expected[1:])
             if same and same.distance <= SAME and not any(misfit((other, same))[:2]):
                 return other, same
-        found = self._search(array, start, misfit, anchored=bool(anchors))
+        found = self._search(array, start, misfit, anchored=bool(anchors), selected=value in self.a.sized_by_data)
         if found is None:
             self._repeats.fruitless.add(key)
         elif found[1].distance <= SAME and not found[1].rivals:
@@ -158,8 +158,11 @@ class Matching:
         misfit: Callable[[tuple[str, Similarity]], tuple[bool, ...]],
         *,
         anchored: bool,
+        selected: bool,
     ) -> tuple[str, Similarity] | None:
-        candidates, found = filter(self._is_open, self.lookup.around(array, start)), []
+        # A condition that happens to keep every row gives a value that equals the whole on this input only.
+        nearby = (x for x in self.lookup.around(array, start) if (x in self.b.sized_by_data) == selected)
+        candidates, found = filter(self._is_open, nearby), []
         for candidate in self.lookup.equal(array, islice(candidates, _MOST_CANDIDATES)):
             if candidate[1].distance <= SAME and not any(misfit(candidate)):
                 return candidate  # No later one could be better.

@@ -15,7 +15,7 @@ from onnxdiff.core.regions import Region
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.match.aligned_calls import join_aligned, join_anchors
 from onnxdiff.match.blocks import join_attention_operands, join_experts, join_tables
-from onnxdiff.match.outputs import OutputPair
+from onnxdiff.match.outputs import OutputPair, cached_values
 from onnxdiff.match.similarity import SAME, nearest
 from onnxdiff.match.state import Matching
 from onnxdiff.match.substitution import try_values
@@ -55,10 +55,13 @@ def find_regions(
             matching.force(value, masks[value], layouts[0] if layouts else Layout.flat(b.shape(masks[value])))
         _link_by_value(matching, call)
     compared = [(pair, pair.a, pair.b) for pair in outputs if pair.a is not None and pair.b is not None]
+    caches = (cached_values(a), cached_values(b)) if len(compared) > 1 else (set(), set())
     for pair, value, other in compared:
         _repair(matching, [value], [other], lambda: True)
         layout = Layout.flat(b.shape(other))
-        if pair.any_layout and (array := matching.cross.read(None, value)) is not None:
+        if {a.shape(value), b.shape(other)} == {(), (1,)}:  # Two ways to hold one number, such as a loss.
+            layout = Layout.flat(a.shape(value))
+        elif value in caches[0] and other in caches[1] and (array := matching.cross.read(None, value)) is not None:
             best = nearest(array, b.capture.tensors[other], natural_layouts(array.shape, b.shape(other)))
             layout = best.layout if best else layout
         known = matching.links.a.by_value.get(value)

@@ -20,6 +20,7 @@ from onnxdiff.core.graph import Graph
 from onnxdiff.core.layout import Layout, natural_layouts, squeezed
 from onnxdiff.core.operations import label
 from onnxdiff.core.place import is_inside
+from onnxdiff.core.report import Both
 from onnxdiff.match.alignment import align
 from onnxdiff.match.experts import Experts
 from onnxdiff.match.order import ordered_uses, structural_order
@@ -30,7 +31,7 @@ _MOST_DISPLACEMENT = 48  # uses between a leftover and its partner: a few layers
 
 
 @dataclass(frozen=True, eq=False)
-class WeightPair:
+class WeightPair(Both[Use]):
     a: Use
     b: Use
     expert: int | None = None

@@ -7,17 +7,17 @@ from uuid import uuid4
 
 import numpy as np
 
-from onnxdiff.core.arrays import is_float, rms
+from onnxdiff.core.arrays import is_float, relative_gap, rms
 from onnxdiff.core.capture import Capture
+from onnxdiff.core.claims import STATE, Observable
 from onnxdiff.core.graph import calls_behind
 from onnxdiff.core.mode import output_name
 from onnxdiff.core.operations import is_collective
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Finding, Observation
-from onnxdiff.core.result import STATE, Result, doubted, observed
+from onnxdiff.core.report import Finding
+from onnxdiff.core.result import Result, doubted, observed
 from onnxdiff.core.text import listed
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.judge.training.stored_gradients import relative_gap
 from onnxdiff.ranks.batches import joined_inputs
 from onnxdiff.ranks.gradients import Gradients, differ
 from onnxdiff.ranks.join import Joiner
@@ -26,8 +26,8 @@ from onnxdiff.ranks.placement import Shard
 from onnxdiff.recording.store import TensorWriter
 from onnxdiff.reference import tolerances
 
-REPLICAS = Observation("state", "what the ranks must share")
-_PYTHON = Observation("readout", "the Python values of each rank")
+REPLICAS = Observable("state", "what the ranks must share")
+_PYTHON = Observable("readout", "the Python values of each rank")
 
 
 def join_parts(parts: Sequence[Part], batch: Mapping[str, Shard], other: Capture | None, scratch: Path) -> Part:
@@ -43,12 +43,12 @@ def join_parts(parts: Sequence[Part], batch: Mapping[str, Shard], other: Capture
     for path in first.outputs:
         outputs[path], said = _output(joiner, gradients, path, other)
         findings += () if findings else said.findings
-        result += replace(said, findings=())
+        result += replace(said, claims=tuple(claim for claim in said.claims if not claim.differs))
     state = {name: joiner.values[0, last] for name, last in first.state.items()}
     if own := [name for name, value in state.items() if value.placement == "apart" or name in joiner.unequal]:
         message = f"Each call keeps its own {listed(own, 3)}, which was not judged."
         result += doubted(STATE, Finding("unexplained", message, phase="state"))
-    trained = not (findings or result.findings) and all(part.capture.gradients is not None for part in parts)
+    trained = not (findings or result.differs) and all(part.capture.gradients is not None for part in parts)
     findings += gradients.findings() if trained else []
     read = [replace(x, value=y.name) for x in first.readouts if (y := joiner.values[0, x.value]).placement != "apart"]
     moved, kept = graph.fuse(), {name: value.name for name, value in state.items() if name not in own}
@@ -158,7 +158,7 @@ def _output(joiner: Joiner, gradients: Gradients, path: str, other: Capture | No
             return first, doubted(REPLICAS, Finding("unexplained", message, origin))
         message = f"{ranks_of(parts).capitalize()} return different values as {name}. They part here."
         fix = "Reduce or gather what each rank computes alone, and draw shared random numbers from one seed."
-        return first, Result(findings=(Finding("definition", message, origin, fix=fix),))
+        return first, observed(REPLICAS, [Finding("definition", message, origin, fix=fix)])
     # The loop may weigh each part's loss, as by its number of tokens. The losses' gradients are those weights.
     given = np.array([rms(each) for each in gradients.of(names)] if arrays[0].size == 1 else [])
     shares = given / given.sum() if given.any() else np.full(len(parts), 1 / len(parts))

@@ -4,41 +4,35 @@ from dataclasses import replace
 
 import numpy as np
 
+from onnxdiff.core.arrays import relative_gap
 from onnxdiff.core.capture import Capture
+from onnxdiff.core.claims import Observable, Unknown
 from onnxdiff.core.graph import calls_behind
 from onnxdiff.core.operations import short_name
 from onnxdiff.core.place import Place, short_location
-from onnxdiff.core.report import Finding, Observation, SideName, opposite
+from onnxdiff.core.report import Finding, SideName, opposite
 from onnxdiff.core.result import Result, doubted
 from onnxdiff.core.text import listed
-from onnxdiff.judge.training.stored_gradients import relative_gap
 from onnxdiff.ranks.parts import Part, outputs_agree, ranks_of
 from onnxdiff.reference import tolerances
 
-_SHARDING = Observation("call", "how the weights are sharded")
+_SHARDING = Observable("call", "how the weights are sharded")
 
 
 def on_side(result: Result, side: SideName) -> Result:
-    """Joining places everything on side a, and finds a fault again in each accumulated call."""
+    """Joining places everything on side a."""
 
     def moved(item: Finding) -> Finding:
         return replace(item, side=side, **{side: item.a, opposite(side): None})  # type: ignore[arg-type]
 
-    findings = {(each.a, each.phase, each.cause): each for each in reversed(result.findings)}
-    notes = tuple(dict.fromkeys(result.notes))
-    return replace(result, findings=tuple(map(moved, reversed(findings.values()))), notes=notes)
+    return replace(result.reworded(moved), notes=tuple(dict.fromkeys(result.notes)))
 
 
 def with_ranks(result: Result, part: Part, side: SideName, other: Capture) -> Result:
     if why := _unsure(result, part, side, other):
-        entries = tuple(
-            replace(x, status="unknown", doubt=why) if x.status == "differs" else x for x in result.observations
-        )
+        claims = tuple(replace(claim, status=Unknown(why)) if claim.differs else claim for claim in result.claims)
         note = Finding("unexplained", f"The differences may come from how the ranks were joined: {why}.")
-        return replace(result, observations=entries, findings=(), notes=result.notes + result.findings) + doubted(
-            _SHARDING, note
-        )
-
+        return replace(result, claims=claims) + doubted(_SHARDING, note)
     if len(part.ranks) == 1:
         return result
 
@@ -59,7 +53,7 @@ def with_ranks(result: Result, part: Part, side: SideName, other: Capture) -> Re
             finding, message=f"{finding.message} On side {side} this concerns {ranks_of([replace(part, ranks=held)])}."
         )
 
-    return replace(result, findings=tuple(map(explained, result.findings)))
+    return result.reworded(explained)
 
 
 def _unsure(result: Result, part: Part, side: SideName, other: Capture) -> str | None:

@@ -10,14 +10,13 @@ from operator import attrgetter
 
 import numpy as np
 
-from onnxdiff.core.arrays import real, rms
+from onnxdiff.core.arrays import real, relative_gap, rms
 from onnxdiff.core.capture import Update
 from onnxdiff.core.graph import moves
 from onnxdiff.core.operations import is_collective
 from onnxdiff.core.place import Place
 from onnxdiff.core.report import Finding
 from onnxdiff.core.text import listed
-from onnxdiff.judge.training.stored_gradients import relative_gap
 from onnxdiff.ranks.collectives import kind_of
 from onnxdiff.ranks.join import Joiner
 from onnxdiff.ranks.parts import Part, all_same, ranks_of

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from onnxdiff.core.arrays import same_values
+from onnxdiff.core.arrays import relative_gap, same_values
 from onnxdiff.core.capture import Call, Capture, Value
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.place import Place
 from onnxdiff.core.report import Finding
 from onnxdiff.core.result import Result
 from onnxdiff.core.text import listed
-from onnxdiff.judge.training.stored_gradients import relative_gap
 from onnxdiff.match.outputs import pair_outputs
 from onnxdiff.ranks.placement import Joined
 from onnxdiff.reference import tolerances

@@ -12,18 +12,18 @@ from uuid import uuid4
 
 import numpy as np
 
-from onnxdiff.core.arrays import real, rms
+from onnxdiff.core.arrays import real, relative_gap, rms
 from onnxdiff.core.capture import Capture
+from onnxdiff.core.claims import Observable
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Finding, Observation, SideName, finding_at, opposite
+from onnxdiff.core.report import Finding, SideName, finding_at, opposite
 from onnxdiff.core.result import Result, doubted, observed
-from onnxdiff.judge.training.stored_gradients import relative_gap
 from onnxdiff.match.outputs import pair_outputs
 from onnxdiff.ranks.parts import Part, ranks_of
 from onnxdiff.recording.store import TensorWriter
 from onnxdiff.reference import formats, tolerances
 
-REDUCTION = Observation("gradient", "the gradients that the optimizer is given")
+REDUCTION = Observable("gradient", "the gradients that the optimizer is given")
 _INCOMPLETE = "a run lacks them, or some of the calls that it accumulates"
 
 

@@ -134,6 +134,9 @@ NOISE = 2.0**-22
 UNJUDGED_GAIN = 64
 """What a part that could not be judged may do to an incoming difference without raising doubt."""
 
+FAILED_GAIN = 8
+"""The same between live models, where a replay should have worked. A wrong epsilon gives 15 or more."""
+
 CANCELLED = 1e-12
 """What float64 leaves of a difference that cancels."""
 
@@ -169,9 +172,6 @@ RECOMPUTED = 2.0**-14
 
 UPDATES_ALIKE = 0.01
 """Of an update's size. Rounding gives far less over a few steps, and another rate or optimizer far more."""
-
-ROUNDINGS_PER_STEP = 4
-"""How often one training step rounds a stored weight."""
 
 TRANSLATION = 2e-5
 """Between an inference program and its translation: about ten times what rounding gives in a deep network."""

@@ -1,4 +1,4 @@
-"""One side of an experiment as the body of a function that reads `data`."""
+"""One side of a scene as the body of a function that reads `data`."""
 
 import re
 from collections.abc import Hashable, Mapping
@@ -10,9 +10,9 @@ from onnxdiff.core.program import Instruction
 from onnxdiff.core.registry import frameworks
 from onnxdiff.core.text import printable
 from onnxdiff.reproducers import custom, names
-from onnxdiff.reproducers.experiment import Backward, Leaf, ScriptSide
 from onnxdiff.reproducers.expressions import bound, expression, keywords
 from onnxdiff.reproducers.literals import identifier, invocation, literal
+from onnxdiff.reproducers.scene import Backward, Leaf, ScriptSide
 from onnxdiff.reproducers.script import storable
 
 _TAKEN = frozenset({"data", "np", "abs", "float", "self"})

@@ -1,4 +1,4 @@
-"""Cut an experiment's arrays down, and adapt the arguments that repeat their sizes."""
+"""Cut a scene's arrays down, and adapt the arguments that repeat their sizes."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
@@ -9,9 +9,9 @@ import numpy as np
 from onnxdiff.core.program import Instruction
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.reproducers.arrangement import rescaled
-from onnxdiff.reproducers.experiment import Experiment, ScriptSide, Stored
 from onnxdiff.reproducers.measuring import Arrays, leaf_value, replayed
 from onnxdiff.reproducers.names import FEATURE_ARGUMENTS, RESHAPES, SHAPE_ARGUMENTS
+from onnxdiff.reproducers.scene import Scene, ScriptSide, Stored
 
 
 @dataclass(frozen=True)
@@ -34,17 +34,14 @@ class Crop:
         return result[tuple(slice(start, start + size) for start, size in zip(starts, shape, strict=True))]
 
 
-def cropped(experiment: Experiment, crop: Crop) -> Experiment:
+def cropped(scene: Scene, crop: Crop) -> Scene:
     """Raises `NotEvaluable` where a reshape cannot follow. A stored result is left as it is."""
     arrays = {}
-    for name, array in experiment.arrays.items():
+    for name, array in scene.arrays.items():
         fitting = [axis for axis, size in enumerate(array.shape) if size == crop.size]
         arrays[name] = crop.cut(array, [axis for axis in fitting if crop.axes is None or (name, axis) in crop.axes])
-    a, b = (
-        x if isinstance(x, Stored) else _adapted(x, experiment.arrays, arrays, crop)
-        for x in (experiment.a, experiment.b)
-    )
-    return replace(experiment, arrays=arrays, a=a, b=b, mended=experiment.mended and cropped(experiment.mended, crop))
+    a, b = (x if isinstance(x, Stored) else _adapted(x, scene.arrays, arrays, crop) for x in (scene.a, scene.b))
+    return replace(scene, arrays=arrays, a=a, b=b, mended=scene.mended and cropped(scene.mended, crop))
 
 
 def _adapted(scripted: ScriptSide, old: Arrays, new: Arrays, crop: Crop) -> ScriptSide:

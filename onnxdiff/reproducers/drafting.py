@@ -1,4 +1,4 @@
-"""Turn an experiment into a draft."""
+"""Turn a scene into a draft."""
 
 import difflib
 import textwrap
@@ -7,15 +7,15 @@ from collections.abc import Iterable
 from onnxdiff.core.report import Finding
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.reproducers.body import Body
-from onnxdiff.reproducers.experiment import Experiment, NoReproducer, ScriptSide, Stored
 from onnxdiff.reproducers.measuring import Measurement
+from onnxdiff.reproducers.scene import NoReproducer, Scene, ScriptSide, Stored
 from onnxdiff.reproducers.script import STORED_TOLERANCE, Draft, function
 from onnxdiff.reproducers.shrinking import shrunk
 
 MENDED = "# mended: "
 
 
-def first_that_shows(finding: Finding, candidates: Iterable[Experiment], attempts: int) -> Draft:
+def first_that_shows(finding: Finding, candidates: Iterable[Scene], attempts: int) -> Draft:
     reason = "one run of its calls alone shows no difference beyond rounding"
     for candidate in candidates:
         try:
@@ -26,25 +26,23 @@ def first_that_shows(finding: Finding, candidates: Iterable[Experiment], attempt
     raise NoReproducer(reason)
 
 
-def _drafted(finding: Finding, experiment: Experiment, measurement: Measurement) -> Draft:
-    sides, arrangement = {"a": experiment.a, "b": experiment.b}, experiment.arrangement
+def _drafted(finding: Finding, scene: Scene, measurement: Measurement) -> Draft:
+    sides, arrangement = {"a": scene.a, "b": scene.b}, scene.arrangement
     stored = {f"result_{name}": side.result.value for name, side in sides.items() if isinstance(side, Stored)}
-    names, remark = (experiment.a.name, experiment.b.name), ""
-    if finding.cause == "exporter" and (export := experiment.scripted_sides[0].syntax.own_export):
-        functions, names = _exporting(experiment, *export), (names[0], "its ONNX export")
+    names, remark = (scene.a.name, scene.b.name), ""
+    if finding.cause == "exporter" and (export := scene.scripted_sides[0].syntax.own_export):
+        functions, names = _exporting(scene, *export), (names[0], "its ONNX export")
     else:
-        functions = tuple(function(f"run_{name}()", _body(experiment, name)) for name in sides)
+        functions = tuple(function(f"run_{name}()", _body(scene, name)) for name in sides)
         remark = "One side's result is stored, so only a change to the other side shows here." if stored else ""
     if finding.phase != "forward":
-        remark = (
-            f"Both sides give {'a gradient' if experiment.scripted_sides[0].backward else 'a buffer, after the call'}."
-        )
+        remark = f"Both sides give {'a gradient' if scene.scripted_sides[0].backward else 'a buffer, after the call'}."
     moved = arrangement.source(measurement.own_shape_b) if arrangement else ""
     return Draft(
         names,
-        [scripted.framework for scripted in experiment.scripted_sides],
+        [scripted.framework for scripted in scene.scripted_sides],
         functions,
-        {**experiment.arrays, **stored},
+        {**scene.arrays, **stored},
         measurement,
         f"a, b = run_a(), run_b(){moved}\n{STORED_TOLERANCE}",
         remark,
@@ -52,14 +50,14 @@ def _drafted(finding: Finding, experiment: Experiment, measurement: Measurement)
     )
 
 
-def _body(experiment: Experiment, name: str) -> str:
+def _body(scene: Scene, name: str) -> str:
     """With the known repair as a comment below each line that it changes."""
-    side = getattr(experiment, name)
+    side = getattr(scene, name)
     if isinstance(side, Stored):
         return f'return data["result_{name}"]'
-    lines = Body(side, experiment.arrays).text().split("\n")
-    if experiment.mended and isinstance(repaired := getattr(experiment.mended, name), ScriptSide):
-        mended = Body(repaired, experiment.arrays).text().split("\n")
+    lines = Body(side, scene.arrays).text().split("\n")
+    if scene.mended and isinstance(repaired := getattr(scene.mended, name), ScriptSide):
+        mended = Body(repaired, scene.arrays).text().split("\n")
         changes = [each for each in difflib.SequenceMatcher(None, lines, mended).get_opcodes() if each[0] != "equal"]
         if all(end - start == stop - first for _, start, end, first, stop in changes):
             lines = [old if old == new else f"{old}\n{_commented(new)}" for old, new in zip(lines, mended, strict=True)]
@@ -71,9 +69,9 @@ def _commented(line: str) -> str:
     return line.removesuffix(code) + MENDED + code
 
 
-def _exporting(experiment: Experiment, base: str, export: str) -> tuple[str, ...]:
+def _exporting(scene: Scene, base: str, export: str) -> tuple[str, ...]:
     """The framework runs its own export, so this script also tells when a later release has mended it."""
-    body = Body(experiment.scripted_sides[0], experiment.arrays)
+    body = Body(scene.scripted_sides[0], scene.arrays)
     forward = function(
         f"forward({', '.join(['self', *body.loads])})", "\n".join([*body.calls, f"return {body.result}"])
     )

@@ -8,8 +8,8 @@ from typing import Any
 from onnxdiff.core.capture import Arguments, Call, Capture
 from onnxdiff.core.framework import Framework, Syntax
 from onnxdiff.reproducers import custom, names
-from onnxdiff.reproducers.experiment import syntax_of
 from onnxdiff.reproducers.literals import Code, identifier, index, invocation, literal
+from onnxdiff.reproducers.scene import syntax_of
 
 
 def is_hidden(call: Call) -> bool:

@@ -6,16 +6,16 @@ import numpy as np
 
 from onnxdiff.core.arrays import is_float
 from onnxdiff.core.capture import Call
+from onnxdiff.core.draws import seeded
 from onnxdiff.core.regions import Subgraph
 from onnxdiff.core.report import Finding
 from onnxdiff.evaluation.evaluator import Evaluator
-from onnxdiff.evaluation.gradient_audit import gradient_carriers
-from onnxdiff.evaluation.random_inputs import seeded
+from onnxdiff.evaluation.gradient_audit import audit_gradient, gradient_carriers
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.sampling import typical_size
 from onnxdiff.reproducers.body import Body
-from onnxdiff.reproducers.experiment import Backward, Leaf, NoReproducer
-from onnxdiff.reproducers.forward import ExperimentBuilder, why_not
+from onnxdiff.reproducers.forward import SceneBuilder, why_not
+from onnxdiff.reproducers.scene import Backward, Leaf, NoReproducer
 from onnxdiff.reproducers.script import Draft, function
 
 _ELEMENTS = 16
@@ -37,13 +37,13 @@ def of_derivative(side: Evaluator, call: Call, finding: Finding) -> Draft:
     values, subgraph = side.capture.values, Subgraph(call.outputs[0], (call,), {})
     if reason := why_not(side, subgraph):
         raise NoReproducer(reason)
-    carriers, builder = gradient_carriers(side.capture), ExperimentBuilder()
+    carriers, builder = gradient_carriers(side.capture), SceneBuilder()
     upstream = Leaf(
         builder.store("upstream", seeded(_SEED, values[subgraph.output].shape)), values[subgraph.output].dtype
     )
     scripted = builder.scripted(side, subgraph, {}, "", {})
     operands = dict(zip(call.roles, call.inputs, strict=True))
-    operand = operands.get((finding.kind or "").rpartition(" ")[2], call.inputs[0])
+    operand = operands.get(audit_gradient(side, call, carriers).operand, call.inputs[0])
     flagged = {key: replace(leaf, takes_gradient=key in carriers) for key, leaf in scripted.leaves.items()}
     wide = {
         key: replace(leaf, dtype="float64") if is_float(leaf.dtype) else leaf for key, leaf in scripted.leaves.items()

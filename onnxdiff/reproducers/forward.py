@@ -1,4 +1,4 @@
-"""Set up the experiments that may show a forward finding, the likeliest first."""
+"""Set up the scenes that may show a forward finding, the likeliest first."""
 
 import keyword
 import re
@@ -14,25 +14,27 @@ from onnxdiff.core.layout import Layout
 from onnxdiff.core.program import Instruction, without_dropout
 from onnxdiff.core.regions import Region, Subgraph
 from onnxdiff.core.report import SIDES, Finding, SideName
+from onnxdiff.diagnose.causes.inverted_mask import inverted_source
+from onnxdiff.diagnose.fixes import find_fix
 from onnxdiff.evaluation.evaluator import Evaluator
-from onnxdiff.judge.blame import align_calls
-from onnxdiff.judge.cancellation import cancelling
-from onnxdiff.judge.fixes import find_fix
-from onnxdiff.judge.fresh_inputs import FreshInputs
-from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.reference.bounded import exact
 from onnxdiff.reference.deviation import deviation
 from onnxdiff.reference.evaluate import evaluate
 from onnxdiff.reproducers.arrangement import Arrangement
-from onnxdiff.reproducers.experiment import Experiment, Leaf, NoReproducer, ScriptSide, Stored
 from onnxdiff.reproducers.expressions import is_hidden, obstacle
 from onnxdiff.reproducers.names import FROM_DATA
+from onnxdiff.reproducers.scene import Leaf, NoReproducer, Scene, ScriptSide, Stored
 from onnxdiff.reproducers.spans import joined
 from onnxdiff.reproducers.trimming import trimmed
+from onnxdiff.verify.alignment import align_calls
+from onnxdiff.verify.changes import DataOf, SameWeights
+from onnxdiff.verify.experiment import Experiment, attempt, on_same_weights
+from onnxdiff.verify.fresh_values import FreshExperiments
+from onnxdiff.verify.model_pair import ModelPair
 
 
-class ExperimentBuilder:
-    """Gathers the arrays of one experiment, under names that can be variables."""
+class SceneBuilder:
+    """Gathers the arrays of one scene, under names that can be variables."""
 
     def __init__(self) -> None:
         self.arrays: dict[str, np.ndarray] = {}
@@ -85,62 +87,58 @@ class ExperimentBuilder:
         return ScriptSide(side, leaves, tuple(steps), output)
 
 
-def of_regions(models: ModelPair, indices: Collection[int], finding: Finding) -> Iterator[Experiment]:
+def of_regions(models: ModelPair, indices: Collection[int], finding: Finding) -> Iterator[Scene]:
     region = joined(models, indices)
-    if finding.kind == "inverted mask":
+    if finding.verified:
         yield from _of_mask(models, region)
     first: SideName = finding.side if finding.side and finding.cause != "weights" else "b"
     for data in sorted(SIDES, key=lambda side: side != first):
-        setup, builder = Setup(data=data, same_weights=True), ExperimentBuilder()
+        own_weights, builder = Experiment(models, changes=(DataOf(data),)), SceneBuilder()
+        experiment = own_weights.changed(SameWeights())
         if finding.cause == "weights":
-            own = experiment_of(models, region, replace(setup, same_weights=False), builder=builder)
-            mended = experiment_of(models, region, setup, builder=builder, prefix="mended")
-            experiment = replace(own, weights=mended.weights, mended=mended)
+            own = scene_of(region, own_weights, builder=builder)
+            mended = scene_of(region, experiment, builder=builder, prefix="mended")
+            scene = replace(own, weights=mended.weights, mended=mended)
         else:
-            experiment = experiment_of(models, region, setup)
-            experiment = replace(
-                experiment, mended=_fixed(models, region, setup, experiment) if finding.verified else None
-            )
-        if (shorter := trimmed(experiment)) is not experiment:
+            scene = scene_of(region, experiment)
+            scene = replace(scene, mended=_fixed(region, experiment, scene) if finding.verified else None)
+        if (shorter := trimmed(scene)) is not scene:
             yield shorter
-        yield experiment
+        yield scene
     if finding.cause == "kernel" and finding.side:
-        yield experiment_of(models, region, Setup(data=finding.side, same_weights=True), strided=finding.side)
+        yield scene_of(region, on_same_weights(models).changed(DataOf(finding.side)), strided=finding.side)
 
 
-def _of_mask(models: ModelPair, region: Region) -> Iterator[Experiment]:
+def _of_mask(models: ModelPair, region: Region) -> Iterator[Scene]:
     """A mask of -1e9 and one of -inf agree only after the softmax, so the script has to go on that far."""
-    setup = Setup(same_weights=True)
-    for source in sorted(set(region.a.feeds.values())):
-        if (mask := models.feed(source, "a", setup)).dtype == bool:
-            inverted = replace(setup, carried={("a", source): exact(~mask)})
-            span = {region.index}
-            if not models.compare(region, replace(inverted, values="native")).agrees:
-                span = cancelling(models, region, dict.fromkeys(range(len(models.regions)), True), inverted)
-            if span and isinstance(a := (whole := experiment_of(models, joined(models, span), setup)).a, ScriptSide):
-                leaves = {key: replace(leaf, inverted=key == source) for key, leaf in a.leaves.items()}
-                yield trimmed(replace(whole, mended=replace(whole, a=replace(a, leaves=leaves))))
+    experiment = on_same_weights(models)
+    if not (found := attempt(inverted_source, experiment, region)):
+        return
+    source, span = found
+    whole = scene_of(joined(models, span), experiment)
+    if isinstance(whole.a, ScriptSide):
+        leaves = {key: replace(leaf, inverted=key == source) for key, leaf in whole.a.leaves.items()}
+        yield trimmed(replace(whole, mended=replace(whole, a=replace(whole.a, leaves=leaves))))
 
 
-def both_scripted(experiment: Experiment) -> list[ScriptSide]:
-    if len(experiment.scripted_sides) < len(SIDES):
+def both_scripted(scene: Scene) -> list[ScriptSide]:
+    if len(scene.scripted_sides) < len(SIDES):
         raise NoReproducer("one side's calls cannot be written out, and it needs both")
-    return experiment.scripted_sides
+    return scene.scripted_sides
 
 
-def experiment_of(
-    models: ModelPair,
+def scene_of(
     region: Region,
-    setup: Setup,
+    experiment: Experiment,
     strided: SideName | None = None,
-    builder: ExperimentBuilder | None = None,
+    builder: SceneBuilder | None = None,
     prefix: str = "a",
-) -> Experiment:
+) -> Scene:
     """Both sides of a region on one input. The `strided` side makes its views again, from its own recorded values.
 
     `prefix` marks the weights that A takes from B, where it cannot read them from B's arrays.
     """
-    builder = builder or ExperimentBuilder()
+    models, builder = experiment.models, builder or SceneBuilder()
     sides: dict[SideName, ScriptSide | Stored] = {}
     inputs: dict[Hashable, str] = {}
     reasons: list[str] = []
@@ -148,34 +146,34 @@ def experiment_of(
         evaluator, subgraph = models.sides[side], region.subgraph(side)
         if reason := why_not(evaluator, subgraph):
             reasons.append(reason)
-            result = models.result(region, side, replace(setup, values="native") if evaluator.replay else setup)
+            result = (experiment.by("native") if evaluator.replay else experiment).result(region, side)
             sides[side] = Stored(result, f"{models.name(side)} (stored)")
             continue
         subgraph = _with_views(evaluator, subgraph) if side == strided else subgraph
         given: dict[Hashable, Leaf] = {}
         for (reader, value), source in sorted(subgraph.feeds.items(), key=lambda item: item[1]):
             earlier = models.regions[source]
-            identity = earlier.b.output if setup.data == "b" else source
+            identity = earlier.b.output if experiment.data == "b" else source
             if identity not in inputs:
-                inputs[identity] = builder.store(_input_name(evaluator, reader, value), models.feed(source, "b", setup))
+                inputs[identity] = builder.store(_input_name(evaluator, reader, value), experiment.feed(source, "b"))
             arrangement = (
                 Arrangement.of(earlier.layout, builder.arrays[inputs[identity]].shape) if side == "a" else None
             )
             given[source] = Leaf(inputs[identity], evaluator.capture.values[value].dtype, arrangement)
-        own = models.weights_for(region, side, setup)
+        own = experiment.transferred(region, side)
         if isinstance(other := sides.get("b"), ScriptSide):
             given |= _shared_weights(models, other, builder, own)
         sides[side] = replace(
             builder.scripted(evaluator, subgraph, given, prefix if side == "a" else "", own), contiguous=side != strided
         )
     arrangement = Arrangement.of(region.layout, models.sides["b"].capture.values[region.b.output].shape)
-    experiment = Experiment(builder.arrays, frozenset(builder.weights), sides["a"], sides["b"], arrangement)
-    if reasons and not any(scripted.steps for scripted in experiment.scripted_sides):
+    scene = Scene(builder.arrays, frozenset(builder.weights), sides["a"], sides["b"], arrangement)
+    if reasons and not any(scripted.steps for scripted in scene.scripted_sides):
         raise NoReproducer(reasons[0])
-    return experiment
+    return scene
 
 
-def of_call(side: Evaluator, call: Call) -> Iterator[Experiment]:
+def of_call(side: Evaluator, call: Call) -> Iterator[Scene]:
     """One call against its fragment in float64."""
     alone = Subgraph(call.outputs[0], (call,), {})
     if call.fragment is None or (reason := why_not(side, alone)):
@@ -187,9 +185,9 @@ def of_call(side: Evaluator, call: Call) -> Iterator[Experiment]:
         if expected.shape == tensors[name].shape and deviation(exact(tensors[name]), expected).agrees:
             continue
         for subgraph in (replace(alone, output=name), _with_views(side, replace(alone, output=name))):
-            builder = ExperimentBuilder()
+            builder = SceneBuilder()
             scripted = replace(builder.scripted(side, subgraph, {}, "", {}), contiguous=len(subgraph.calls) == 1)
-            yield Experiment(builder.arrays, frozenset(builder.weights), scripted, Stored(expected, source))
+            yield Scene(builder.arrays, frozenset(builder.weights), scripted, Stored(expected, source))
 
 
 def _is_table(call: Call) -> bool:
@@ -228,7 +226,7 @@ def _with_views(side: Evaluator, subgraph: Subgraph) -> Subgraph:
 
 
 def _shared_weights(
-    models: ModelPair, b: ScriptSide, builder: ExperimentBuilder, own: Mapping[str, np.ndarray]
+    models: ModelPair, b: ScriptSide, builder: SceneBuilder, own: Mapping[str, np.ndarray]
 ) -> dict[Hashable, Leaf]:
     """A's parameters that are B's, or their transposes, and so need no array of their own."""
     capture, shared = models.sides["a"].capture, dict[Hashable, Leaf]()
@@ -247,16 +245,16 @@ def _shared_weights(
     return shared
 
 
-def _fixed(models: ModelPair, region: Region, setup: Setup, experiment: Experiment) -> Experiment | None:
-    if len(experiment.scripted_sides) < len(SIDES):
+def _fixed(region: Region, experiment: Experiment, scene: Scene) -> Scene | None:
+    if len(scene.scripted_sides) < len(SIDES):
         return None
-    before = models.compare(region, replace(setup, values="bare"))
-    fix = find_fix(models, region, align_calls(models, region), before, setup, FreshInputs(models, setup))
-    if fix is None or not isinstance(scripted := getattr(experiment, fix.side), ScriptSide):
+    before = experiment.by("bare").compare(region).divergence
+    fix = find_fix(experiment, region, align_calls(experiment.models, region), before, FreshExperiments(experiment))
+    if fix is None or not isinstance(scripted := getattr(scene, fix.side), ScriptSide):
         return None
     steps = tuple(
         replace(step, overrides={**step.overrides, **fix.arguments}) if step.call is fix.call else step
         for step in scripted.steps
     )
     scripted = replace(scripted, steps=steps)
-    return replace(experiment, a=scripted) if fix.side == "a" else replace(experiment, b=scripted)
+    return replace(scene, a=scripted) if fix.side == "a" else replace(scene, b=scripted)

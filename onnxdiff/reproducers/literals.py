@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from onnxdiff.core.text import printable
-from onnxdiff.reproducers.experiment import NoReproducer
+from onnxdiff.reproducers.scene import NoReproducer
 
 WIDTH = 112
 

@@ -1,4 +1,4 @@
-"""Run an experiment through the sides' replays, with or without bounds."""
+"""Run a scene through the sides' replays, with or without bounds."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from onnxdiff.core.program import BackwardPass, Instruction
 from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.deviation import deviation
 from onnxdiff.reproducers.arrangement import arranged
-from onnxdiff.reproducers.experiment import Experiment, Leaf, ScriptSide, Stored
+from onnxdiff.reproducers.scene import Leaf, Scene, ScriptSide, Stored
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -44,10 +44,10 @@ def within(first: np.ndarray, second: np.ndarray, tolerance: np.ndarray) -> bool
     return deviation(exact(first), Bounded(exact(second).value, np.broadcast_to(tolerance, first.shape))).agrees
 
 
-def measure(experiment: Experiment, *, bounded: bool) -> Measurement:
+def measure(scene: Scene, *, bounded: bool) -> Measurement:
     """Raises `NotEvaluable`. The tolerance is twice the larger bound, since a mended side errs as the other does."""
-    a, own_b = (_result(side, experiment.arrays, bounded) for side in (experiment.a, experiment.b))
-    b = own_b.rearranged(lambda array: arranged(array, experiment.arrangement))
+    a, own_b = (_result(side, scene.arrays, bounded) for side in (scene.a, scene.b))
+    b = own_b.rearranged(lambda array: arranged(array, scene.arrangement))
     if not bounded:
         larger = np.zeros(())
     elif a.shape == b.shape:

@@ -11,18 +11,18 @@ import numpy as np
 
 from onnxdiff.core.framework import Syntax
 from onnxdiff.core.report import SIDES, SideName
-from onnxdiff.judge.model_pair import ModelPair
-from onnxdiff.judge.training.model_gradients import paired_upstream
-from onnxdiff.judge.training.transfer import as_in_a
-from onnxdiff.judge.training.updates import Updates
 from onnxdiff.recording.trainer import StepOutput, Trajectory
 from onnxdiff.reference import formats, tolerances
-from onnxdiff.reproducers.experiment import NoReproducer, syntax_of
 from onnxdiff.reproducers.expressions import keywords
 from onnxdiff.reproducers.literals import Code, identifier, invocation, literal
 from onnxdiff.reproducers.measuring import Measurement
+from onnxdiff.reproducers.scene import NoReproducer, syntax_of
 from onnxdiff.reproducers.script import Draft, function
 from onnxdiff.sides.side import Side
+from onnxdiff.verify.gradients.comparison import as_in_a
+from onnxdiff.verify.gradients.whole_pass import paired_upstream
+from onnxdiff.verify.model_pair import ModelPair
+from onnxdiff.verify.updates.following import Updates
 
 _ELEMENTS = 4
 

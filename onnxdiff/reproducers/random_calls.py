@@ -5,13 +5,14 @@ from dataclasses import replace
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.judge.model_pair import ModelPair, Setup
 from onnxdiff.reproducers.body import Body
 from onnxdiff.reproducers.cropping import Crop, cropped
-from onnxdiff.reproducers.experiment import Experiment
-from onnxdiff.reproducers.forward import both_scripted, experiment_of
+from onnxdiff.reproducers.forward import both_scripted, scene_of
 from onnxdiff.reproducers.measuring import measure
+from onnxdiff.reproducers.scene import Scene
 from onnxdiff.reproducers.script import Draft, function
+from onnxdiff.verify.experiment import on_same_weights
+from onnxdiff.verify.model_pair import ModelPair
 
 _LONGEST_AXIS = 8
 _STATISTICS = '''\
@@ -27,33 +28,31 @@ tolerance = 6 * np.hypot(error_a, error_b) + 1e-5 * np.abs(b)  # What chance and
 
 
 def of_draws(models: ModelPair, region: Region) -> Draft:
-    experiment = _smaller(experiment_of(models, region, Setup(same_weights=True)))
-    # An experiment switches dropout off.
-    a, b = (replace(x, steps=tuple(replace(s, overrides={}) for s in x.steps)) for x in both_scripted(experiment))
+    scene = _smaller(scene_of(region, on_same_weights(models)))
+    # A scene switches dropout off.
+    a, b = (replace(x, steps=tuple(replace(s, overrides={}) for s in x.steps)) for x in both_scripted(scene))
     frameworks = sorted({a.framework, b.framework})
-    bodies = (
-        function(f"run_{name}()", Body(x, experiment.arrays).text()) for name, x in zip(SIDES, (a, b), strict=True)
-    )
+    bodies = (function(f"run_{name}()", Body(x, scene.arrays).text()) for name, x in zip(SIDES, (a, b), strict=True))
     return Draft(
         (a.name, b.name),
         frameworks,
         (*bodies, _STATISTICS),
-        experiment.arrays,
+        scene.arrays,
         None,
         "\n".join([*sorted({a.syntax.seed, b.syntax.seed}), _EVALUATION]),
         "Random draws differ in any case, so this compares their statistics.",
     )
 
 
-def _smaller(experiment: Experiment) -> Experiment:
+def _smaller(scene: Scene) -> Scene:
     """Only one call on one array is cropped, since nothing here tells whether a crop has changed the fault."""
-    if len(experiment.arrays) != 1 or any(len(scripted.steps) > 1 for scripted in experiment.scripted_sides):
-        return experiment
-    ((name, array),) = experiment.arrays.items()
-    smaller = experiment
+    if len(scene.arrays) != 1 or any(len(scripted.steps) > 1 for scripted in scene.scripted_sides):
+        return scene
+    ((name, array),) = scene.arrays.items()
+    smaller = scene
     try:
         for axis, size in enumerate(array.shape):
             smaller = cropped(smaller, Crop(size, frozenset({(name, axis)}), 0, min(size, _LONGEST_AXIS)))
-        return smaller if measure(smaller, bounded=False).a.any() else experiment
+        return smaller if measure(smaller, bounded=False).a.any() else scene
     except NotEvaluable:
-        return experiment
+        return scene

@@ -10,9 +10,9 @@ import numpy as np
 
 from onnxdiff.core.place import short_location
 from onnxdiff.core.report import Finding
-from onnxdiff.reproducers.experiment import ScriptSide
 from onnxdiff.reproducers.literals import comment, literal
 from onnxdiff.reproducers.measuring import Measurement
+from onnxdiff.reproducers.scene import ScriptSide
 
 SCRIPT, DATA = "reproduce.py", "data.npz"
 STORED_TOLERANCE = 'tolerance = data["tolerance"]  # The most that rounding can explain, for each element.'

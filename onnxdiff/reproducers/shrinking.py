@@ -1,4 +1,4 @@
-"""Make an experiment smaller while its difference stays: batch, spatial and sequence axes first, then features.
+"""Make a scene smaller while its difference stays: batch, spatial and sequence axes first, then features.
 
 Bounds cost many replays, so a crop is tried without them, and kept if a good part of the largest difference is left.
 The smallest result that then also passes with bounds is the answer.
@@ -18,26 +18,26 @@ from onnxdiff.core.arrays import is_float
 from onnxdiff.core.program import Instruction
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.reproducers.cropping import Crop, cropped
-from onnxdiff.reproducers.experiment import Experiment, Stored
 from onnxdiff.reproducers.measuring import Measurement, measure, within
 from onnxdiff.reproducers.names import FEATURE_ARGUMENTS, GROUP_ARGUMENTS, RECURRENT_ROLE, WINDOW_ARGUMENTS
+from onnxdiff.reproducers.scene import Scene, Stored
 
 _KEPT = 1 / 4  # of the largest difference: less would be hard to see, and might be another one
 _UNCHANGED = 1e-3  # of that difference
 _MOST_RETREATS = 3
-_Found = tuple[Experiment, Measurement]
+_Found = tuple[Scene, Measurement]
 
 
-def shrunk(experiment: Experiment, attempts: int) -> _Found | None:
-    """With its bounded measurement. None if even the whole experiment shows no difference."""
-    whole = measure(experiment, bounded=False)
+def shrunk(scene: Scene, attempts: int) -> _Found | None:
+    """With its bounded measurement. None if even the whole scene shows no difference."""
+    whole = measure(scene, bounded=False)
     if not whole.differs:
         return None
-    if not _is_mended(experiment, whole, _largest(whole) * _KEPT):
-        experiment = replace(experiment, mended=None)
-    if experiment.mended is None and not (whole := measure(experiment, bounded=True)).differs:
+    if not _is_mended(scene, whole, _largest(whole) * _KEPT):
+        scene = replace(scene, mended=None)
+    if scene.mended is None and not (whole := measure(scene, bounded=True)).differs:
         return None
-    history = _Search(experiment, whole, attempts).run() if all(x.contiguous for x in experiment.scripted_sides) else []
+    history = _Search(scene, whole, attempts).run() if all(x.contiguous for x in scene.scripted_sides) else []
     for smaller in history[::-1][:_MOST_RETREATS]:
         try:
             found = measure(smaller, bounded=True)
@@ -45,47 +45,47 @@ def shrunk(experiment: Experiment, attempts: int) -> _Found | None:
             continue
         if found.differs and _is_mended(smaller, found, found.tolerance):
             return smaller, found
-    found = measure(experiment, bounded=True) if experiment.mended else whole
-    return (experiment, found) if found.differs else None
+    found = measure(scene, bounded=True) if scene.mended else whole
+    return (scene, found) if found.differs else None
 
 
 def _largest(measurement: Measurement) -> np.ndarray:
     return np.asarray(measurement.gaps.max(initial=0.0) if measurement.comparable else np.inf)
 
 
-def _is_mended(experiment: Experiment, broken: Measurement, tolerance: np.ndarray) -> bool:
-    if experiment.mended is None:
+def _is_mended(scene: Scene, broken: Measurement, tolerance: np.ndarray) -> bool:
+    if scene.mended is None:
         return True
     try:
-        mended = measure(experiment.mended, bounded=False)
+        mended = measure(scene.mended, bounded=False)
     except NotEvaluable:
         return False
     return (mended.a.shape == broken.a.shape or not broken.comparable) and within(mended.a, mended.b, tolerance)
 
 
 class _Search:
-    def __init__(self, experiment: Experiment, whole: Measurement, attempts: int) -> None:
-        self._now, self._seen, self._attempts = experiment, whole, attempts
+    def __init__(self, scene: Scene, whole: Measurement, attempts: int) -> None:
+        self._now, self._seen, self._attempts = scene, whole, attempts
         self._wanted = _largest(whole) * _KEPT
-        self._history: list[Experiment] = []
-        steps = [step for scripted in experiment.scripted_sides for step in scripted.steps]
+        self._history: list[Scene] = []
+        steps = [step for scripted in scene.scripted_sides for step in scripted.steps]
         self._arguments = [item for step in steps for item in step.call.arguments.items()]
         self._formulas = [
             name
-            for name, side in (("a", experiment.a), ("b", experiment.b))
-            if not (experiment.mended or isinstance(side, Stored)) and any(map(_has_constant, side.steps))
+            for name, side in (("a", scene.a), ("b", scene.b))
+            if not (scene.mended or isinstance(side, Stored)) and any(map(_has_constant, side.steps))
         ]
         self._grouped = max(self._numbers(GROUP_ARGUMENTS), default=1) > 1
         self._recurrent = any(role.startswith(RECURRENT_ROLE) for step in steps for role in step.call.roles)
-        weights = [experiment.arrays[name].shape for name in experiment.weights]
+        weights = [scene.arrays[name].shape for name in scene.weights]
         self._features = {size for shape in weights for size in shape[:2]} | {*self._numbers(FEATURE_ARGUMENTS)}
         # Some kernels end the process on a map that is smaller than their window, or on too few channels.
         window = max([2, *self._numbers(WINDOW_ARGUMENTS), *(size for shape in weights for size in shape[2:])])
         self._least = (window - 1) * max([1, *self._numbers({"dilation"})]) + 1
         self._spatial = window > 2 or bool(self._numbers(WINDOW_ARGUMENTS))
 
-    def run(self) -> list[Experiment]:
-        """Each experiment is smaller than the one before it."""
+    def run(self) -> list[Scene]:
+        """Each scene is smaller than the one before it."""
         arrays = self._now.arrays
         data = sorted(arrays.keys() - self._now.weights, key=lambda name: (-arrays[name].size, name))
         for name in data[:2]:
@@ -164,7 +164,7 @@ class _Search:
         self._history.append(smaller)
         return True
 
-    def _with_window(self, smaller: Experiment, seen: Measurement, crop: Crop) -> Experiment:
+    def _with_window(self, smaller: Scene, seen: Measurement, crop: Crop) -> Scene:
         """A stored result can only follow a crop that leaves the live side's remaining elements as they were."""
         live, name = ("a", "b") if isinstance(smaller.b, Stored) else ("b", "a")
         stored, shape = getattr(smaller, name), getattr(seen, live).shape

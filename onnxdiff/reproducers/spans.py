@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from onnxdiff.core.regions import Region, Subgraph
 from onnxdiff.core.report import SIDES, Finding
-from onnxdiff.judge.model_pair import ModelPair
+from onnxdiff.verify.model_pair import ModelPair
 
 _MOST_REGIONS = 12
 
@@ -20,13 +20,10 @@ def around_places(models: ModelPair, region: Region, finding: Finding) -> set[in
     """The regions from a finding's own to the calls that it points at, such as a transpose that nothing undoes."""
     ends = {region.index}
     for side in SIDES:
-        place = getattr(finding, side)
+        place = finding.at(side)
         homes = [r.index for r in models.regions if any(call.place == place for call in r.subgraph(side).calls)]
         ends.add(min(homes, key=lambda index: abs(index - region.index), default=region.index))
-    reached = set(ends)
-    for each in models.regions[min(ends) : max(ends)]:
-        if not reached.isdisjoint(each.sources):
-            reached.add(each.index)
+    reached = {index for index in models.after(ends) if index <= max(ends)}
     span = _leading_to(models, max(ends), reached)
     return span if ends <= span and len(span) <= _MOST_REGIONS else {region.index}
 

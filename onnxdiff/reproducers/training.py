@@ -1,23 +1,24 @@
-"""Set up the experiments that may show a difference in a gradient or in a running statistic."""
+"""Set up the scenes that may show a difference in a gradient or in a running statistic."""
 
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import replace
 
 from onnxdiff.core.arrays import is_float
+from onnxdiff.core.draws import seeded
 from onnxdiff.core.layout import Layout
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, SideName
-from onnxdiff.evaluation.random_inputs import seeded
-from onnxdiff.judge.model_pair import ModelPair, Setup
-from onnxdiff.judge.training.agreement import disagreements
-from onnxdiff.judge.training.groups import GradientContext, Group, Target
 from onnxdiff.reproducers.arrangement import Arrangement
-from onnxdiff.reproducers.experiment import Backward, Experiment, Leaf, ScriptSide
-from onnxdiff.reproducers.forward import ExperimentBuilder, both_scripted, experiment_of
+from onnxdiff.reproducers.forward import SceneBuilder, both_scripted, scene_of
+from onnxdiff.reproducers.scene import Backward, Leaf, Scene, ScriptSide
 from onnxdiff.reproducers.spans import joined
+from onnxdiff.verify.experiment import on_same_weights
+from onnxdiff.verify.gradients.agreement import disagreements
+from onnxdiff.verify.gradients.groups import GradientContext, Group, Target
+from onnxdiff.verify.model_pair import ModelPair
 
 
-def of_gradients(context: GradientContext, indices: Collection[int]) -> Iterator[Experiment]:
+def of_gradients(context: GradientContext, indices: Collection[int]) -> Iterator[Scene]:
     """A kernel can take another path when its input needs no gradient, so that is tried too."""
     models, region = context.models, joined(context.models, indices)
     floats = {source for source in region.sources if is_float(models.recorded(models.regions[source], "b").dtype)}
@@ -28,16 +29,16 @@ def of_gradients(context: GradientContext, indices: Collection[int]) -> Iterator
                 yield _differentiated(group, region, *place)
 
 
-def of_state(models: ModelPair, region: Region) -> Iterator[Experiment]:
+def of_state(models: ModelPair, region: Region) -> Iterator[Scene]:
     """One for each pair of buffers that the region's calls write. Both sides start from B's old values."""
-    experiment = experiment_of(models, region, Setup(same_weights=True))
-    a, b = both_scripted(experiment)
+    scene = scene_of(region, on_same_weights(models))
+    a, b = both_scripted(scene)
     for pair in models.weights:
         names = pair.a.piece.parameter, pair.b.piece.parameter
         if names[0] in a.leaves and names[1] in b.leaves and a.leaves[names[0]].array == b.leaves[names[1]].array:
             last_a, last_b = _last_value(a, names[0]), _last_value(b, names[1])
             if (last_a, last_b) != names:
-                yield replace(experiment, a=replace(a, output=last_a), b=replace(b, output=last_b), arrangement=None)
+                yield replace(scene, a=replace(a, output=last_a), b=replace(b, output=last_b), arrangement=None)
 
 
 def _last_value(scripted: ScriptSide, buffer: str) -> str:
@@ -54,7 +55,7 @@ def _place_of(models: ModelPair, target: Target) -> tuple[dict[SideName, Hashabl
         return (keys, arrangement) if len(target.sources) == 1 else None
     if not pair.a.piece.is_whole or not pair.b.piece.is_whole or not (pair.layout and pair.layout.keeps_order):
         return None
-    a, b = (models.sides[side].capture.values[getattr(pair, side).piece.parameter] for side in SIDES)
+    a, b = (models.sides[side].capture.values[pair[side].piece.parameter] for side in SIDES)
     if pair.a.piece.transposed == pair.b.piece.transposed:
         return keys, Arrangement.of(Layout.flat(a.shape), b.shape)
     return keys, Arrangement.of(Layout((b.shape[0], b.size // b.shape[0]), (1, 0), a.shape), b.shape)
@@ -62,10 +63,10 @@ def _place_of(models: ModelPair, target: Target) -> tuple[dict[SideName, Hashabl
 
 def _differentiated(
     group: Group, region: Region, keys: dict[SideName, Hashable], arrangement: Arrangement | None
-) -> Experiment:
-    models, builder = group.context.models, ExperimentBuilder()
+) -> Scene:
+    models, builder = group.context.models, SceneBuilder()
     upstream = builder.store("upstream", seeded(region.index, models.recorded(region, "b").shape))
-    forward = experiment_of(models, region, Setup(same_weights=True), builder=builder)
+    forward = scene_of(region, on_same_weights(models), builder=builder)
     read = next(x.leaves[keys[s]] for s, x in zip(SIDES, both_scripted(forward), strict=True) if keys[s] in x.leaves)
     scripted_sides = []
     for side, scripted in zip(SIDES, both_scripted(forward), strict=True):

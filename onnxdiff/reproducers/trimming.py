@@ -6,37 +6,37 @@ from dataclasses import replace
 import numpy as np
 
 from onnxdiff.core.graph import moves
-from onnxdiff.reproducers.experiment import Experiment, Leaf, ScriptSide
 from onnxdiff.reproducers.measuring import Arrays, leaf_value, replayed
+from onnxdiff.reproducers.scene import Leaf, Scene, ScriptSide
 
 _Views = list[tuple[Hashable, np.ndarray]]
 
 
-def trimmed(experiment: Experiment) -> Experiment:
-    """The experiment itself where there is nothing to leave out."""
-    arrays, scripted_sides = dict(experiment.arrays), experiment.scripted_sides
+def trimmed(scene: Scene) -> Scene:
+    """The scene itself where there is nothing to leave out."""
+    arrays, scripted_sides = dict(scene.arrays), scene.scripted_sides
     if len(scripted_sides) < 2:
-        return experiment
+        return scene
     inputs = {leaf.array for leaf in scripted_sides[0].leaves.values()} & {
         leaf.array for leaf in scripted_sides[1].leaves.values()
     }
     ends: list[dict[Hashable, Leaf]] = [{}, {}]
-    for name in sorted(inputs - experiment.weights):
+    for name in sorted(inputs - scene.weights):
         a, b = (_views(scripted, arrays, name)[::-1] for scripted in scripted_sides)
         if same := next(((x, y) for x in a for y in b if np.array_equal(x[1], y[1])), None):
             arrays[name] = same[1][1]
             for found, (key, view) in zip(ends, same, strict=True):
                 found[key] = Leaf(name, view.dtype.name)
 
-    def cut(whole: Experiment) -> Experiment:
+    def cut(whole: Scene) -> Scene:
         a, b = map(_starting_at, whole.scripted_sides, ends)
         return replace(whole, arrays=arrays, a=a, b=b, mended=whole.mended and cut(whole.mended))
 
-    shorter = cut(experiment)
+    shorter = cut(scene)
     return (
         shorter
         if sum(len(x.steps) for x in shorter.scripted_sides) < sum(len(x.steps) for x in scripted_sides)
-        else experiment
+        else scene
     )
 
 

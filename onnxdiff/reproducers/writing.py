@@ -14,23 +14,24 @@ from onnxdiff.core.report import Finding, SideName
 from onnxdiff.core.result import Result
 from onnxdiff.errors import NotEvaluable, short_reason
 from onnxdiff.evaluation.evaluator import Evaluator
-from onnxdiff.judge.forward import Judgement
-from onnxdiff.judge.model_pair import ModelPair, Setup
-from onnxdiff.judge.randomness import draws_freely, dropout_finding
-from onnxdiff.judge.training.groups import GradientContext
 from onnxdiff.reproducers.bug_report import BUG_REPORT, bug_report
 from onnxdiff.reproducers.drafting import first_that_shows
-from onnxdiff.reproducers.experiment import Experiment, NoReproducer
 from onnxdiff.reproducers.finite_differences import of_derivative
 from onnxdiff.reproducers.folder import is_taken, publish, retire_earlier, scratch_in
 from onnxdiff.reproducers.forward import of_call, of_regions
 from onnxdiff.reproducers.optimizers import of_steps
 from onnxdiff.reproducers.random_calls import of_draws
+from onnxdiff.reproducers.scene import NoReproducer, Scene
 from onnxdiff.reproducers.script import DATA, SCRIPT, Draft
 from onnxdiff.reproducers.spans import around_places
 from onnxdiff.reproducers.training import of_gradients, of_state
 from onnxdiff.reproducers.verification import verified_scripts
 from onnxdiff.sides.side import Side
+from onnxdiff.verify.experiment import on_same_weights
+from onnxdiff.verify.forward import Forward
+from onnxdiff.verify.gradients.groups import GradientContext
+from onnxdiff.verify.model_pair import ModelPair
+from onnxdiff.verify.randomness import differing_dropout, draws_freely
 
 Progress = Callable[[str], None]
 Drafter = Callable[[Finding, int], Draft]
@@ -40,18 +41,17 @@ _ATTEMPTS, _ATTEMPTS_FOR_REPEATS, _FIRST_OF_A_KIND = 80, 8, 3
 
 
 def write_reproducers(
-    models: ModelPair,
-    judgement: Judgement,
+    forward: Forward,
     result: Result,
     folder: Path,
     progress: Progress,
     sides: Mapping[SideName, Side],
 ) -> Result:
     """For `compare`. Adds a note for each finding that got none."""
-    shown = judgement.shown(models)
+    models, shown = forward.models, forward.shown
     faulty = {shown[each.region].index for each in result.findings if each.region is not None}
 
-    def experiments(finding: Finding, region: Region) -> Iterator[Experiment]:
+    def scenes(finding: Finding, region: Region) -> Iterator[Scene]:
         if finding.phase == "forward":
             span = around_places(models, region, finding)
             if len(span) > 1 and span & faulty <= {region.index}:
@@ -60,8 +60,8 @@ def write_reproducers(
         elif finding.phase == "state":
             yield from of_state(models, region)
         else:
-            unit = {region.index}.union(*(group for group in judgement.states.merged if region.index in group))
-            yield from of_gradients(GradientContext(models, Setup(same_weights=True)), unit)
+            unit = {region.index}.union(*(group for group in forward.known.groups if region.index in group))
+            yield from of_gradients(GradientContext(on_same_weights(models)), unit)
 
     def draft(finding: Finding, attempts: int) -> Draft:
         if finding.phase == "step":
@@ -69,9 +69,9 @@ def write_reproducers(
         region = _first_unequal(models, finding) if finding.region is None else shown[finding.region]
         if region is None:
             raise NoReproducer("it lies in no single region of the models")
-        if finding.phase == "forward" and (draws_freely(region) or dropout_finding(models, region)):
+        if finding.phase == "forward" and (draws_freely(region) or differing_dropout(forward.fresh.plain, region)):
             return of_draws(models, region)
-        return first_that_shows(finding, experiments(finding, region), attempts)
+        return first_that_shows(finding, scenes(finding, region), attempts)
 
     return _write(result, draft, folder, progress)
 

@@ -10,11 +10,11 @@ import onnx
 
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Arguments, Call, Capture
+from onnxdiff.core.draws import well_conditioned_inputs
 from onnxdiff.core.fragment import Fragment
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.program import Replay
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
-from onnxdiff.evaluation.random_inputs import well_conditioned_inputs
 from onnxdiff.recording.store import TensorWriter
 from onnxdiff.reference import tolerances
 from onnxdiff.reference.bounded import exact

@@ -43,7 +43,7 @@ class ProgramSide(OnnxSide):
         with np.load(self._work / "outputs.npz") as saved:
             native = list(saved.values())
         translated = [capture.tensors[name] for name in capture.outputs.values()]
-        apart = max(map(_relative_gap, native, translated)) if len(native) == len(translated) else np.inf
+        apart = max(map(_largest_gap, native, translated)) if len(native) == len(translated) else np.inf
         if apart > tolerances.TRANSLATION:
             raise OnnxdiffError(
                 f"{self._program} cannot be judged: its translation by {self._format.packages[-1]} is {apart:.2g} of "
@@ -70,7 +70,7 @@ class ProgramSide(OnnxSide):
             )
 
 
-def _relative_gap(native: np.ndarray, translated: np.ndarray) -> float:
+def _largest_gap(native: np.ndarray, translated: np.ndarray) -> float:
     if native.size != translated.size:
         return np.inf
     x, y = real(native).ravel(), real(translated).ravel()

@@ -7,7 +7,9 @@ import torch
 import onnxdiff
 from onnxdiff.commands.joining import joined
 from onnxdiff.commands.options import Options
-from onnxdiff.core.result import REPEATS, Result, observed, verdict_of
+from onnxdiff.core.claims import REPEATS
+from onnxdiff.core.result import Result, observed
+from onnxdiff.verify.verdict import verdict_of
 
 X = np.random.default_rng(0).standard_normal((3, 4)).astype(np.float32)
 
@@ -21,7 +23,7 @@ def test_steady_models_still_match_under_repeat():
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_one_run_does_not_settle_what_another_left_unknown(order):
-    runs = {"x.npy": Result((REPEATS,)), "y.npy": observed(REPEATS)}
+    runs = {"x.npy": Result(asked=(REPEATS,)), "y.npy": observed(REPEATS)}
     assert verdict_of(joined(dict(list(runs.items())[::order]), "input")) == "inconclusive"
 
 

@@ -8,8 +8,8 @@ import pytest
 from onnxdiff.core.encoding import short_number
 from onnxdiff.core.layout import Layout
 from onnxdiff.core.place import Place
-from onnxdiff.judge.error_profile import bounded_profile, sampled_profile
-from onnxdiff.judge.sources import quoted_sources
+from onnxdiff.diagnose.error_profile import bounded_profile, sampled_profile
+from onnxdiff.diagnose.sources import quoted_sources
 from onnxdiff.reference.bounded import Bounded
 
 MODEL = """class Other:

@@ -8,9 +8,10 @@ import pytest
 import onnxdiff
 from onnxdiff.commands.joining import joined
 from onnxdiff.commands.skeleton import report_of
+from onnxdiff.core.claims import CALLS
 from onnxdiff.core.place import Place
 from onnxdiff.core.report import Coverage, Finding, RegionResult, SideSummary, StepResult
-from onnxdiff.core.result import Result
+from onnxdiff.core.result import Result, observed
 from onnxdiff.report.model import Report
 from onnxdiff.report.page import render
 
@@ -181,7 +182,9 @@ def logs(folder, **_):
 
 def series(trained, **_):
     steps = (StepResult(1, float("nan"), 1.0, float("inf"), None),)
-    result = Result(trained.observations, trained.findings, trained.notes, trained.regions, sides=trained.sides)
+    result = Result(notes=trained.notes, regions=trained.regions, sides=trained.sides) + observed(
+        CALLS, trained.findings
+    )
     return replace(report_of(joined(dict.fromkeys("01", result), "step")), details=None, steps=steps)
 
 

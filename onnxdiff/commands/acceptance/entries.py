@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Finding, ReportData
-from onnxdiff.core.result import Result
+from onnxdiff.core.report import Fault, Finding, RegionResult
 from onnxdiff.report.wording import main_place
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Entry:
     """It names no line, so that moving code does not invalidate it."""
 
@@ -22,28 +21,29 @@ class Entry:
     size: float | None = None
     """The error when it was accepted, as a multiple of what rounding explains."""
     count: int = 1
-    """How many findings it covers, where one module makes the same call on several lines."""
+    """How many lines it covers, where one module makes the same call on several."""
+    fault: str | None = None
+    """Which fault at that place. Files from before 0.2.0 have none, and their entries stand for any."""
 
-    def covers(self, finding: Finding) -> bool:
+    def covers(self, finding: Finding, fault: Fault) -> bool:
         place = place_of(finding)
         same_kind = (self.cause, self.phase, self.module) == (finding.cause, finding.phase, place.module)
-        return same_kind and self.op in (None, place.op)
+        return same_kind and self.op in (None, place.op) and self.fault in (None, fault.name)
 
 
 def place_of(finding: Finding) -> Place:
     return main_place(finding) or Place("", "", None, None)
 
 
-def size_of(report: ReportData | Result, finding: Finding) -> float | None:
-    """A region's excess is that of its forward pass. Within its bound it is noise, and no finding's size."""
-    excess = None if finding.region is None or finding.phase != "forward" else report.regions[finding.region].excess
+def entry_for(entries: Sequence[Entry], finding: Finding, fault: Fault) -> Entry | None:
+    """Of those that cover it, the one that says most."""
+    covering = [entry for entry in entries if entry.covers(finding, fault)]
+    return min(covering, key=lambda entry: (entry.fault is None, entry.op is None), default=None)
+
+
+def size_for(entry: Entry, finding: Finding, fault: Fault, regions: Sequence[RegionResult]) -> float | None:
+    """An entry with no fault holds its region's error in the forward pass. Within its bound that is noise."""
+    if entry.fault is not None:
+        return fault.size
+    excess = None if finding.region is None or finding.phase != "forward" else regions[finding.region].excess
     return float(excess) if excess is not None and excess > 1 else None
-
-
-def claims(entries: Sequence[Entry], report: ReportData | Result) -> list[list[int]]:
-    """For each entry, the positions of its findings. Entries that name the operation go first."""
-    claimed: list[list[int]] = [[] for _ in entries]
-    for position, finding in enumerate(report.findings):
-        if covering := [index for index, entry in enumerate(entries) if entry.covers(finding)]:
-            claimed[min(covering, key=lambda index: entries[index].op is None)].append(position)
-    return claimed

@@ -1,18 +1,26 @@
-"""`--allow` and `--accept`, as a function of a result."""
+"""`--allow` and `--accept`, as a function of a result. Each claim is waived on its own, by its own diagnosis."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, cast, get_args
 
-from onnxdiff.commands.acceptance.entries import Entry, claims, size_of
-from onnxdiff.core.report import Cause, Finding, Observation
-from onnxdiff.core.result import Result, observed
+from onnxdiff.commands.acceptance.entries import Entry, entry_for, size_for
+from onnxdiff.core.claims import Claim, Observable, Unknown, Waived
+from onnxdiff.core.report import Cause, Finding
+from onnxdiff.core.result import Result, claimed
+from onnxdiff.diagnose.known.table import rules
 from onnxdiff.errors import OnnxdiffError
-from onnxdiff.judge.known.table import rules
 from onnxdiff.reference import tolerances
+
+_UNPINNED = Finding(
+    "unexplained",
+    "An accepted entry names no fault, so it would also excuse another fault at its place.",
+    fix="Run once without --accept, and give that report to onnxdiff accept. It adds the fault to each entry.",
+)
 
 
 @dataclass(frozen=True)
@@ -21,20 +29,33 @@ class Policy:
     entries: tuple[Entry, ...] = ()
 
     def apply(self, result: Result) -> Result:
-        findings, reasons, gone = list(result.findings), {}, []
-        for entry, positions in zip(self.entries, claims(self.entries, result), strict=True):
-            if not positions:
-                gone.append(_gone_note(entry))
-            for position in positions:
-                finding = findings[position]
-                if objection := _objection(entry, size_of(result, finding), len(positions)):
-                    findings[position] = replace(finding, message=f"{finding.message}\n{objection}", kind=None)
-                else:
-                    reasons[position] = f"Accepted: {entry.reason}"
-        for position, finding in enumerate(findings):
-            for name in filter(self.allowed.__contains__, (finding.cause, finding.rule)):
-                reasons.setdefault(position, f"Allowed, as is every {name} finding.")
-        return _waived(replace(result, findings=tuple(findings), notes=(*result.notes, *gone)), reasons)
+        """A claim with no diagnosis is never waived."""
+        diagnosed = {claim: claim.finding for claim in result.claims if claim.differs and claim.finding}
+        entries = {claim: entry_for(self.entries, x, x.faults[0]) for claim, x in diagnosed.items()}
+        lines: dict[Entry | None, set[object]] = defaultdict(set)
+        for claim, finding in diagnosed.items():
+            lines[entries[claim]].add((finding.a, finding.b, finding.a or finding.b or finding.message))
+
+        def judged(claim: Claim) -> Claim:
+            if (finding := diagnosed.get(claim)) is None:
+                return claim
+            objection = None
+            if entry := entries[claim]:
+                size = size_for(entry, finding, finding.faults[0], result.regions)
+                if not (objection := _objection(entry, size, len(lines[entry]))):
+                    return _waived(claim, finding, "--accept", f"Accepted: {entry.reason}")
+            if name := next((x for x in (finding.cause, finding.rule) if x in self.allowed), None):
+                return _waived(claim, finding, "--allow", f"Allowed, as is every {name} finding.")
+            if objection:
+                return replace(claim, finding=replace(finding, message=f"{finding.message}\n{objection}", kind=None))
+            return claim
+
+        notes = [_gone_note(entry) for entry in self.entries if entry not in lines]
+        if any(entry.fault is None and entry.phase != "forward" for entry in self.entries if entry in lines):
+            notes.append(_UNPINNED)
+        after = replace(result, claims=tuple(map(judged, result.claims))) + Result(notes=tuple(notes))
+        waived = sum(x.differs for x in after.claims) < sum(x.differs for x in result.claims)
+        return after + _behind_a_waiver(result) if waived else after
 
 
 def read_policy(allow: str | Iterable[str], accept: str | os.PathLike[str] | None) -> Policy:
@@ -70,25 +91,17 @@ def _gone_note(entry: Entry) -> Finding:
     )
 
 
-def _waived(result: Result, reasons: Mapping[int, str]) -> Result:
-    """`reasons` has the words to add to each finding that becomes a note, by the finding's position."""
-    if not reasons:
-        return result
-    findings = tuple(finding for index, finding in enumerate(result.findings) if index not in reasons)
-    notes = (
-        replace(x, message=f"{x.message}\n{reasons[index]}", kind=x.kind and f"{x.kind} {reasons[index]}")
-        for index, x in enumerate(result.findings)
-        if index in reasons
-    )
-    entries = (
-        replace(x, status="unknown" if x.doubt else "waived") if x.status == "differs" and not findings else x
-        for x in result.observations
-    )
-    result = replace(result, observations=tuple(entries), findings=findings, notes=(*notes, *result.notes))
-    # After a waived difference two runs are apart, so a part that was not judged could hide another one.
-    for region in result.regions if len(result.sides) > 1 else ():
-        if region.result == "not judged" and (region.drift is None or region.drift > tolerances.LAST_BITS):
-            return result + observed(
-                Observation("call", "what follows a waived difference"), doubt=region.reason or "it was not judged"
-            )
-    return result
+def _waived(claim: Claim, finding: Finding, option: str, words: str) -> Claim:
+    note = replace(finding, message=f"{finding.message}\n{words}", kind=finding.kind and f"{finding.kind} {words}")
+    return replace(claim, status=Waived(option, claim.status.witness), finding=note)
+
+
+def _behind_a_waiver(result: Result) -> Result:
+    """After a waived difference two runs are apart, so a part that was not judged could hide another one."""
+    differing = {claim.region for claim in result.claims if claim.differs}
+    for index, region in enumerate(result.regions) if len(result.sides) > 1 else ():
+        apart = region.drift is None or region.drift > tolerances.LAST_BITS
+        if region.result == "not judged" and index not in differing and apart:
+            about = Observable("call", "what follows a waived difference")
+            return claimed(Claim((about,), Unknown(region.reason or "it was not judged")))
+    return Result()

@@ -7,8 +7,8 @@ from typing import Any, get_args
 import tomlkit
 from pydantic import BaseModel, Field
 
-from onnxdiff.commands.acceptance.entries import Entry, claims, place_of, size_of
-from onnxdiff.core.report import Cause, Finding, Phase, ReportData
+from onnxdiff.commands.acceptance.entries import Entry, entry_for, place_of, size_for
+from onnxdiff.core.report import Cause, Fault, Finding, Phase, ReportData
 from onnxdiff.core.toml import problem_in, read_toml
 from onnxdiff.errors import OnnxdiffError
 
@@ -21,6 +21,7 @@ class _Table(BaseModel, strict=True, extra="forbid"):
     reason: str
     phase: Phase = Field("forward", description=f"one of {', '.join(get_args(Phase))}")
     op: str | None = None
+    fault: str | None = None
     size: float | None = Field(None, gt=0, description="a positive number")
     count: int = Field(1, gt=0, description="a positive whole number")
 
@@ -34,21 +35,28 @@ def read_entries(path: Path) -> tuple[Entry, ...]:
 def extended(path: Path, report: ReportData, reason: str | None) -> str:
     """The file's text with all of the report's findings accepted. Its reasons, comments and other entries stay."""
     document = read_toml(path) if path.exists() else tomlkit.parse(_HEAD)
+    # A report from before 0.2.0 names no faults.
+    found = [(finding, fault) for finding in report.findings for fault in finding.faults or (Fault(""),)]
+    for finding, fault in found:
+        entries = _entries(document, path)
+        entry = entry_for(entries, finding, fault)
+        if entry is None:
+            why = reason or f"Not reviewed yet. {finding.message.splitlines()[0]}"
+            if not document.get("accepted"):
+                document["accepted"] = tomlkit.aot()
+            document["accepted"].append(
+                {**_key(finding), **({"fault": fault.name} if fault.name else {}), "reason": why}
+            )
+        elif entry.fault is None and fault.name and entry.phase != "forward":
+            document["accepted"][entries.index(entry)]["fault"] = fault.name
     entries = _entries(document, path)
-    new = [finding for finding in report.findings if not any(entry.covers(finding) for entry in entries)]
-    tables = {tuple(_key(finding).values()): finding for finding in reversed(new)}
-    for finding in reversed(tables.values()):
-        if not document.get("accepted"):
-            document["accepted"] = tomlkit.aot()
-        why = reason or f"Not reviewed yet. {finding.message.splitlines()[0]}"
-        document["accepted"].append({**_key(finding), "reason": why})
-    entries = _entries(document, path)
-    for table, entry, positions in zip(document.get("accepted", ()), entries, claims(entries, report), strict=True):
-        size = _largest(size_of(report, report.findings[position]) for position in positions)
+    for table, entry in zip(document.get("accepted", ()), entries, strict=True):
+        own = [(finding, fault) for finding, fault in found if entry_for(entries, finding, fault) is entry]
+        size = _largest(size_for(entry, finding, fault, report.regions) for finding, fault in own)
         if size > (entry.size or 0):
             table["size"] = size
-        if len(positions) > entry.count:
-            table["count"] = len(positions)
+        if (count := len({id(finding) for finding, _ in own})) > entry.count:
+            table["count"] = count
     return tomlkit.dumps(document)
 
 

@@ -6,9 +6,10 @@ from onnxdiff import OnnxdiffError
 from onnxdiff.commands.acceptance.policy import read_policy
 from onnxdiff.commands.acceptance.toml_file import extended, read_entries
 from onnxdiff.commands.skeleton import report_of
+from onnxdiff.core.claims import CALLS
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Finding, RegionResult, SideSummary
-from onnxdiff.core.result import CALLS, Result, observed
+from onnxdiff.core.report import Fault, Finding, RegionResult, SideSummary
+from onnxdiff.core.result import Result, observed
 
 NORM = Place('块.norm"', "paddle.nn.GroupNorm", "net.py", 20)
 POOL = Place("", "paddle.nn.functional.avg_pool2d", "net.py", 30)
@@ -16,7 +17,10 @@ POOL = Place("", "paddle.nn.functional.avg_pool2d", "net.py", 30)
 
 def report(*faults):
     """Each fault is a cause, a place and a size."""
-    findings = (Finding(cause, "It is off.", place, region=n) for n, (cause, place, _) in enumerate(faults))
+    findings = (
+        Finding(cause, "It is off.", place, region=n, faults=(Fault("off", size),))
+        for n, (cause, place, size) in enumerate(faults)
+    )
     regions = tuple(RegionResult((place,), (), cause, size) for cause, place, size in faults)
     return Result(regions=regions, sides=dict.fromkeys("ab", SideSummary("net", {}))) + observed(CALLS, findings)
 
@@ -28,7 +32,7 @@ def judged_by(allow, accept, result):
 @pytest.fixture
 def file(tmp_path):
     path = tmp_path / "accepted.toml"
-    path.write_text(extended(path, report(("kernel", NORM, 20.0)), "Reported upstream."), encoding="utf-8")
+    path.write_text(extended(path, report_of(report(("kernel", NORM, 20.0))), "Reported upstream."), encoding="utf-8")
     return path
 
 
@@ -67,13 +71,34 @@ def test_a_later_run(file, faults, verdict, words):
     assert judged.verdict == verdict and words in str(judged)
 
 
-def test_the_forward_error_is_no_size_of_a_gradient_finding(tmp_path):
-    def gradient_fault(forward_excess):
-        found = report(("kernel", NORM, forward_excess))
-        return replace(found, findings=(replace(found.findings[0], phase="backward"),))
+def in_a_gradient(*faults):
+    findings = (Finding("kernel", "It is off.", NORM, phase="backward", faults=(Fault(*each),)) for each in faults)
+    return observed(CALLS, findings)
 
-    (path := tmp_path / "accepted.toml").write_text(extended(path, gradient_fault(0.01), "Reported."), "utf-8")
-    assert judged_by((), path, gradient_fault(0.5)).verdict == "match"
+
+@pytest.mark.parametrize(
+    ("later", "verdict"),
+    [([("bias", 30.0)], "match"), ([("bias", 300.0)], "mismatch"), ([("bias", 20.0), ("weight", 2.0)], "mismatch")],
+)
+def test_an_entry_outside_the_forward_pass_names_its_fault_and_its_size(tmp_path, later, verdict):
+    path = tmp_path / "accepted.toml"
+    path.write_text(extended(path, report_of(in_a_gradient(("bias", 20.0))), "Reported."), "utf-8")
+    assert judged_by((), path, in_a_gradient(*later)).verdict == verdict
+
+
+def test_two_faults_on_one_line_are_one_finding_and_two_entries(tmp_path):
+    both, path = in_a_gradient(("bias", 20.0), ("weight", 2.0)), tmp_path / "accepted.toml"
+    path.write_text(extended(path, report_of(both), "Reported."), "utf-8")
+    assert (len(both.findings), len(read_entries(path)), judged_by((), path, both).verdict) == (1, 2, "match")
+
+
+def test_an_entry_that_names_no_fault_still_opens_and_is_completed(tmp_path):
+    path, found = tmp_path / "accepted.toml", in_a_gradient(("bias", 20.0))
+    path.write_text(extended(path, report_of(found), "Old.").replace('fault = "bias"\n', ""), "utf-8")
+    judged = judged_by((), path, found)
+    assert judged.verdict == "match" and "names no fault" in str(judged)
+    path.write_text(extended(path, report_of(found), None), "utf-8")
+    assert [(entry.fault, entry.reason) for entry in read_entries(path)] == [("bias", "Old.")]
 
 
 def test_extending_keeps_reasons_and_comments(file):
@@ -81,11 +106,11 @@ def test_extending_keeps_reasons_and_comments(file):
     later = report(
         ("kernel", NORM, 999.0), ("exporter", POOL, float("inf")), ("exporter", replace(POOL, line=31), None)
     )
-    file.write_text(text := extended(file, later, None), "utf-8")
+    file.write_text(text := extended(file, report_of(later), None), "utf-8")
     norm, pool = read_entries(file)
     assert (norm.reason, norm.size, pool.count) == ("Reported upstream.", 999.0, 2)
     assert "# Ask before removing." in text and "net.py" not in text
-    assert judged_by((), file, later).verdict == "match" and extended(file, later, None) == text
+    assert judged_by((), file, later).verdict == "match" and extended(file, report_of(later), None) == text
 
 
 @pytest.mark.parametrize(

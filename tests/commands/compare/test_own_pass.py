@@ -8,8 +8,8 @@ from paddle.distributed.fleet.utils import recompute
 from torch.utils.checkpoint import checkpoint
 
 import onnxdiff
-from onnxdiff.judge.training import own_pass
 from onnxdiff.sides.local import LocalSide
+from onnxdiff.verify.gradients import own_pass
 
 X = weight("rows", 4, 64, scale=1)
 SHIFT = np.zeros((4, 64), "f")  # takes the first layer's first row to zero, but for rounding

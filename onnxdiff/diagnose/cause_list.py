@@ -1,0 +1,112 @@
+"""The causes, each beside the witnesses that it takes. The first that recognises a witness explains it."""
+
+from collections.abc import Callable
+from types import UnionType
+from typing import Any
+
+from onnxdiff.core.claims import Witness
+from onnxdiff.diagnose.causes import (
+    always_wrong_kernel,
+    attention,
+    backward_crash,
+    buffers,
+    compiler,
+    custom_backward,
+    cut_gradient,
+    definition,
+    dropped_argument,
+    experts,
+    failed_audit,
+    frozen,
+    gradient_hook,
+    gradient_kernel,
+    in_place,
+    independent_start,
+    inner_gradient,
+    inverted_mask,
+    kept_axis,
+    kernel,
+    kink,
+    known_difference,
+    layout,
+    lone_parameter,
+    magnified,
+    masked_rows,
+    narrow_dtype,
+    nonfinite,
+    not_shown,
+    optimizer,
+    other_gradient,
+    random_draws,
+    reduced_precision,
+    returned_values,
+    table,
+    tied_weights,
+    train_mode,
+    unsteady,
+    weights,
+    wiring,
+)
+from onnxdiff.diagnose.explanation import Explanation
+from onnxdiff.verify.casts import NarrowCast, NarrowTable
+from onnxdiff.verify.forward import OneSidedNonfinite
+from onnxdiff.verify.gradients.whole_pass import BackwardCrash, UnrecordedGradient
+from onnxdiff.verify.gradients.witnesses import GradientsDiffer, LoneParameter, SharedWeight
+from onnxdiff.verify.latent import Latent
+from onnxdiff.verify.literals import LiteralsDiffer
+from onnxdiff.verify.outputs import LoneOutputs
+from onnxdiff.verify.repeats import Unsteady
+from onnxdiff.verify.single.backward import GradientAuditFails
+from onnxdiff.verify.single.compiled import CompiledDiffers
+from onnxdiff.verify.single.forward import AuditFails
+from onnxdiff.verify.state import BufferDiffers
+from onnxdiff.verify.updates.settings import OptimizersDiffer
+from onnxdiff.verify.weights import IndependentStart, OneSidedTie
+from onnxdiff.verify.witnesses import Cancelled, DrawsDiffer, KernelOff, ResultsDiffer, WeightsDiffer
+
+CAUSES: list[tuple[type[Witness] | UnionType, Callable[[Any], Explanation | None]]] = [
+    (IndependentStart, independent_start.recognise),
+    (WeightsDiffer, weights.recognise),
+    (OneSidedTie | SharedWeight, tied_weights.recognise),
+    (DrawsDiffer, random_draws.recognise),
+    # A region whose results differ. What needs no search comes first.
+    (ResultsDiffer, masked_rows.recognise),
+    (ResultsDiffer, magnified.recognise),
+    (ResultsDiffer, in_place.recognise),
+    (ResultsDiffer, wiring.recognise),
+    (ResultsDiffer, layout.recognise),
+    (ResultsDiffer, inverted_mask.recognise),
+    (ResultsDiffer, table.recognise),
+    (ResultsDiffer, known_difference.recognise),
+    (ResultsDiffer, train_mode.recognise),
+    (ResultsDiffer, reduced_precision.recognise),
+    (ResultsDiffer, always_wrong_kernel.recognise),
+    (ResultsDiffer, inner_gradient.recognise),
+    (ResultsDiffer, attention.recognise),
+    (ResultsDiffer, experts.recognise),
+    (ResultsDiffer, kept_axis.recognise),
+    (ResultsDiffer, definition.recognise),
+    # The rest of the forward pass.
+    (KernelOff, dropped_argument.recognise),
+    (KernelOff, kernel.recognise),
+    (NarrowCast | NarrowTable, narrow_dtype.recognise),
+    (Cancelled | Latent, not_shown.recognise),
+    (OneSidedNonfinite, nonfinite.recognise),
+    (LoneOutputs | LiteralsDiffer, returned_values.recognise),
+    # Training.
+    (GradientsDiffer, frozen.recognise),
+    (GradientsDiffer, kink.recognise),
+    (GradientsDiffer, gradient_kernel.recognise),
+    (GradientsDiffer, cut_gradient.recognise),
+    (GradientsDiffer, custom_backward.recognise),
+    (GradientsDiffer, other_gradient.recognise),
+    (LoneParameter, lone_parameter.recognise),
+    (UnrecordedGradient, gradient_hook.recognise),
+    (BackwardCrash, backward_crash.recognise),
+    (BufferDiffers, buffers.recognise),
+    (OptimizersDiffer, optimizer.recognise),
+    # One model alone.
+    (AuditFails | GradientAuditFails, failed_audit.recognise),
+    (CompiledDiffers, compiler.recognise),
+    (Unsteady, unsteady.recognise),
+]

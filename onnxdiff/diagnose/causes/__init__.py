@@ -1,0 +1,1 @@
+"""One file for each cause, with one function: `recognise(context) -> Explanation | None`."""

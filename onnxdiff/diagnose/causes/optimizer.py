@@ -1,0 +1,175 @@
+"""Put a difference between two optimizers into words."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from onnxdiff.core.converter import Setting
+from onnxdiff.core.operations import short_name
+from onnxdiff.core.report import opposite
+from onnxdiff.core.text import listed, sentence
+from onnxdiff.diagnose.context import Context
+from onnxdiff.diagnose.explanation import Explanation
+from onnxdiff.diagnose.known.rules import applied, rules_for, side_of
+from onnxdiff.diagnose.known.table import Rule
+from onnxdiff.recording.trainer import Trajectory
+from onnxdiff.reference import tolerances
+from onnxdiff.verify.model_pair import ModelPair
+from onnxdiff.verify.updates.following import Updates
+from onnxdiff.verify.updates.settings import SettingDifference, algorithm, changes_for
+from onnxdiff.verify.updates.steps import StepsDiffer
+from onnxdiff.verify.updates.stored import StoredStepsDiffer
+
+_WORDS = {
+    "learning_rate": "learning rate",
+    "decay": "decay of the squared gradients' average",
+    "weight_decay": "weight decay",
+    "nesterov": "kind of momentum",
+    "initial_accumulator": "accumulator's start",
+}
+
+
+def recognise(context: Context[StepsDiffer | StoredStepsDiffer]) -> Explanation | None:
+    witness = context.witness
+    if isinstance(witness, StoredStepsDiffer):
+        return _of_captures(witness)
+    return _of_misses(witness) if witness.misses else _of_last_bits(witness, verified=context.differs)
+
+
+def _of_misses(witness: StepsDiffer) -> Explanation:
+    models, updates, misses, a, b = witness.models, witness.updates, witness.misses, witness.a, witness.b
+    names = models.name("a"), models.name("b")
+    first = min(misses, key=lambda miss: (miss.step, -miss.relative))
+    differing = witness.settings
+    changes = changes_for(differing)
+    followed = updates.follow(changes) if changes else a
+    verified = bool(changes) and not updates.misses(followed)
+    rule = _rule(models, a, b, differing) if verified else None
+    kinds = [algorithm(a), algorithm(b)]
+    parts = [_words(each, names) for each in differing]
+    if not verified and kinds == ["rmsprop"] * 2 and (moved := _moved_epsilon(models, updates, b, changes, followed)):
+        differing = [*(each for each in differing if each.meaning != "epsilon"), moved]
+        verified = not updates.misses(updates.follow(changes_for(differing)))
+        [known] = rules_for(models, "update", "rmsprop")
+        # A rule is what `--allow` waives, so it names a finding only if that has no other cause.
+        rule = known if len(differing) == 1 else None
+        if rule is None:
+            parts.append(known.why)
+    if not verified and kinds[0] != kinds[1]:
+        parts.insert(0, f"{names[0]} uses {_written(a)} where {names[1]} uses {_written(b)}.")
+        if set(kinds) == {"adam", "adamw"}:
+            parts.append("One adds weight decay to the gradient, and the other does not.")
+    if not verified and not differing and len(misses) < len(updates.names):
+        which = listed([miss.name for miss in misses], 4)
+        idle = all(miss.idle for miss in misses)
+        parts.append(f"Only one of them updates {which}." if idle else f"They treat {which} differently.")
+    fix = "Give both optimizers the same parameters, groups, clipping and schedule."
+    if not verified and kinds[0] != kinds[1]:
+        fix = f"Use the counterpart of {_written(b)} in {names[0]}, with the same settings."
+    elif changes_for(differing):
+        fix = _advice(differing, names[0], a)
+        if not verified:
+            fix += " That alone does not remove the difference."
+    finding = Explanation(
+        " ".join(["The optimizers take other steps from the same weights and gradients.", *map(sentence, parts)]),
+        a.optimizer,
+        b.optimizer,
+        fix=fix,
+        verified=verified,
+        evidence=f"{len(misses)} of {len(updates.names)} parameters differ, first at step {first.step + 1}: an element "
+        f"of {first.name} moves by {first.example[0]:.6g} against {first.example[1]:.6g}.",
+    )
+    return applied(rule, models, finding, keep_fix=True) if rule else finding
+
+
+def _of_last_bits(witness: StepsDiffer, *, verified: bool) -> Explanation:
+    """For steps that are within their bounds though a setting differs."""
+    models, a, b, differing = witness.models, witness.a, witness.b, witness.settings
+    names = models.name("a"), models.name("b")
+    effect = "One step shows it only in the last bits, but they add up." if verified else "These steps do not show it."
+    message = " ".join([*(_words(each, names) for each in differing), effect])
+    found = Explanation(message, a.optimizer, b.optimizer, fix=_advice(differing, names[0], a), verified=verified)
+    rule = _rule(models, a, b, differing) if verified else None
+    return applied(rule, models, found, keep_fix=True) if rule else found
+
+
+def _of_captures(witness: StoredStepsDiffer) -> Explanation:
+    """For optimizers that cannot be run again."""
+    a, b, names = witness.a, witness.b, (witness.models.name("a"), witness.models.name("b"))
+    parts = [_words(each, names) for each in witness.settings]
+    if algorithm(a) != algorithm(b):
+        parts.insert(0, sentence(f"{names[0]} uses {_written(a)} where {names[1]} uses {_written(b)}."))
+    if witness.worst is None:
+        lead = "The optimizers' steps were not judged: they do not show what differs."
+        return Explanation(" ".join([lead, *parts]), cause="unexplained")
+    return Explanation(
+        " ".join(["The optimizers take other steps from the same gradients.", *parts]),
+        a.optimizer,
+        b.optimizer,
+        fix="Give both optimizers the same settings, parameters, clipping and schedule.",
+        evidence=f"The steps of {witness.worst[0]} differ by {witness.worst[1]:.2g} of their size.",
+    )
+
+
+def _written(trajectory: Trajectory) -> str:
+    decoupled = trajectory.steps[0].settings.get("decoupled")
+    return short_name(trajectory.optimizer.op) + (f" with {decoupled.name}=True" if decoupled else "")
+
+
+def _rule(models: ModelPair, a: Trajectory, b: Trajectory, differing: Sequence[SettingDifference]) -> Rule | None:
+    """The known difference that is all that differs, if there is one."""
+    paddle = side_of(models, "paddle")
+    if paddle is None or not all(each.a and each.b for each in differing):
+        return None
+    own, other = ([x for each in differing if (x := each[side])] for side in (paddle, opposite(paddle)))
+    base = (a if paddle == "a" else b).steps[0].settings["learning_rate"].value
+    if all(each.meaning == "learning_rate" and each.parameters for each in differing) and all(
+        math.isclose(x.value, base * y.value, rel_tol=1e-6) for x, y in zip(own, other, strict=True)
+    ):
+        return next(iter(rules_for(models, "update", "group")), None)
+    stated = [(each.name, each.value) for each in own]
+    return next(
+        (rule for rule in rules_for(models, "setting", algorithm(a)) if [(rule.argument, rule.value)] == stated), None
+    )
+
+
+def _moved_epsilon(
+    models: ModelPair, updates: Updates, b: Trajectory, changes: Mapping[str, Any], followed: Trajectory
+) -> SettingDifference | None:
+    """The epsilon that stands for B's on the other side of the square root, if it brings the steps closer."""
+    own, other = (each.steps[0].settings.get("epsilon") for each in (updates.plain, b))
+    if not (own and other and rules_for(models, "update", "rmsprop")):
+        return None
+    value = other.value ** (2 if side_of(models, "paddle") == "a" else 0.5)
+    after = updates.residual(updates.follow({**changes, "epsilon": value}))
+    moved = SettingDifference("epsilon", 0, own, Setting("", value))
+    return moved if after * tolerances.HELPS < updates.residual(followed) else None
+
+
+def _advice(differing: Sequence[SettingDifference], side: str, trajectory: Trajectory) -> str:
+    arguments: dict[tuple[str, ...], list[str]] = {}
+    for each in differing:
+        if each.a and each.corrected is not None:
+            value = each.corrected / each.base if each.base else each.corrected
+            arguments.setdefault(each.parameters, []).append(f"{each.a.name}={_shown(value)}")
+    name = f"{side}'s {short_name(trajectory.optimizer.op)}"
+    return " ".join(
+        f"Pass {', '.join(given)} to {f'a group of {listed(names, 4)} in ' if names else ''}{name}."
+        for names, given in arguments.items()
+    )
+
+
+def _words(difference: SettingDifference, names: tuple[str, str]) -> str:
+    own, other = (
+        "none" if each is None else each.name if each.value is None else f"{each.name}={_shown(each.value)}"
+        for each in (difference.a, difference.b)
+    )
+    when = f" from step {difference.step + 1} of the schedule" if difference.step else ""
+    which = f" for {listed(difference.parameters, 4)}" if difference.parameters else ""
+    what = _WORDS.get(difference.meaning, difference.meaning)
+    verb = "comes to" if which else "has"
+    return f"The {what} differs{which}{when}: {names[0]} {verb} {own} where {names[1]} has {other}."
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.8g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,90 @@
+"""Word a difference between a model and its own export as a fault of the export."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from onnxdiff.core.operations import label, short_name
+from onnxdiff.core.report import SIDES, SideName, opposite
+from onnxdiff.diagnose.definitions import call_names
+from onnxdiff.diagnose.explanation import Explanation
+from onnxdiff.diagnose.fixes import is_node
+from onnxdiff.diagnose.from_data import read_before, read_words
+from onnxdiff.verify.alignment import AlignedCalls
+from onnxdiff.verify.model_pair import ModelPair
+from onnxdiff.verify.replacements import Fix
+
+# The first opset in which an operator can do all that the frameworks' own do, and what it lacks before.
+_OPSETS = {
+    "Resize": (11, "has no half-pixel coordinates and cannot align corners"),
+    "Upsample": (11, "has no half-pixel coordinates and cannot align corners"),
+    "Softmax": (13, "normalises over all the axes from the given one on"),
+    "LogSoftmax": (13, "normalises over all the axes from the given one on"),
+    "MaxPool": (10, "has no ceil_mode and no dilation"),
+    "AveragePool": (10, "has no ceil_mode"),
+    "ScatterElements": (16, "has no reduction"),
+    "ScatterND": (16, "has no reduction"),
+}
+_ACCUMULATING = ("indexadd", "scatteradd", "scatterndadd", "scatterreduce", "indexreduce")
+_PRODUCERS = ("torch", "paddle", "onnxdiff", "tf2onnx", "keras")
+_AGAIN = "Export this version of the model again. If it still differs, write these calls another way."
+
+
+def for_export(models: ModelPair, aligned: AlignedCalls, fix: Fix | None, plain: Explanation) -> Explanation:
+    """`plain` as it is, unless one side is a file that the other may have been exported to.
+
+    No fix edits the model's numbers.
+    """
+    files = [side for side in SIDES if any(map(is_node, models.graphs[side].calls))]
+    if len(files) != 1:
+        return plain
+    file, model = files[0], opposite(files[0])
+    producer = models.sides[file].capture.environment.get("producer", "").lower()
+    if any(name in producer for name in _PRODUCERS if name != models.sides[model].framework.name):
+        return plain  # A port is held against the export of its original.
+    why, advice = next(_reasons(models, aligned, fix, file), (plain.message, _AGAIN))
+    message = f"The export does not compute what the model does here. {why}"
+    return replace(plain, message=message, fix=advice, verified=False, kind=f"{message} {advice}")
+
+
+def _reasons(models: ModelPair, aligned: AlignedCalls, fix: Fix | None, file: SideName) -> Iterator[tuple[str, str]]:
+    model = opposite(file)
+    nodes, calls = aligned.calls(file), aligned.calls(model)
+    opset = int(models.sides[file].capture.environment.get("opset") or 0)
+    read = read_before(models, aligned, model)
+    if fix and fix.side == model and fix.call.follows_readout and float in map(type, fix.arguments.values()):
+        seen = f" ({read_words(models, model, read)})" if read else ""
+        yield (
+            f"The model's {short_name(fix.call.place.op)} takes a number that Python read from a tensor{seen}. The "
+            f"file has {next(iter(fix.arguments.values())):.6g} there: tracing froze what its example input gave.",
+            "Keep the value a tensor, without item(), float() or numpy(), and export again.",
+        )
+    for node in nodes:
+        name = short_name(node.place.op)
+        needed, lack = _OPSETS.get(name, (0, ""))
+        if 0 < opset < needed and not (fix and fix.side == file):
+            yield f"The file has opset {opset}, whose {name} {lack}.", f"Export again with opset {needed} or later."
+        reduces = any(
+            label(call.place.op) in _ACCUMULATING
+            or call.arguments.get("accumulate")
+            or call.arguments.get("reduce") not in (None, "assign")
+            for call in calls
+        )
+        if name.startswith("Scatter") and reduces and node.arguments.get("reduction", "none") == "none":
+            yield (
+                f"Its {name} has no reduction and overwrites, where the model's {call_names(calls)} combines values.",
+                "Export again with opset 18 or later, which has the reductions, and with a newer exporter.",
+            )
+        if node.arguments.get("training_mode") or (name == "Dropout" and node.random):
+            yield f"Its {name} is in train mode.", "Call eval() on the model, and export again."
+    if any(call.arguments.get("training") is True for call in calls):
+        yield (
+            f"The model's {call_names(calls)} ran in train mode, and exporters write the eval mode.",
+            "Compare in eval mode. A functional call needs training=self.training for that.",
+        )
+    if read and not isinstance(read[1], float):
+        yield (
+            f"Python looked at the data just before ({read_words(models, model, read)}), and a traced file keeps the "
+            f"path of its example input. The model calls {call_names(calls)}, and the file "
+            f"{call_names(nodes) or 'nothing'}.",
+            "Write the branch with where() or cond(), or the loop with tensors, and export again.",
+        )

@@ -1,0 +1,1 @@
+"""Remarks that rest on no claim, and leave the verdict alone."""

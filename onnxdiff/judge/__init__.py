@@ -1,1 +1,0 @@
-"""Turn regions and audits into findings and notes."""

@@ -1,1 +1,0 @@
-"""Judge what depends on the device: settings, results that vary between runs, and GPU kernels."""

@@ -1,1 +1,0 @@
-"""Judge running statistics, gradients and optimizer steps."""

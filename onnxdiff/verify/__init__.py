@@ -1,0 +1,1 @@
+"""Decide. Everything that the user could observe becomes claims, and the claims become the verdict."""

@@ -1,0 +1,160 @@
+"""Compare random calls by their statistics. Different draws are never a finding."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from onnxdiff.core.capture import Call
+from onnxdiff.core.claims import Agrees, Differs, Status
+from onnxdiff.core.operations import label
+from onnxdiff.core.program import without_dropout
+from onnxdiff.core.regions import Region
+from onnxdiff.core.report import SIDES, SideName, opposite
+from onnxdiff.reference import tolerances
+from onnxdiff.verify.alignment import align_calls
+from onnxdiff.verify.experiment import Experiment
+from onnxdiff.verify.model_pair import ModelPair
+from onnxdiff.verify.random_masks import applied_masks, verify_masks
+from onnxdiff.verify.region_claims import Unjudged
+from onnxdiff.verify.witnesses import DrawsDiffer
+
+_TELLING_DRAWS = 1024  # with fewer, only one operation with equal arguments is taken to agree
+
+
+@dataclass(frozen=True)
+class _Dropout:
+    call: Call
+    rate: float
+    scale: float | None = None
+    """What it multiplies the kept elements by, where the call is a dropout and nothing more."""
+    dropped: np.ndarray | None = None
+
+
+def draws_freely(region: Region) -> bool:
+    """Whether the region has randomness other than dropout, which cannot be switched off."""
+    return any(call.random and not without_dropout(call) for side in SIDES for call in region.subgraph(side).calls)
+
+
+def verify_draws(plain: Experiment, region: Region) -> Status:
+    """The claim about a region's random calls. Dropout is then switched off, and the rest is judged as usual."""
+    if masks := applied_masks(plain.models, region):
+        return verify_masks(plain, region, masks)
+    if draws_freely(region):
+        return _verify_distributions(plain, region)
+    found = differing_dropout(plain, region)
+    return Differs(found) if found else Agrees("the rates, scales and shapes of dropout are equal")
+
+
+def _verify_distributions(plain: Experiment, region: Region) -> Status:
+    models = plain.models
+    drawing = {side: [call for call in region.subgraph(side).calls if call.random] for side in SIDES}
+    calls = {side: _last(drawing[side] or region.subgraph(side).calls) for side in SIDES}
+    for side in SIDES:
+        if not drawing[opposite(side)]:
+            if any(_draws(each, opposite(side)) and not _draws(each, side) for each in models.regions):
+                return Unjudged("the two sides draw their random numbers in other ways")
+            return Differs(DrawsDiffer(plain, region, "one side draws", calls, {side: drawing[side]}))
+    for side in SIDES:
+        computing = [call for call in models.computing(region, side) if "empty" not in label(call.place.op)]
+        if computing != drawing[side][-1:]:
+            return Unjudged("random draws are mixed with other calls here")
+    a, b = (models.recorded(region, side).astype(np.float64).ravel() for side in SIDES)
+    moments = (a, (a - a.mean()) ** 2), (b, (b - b.mean()) ** 2)
+    if a.size == b.size and all(map(_same_mean, *moments)) and _same_shape(a, b):
+        if a.size < _TELLING_DRAWS and not _same_call(models, region, drawing["a"][-1], drawing["b"][-1]):
+            return Unjudged(f"{a.size} random draws are too few to tell their distribution")
+        return Agrees("the draws follow one distribution")
+    figures = {side: (x.size, x.mean(), x.std()) for side, x in zip(SIDES, (a, b), strict=True)}
+    return Differs(DrawsDiffer(plain, region, "distribution", calls, figures))
+
+
+def _draws(region: Region, side: SideName) -> bool:
+    return any(call.random for call in region.subgraph(side).calls)
+
+
+def _same_call(models: ModelPair, region: Region, a: Call, b: Call) -> bool:
+    names = {label(call.place.op).removesuffix("like") for call in (a, b)}
+    aligned = align_calls(models, region)
+    return names in ({"rand"}, {"randn"}) or (len(names) == 1 and aligned.same_spelling and not aligned.differing)
+
+
+def _same_mean(a: np.ndarray, b: np.ndarray) -> bool:
+    # A small sample's own spread can be small by chance, so it is given more room.
+    room = tolerances.SIGMAS * (1 + 16 / max(a.size, 1))
+    return a.size < 16 or bool(abs(a.mean() - b.mean()) <= room * np.sqrt((a.var() + b.var()) / a.size))
+
+
+def _same_shape(a: np.ndarray, b: np.ndarray) -> bool:
+    """Kolmogorov and Smirnov's test, for two samples of one size."""
+    points = np.concatenate([a, b])
+    below_a, below_b = (np.searchsorted(np.sort(sample), points, "right") for sample in (a, b))
+    return bool(
+        2 * np.exp(-(float(np.abs(below_a - below_b).max(initial=0)) ** 2) / max(a.size, 1)) > tolerances.CHANCE
+    )
+
+
+def _last(calls: Sequence[Call]) -> Call | None:
+    return calls[-1] if calls else None
+
+
+def _dropouts(models: ModelPair, region: Region, side: SideName) -> list[_Dropout]:
+    found = []
+    for call in region.subgraph(side).calls:
+        rate = max((call.arguments[name] for name in without_dropout(call)), default=0.0)
+        if rate and len(call.inputs) == len(call.outputs) == 1:
+            before, after = (models.sides[side].capture.tensors[name] for name in (*call.inputs, *call.outputs))
+            found.append(_observed(call, rate, before.astype(np.float64), after.astype(np.float64)))
+        elif rate:
+            found.append(_Dropout(call, rate))
+    return found
+
+
+def _observed(call: Call, rate: float, before: np.ndarray, after: np.ndarray) -> _Dropout:
+    visible = (before != 0) & np.isfinite(before)
+    ratios = after[visible & (after != 0)] / before[visible & (after != 0)]
+    if not ratios.size or np.ptp(ratios) > 0.02 * abs(ratios[0]):
+        return _Dropout(call, rate)
+    return _Dropout(call, rate, float(np.median(ratios)), np.ma.masked_array(after == 0, ~visible))
+
+
+def differing_dropout(plain: Experiment, region: Region) -> DrawsDiffer | None:
+    found = {side: _dropouts(plain.models, region, side) for side in SIDES}
+    calls = {side: _last([x.call for x in found[side]] or region.subgraph(side).calls) for side in SIDES}
+    witness = partial(DrawsDiffer, plain, region)
+    rates = {side: 1 - float(np.prod([1 - each.rate for each in found[side]])) for side in SIDES if found[side]}
+    if len(rates) < len(SIDES):
+        return witness("one side drops", calls, rates) if rates else None
+    if not np.isclose(rates["a"], rates["b"], rtol=1e-6):
+        return witness("dropout rate", calls, rates)
+    x, y = found["a"][-1], found["b"][-1]
+    if x.scale is None or y.scale is None or len(found["a"]) != len(found["b"]):
+        return None
+    if not np.isclose(x.scale, y.scale, rtol=min(0.01, x.rate / 2)):
+        return witness("dropout scale", calls, {"a": x.scale, "b": y.scale})
+    if x.dropped is None or y.dropped is None or x.dropped.shape != region.layout.shape:
+        return None
+    if y.dropped.size != x.dropped.size or y.call.outputs[0] != region.b.output:
+        return None
+    masks = {"a": x.dropped, "b": region.layout.to_a(y.dropped)}
+    for side in SIDES:
+        mask, other = masks[side], masks[opposite(side)]
+        if axes := [axis for axis in range(mask.ndim) if _shared(mask, axis, x.rate) and _varies(other, axis)]:
+            return witness("shared along axes", calls, {side: axes})
+    return None
+
+
+def _varies(mask: np.ndarray, axis: int) -> bool:
+    return bool(np.ma.filled(mask.any(axis) & ~mask.all(axis), False).any())
+
+
+def _shared(mask: np.ndarray, axis: int, rate: float) -> bool:
+    """Whether the mask is the same all along an axis, beyond what chance could do even if other axes are shared."""
+    if _varies(mask, axis):
+        return False
+    free = [other for other in range(mask.ndim) if other == axis or _varies(mask, other)]
+    lines = int(np.prod([mask.shape[other] for other in free if other != axis]))
+    seen = np.ma.count(mask) / mask.size
+    length = max(1.0, seen * mask.shape[axis])
+    return bool((rate**length + (1 - rate) ** length) ** lines < tolerances.CHANCE)

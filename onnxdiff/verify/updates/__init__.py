@@ -1,0 +1,1 @@
+"""Claims about the optimizers' updates, from live models or captures."""
