@@ -108,13 +108,18 @@ class InputSearch:
         return []
 
     def _guesses(self, weights: Sequence[Shape]) -> Iterator[Form]:
-        # As a rule the first weight reads the input, and one of its first two sizes is that input's width.
-        widths = list(dict.fromkeys(size for shape in weights for size in shape[:2][::-1]))[:_MOST_WIDTHS]
+        """The likeliest first. As a rule the first weight reads the input, and has its width as a size."""
+        widths = list(dict.fromkeys(size for shape in weights for size in (*shape[:2][::-1], *shape[2:])))
+        del widths[_MOST_WIDTHS:]
         shapes: list[Shape] = []
         for width in widths:
             shapes += [(_BATCH, _TOKENS, width), (_BATCH, width)]
             shapes += [(_BATCH, width, *size) for size in ((32,), (16, 16), (8, 8, 8))]
-        shapes += self._seen
+        shapes += [*self._seen, (_BATCH, *weights[0])]
+        if len(weights[0]) > 2:  # A kernel, which may be large, and may read only one group of the channels.
+            filters, channels, *window = weights[0]
+            groups = (count for count in range(1, filters + 1) if filters % count == 0)
+            shapes += [(_BATCH, channels * count, *(4 * size for size in window)) for count in groups]
         yield from (Form((shape,)) for shape in shapes)
         # No table in it has fewer rows than this. An id out of range would end all work on a GPU.
         if rows := [shape[0] for shape in weights if len(shape) == 2]:
@@ -123,6 +128,7 @@ class InputSearch:
             yield from (Form((shape,) * count) for shape in shapes)
             for sizes in product(widths[:4], repeat=count):
                 yield Form(tuple((_BATCH, _TOKENS, size) for size in sizes))
+                yield Form(tuple((_BATCH, size) for size in sizes))
 
 
 def _first_that_runs(name: str, forms: Sequence[Form], side: LocalSide) -> Form | None:

@@ -76,6 +76,11 @@ IDLE = {
         lambda: tn.utils.parametrizations.weight_norm(tn.Linear(8, 8, False)),
         (called, ROWS),
     ),
+    "a grouped convolution": (
+        lambda: pn.Conv2D(4, 6, 3, groups=2),
+        lambda: tn.Conv2d(4, 6, 3, groups=2),
+        (called, IMAGE),
+    ),
     "an embedding": (lambda: pn.Embedding(8, 8), lambda: tn.Embedding(8, 8), (called, np.array([[7, 1]]))),
     "a recurrent layer": (
         lambda: pn.LSTM(8, 3),
