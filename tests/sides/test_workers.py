@@ -197,16 +197,17 @@ def test_one_side_failing_stops_the_other():
                 side.capture()
 
 
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_an_ended_command_leaves_nothing_behind(ending, scratch):
     # A worker cleans up after a killed parent by itself, so it needs the interpreter.
     Path("net.py").write_text(HANGS.replace("PyDLL", "CDLL") if ending == signal.SIGKILL else HANGS)
     np.save("x.npy", X)
     command = [sys.executable, "-m", "onnxdiff", "compare", "net", "net", "--input", "x.npy", "--json", "out.json"]
-    # A shell makes its background jobs ignore Ctrl-C, and children inherit that.
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    # A shell makes its background jobs ignore Ctrl-C, and children inherit that. So does nohup with SIGHUP.
+    previous = {each: signal.signal(each, signal.default_int_handler) for each in (signal.SIGINT, signal.SIGHUP)}
     parent = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-    signal.signal(signal.SIGINT, previous)
+    for number, handler in previous.items():
+        signal.signal(number, handler)
     try:
         assert eventually(lambda: len(list(Path().glob("*.pid"))) == 2)
         os.kill(parent.pid, ending)
