@@ -33,8 +33,12 @@ lint: $(INSTALLED)
 bench: $(INSTALLED)
 	$(BIN)/python -m pip install --quiet padiff==0.2.0 pyyaml
 	$(BIN)/python -m compileall -q onnxdiff converters
+ifneq ($(wildcard $(PORTS)/run),)
 	$(PORTS)/run llama
 	PYTHONPATH="$(abspath $(PORTS))/support:$(CURDIR)/.venv/ports" $(BIN)/python benchmarks/language.py
+else
+	@echo "The language models are left out: they need the ports in $(PORTS). Name another folder with PORTS=..."
+endif
 	$(BIN)/python benchmarks/speed.py
 	$(BIN)/python benchmarks/scale.py
 

@@ -1,4 +1,6 @@
-"""Every tolerance by which a result is judged, with its reason.
+"""The tolerances of the error bounds and of `verify/`, each with its reason.
+
+Limits on searches, and thresholds that only guide the matcher or a message, stand beside their code.
 
 Counts are in units of roundoff: 2^-24 for float32. docs/bounds.md has the margins that they leave.
 """
