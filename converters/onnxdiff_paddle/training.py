@@ -1,7 +1,7 @@
 """Gradients, batch statistics and optimizers in Paddle."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 import paddle
 from paddle.base import core
 from paddle.nn.layer.rnn import RNNBase
-from paddle.optimizer.lr import LRScheduler, ReduceOnPlateau
+from paddle.optimizer.lr import LinearWarmup, LRScheduler, ReduceOnPlateau
 from paddle.regularizer import L2Decay
 
 from onnxdiff.converter import Arguments, NotEvaluable, Setting, Statistics
@@ -132,7 +132,7 @@ class _Optimizer:
     def settings(self) -> Mapping[str, Setting]:
         native, rate = self.native, self.native.get_lr()
         readers: dict[str, tuple[str, Callable[[Any, Any], Any]]] = {
-            "learning_rate": ("learning_rate", lambda _, x: rate * _factor(x)),
+            "learning_rate": ("learning_rate", lambda _, x: rate * self._factor(x)),
             **{
                 meaning: (attribute.lstrip("_"), partial(self._attribute, attribute))
                 for meaning, attribute in _ATTRIBUTES.items()
@@ -199,14 +199,46 @@ class _Optimizer:
         elif meaning == "weight_decay":
             native.regularization = L2Decay(float(value))
 
+    def look_ahead(self, steps: int) -> Mapping[str, Setting]:
+        if self.scheduler is None:
+            return {}
+        rates = []
+        with suppress(ValueError, ZeroDivisionError, IndexError):  # A schedule may raise past its end.
+            for _ in range(min(steps, _length(self.scheduler) or steps)):
+                rates.append(self.native.get_lr())
+                self._advance(1.0)
+        factors = {id(x): self._factor(x) for group in self._groups for x in group["params"]}
+        scaled = {factor: [rate * factor for rate in rates] for factor in set(factors.values())}
+        return {"learning_rate": Setting("learning_rate", rates, {key: scaled[x] for key, x in factors.items()})}
+
+    def clipped(self) -> Mapping[int, paddle.Tensor]:
+        found: dict[int, paddle.Tensor] = {}
+        for group in self._groups:
+            pairs = [(x, x._grad_ivar()) for x in group["params"] if x._grad_ivar() is not None]
+            clip = group.get("grad_clip", self.native._grad_clip)
+            found |= {id(x): gradient for x, gradient in (clip(pairs) if clip else pairs)}
+        return found
+
     def step(self, loss: float) -> None:
         self.native.step()
+        self._advance(loss)
+
+    def _advance(self, loss: float) -> None:
         if isinstance(self.scheduler, ReduceOnPlateau):
             self.scheduler.step(loss)
         elif self.scheduler is not None:
             self.scheduler.step()
 
+    def _factor(self, parameter: Any) -> float:
+        """A group's learning_rate or that of a `ParamAttr`, and AdamW's lr_ratio."""
+        factor = float((getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0))
+        ratio = getattr(self.native, "_lr_ratio", None)
+        return factor * ratio(parameter) if ratio and parameter is not None else factor
 
-def _factor(parameter: Any) -> float:
-    """A group's learning_rate, or that of a `ParamAttr`."""
-    return float((getattr(parameter, "optimize_attr", None) or {}).get("learning_rate", 1.0))
+
+def _length(scheduler: Any) -> int | None:
+    """The steps that a schedule is made for. A cosine rises again after them."""
+    if isinstance(scheduler, LinearWarmup):
+        last = _length(scheduler.learning_rate)
+        return last and last + scheduler.warmup_steps
+    return getattr(scheduler, "T_max", getattr(scheduler, "total_steps", None))

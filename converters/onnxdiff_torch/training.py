@@ -1,7 +1,8 @@
 """Gradients, batch statistics and optimizers in torch."""
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -100,12 +101,46 @@ class _Optimizer:
                 group["betas"] = tuple(own if b == meaning else group["betas"][i] for i, b in enumerate(_BETAS))
             group.update({name: own for name in group if _MEANINGS.get(name) == meaning})
 
+    def look_ahead(self, steps: int) -> Mapping[str, Setting]:
+        if self.scheduler is None:
+            return {}
+        groups, rows = self.native.param_groups, []
+        second = "beta1" if "betas" in groups[0] else "momentum"
+        # A schedule warns that the optimizer has not stepped, and may raise past its end.
+        with warnings.catch_warnings(), suppress(ValueError, ZeroDivisionError, IndexError):
+            warnings.simplefilter("ignore")
+            for _ in range(min(steps, _length(self.scheduler) or steps)):
+                rows.append([(float(x["lr"]), float(x.get("betas", [x.get("momentum", 0)])[0])) for x in groups])
+                self._advance(1.0)
+        found, stated = {}, _settings(groups[0])
+        for meaning, by_group in zip(("learning_rate", second), np.array(rows).T.tolist(), strict=True):
+            if meaning in stated:
+                own = {id(x): values for group, values in zip(groups, by_group, strict=True) for x in group["params"]}
+                found[meaning] = Setting(stated[meaning].name, by_group[0], own)
+        return found
+
+    def clipped(self) -> Mapping[int, torch.Tensor]:
+        for hook in self.native._optimizer_step_pre_hooks.values():
+            hook(self.native, (self.native,), {})
+        return {id(x): x.grad for group in self.native.param_groups for x in group["params"] if x.grad is not None}
+
     def step(self, loss: float) -> None:
         self.native.step()
+        self._advance(loss)
+
+    def _advance(self, loss: float) -> None:
         if isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
             self.scheduler.step(loss)
         elif self.scheduler is not None:
             self.scheduler.step()
+
+
+def _length(scheduler: Any) -> int | None:
+    """The steps that a schedule is made for. A cosine rises again after them."""
+    if isinstance(scheduler, torch.optim.lr_scheduler.SequentialLR):
+        last = _length(scheduler._schedulers[-1])
+        return last and last + max(scheduler._milestones, default=0)
+    return getattr(scheduler, "T_max", getattr(scheduler, "total_steps", None))
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, Setting]:

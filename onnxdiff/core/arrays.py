@@ -1,6 +1,6 @@
 """Small functions on NumPy arrays that every layer uses."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import ml_dtypes
 import numpy as np
@@ -78,6 +78,11 @@ def rms(array: np.ndarray) -> float:
     if not 0 < norm < np.inf and (largest := np.abs(values).max(initial=0)):
         norm = largest * np.linalg.norm(values / largest)  # The squares have left float64's range.
     return float(norm / np.sqrt(max(values.size, 1)))
+
+
+def norm(arrays: Iterable[np.ndarray]) -> float:
+    """Of all their finite elements, as one vector."""
+    return float(np.sqrt(sum(rms(array) ** 2 * array.size for array in arrays)))
 
 
 def relative_gap(a: np.ndarray, b: np.ndarray, floor: float = 0.0) -> float:

@@ -119,6 +119,12 @@ class Optimizer(Protocol):
     def step(self, loss: float) -> None:
         """Update the parameters from their gradients, and then advance the schedule."""
 
+    def look_ahead(self, steps: int) -> Mapping[str, Setting]:
+        """Advance the schedule alone, at most to its end. Each setting that it can change has a list as its value."""
+
+    def clipped(self) -> Mapping[int, Tensor]:
+        """The gradients that a step would use after its own clipping, by their parameters' `id`."""
+
 
 class Listener(Protocol):
     """What a converter tells of a running model. Whatever happens inside `call` or `read` is not listened to."""

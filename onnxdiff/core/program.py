@@ -120,5 +120,10 @@ class Replay(Protocol):
 
 def without_dropout(call: Call) -> dict[str, float]:
     """The arguments that switch a call's dropout off. Masks are compared apart, by their statistics."""
-    rates = ("p", *_RATES) if "dropout" in label(call.place.op) else _RATES
-    return {name: 0.0 for name in rates if call.random and isinstance(call.arguments.get(name), float)}
+    return dict.fromkeys(dropout_rates(call.place.op, call.arguments), 0.0) if call.random else {}
+
+
+def dropout_rates(op: str, arguments: Arguments) -> list[str]:
+    """The names of the arguments that are dropout rates."""
+    rates = ("p", *_RATES) if "dropout" in label(op) else _RATES
+    return [name for name in rates if isinstance(arguments.get(name), float)]

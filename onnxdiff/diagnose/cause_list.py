@@ -28,6 +28,7 @@ from onnxdiff.diagnose.causes import (
     kernel,
     kink,
     known_difference,
+    later_pass,
     layout,
     lone_parameter,
     magnified,
@@ -60,6 +61,7 @@ from onnxdiff.verify.single.backward import GradientAuditFails
 from onnxdiff.verify.single.compiled import CompiledDiffers
 from onnxdiff.verify.single.forward import AuditFails
 from onnxdiff.verify.state import BufferDiffers
+from onnxdiff.verify.updates.later import LaterPassDiffers
 from onnxdiff.verify.updates.settings import OptimizersDiffer
 from onnxdiff.verify.weights import IndependentStart, OneSidedTie
 from onnxdiff.verify.witnesses import Cancelled, DrawsDiffer, KernelOff, ResultsDiffer, WeightsDiffer
@@ -105,6 +107,7 @@ CAUSES: list[tuple[type[Witness] | UnionType, Callable[[Any], Explanation | None
     (BackwardCrash, backward_crash.recognise),
     (BufferDiffers, buffers.recognise),
     (OptimizersDiffer, optimizer.recognise),
+    (LaterPassDiffers, later_pass.recognise),
     # One model alone.
     (AuditFails | GradientAuditFails, failed_audit.recognise),
     (CompiledDiffers, compiler.recognise),

@@ -116,12 +116,16 @@ class Snapshot:
         now = _counters(self._converter, self._model)
         return {ATTRIBUTE + name: value for name, value in now.items() if self._counters.get(name, value) != value}
 
+    def changed_tensors(self) -> dict[str, Tensor]:
+        """Those that hold other values by now, bar the ones that were not copied."""
+        copied = {name: x for name, x in (self.parameters | self.constants).items() if name not in self._stored.held}
+        return {name: x for name, x in copied.items() if not same_bits(self._converter.to_array(x), self._stored[name])}
+
     def restore(self, *, attributes: bool = True) -> None:
         if attributes:
             self._attributes.restore()
-        for name, tensor in (self.parameters | self.constants).items():
-            if name not in self._stored.held and not same_bits(self._converter.to_array(tensor), self._stored[name]):
-                self._converter.assign(tensor, self._stored[name])
+        for name, tensor in self.changed_tensors().items():
+            self._converter.assign(tensor, self._stored[name])
         self.lost += self.in_place.changed()
         self._random.restore(self._converter)
 

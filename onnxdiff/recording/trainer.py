@@ -27,6 +27,7 @@ from onnxdiff.recording.autograd import backward
 from onnxdiff.recording.failures import user_error
 from onnxdiff.recording.runs import run_with_loss
 from onnxdiff.recording.snapshot import Snapshot
+from onnxdiff.recording.steady import SteadyRun
 from onnxdiff.recording.store import TensorWriter
 
 Arrays = Mapping[str, np.ndarray]
@@ -57,6 +58,18 @@ class StepOutput:
 class Trajectory:
     steps: tuple[StepOutput, ...]
     optimizer: Place
+
+
+@dataclass(frozen=True)
+class Pass:
+    """A model's own forward and backward pass, in the middle of training."""
+
+    loss: float
+    gradients: Arrays
+    state: Arrays
+    """The tensors that no optimizer trains and that have changed since the start, as they were before this pass."""
+    numbers: Sequence[tuple[Place, str, float]]
+    """The Python numbers that the calls were given, each with its argument's name."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +118,33 @@ class Trainer:
                 taken.append(self._step(optimizer, step_input.loss, step_input.gradients, keep=False))
             return Trajectory(tuple(taken), self._place(optimizer))
 
+    def passes(self, step_inputs: Sequence[StepInput], upstream: Arrays) -> list[Pass]:
+        """Run the model on each input's weights. Its counters, buffers and averages move on as in training."""
+        with leaving_no_trace(self.converter, self.model, self.folder) as before:
+            optimizer, trained, found = self._optimizer(), self._trained(), []
+            for step_input in step_inputs:
+                self._load(step_input.weights)
+                state = {name: self.converter.to_array(x) for name, x in before.changed_tensors().items()}
+                kept = self._stored({name: x for name, x in state.items() if name not in trained})
+                listener = SteadyRun(self.converter)
+                loss, gradients = self._backward(upstream, listener)
+                found.append(Pass(loss, self._stored(gradients), kept, listener.numbers))
+                self._step(optimizer, step_input.loss, step_input.gradients, keep=False)
+            return found
+
+    def look_ahead(self, steps: int) -> Mapping[str, Setting]:
+        """See `Optimizer.look_ahead`."""
+        with leaving_no_trace(self.converter, self.model, self.folder):
+            return named_settings(self._optimizer().look_ahead(steps), self._trained())
+
+    def clipped(self, gradients: Arrays) -> Arrays:
+        """What the optimizer's clipping leaves of these gradients."""
+        with leaving_no_trace(self.converter, self.model, self.folder):
+            self._give(gradients)
+            found = self._optimizer().clipped()
+            held = {name: found[id(x)] for name, x in self._trained().items() if id(x) in found}
+            return self._stored({name: self.converter.to_array(x) for name, x in held.items()})
+
     def _forward(self, listener: Listener | None) -> Any:
         inputs = self.inputs()
         run = partial(run_with_loss, self.converter, self.model, self.recipe, inputs.args, inputs.kwargs)
@@ -127,14 +167,8 @@ class Trainer:
 
     def _step(self, optimizer: Optimizer, loss: float, gradients: Arrays, *, keep: bool) -> StepOutput:
         converter, trained = self.converter, self._trained()
-        names = {id(tensor): name for name, tensor in trained.items()}
-        settings = {
-            meaning: replace(each, by_parameter={names[x]: y for x, y in each.by_parameter.items() if x in names})
-            for meaning, each in optimizer.settings().items()
-        }
-        for name in trained.keys() & gradients.keys():
-            device = converter.traits(trained[name]).device
-            converter.set_gradient(trained[name], converter.to_tensor(gradients[name], device))
+        settings = named_settings(optimizer.settings(), trained)
+        self._give(gradients)
         try:
             optimizer.step(loss)
         except Exception as error:
@@ -143,6 +177,12 @@ class Trainer:
             converter.set_gradient(tensor, None)
         weights = self._stored({name: converter.to_array(tensor) for name, tensor in trained.items()})
         return StepOutput(loss, self._stored(gradients) if keep else {}, weights, settings)
+
+    def _give(self, gradients: Arrays) -> None:
+        converter, trained = self.converter, self._trained()
+        for name in trained.keys() & gradients.keys():
+            device = converter.traits(trained[name]).device
+            converter.set_gradient(trained[name], converter.to_tensor(gradients[name], device))
 
     def _optimizer(self) -> Optimizer:
         assert self.recipe.optimizer is not None
@@ -179,14 +219,23 @@ class Trainer:
         return stored(arrays, self.folder)
 
 
+def named_settings(settings: Mapping[str, Setting], parameters: Mapping[str, Any]) -> dict[str, Setting]:
+    """With the parameters' names in place of their `id`."""
+    names = {id(tensor): name for name, tensor in parameters.items()}
+    return {
+        meaning: replace(each, by_parameter={names[x]: y for x, y in each.by_parameter.items() if x in names})
+        for meaning, each in settings.items()
+    }
+
+
 @contextmanager
 def leaving_no_trace(
     converter: Converter, model: Model, folder: Path, unwritten: Container[str] = ()
-) -> Iterator[None]:
+) -> Iterator[Snapshot]:
     path = folder / f"{uuid.uuid4().hex}.tensors"
     before = Snapshot(converter, model, TensorWriter(path), unwritten)
     try:
-        yield
+        yield before
     finally:
         for tensor in before.parameters.values():
             if converter.traits(tensor).requires_grad:

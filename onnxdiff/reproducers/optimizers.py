@@ -33,7 +33,7 @@ def of_steps(models: ModelPair, sides: Mapping[SideName, Side], count: int) -> D
     upstream = paired_upstream(models)
     with tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True) as folder:
         b = sides["b"].train(count, upstream["b"], {})
-        updates = Updates(models, sides["a"], b, Path(folder))
+        updates = Updates(models, sides, b, Path(folder))
         if not (misses := updates.misses(updates.plain)):
             raise NoReproducer("the optimizers agree in a second run")
         miss, trajectories = min(misses, key=lambda each: (each.step, -each.relative)), (updates.plain, b)

@@ -16,8 +16,9 @@ from onnxdiff.errors import NotEvaluable
 
 if TYPE_CHECKING:  # importing onnx can wait until the workers are on their way
     from onnxdiff.core.capture import Arguments, Capture
+    from onnxdiff.core.converter import Setting
     from onnxdiff.core.program import BackwardPass, Gradients
-    from onnxdiff.recording.trainer import Arrays, StepInput, Trajectory
+    from onnxdiff.recording.trainer import Arrays, Pass, StepInput, Trajectory
     from onnxdiff.sides.variant import Variant
 
 T = TypeVar("T")
@@ -79,7 +80,7 @@ class Side(ABC):
         return self.perform(partial(_call, "recording.differentiate", request), "running a backward pass")
 
     def gradients(self, upstream: "Arrays") -> "Arrays":
-        """This and the next two are those of `Trainer`."""
+        """This and the methods below are those of `Trainer`."""
         return self.perform(partial(_call, "trainer.gradients", upstream), "running the model's backward pass")
 
     def train(self, steps: int, upstream: "Arrays", start: "Arrays") -> "Trajectory":
@@ -87,6 +88,15 @@ class Side(ABC):
 
     def follow(self, inputs: Sequence["StepInput"], changes: Mapping[str, Any]) -> "Trajectory":
         return self.perform(partial(_call, "trainer.follow", inputs, changes), "running the optimizer")
+
+    def passes(self, inputs: Sequence["StepInput"], upstream: "Arrays") -> "list[Pass]":
+        return self.perform(partial(_call, "trainer.passes", inputs, upstream), "training the model")
+
+    def look_ahead(self, steps: int) -> "Mapping[str, Setting]":
+        return self.perform(partial(_call, "trainer.look_ahead", steps), "running the schedule")
+
+    def clipped(self, gradients: "Arrays") -> "Arrays":
+        return self.perform(partial(_call, "trainer.clipped", gradients), "clipping gradients")
 
 
 def _call(method: str, *arguments: Any) -> Any:

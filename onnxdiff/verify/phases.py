@@ -18,7 +18,7 @@ from onnxdiff.verify.gradients.stored import verify_stored
 from onnxdiff.verify.gradients.whole_pass import drift_by_region, paired_upstream, verify_whole_pass
 from onnxdiff.verify.latent import Latent
 from onnxdiff.verify.selection import Selection
-from onnxdiff.verify.state import verify_state
+from onnxdiff.verify.state import changes_gradients, verify_state
 from onnxdiff.verify.updates.steps import verify_steps
 from onnxdiff.verify.updates.stored import verify_stored_steps
 from onnxdiff.verify.weights import OneSidedTie
@@ -35,7 +35,8 @@ def verify_training(
 ) -> Result:
     """The forward pass's result, extended. `folder` is for files that the witnesses refer to."""
     models, known, result = forward.models, forward.known, forward.result
-    if mode.differentiates and all(side.capture.gradients is not None for side in models.sides.values()):
+    stored = all(side.capture.gradients is not None for side in models.sides.values())
+    if mode.differentiates and stored:
         result += verify_stored(models, result, selection)
         if mode.steps:
             result += verify_stored_steps(models, faulty=result.differs)
@@ -46,19 +47,19 @@ def verify_training(
         result += verify_replayed(context, known, own, progress) + Result(notes=own.notes)
         result += verify_whole_pass(models, upstream, own.whole, result, selection)
         result += Result(errors={"gradient drift": drift_by_region(models, own.whole)})
-        if mode.steps:
-            progress("Training both models")
-            faulty = result.differs or bool(known.ignored)
-            steps = attempt(verify_steps, models, sides, mode.steps, upstream, folder, faulty=faulty)
-            if isinstance(steps, Failed):
-                steps = unknown(UPDATES, f"The steps were not judged: {steps.reason}.", "step")
-            result += steps
     if mode.train or any(side.capture.state for side in models.sides.values()):
         progress("Judging the buffers")
         settled = {
             claim.region for claim in result.claims if claim.differs and claim.region is not None
         } | known.ignored
         result += verify_state(forward.fresh.plain, settled, selection, train=mode.train)
+    if mode.steps and not stored:
+        progress("Training both models")
+        faulty = bool(known.ignored) or any(claim.differs and changes_gradients(claim) for claim in result.claims)
+        steps = attempt(verify_steps, models, sides, mode.steps, paired_upstream(models), folder, faulty=faulty)
+        if isinstance(steps, Failed):
+            steps = unknown(UPDATES, f"The steps were not judged: {steps.reason}.", "step")
+        result += steps
     return _without_repeated_faults(forward, result)
 
 

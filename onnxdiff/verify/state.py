@@ -13,7 +13,7 @@ import numpy as np
 from onnxdiff.core.arrays import is_float, relative_gap
 from onnxdiff.core.capture import Call
 from onnxdiff.core.claims import STATE, Agrees, Claim, Differs, Witness
-from onnxdiff.core.graph import Edge
+from onnxdiff.core.graph import Edge, calls_behind
 from onnxdiff.core.layout import Layout
 from onnxdiff.core.patterns import covers
 from onnxdiff.core.regions import Region, Subgraph
@@ -82,6 +82,15 @@ def verify_state(plain: Experiment, settled: Container[int], selection: Selectio
     return result + Result((rest,), errors={"state excess": state.excess})
 
 
+def changes_gradients(claim: Claim) -> bool:
+    """Any difference may, but for one in running statistics: training does not read those."""
+    witness = claim.status.witness
+    if not isinstance(witness, BufferDiffers):
+        return True
+    kinds = {pair.a.kind for pair in witness.models.weights if pair.a.piece.parameter == witness.names.get("a")}
+    return not kinds <= {"mean", "variance"}
+
+
 class _State:
     def __init__(self, plain: Experiment) -> None:
         self._plain = plain
@@ -116,7 +125,12 @@ class _State:
             for role, y in zip(x.roles, x.inputs, strict=False)
             if y == name
         )
-        return is_read or (train and value.kind == "parameter" and is_float(value.dtype))
+        if is_read or not (train and value.kind == "parameter" and is_float(value.dtype)):
+            return is_read
+        # What no checkpoint holds and each call computes anew is no statistic, as spectral_norm's weight is in Paddle.
+        capture = self._captures[side]
+        carried = any(name in call.inputs for call in calls_behind(capture, [capture.state[name]]))
+        return carried or name not in capture.unsaved
 
     def writer(self, side: SideName, name: str) -> Call | None:
         graph, state = self._models.graphs[side], self._captures[side].state

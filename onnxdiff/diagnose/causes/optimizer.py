@@ -6,15 +6,17 @@ from typing import Any
 
 from onnxdiff.core.converter import Setting
 from onnxdiff.core.operations import short_name
-from onnxdiff.core.report import opposite
+from onnxdiff.core.report import SIDES, opposite
 from onnxdiff.core.text import listed, sentence
 from onnxdiff.diagnose.context import Context
 from onnxdiff.diagnose.explanation import Explanation
 from onnxdiff.diagnose.known.rules import applied, rules_for, side_of
 from onnxdiff.diagnose.known.table import Rule
 from onnxdiff.recording.trainer import Trajectory
-from onnxdiff.reference import tolerances
+from onnxdiff.reference import formats, tolerances
+from onnxdiff.verify.gradients.comparison import as_in_a
 from onnxdiff.verify.model_pair import ModelPair
+from onnxdiff.verify.updates.comparison import storing_error, update_gap
 from onnxdiff.verify.updates.following import Updates
 from onnxdiff.verify.updates.settings import SettingDifference, algorithm, changes_for
 from onnxdiff.verify.updates.steps import StepsDiffer
@@ -27,13 +29,14 @@ _WORDS = {
     "nesterov": "kind of momentum",
     "initial_accumulator": "accumulator's start",
 }
+_SAME_AGAIN = "Give both optimizers the same parameters, groups, clipping and schedule."
 
 
 def recognise(context: Context[StepsDiffer | StoredStepsDiffer]) -> Explanation | None:
     witness = context.witness
     if isinstance(witness, StoredStepsDiffer):
         return _of_captures(witness)
-    return _of_misses(witness) if witness.misses else _of_last_bits(witness, verified=context.differs)
+    return _of_misses(witness) if witness.misses else _of_hidden(witness)
 
 
 def _of_misses(witness: StepsDiffer) -> Explanation:
@@ -43,13 +46,15 @@ def _of_misses(witness: StepsDiffer) -> Explanation:
     differing = witness.settings
     changes = changes_for(differing)
     followed = updates.follow(changes) if changes else a
-    verified = bool(changes) and not updates.misses(followed)
+    # These steps may agree with a constant in place of a schedule, and later ones would not.
+    lasting = not any(each.scheduled or each.norms for each in differing)
+    verified = bool(changes) and lasting and not updates.misses(followed)
     rule = _rule(models, a, b, differing) if verified else None
     kinds = [algorithm(a), algorithm(b)]
     parts = [_words(each, names) for each in differing]
     if not verified and kinds == ["rmsprop"] * 2 and (moved := _moved_epsilon(models, updates, b, changes, followed)):
         differing = [*(each for each in differing if each.meaning != "epsilon"), moved]
-        verified = not updates.misses(updates.follow(changes_for(differing)))
+        verified = lasting and not updates.misses(updates.follow(changes_for(differing)))
         [known] = rules_for(models, "update", "rmsprop")
         # A rule is what `--allow` waives, so it names a finding only if that has no other cause.
         rule = known if len(differing) == 1 else None
@@ -63,13 +68,15 @@ def _of_misses(witness: StepsDiffer) -> Explanation:
         which = listed([miss.name for miss in misses], 4)
         idle = all(miss.idle for miss in misses)
         parts.append(f"Only one of them updates {which}." if idle else f"They treat {which} differently.")
-    fix = "Give both optimizers the same parameters, groups, clipping and schedule."
+    if not (verified or differing) and kinds == ["adamax"] * 2 and _only_by_epsilon(witness):
+        rule = next(iter(rules_for(models, "update", "adamax")), None)
+    fix = _SAME_AGAIN
     if not verified and kinds[0] != kinds[1]:
         fix = f"Use the counterpart of {_written(b)} in {names[0]}, with the same settings."
     elif changes_for(differing):
         fix = _advice(differing, names[0], a)
         if not verified:
-            fix += " That alone does not remove the difference."
+            fix = _no_decay(witness) or f"{fix} That alone does not remove the difference."
     finding = Explanation(
         " ".join(["The optimizers take other steps from the same weights and gradients.", *map(sentence, parts)]),
         a.optimizer,
@@ -79,17 +86,21 @@ def _of_misses(witness: StepsDiffer) -> Explanation:
         evidence=f"{len(misses)} of {len(updates.names)} parameters differ, first at step {first.step + 1}: an element "
         f"of {first.name} moves by {first.example[0]:.6g} against {first.example[1]:.6g}.",
     )
-    return applied(rule, models, finding, keep_fix=True) if rule else finding
+    return applied(rule, models, finding, keep_fix=bool(differing)) if rule else finding
 
 
-def _of_last_bits(witness: StepsDiffer, *, verified: bool) -> Explanation:
+def _of_hidden(witness: StepsDiffer) -> Explanation:
     """For steps that are within their bounds though a setting differs."""
     models, a, b, differing = witness.models, witness.a, witness.b, witness.settings
     names = models.name("a"), models.name("b")
-    effect = "One step shows it only in the last bits, but they add up." if verified else "These steps do not show it."
+    effect = "These steps do not show it yet."
+    if witness.helps:
+        effect = "One step shows it only in the last bits, but they add up."
     message = " ".join([*(_words(each, names) for each in differing), effect])
-    found = Explanation(message, a.optimizer, b.optimizer, fix=_advice(differing, names[0], a), verified=verified)
-    rule = _rule(models, a, b, differing) if verified else None
+    correctable = all(each.corrected is not None for each in differing)
+    fix = _no_decay(witness) or _advice(differing, names[0], a) or _SAME_AGAIN
+    found = Explanation(message, a.optimizer, b.optimizer, fix=fix, verified=witness.helps and correctable)
+    rule = _rule(models, a, b, differing) if correctable else None
     return applied(rule, models, found, keep_fix=True) if rule else found
 
 
@@ -146,6 +157,34 @@ def _moved_epsilon(
     return moved if after * tolerances.HELPS < updates.residual(followed) else None
 
 
+def _only_by_epsilon(witness: StepsDiffer) -> bool:
+    """Whether the steps agree once neither side has an epsilon to speak of."""
+    updates = witness.updates
+    a, b = (updates.sides[side].follow(updates.inputs[side], {"epsilon": 1e-30}) for side in SIDES)
+    for start, own, other in zip(updates.weights, a.steps, b.steps, strict=False):
+        theirs = as_in_a(witness.models, other.weights)
+        for name in updates.names:
+            allowed = storing_error(start[name], formats.unit_of([start[name]]))
+            if update_gap(own.weights[name] - start[name], theirs[name] - start[name], allowed) > tolerances.VISIBLE:
+                return False
+    return True
+
+
+def _no_decay(witness: StepsDiffer) -> str | None:
+    """The fix for a decay that is stated, and that Paddle's filter keeps from every weight."""
+    side = side_of(witness.models, "paddle")
+    if side is None or all(each.meaning != "weight_decay" for each in witness.settings):
+        return None
+    first = (witness.a if side == "a" else witness.b).steps[0]
+    decay = first.settings["weight_decay"]
+    if not decay.value or any(decay.by_parameter.get(name, decay.value) for name in first.weights):
+        return None
+    return (
+        "Paddle's weight decay reaches no weight. apply_decay_param_fun is given each parameter's `name`, such as "
+        "linear_0.w_0, and not its key in named_parameters()."
+    )
+
+
 def _advice(differing: Sequence[SettingDifference], side: str, trajectory: Trajectory) -> str:
     arguments: dict[tuple[str, ...], list[str]] = {}
     for each in differing:
@@ -168,7 +207,10 @@ def _words(difference: SettingDifference, names: tuple[str, str]) -> str:
     which = f" for {listed(difference.parameters, 4)}" if difference.parameters else ""
     what = _WORDS.get(difference.meaning, difference.meaning)
     verb = "comes to" if which else "has"
-    return f"The {what} differs{which}{when}: {names[0]} {verb} {own} where {names[1]} has {other}."
+    words = f"The {what} differs{which}{when}: {names[0]} {verb} {own} where {names[1]} has {other}."
+    if difference.norms:
+        return f"{words} They cut a huge gradient to the norms {difference.norms[0]:.4g} and {difference.norms[1]:.4g}."
+    return f"{words} A schedule changes it." if difference.scheduled and not difference.step else words
 
 
 def _shown(value: Any) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from onnxdiff.core.arrays import relative_gap, rms
+from onnxdiff.core.arrays import norm, relative_gap
+from onnxdiff.core.report import SideName
 from onnxdiff.recording.trainer import StepInput, StepOutput, Trajectory, stored
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.sides.side import Side
@@ -36,8 +37,8 @@ class UpdateMismatch:
 class Updates:
     """B trains freely. A's optimizer is given B's weights and gradients of each step."""
 
-    def __init__(self, models: ModelPair, a: Side, trajectory: Trajectory, folder: Path) -> None:
-        self._a, self._trajectory, self._folder = a, trajectory, folder
+    def __init__(self, models: ModelPair, sides: Mapping[SideName, Side], trajectory: Trajectory, folder: Path) -> None:
+        self.sides, self._a, self._trajectory, self._folder = sides, sides["a"], trajectory, folder
         own, other = models.sides["a"].capture, models.sides["b"].capture
         states = [
             {name: other.tensors[name] for name in trajectory.steps[0].weights},
@@ -58,6 +59,12 @@ class Updates:
             StepInput(weights, stored(as_in_a(models, step.gradients), folder), step.loss)
             for weights, step in zip(self.weights, trajectory.steps, strict=False)
         ]
+        starts = zip([stored(states[0], folder), *states[1:]], trajectory.steps, strict=False)
+        self.inputs: Mapping[SideName, Sequence[StepInput]] = {
+            "a": self._step_inputs,
+            "b": [StepInput(weights, step.gradients, step.loss) for weights, step in starts],
+        }
+        """What B had at each step, as each side holds it."""
 
     def follow(self, changes: Mapping[str, Any]) -> Trajectory:
         return self._a.follow(self._step_inputs, changes)
@@ -89,7 +96,7 @@ class Updates:
         unit, first = formats.unit_of([]), self._step_inputs[0].gradients
         if not self._clips:
             return tolerances.WEIGHT * unit
-        norms = [np.sqrt(sum(rms(g) ** 2 * g.size for g in each.gradients.values())) for each in self._step_inputs]
+        norms = [norm(each.gradients.values()) for each in self._step_inputs]
         count = sum(gradient.size for gradient in first.values())
         guard = tolerances.CLIP_GUARD / max(min(norms), np.sqrt(tolerances.CLIP_GUARD))
         return float((tolerances.WEIGHT + np.sqrt(count)) * unit + guard)

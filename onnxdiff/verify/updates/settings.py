@@ -27,11 +27,15 @@ class SettingDifference(Both[Setting | None]):
     """A's, where it differs for these only."""
     base: float | None = None
     """What A's group states it as a multiple of."""
+    scheduled: bool = False
+    """A schedule changes it on at least one side, so that no constant stands for it."""
+    norms: tuple[float, float] | None = None
+    """For clipping: what each side leaves of a huge gradient."""
 
     @property
     def corrected(self) -> Any:
         """The number that A would have to get from the start, if there is one."""
-        if self.step or not (self.a and isinstance(self.a.value, int | float)):
+        if self.step or self.scheduled or not (self.a and isinstance(self.a.value, int | float)):
             return None
         value = self.b.value if self.b else type(self.a.value)()
         return value if isinstance(value, int | float) else None

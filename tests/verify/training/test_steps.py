@@ -5,6 +5,8 @@ import paddle
 import pytest
 import torch
 
+import onnxdiff
+
 
 def of_paddle(name, rate=0.01, **settings):
     return lambda model: getattr(paddle.optimizer, name)(rate, parameters=model.parameters(), **settings)
@@ -75,3 +77,63 @@ def test_live_models_are_left_as_found(pair, compare):
     assert (b.training, b.first.bias.grad.tolist(), b.last.bias.grad, a.last.bias.grad) == (False, [1] * 4, None, None)
     np.testing.assert_array_equal(a.last.bias, before["last.bias"])
     np.testing.assert_array_equal(a.middle._mean, before["middle.running_mean"])
+
+
+def cosine(model):
+    sgd = torch.optim.SGD(model.parameters(), 0.01)
+    return sgd, torch.optim.lr_scheduler.CosineAnnealingLR(sgd, 50)
+
+
+HIDDEN = {
+    "from step 21 of the schedule": (
+        lambda x: of_paddle("SGD", paddle.optimizer.lr.StepDecay(0.01, 20))(x),
+        of_torch("SGD"),
+    ),
+    "the norms 1000 and 5000": (
+        of_paddle("Adam", grad_clip=paddle.nn.ClipGradByGlobalNorm(1e3)),
+        of_torch("Adam", clip=5e3),
+    ),
+    "amsgrad": (of_paddle("Adam", amsgrad=True), of_torch("Adam")),
+}
+
+
+@pytest.mark.parametrize("words", HIDDEN)
+def test_a_setting_that_these_steps_hide_is_a_finding(pair, compare, only, words):
+    finding = only(compare(*pair(), steps=1, optimizer=HIDDEN[words]), "definition", "step")
+    assert words in finding.message and not finding.verified
+
+
+def test_a_schedule_is_compared_to_its_end_only(pair, compare):
+    def clamped(model):
+        rates = paddle.optimizer.lr.LambdaDecay(0.01, lambda step: (1 + np.cos(np.pi * min(step / 50, 1))) / 2)
+        return of_paddle("SGD", rates)(model)
+
+    assert compare(*pair(), steps=1, optimizer=(clamped, cosine)).verdict == "match"
+
+
+class Distilling(torch.nn.Module):
+    def __init__(self, warm_up=10, momentum=0.99):
+        super().__init__()
+        torch.manual_seed(0)
+        self.student, self.teacher = torch.nn.Linear(4, 4), torch.nn.Linear(4, 4).requires_grad_(False)
+        self.calls, self.warm_up, self.momentum = 0, warm_up, momentum
+
+    def forward(self, x):
+        weight, self.calls = self.calls / self.warm_up, self.calls + 1
+        own = torch.nn.functional.dropout(self.student(x), 0.5)
+        return (own - self.teacher(x)).square().mean() + weight * own.square().mean()
+
+    def optimizer(self):
+        adam = torch.optim.Adam(self.student.parameters(), 1e-3)
+        adam.register_step_post_hook(lambda *_: self.teacher.weight.lerp_(self.student.weight.data, 1 - self.momentum))
+        return adam
+
+
+@pytest.mark.parametrize(
+    ("changed", "words"), [({}, None), ({"warm_up": 100}, "=0.01"), ({"momentum": 1}, "never updates teacher.weight")]
+)
+def test_later_steps_are_judged_on_equal_weights(changed, words):
+    x, optimizers = np.eye(4, dtype=np.float32), (Distilling.optimizer,) * 2
+    report = onnxdiff.compare(Distilling(**changed), Distilling(), x, train=True, steps=3, optimizer=optimizers)
+    assert report.verdict == ("mismatch" if words else "match"), report
+    assert all(words in each.message and each.a.file == __file__ for each in report.findings)
