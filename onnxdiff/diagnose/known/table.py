@@ -33,4 +33,5 @@ def _rule(name: str, row: Mapping[str, Any]) -> Rule:
     pair = {framework: row.get(framework) or row["both"] for framework in ("paddle", "torch")}
     fixes = {framework: row[f"{framework}_fix"] for framework in pair if f"{framework}_fix" in row}
     calls = tuple(row["calls"].split())
-    return Rule(name, row["sign"], calls, row["why"], pair, fixes, row.get("argument", ""), row.get("value"))
+    why = f"{row['why']} {row.get('holds', '')}".rstrip()
+    return Rule(name, row["sign"], calls, why, pair, fixes, row.get("argument", ""), row.get("value"))

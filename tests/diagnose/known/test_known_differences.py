@@ -201,6 +201,20 @@ def test_a_group_is_named_by_its_parameters(port):
     assert "Adam" not in finding.message
 
 
+@pytest.mark.parametrize(
+    ("row", "limit"),
+    [
+        ("hardshrink-threshold", "holds on a CPU"),
+        ("erfinv-range", "holds on a CPU"),
+        ("leaky-relu-gradient-at-zero", "holds on a CPU"),
+        ("clip-gradient-at-limit", "holds for torch 2.14"),
+    ],
+)
+def test_a_row_that_holds_only_somewhere_says_where(row, limit):
+    assert limit in rules()[row].why
+    assert all(limit in each.message for each in forward_findings("paddle") if each.rule == row)
+
+
 def test_the_formulas_and_the_page_follow_the_table():
     assert sorted(FORMULAS) == sorted(named("formula"))
     assert (Path(__file__).parents[3] / "docs/known-differences.md").read_text(encoding="utf-8") == page()
