@@ -17,6 +17,18 @@ class OutOfSpace(OnnxdiffError):
         )
 
 
+class DeviceLost(OnnxdiffError):
+    """After an error inside a CUDA kernel, every later call on that device fails, until the process ends."""
+
+    def __init__(self, device: str, cause: str) -> None:
+        self.cause = cause
+        super().__init__(
+            f"A kernel failed on {device}, and this process cannot use that device any more: {cause}\n"
+            "The usual cause is an index out of range. Start Python again. If the model runs without onnxdiff, name "
+            "its file in place of the live model: a worker process is replaced after such an error in a replay."
+        )
+
+
 class NotEvaluable(Exception):
     """A call or fragment cannot be evaluated on these inputs. The run goes on without that result."""
 

@@ -18,6 +18,7 @@ class PaddleConverter(Converter):
     name = "paddle"
     holds_large_weights = True
 
+    is_tensor = staticmethod(tensors.is_tensor)
     to_array = staticmethod(tensors.to_array)
     to_tensor = staticmethod(tensors.to_tensor)
     traits = staticmethod(tensors.traits)
@@ -26,6 +27,7 @@ class PaddleConverter(Converter):
     share = staticmethod(tensors.share)
     parameters = staticmethod(state.parameters)
     on_device = staticmethod(state.on_device)
+    default_device = staticmethod(state.default_device)
     random_state = staticmethod(state.random_state)
     set_random_state = staticmethod(state.set_random_state)
     environment = staticmethod(state.environment)
@@ -80,9 +82,6 @@ class PaddleConverter(Converter):
 
     def is_model(self, candidate: object) -> bool:
         return isinstance(candidate, paddle.nn.Layer)
-
-    def is_tensor(self, candidate: object) -> bool:
-        return isinstance(candidate, paddle.Tensor)
 
     def modules(self, model: paddle.nn.Layer) -> Mapping[str, paddle.nn.Layer]:
         return dict(model.named_sublayers(include_self=True))

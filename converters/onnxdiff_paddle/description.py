@@ -47,6 +47,7 @@ FRAMEWORK = Framework(
     momentum_is_kept_share=True,
     spellings=(
         Spelling("approximate", "approximate", lambda v: v in (True, "tanh"), bool),
+        Spelling("causal", "is_causal"),
         Spelling("strides", "stride"),
         Spelling("dilations", "dilation"),
         Spelling("momentum", "momentum", _complement, _complement, "batchnorm"),

@@ -10,9 +10,11 @@ from onnxdiff_paddle.arguments import Indescribable, take_apart
 from onnxdiff_paddle.autocast import Modes
 from onnxdiff_paddle.listener import listened_to_by
 from onnxdiff_paddle.static import static_spelling, writes_in_place
+from onnxdiff_paddle.tensors import is_tensor
 from onnxdiff_paddle.training import statistics
 
 _FROM_DATA = frozenset({"to_tensor", "as_tensor", "asarray", "from_numpy", "tensor", "assign"})
+_UNINITIALISED = frozenset({"empty", "empty_like", "new_empty"})
 
 
 @listened_to_by(None)
@@ -28,7 +30,7 @@ def describe_function(
 ) -> tuple[Operation, list[paddle.Tensor]] | None:
     """None for an initialiser that fills a new parameter, which has no values yet."""
     template, operands = take_apart(_signature_of(name, function), args, kwargs)
-    if not all(operand._is_initialized() or 0 in operand.shape for operand in operands):
+    if not all(map(is_tensor, operands)):
         return None
     modes = Modes.now()
     try:
@@ -46,7 +48,8 @@ def describe_function(
                 function(*args, **kwargs)
                 return target
             args, kwargs = template.fill(operands, overrides)
-            return (function if paddle.in_dynamic_mode() else static_spelling(name, function))(*args, **kwargs)
+            spelt = function if paddle.in_dynamic_mode() else static_spelling(name, function)
+            return initialised(name, spelt(*args, **kwargs))
 
     operation = Operation(
         name,
@@ -60,6 +63,16 @@ def describe_function(
         differentiates=name == "paddle.grad",
     )
     return operation, operands
+
+
+def initialised(name: str, result: Any) -> Any:
+    """Zeros in place of whatever was in memory, which would differ between runs and between the two sides."""
+    if name.rpartition(".")[2] not in _UNINITIALISED:
+        return result
+    if not paddle.in_dynamic_mode():
+        return paddle.zeros(result.shape, result.dtype)
+    result.detach().zero_()
+    return result
 
 
 def _signature_of(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,18 +6,19 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle.distributed.fleet.recompute.recompute import recompute
 
-from onnxdiff.converter import Listener, select
+from onnxdiff.converter import Listener, ReadInto, select
 from onnxdiff_paddle import names
-from onnxdiff_paddle.functions import STOP_GRADIENT, describe_function
+from onnxdiff_paddle.functions import STOP_GRADIENT, describe_function, initialised
 from onnxdiff_paddle.layers import describe_layer
 from onnxdiff_paddle.listener import current_listener, listened_to_by, loop_recorder
 from onnxdiff_paddle.patches import diverted, replaced
+from onnxdiff_paddle.tensors import is_tensor
 
 Function = Callable[..., Any]
 _RECOMPUTE_OPTIONS = ("preserve_rng_state", "use_reentrant", "offload_indices")
@@ -90,6 +91,7 @@ def _install() -> ExitStack:
         for methods, make_hook in (
             (names.ARRAY_READS, partial(_read_hook, "array")),
             (names.NUMBER_READS, partial(_read_hook, "number")),
+            (names.ADDRESS_READS, partial(_read_hook, "address")),
             (names.UNRECORDED_METHODS, _unrecorded_hook),
         ):
             for name in vars(tensor).keys() & set(methods):
@@ -133,7 +135,7 @@ def _call_hook(name: str, function: Function, *, exportable: bool = True) -> Fun
         results = []
 
         def proceed() -> Any:
-            results.append(function(*args, **kwargs))
+            results.append(initialised(name, function(*args, **kwargs)))
             # A write gives its target, also one that returns nothing, since a replay may have to write to a copy.
             return operands[0] if operation.writes else results[0]
 
@@ -197,7 +199,7 @@ def _recompute_hook(original: Function) -> Function:
     return hook
 
 
-def _read_hook(into: Literal["array", "number"], method: Function) -> Function:
+def _read_hook(into: ReadInto, method: Function) -> Function:
     @functools.wraps(method)
     def hook(tensor: paddle.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         listener = current_listener()
@@ -216,7 +218,7 @@ def _apply_py_layer(py_layer: Any, /, *args: Any, **kwargs: Any) -> Any:
     apply = super(paddle.autograd.PyLayer, py_layer).apply
     if loop := loop_recorder():
         result = apply(*args, **kwargs)
-        loop.returned(f"{py_layer.__name__}.apply", select(result, lambda leaf: isinstance(leaf, paddle.Tensor)))
+        loop.returned(f"{py_layer.__name__}.apply", select(result, is_tensor))
         return result
 
     def run(*args: Any, **kwargs: Any) -> Any:

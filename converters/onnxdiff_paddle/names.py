@@ -21,6 +21,10 @@ _NAMESPACES = (
     "paddle.tensor",
     "paddle.compat",
     "paddle.compat.nn.functional",
+    "paddle.nn.functional.flash_attention",
+    "paddle.nn.quant",
+    "paddle.incubate",
+    "paddle.incubate.nn.memory_efficient_attention",
 )
 _COMPUTING_MODULES = (
     "paddle.tensor.",
@@ -29,6 +33,9 @@ _COMPUTING_MODULES = (
     "paddle.signal",
     "paddle.vision.ops",
     "paddle.incubate.nn.functional.",
+    "paddle.incubate.nn.memory_efficient_attention",
+    "paddle.incubate.operators.softmax_mask_fuse",
+    "paddle.nn.quant.quantized_linear",
     "paddle.audio.functional.",
     "paddle.compat",
     "paddle.base.dygraph.generated_tensor_methods_patch",
@@ -36,6 +43,7 @@ _COMPUTING_MODULES = (
 
 ARRAY_READS = ("numpy", "tolist", "__array__", "__dlpack__")
 NUMBER_READS = ("item", "__bool__", "__nonzero__", "__int__", "__index__", "__float__", "__complex__")
+ADDRESS_READS = ("data_ptr",)
 # These look at values without letting them into the computation.
 UNRECORDED_METHODS = ("__repr__", "__str__", "__format__", "__deepcopy__", "backward")
 COMPUTING_PROPERTIES = ("T", "mT", "data")
@@ -52,13 +60,13 @@ _OPERATORS = {
 _BOOKKEEPING = frozenset(
     """
     apply apply_ broadcast_shape broadcast_shapes clear_grad clear_gradient create_array create_parameter create_tensor
-    data_ptr dense_dim dim element_size get_device get_map_tensor get_selected_rows get_strides get_tensor gradient
+    dense_dim dim element_size get_device get_map_tensor get_selected_rows get_strides get_tensor gradient
     is_coalesced is_complex is_contiguous is_dense is_dist is_floating_point is_integer is_same_shape is_selected_rows
     is_sparse is_sparse_coo is_sparse_csr is_tensor ndimension nnz reconstruct_from_ register_hook requires_grad_
     retain_grads rows sdp_kernel set_printoptions set_string_list set_tensor set_vocab sparse_dim stride value
     array_length array_read array_write detach_
     """.split()  # noqa: SIM905
-).union(ARRAY_READS, NUMBER_READS, UNRECORDED_METHODS)
+).union(ARRAY_READS, NUMBER_READS, ADDRESS_READS, UNRECORDED_METHODS)
 # The functions of `paddle.compat` that have torch's arguments in place of Paddle's.
 _COMPAT = ("linear", "max", "median", "min", "nanmedian", "pad", "sort", "split", "unfold")
 

@@ -57,7 +57,6 @@ def _gpu_count() -> int:
 @contextmanager
 def running(model: paddle.nn.Layer, *, train: bool, device: str | None) -> Iterator[str]:
     tensors = list(parameters(model).values())
-    default = paddle.get_device()
     with ExitStack() as undo:
         undo.callback(set_random_state, random_state())
         # `train()` and `eval()` also flip a mode of the whole tracer.
@@ -71,15 +70,24 @@ def running(model: paddle.nn.Layer, *, train: bool, device: str | None) -> Itera
             undo.callback(_restore_gradient, tensor, _take_gradient(tensor))
 
         if device is None:
-            device = device_of(tensors[0]) if tensors else default.replace("gpu", "cuda")
+            device = device_of(tensors[0]) if tensors else paddle.get_device().replace("gpu", "cuda")
         else:
             device = _available(device)
             undo.enter_context(on_device(model, device))
         # Tensors that `forward` makes land on the default device.
-        undo.callback(paddle.set_device, default)
-        paddle.set_device(paddle_device(device))
+        undo.enter_context(default_device(device))
         undo.enter_context(paddle.set_grad_enabled(True))
         yield device
+
+
+@contextmanager
+def default_device(device: str) -> Iterator[None]:
+    before = paddle.get_device()
+    paddle.set_device(paddle_device(_available(device)))
+    try:
+        yield
+    finally:
+        paddle.set_device(before)
 
 
 @contextmanager

@@ -18,6 +18,13 @@ def dtype_name(dtype: Any) -> str:
     return str(dtype).removeprefix("paddle.")
 
 
+def is_tensor(candidate: Any) -> bool:
+    """Fused kernels return a tensor without memory for each output that nobody asked for. That is no value."""
+    if not isinstance(candidate, paddle.Tensor):
+        return False
+    return candidate._is_initialized() or candidate._is_dense_tensor_hold_allocation()
+
+
 def device_of(tensor: paddle.Tensor) -> str:
     place = tensor.place
     return f"cuda:{place.gpu_device_id()}" if place.is_gpu_place() else "cpu"

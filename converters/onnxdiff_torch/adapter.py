@@ -10,8 +10,8 @@ from pathlib import Path
 import onnx
 import torch
 
-from onnxdiff.converter import Compiler, Converter, Example, OnnxdiffError, not_installed
-from onnxdiff_torch import distributed, pretrained, profiling, tensors, training, watching
+from onnxdiff.converter import Compiler, Converter, Example, not_installed
+from onnxdiff_torch import distributed, placement, pretrained, profiling, tensors, training, watching
 from onnxdiff_torch.autocast import State, autocast_state, autocasting
 from onnxdiff_torch.listening import listening, patched, unpatched
 
@@ -25,6 +25,7 @@ class TorchConverter(Converter):
     assign = staticmethod(tensors.assign)
     rows = staticmethod(tensors.rows)
     share = staticmethod(tensors.share)
+    default_device = staticmethod(placement.default_device)
     library_model = staticmethod(pretrained.library_model)
     listening = staticmethod(listening)
     copy = staticmethod(lambda tensor: tensor.clone())
@@ -88,9 +89,9 @@ class TorchConverter(Converter):
     def on_device(self, model: torch.nn.Module, device: str) -> Iterator[None]:
         homes = {name: tensor.device for name, tensor in self.parameters(model).items()}
         gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
-        target = _device(device)
+        target = placement.device_for(model, device)
         try:
-            if set(homes.values()) != {target}:
+            if set(homes.values()) != {target} and not placement.is_dispatched(model):
                 model.zero_grad()
                 model.to(target)
             yield
@@ -103,15 +104,12 @@ class TorchConverter(Converter):
 
     @contextmanager
     def running(self, model: torch.nn.Module, *, train: bool, device: str | None) -> Iterator[str]:
-        found = (tensor.device for tensor in self.parameters(model).values())
-        target = _device(device) if device else next(found, torch.device("cpu"))
+        target = placement.device_for(model, device)
         with ExitStack() as undo:
             undo.callback(self.set_random_state, self.random_state())
             if device:
                 undo.enter_context(self.on_device(model, device))
-            if target.type == "cuda":
-                # A bare `.cuda()` in the model, and the GPU that `environment` names, go by the current device.
-                undo.enter_context(torch.cuda.device(target))
+            undo.enter_context(self.default_device(str(target)))
             for parameter in model.parameters():
                 undo.callback(setattr, parameter, "grad", parameter.grad)
                 parameter.grad = None
@@ -180,17 +178,6 @@ class TorchConverter(Converter):
 
 def _not_saved(packed: None) -> torch.Tensor:
     raise RuntimeError("this run saved nothing for a backward pass")
-
-
-def _device(name: str) -> torch.device:
-    device = torch.device(name)
-    if device.type != "cuda":
-        return device
-    count = torch.cuda.device_count()
-    if (device.index or 0) >= count:
-        raise OnnxdiffError(f"torch finds {count} CUDA devices, so it cannot run on {name}. Choose another device.")
-    torch.cuda.init()
-    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
 converter = TorchConverter()

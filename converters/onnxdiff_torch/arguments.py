@@ -50,6 +50,8 @@ def bind(function: Callable[..., Any], name: str, args: Sequence[Any], kwargs: M
         return binding
     if name == "where" and function is torch.Tensor.where:
         return Binding(("input", "condition", "other")[: len(args)], {key: key for key in kwargs})
+    if name == "to" and len(args) == 2 and type(args[1]) is int:  # A GPU's number, which a schema takes for a dtype.
+        return Binding(("input", "device"), {key: key for key in kwargs})
     schemas = () if name in _WITHOUT_SCHEMA or name.startswith("__") else _schemas(name)
     for schema in schemas:
         if binding := _bind_schema(schema, args, kwargs):

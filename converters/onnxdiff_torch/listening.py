@@ -8,13 +8,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from types import FrameType, FunctionType
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import torch
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
-from onnxdiff.converter import Listener, LoopRecorder, Operation, select
+from onnxdiff.converter import Listener, LoopRecorder, Operation, ReadInto, select
 from onnxdiff_torch import distributed
 from onnxdiff_torch.arguments import Binding, bind
 from onnxdiff_torch.functions import describe, initialised
@@ -24,11 +24,12 @@ from onnxdiff_torch.training import statistics
 # A query that is missing here is no call either, since it gives no tensor. The list only saves time.
 _QUERIES = frozenset(
     """size dim ndimension numel nelement stride storage_offset element_size is_contiguous is_floating_point is_complex
-    data_ptr untyped_storage storage get_device requires_grad_ retain_grad register_hook backward __len__ __hash__
+    untyped_storage storage get_device requires_grad_ retain_grad register_hook backward __len__ __hash__
     __repr__ __array_wrap__ __deepcopy__ __reduce_ex__ __dlpack_device__ _set_grad_enabled""".split()  # noqa: SIM905
 )
 _COMPUTED_ATTRIBUTES = frozenset({"T", "mT", "H", "mH", "data", "real", "imag"})
-_READS: dict[str, Literal["array", "number"]] = {
+_READS: dict[str, ReadInto] = {
+    "data_ptr": "address",
     **dict.fromkeys(("numpy", "tolist", "__array__", "__dlpack__"), "array"),
     **dict.fromkeys(("item", "__bool__", "__int__", "__float__", "__complex__", "__index__"), "number"),
     **dict.fromkeys(("is_nonzero", "equal", "allclose", "__contains__"), "number"),
@@ -182,7 +183,7 @@ def _opened(function: Any) -> Callable[..., Any]:
     return opened
 
 
-def _read(listener: Listener, tensors: list[Any], into: Literal["array", "number"], proceed: Callable[[], Any]) -> Any:
+def _read(listener: Listener, tensors: list[Any], into: ReadInto, proceed: Callable[[], Any]) -> Any:
     for tensor in tensors[1:]:
         listener.read(tensor, into, lambda: True)
     return listener.read(tensors[0], into, proceed) if tensors else proceed()

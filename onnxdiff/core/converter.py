@@ -15,6 +15,8 @@ from onnxdiff.errors import NotEvaluable
 
 Tensor = Any
 Model = Any
+ReadInto = Literal["array", "number", "address"]
+"""NumPy or a list; a Python number or truth value; the address of the memory, for a kernel to read or write."""
 
 
 @dataclass(frozen=True)
@@ -139,8 +141,8 @@ class Listener(Protocol):
     def module(self, module: Model, args: Sequence[Any], kwargs: Mapping[str, Any], proceed: Callable[[], Any]) -> Any:
         """Run a layer through `proceed`, and give its result. Every layer is told, also one that is a single call."""
 
-    def read(self, tensor: Tensor, into: Literal["array", "number"], proceed: Callable[[], Any]) -> Any:
-        """Values leave the framework, into NumPy or a list, or into a Python number or truth value."""
+    def read(self, tensor: Tensor, into: ReadInto, proceed: Callable[[], Any]) -> Any:
+        """Values leave the framework."""
 
     def remark(self, message: str) -> None:
         """Pass something on to the report, at the current place."""
@@ -296,6 +298,10 @@ class Converter(ABC):
 
     def on_device(self, model: Model, device: str) -> AbstractContextManager[None]:
         """Keep the parameters and buffers there, so that `running` need not move them for every request."""
+        return nullcontext()
+
+    def default_device(self, device: str) -> AbstractContextManager[None]:
+        """Have new tensors and layers land there, as far as the framework picks a device for them."""
         return nullcontext()
 
     def random_state(self) -> Any:

@@ -3,12 +3,12 @@
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from onnxdiff.core.capture import Readout, Remark
-from onnxdiff.core.converter import Converter, Model, Operation, Tensor, Traits
+from onnxdiff.core.converter import Converter, Model, Operation, ReadInto, Tensor, Traits
 from onnxdiff.core.nested import map_leaves, select
 from onnxdiff.core.place import Place
 from onnxdiff.recording.aliases import AliasWrite
@@ -19,6 +19,9 @@ from onnxdiff.recording.replay import NativeStep
 from onnxdiff.recording.rerun import BaseListener, Invocation, LayerStep, Read, Stored
 from onnxdiff.recording.snapshot import RandomState, Snapshot
 from onnxdiff.recording.tape import Tape
+
+_READERS = {"array": "numpy", "address": "custom kernel"}
+"""What the hidden code behind each kind of read is called."""
 
 
 class Recorder(BaseListener):
@@ -34,6 +37,7 @@ class Recorder(BaseListener):
         """For the result of a call that only handed its operand back, the value that it started from."""
         self.accessed: list[str] = []
         """The value of each access."""
+        self.gave_addresses = False
         self._converter = converter
         self._tape = tape
         self._parameters = before.parameters
@@ -58,7 +62,7 @@ class Recorder(BaseListener):
                 self._in_place.copy_before_writing(operands[position])
             result = proceed()
             returned = select(result, self._converter.is_tensor)
-            if operation.imports and self._reader().reads:
+            if operation.imports and self._reader().has_arrays:
                 for tensor in returned:
                     self.accessed.append(self._add_hidden(tensor, operation.name, operation.name))
                 self.accessed.extend(inputs)
@@ -68,18 +72,23 @@ class Recorder(BaseListener):
                 self.accessed.extend(made.get(id(each), value) for each, value in zip(operands, inputs, strict=True))
             return result
 
-    def read(self, tensor: Tensor, into: Literal["array", "number"], proceed: Callable[[], Any]) -> Any:
+    def read(self, tensor: Tensor, into: ReadInto, proceed: Callable[[], Any]) -> Any:
         with self.paused():
             value, current = self._see(tensor, into), self._stack[-1]
             if into == "array":
                 self._in_place.copy_before_writing(tensor)  # The array may share its memory.
             result = proceed()
-            current.made_number |= not isinstance(result, bool)
-            if into == "array":
-                read = current.reads.setdefault(value, Read(len(self.accessed) - 1, self._place("numpy")))
-                read.used, read.place = False, self._place("numpy")
-            place = self._place("numpy" if into == "array" else type(result).__name__)
-            self.readouts.append(Readout(value, place, len(self._tape.calls)))
+            place = self._place(_READERS.get(into, type(result).__name__))
+            if into != "number":
+                read = current.reads.setdefault(value, Read(len(self.accessed) - 1, place))
+                read.used, read.place = False, place
+                read.is_array |= into == "array"
+            # An address tells Python nothing of the values.
+            if into == "address":
+                self.gave_addresses = True
+            else:
+                current.made_number |= not isinstance(result, bool)
+                self.readouts.append(Readout(value, place, len(self._tape.calls)))
             return result
 
     def remark(self, message: str) -> None:
@@ -120,7 +129,7 @@ class Recorder(BaseListener):
         """The value that the tensor holds, with a call added first if hidden code made or changed it."""
         value = self._tape.value_of(tensor)
         if value is None:
-            value = None if self._reader().reads else self._tape.value_of_alias(tensor)
+            value = None if self._reader().has_arrays else self._tape.value_of_alias(tensor)
             if value is None:
                 self.unknown_tensors.append(weakref.ref(tensor))
                 value = self._add_hidden(tensor, occasion)
@@ -196,7 +205,8 @@ class Recorder(BaseListener):
         step = LayerStep(self._converter, self._tape.arrays, around, certain, self._parameters, len(accessed), occasion)
         # The tensor shows only where it is used, and the last readout is the better clue to where it was made.
         fresh = [read for read in around.reads.values() if not read.used]
-        place = fresh[-1].place if fresh and not op else self._place(op or ("numpy" if around.reads else "hidden code"))
+        reader = next((read.place.op for read in reversed(around.reads.values())), "hidden code")
+        place = fresh[-1].place if fresh and not op else self._place(op or reader)
         for read in fresh:
             read.used = True
         output = self._tape.add_value(tensor, "result")

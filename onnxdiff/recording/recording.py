@@ -73,6 +73,9 @@ def record(
     plain, run = None, None if plain_run == "before" and not (runs.holds_weights or sample) else runs.unprepared()
     if run is None:
         plain, run = runs.first(), runs.recorded()
+    elif run.recorder.gave_addresses:
+        # A kernel may tune itself at its first launch, with accesses that no later run makes.
+        run = runs.recorded()
     if run.recorder.unknown_tensors:
         # One that outlives its run may be older than the run, as a global is. Then the next run meets it again.
         gc.collect()
@@ -81,6 +84,7 @@ def record(
     capture, tape = run.capture, run.tape
     for guess in run.recorder.guesses:
         settle(guess, tape)
+    if run.recorder.guesses:
         runs.before.restore()
     clear_idle_draws(tape)
     calls = exported_calls(converter, tape, capture.environment, only)

@@ -11,6 +11,7 @@ from onnxdiff.core.converter import Converter, Operation, Tensor, Traits
 from onnxdiff.core.layout import dense_strides
 from onnxdiff.core.nested import select
 from onnxdiff.errors import NotEvaluable, short_reason
+from onnxdiff.recording.index_guard import refuse_out_of_range
 from onnxdiff.recording.snapshot import RandomState, drawing_from
 from onnxdiff.recording.tape import Step
 
@@ -41,6 +42,7 @@ class NativeStep:
             self.converter.to_tensor(array, traits.device, _packed(traits) if contiguous else traits)
             for array, traits in zip(inputs, self.traits, strict=True)
         ]
+        refuse_out_of_range(self.converter, self.operation, operands, overrides)
         with drawing_from(self.random_state, self.converter):
             outputs = self.outputs(operands, self.converter.is_tensor, overrides)
         return tuple(self.converter.to_array(output) for output in outputs)

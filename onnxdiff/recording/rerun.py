@@ -1,4 +1,4 @@
-"""Replay code that the converter cannot see (NumPy, a C++ extension) by running the layer around it again.
+"""Replay code that the converter cannot see (NumPy, C++, a Triton kernel) by running the layer around it again.
 
 The recorder numbers every *access* to a tensor: as an operand, a result, a readout, or a layer's argument or result.
 A second run of the layer makes the same accesses in the same order. So it can overwrite the hidden code's inputs at
@@ -6,19 +6,20 @@ theirs, and stop at the one where the hidden code's result first showed.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from onnxdiff.core.capture import Arguments
-from onnxdiff.core.converter import Converter, Model, Operation, Tensor, Traits
+from onnxdiff.core.converter import Converter, Model, Operation, ReadInto, Tensor, Traits
 from onnxdiff.core.nested import map_leaves, select
 from onnxdiff.core.place import Place
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.recording.snapshot import Attributes, RandomState, drawing_from
+from onnxdiff.recording.store import StoredTensors
 
 
 class Stored:
@@ -35,6 +36,8 @@ class Read:
     place: Place
     used: bool = False
     """Hidden code has given a tensor since."""
+    is_array: bool = False
+    """Otherwise only its address was taken."""
 
 
 @dataclass
@@ -51,8 +54,13 @@ class Invocation:
     start: int
     """The number of its first access."""
     reads: dict[str, Read] = field(default_factory=dict)
-    """The values that were read out as arrays."""
+    """The values that were read out as arrays, or whose addresses were taken."""
     made_number: bool = False
+
+    @property
+    def has_arrays(self) -> bool:
+        """Whether Python holds values of tensors, from which it could make new ones."""
+        return any(read.is_array for read in self.reads.values())
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,7 @@ class Source:
 
 
 class BaseListener:
-    """The part of a listener that keeps it from listening to itself."""
+    """A listener that lets everything pass, and does not listen to itself."""
 
     busy = False
 
@@ -77,11 +85,25 @@ class BaseListener:
         finally:
             self.busy = before
 
+    def call(self, operation: Operation, operands: Sequence[Tensor], proceed: Callable[[], Any]) -> Any:
+        with self.paused():
+            return proceed()
+
+    def module(self, module: Model, args: Sequence[Any], kwargs: Mapping[str, Any], proceed: Callable[[], Any]) -> Any:
+        return proceed()
+
+    def read(self, tensor: Tensor, into: ReadInto, proceed: Callable[[], Any]) -> Any:
+        with self.paused():
+            return proceed()
+
+    def remark(self, message: str) -> None:
+        """The recording has it already."""
+
 
 @dataclass(frozen=True)
 class LayerStep:
     converter: Converter
-    arrays: Mapping[str, np.ndarray]
+    arrays: StoredTensors
     invocation: Invocation
     sources: tuple[Source, ...]
     parameters: Mapping[str, Tensor]
@@ -101,20 +123,22 @@ class LayerStep:
         }
         substitutes, taken = {source.access: array for source, array in given.items()}, []
 
+        undo = ExitStack()
+
         def visit(access: int, tensor: Tensor, occasion: str) -> None:
             if access == self.target:
                 if occasion == self.occasion:
                     taken.append(np.array(self.converter.to_array(tensor)))
                 raise _TargetReached
             if access in substitutes:
-                self.converter.assign(tensor, substitutes[access])
+                self._overwrite(tensor, substitutes[access], undo)
 
         listener = AccessListener(self.converter, visit)
         args, kwargs = map_leaves(self.invocation.arguments, self._revive)
-        with self._leaving_no_trace(), drawing_from(self.invocation.random_state, self.converter):
+        with self._leaving_no_trace(), undo, drawing_from(self.invocation.random_state, self.converter):
             for source, array in given.items():
                 if source.access is None:
-                    self.converter.assign(self.parameters[source.value], array)
+                    self._overwrite(self.parameters[source.value], array, undo)
             with suppress(_TargetReached), self.converter.listening(listener):
                 if self.invocation.run is self.invocation.layer:
                     self.invocation.layer(*args, **kwargs)
@@ -129,11 +153,25 @@ class LayerStep:
             return self.converter.to_tensor(self.arrays[leaf.value], leaf.traits.device, leaf.traits)
         return leaf
 
+    def _overwrite(self, tensor: Tensor, array: np.ndarray, undo: ExitStack) -> None:
+        """The tensor may be a weight of any layer, or a view of one, so its values are put back."""
+        before = np.array(self.converter.to_array(tensor))
+
+        def put_back() -> None:
+            if self.converter.traits(tensor).shape == before.shape:
+                self.converter.assign(tensor, before)
+
+        undo.callback(put_back)
+        self.converter.assign(tensor, array)
+
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
         converter, layer = self.converter, self.invocation.layer
         attributes = Attributes(converter, layer)
-        saved = [(tensor, np.array(converter.to_array(tensor))) for tensor in converter.parameters(layer).values()]
+        # A weight is still held only if the recorded run did not write to it.
+        held = {id(tensor) for name, tensor in self.parameters.items() if name in self.arrays.held}
+        writable = [tensor for tensor in converter.parameters(layer).values() if id(tensor) not in held]
+        saved = [(tensor, np.array(converter.to_array(tensor))) for tensor in writable]
         try:
             yield
         finally:
@@ -167,13 +205,10 @@ class AccessListener(BaseListener):
         self._see(result, "result")
         return result
 
-    def read(self, tensor: Tensor, into: Literal["array", "number"], proceed: Callable[[], Any]) -> Any:
+    def read(self, tensor: Tensor, into: ReadInto, proceed: Callable[[], Any]) -> Any:
         self._see(tensor, into)
         with self.paused():
             return proceed()
-
-    def remark(self, message: str) -> None:
-        """The recording has it already."""
 
     def _see(self, tree: Any, occasion: str) -> None:
         with self.paused():

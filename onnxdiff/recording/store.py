@@ -50,6 +50,25 @@ def whereabouts(array: np.ndarray) -> tuple[Path, Slot] | None:
     return owner.path, Slot(array.ctypes.data - owner.address, array.shape, array.dtype.name)
 
 
+class _Copies:
+    """The held tensors that were read last. Each reading from a GPU or from another process copies a whole one."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, np.ndarray] = {}
+
+    def of(self, name: str, read: Callable[[], np.ndarray]) -> np.ndarray:
+        if (array := self._latest.get(name)) is None:
+            array, kept = read(), list(self._latest.items())
+            while kept and sum(each.nbytes for _, each in kept) + array.nbytes > _MOST_FETCHED:
+                del kept[0]
+            self._latest = {**dict(kept), name: array}
+        return array
+
+    def drop(self) -> None:
+        """For when a held tensor may have been written to."""
+        self._latest = {}
+
+
 class StoredTensors(Viewable):
     """Read-only views of a file's arrays, and of those that are `held` in their model. A pickle holds no data."""
 
@@ -57,8 +76,8 @@ class StoredTensors(Viewable):
         self.path = path
         self.slots = slots
         self.held = {} if held is None else held
-        self._fetched: dict[str, np.ndarray] | None = None
-        """The latest copies of the tensors that another process holds."""
+        self.copies = _Copies()
+        self._is_remote = False
         self._mapped: mmap.mmap | bytes = b""
         self._resident = 0
 
@@ -100,28 +119,26 @@ class StoredTensors(Viewable):
 
     def only(self, names: Collection[str]) -> "StoredTensors":
         slots = {name: slot for name, slot in self.slots.items() if name in names}
-        return StoredTensors(self.path, slots, {name: each for name, each in self.held.items() if name in names})
+        part = StoredTensors(self.path, slots, {name: each for name, each in self.held.items() if name in names})
+        part.copies = self.copies
+        return part
 
     def reach_through(self, compute: Callable[[str, Callable[[np.ndarray], Any]], Any]) -> None:
         """After unpickling: how to apply a function to a held tensor, in the process that it was left in."""
         self.held = {name: replace(each, compute=partial(compute, name)) for name, each in self.held.items()}
-        self._fetched = {}
+        self._is_remote = True
 
     def forget(self, names: Collection[str]) -> None:
         """These held tensors have been given other values."""
         for name in self.held.keys() & names:
             self.held[name].results.clear()
-            (self._fetched or {}).pop(name, None)
+        self.copies.drop()
 
     def _read_held(self, name: str) -> np.ndarray:
-        if self._fetched is None:
+        if self._is_remote:
+            array = self.copies.of(name, self.view(name).read)
+        else:
             array = self.held[name].compute(np.ndarray.view)
-        elif (array := self._fetched.get(name)) is None:
-            array = self.view(name).read()
-            kept = list(self._fetched.items())
-            while kept and sum(each.nbytes for _, each in kept) + array.nbytes > _MOST_FETCHED:
-                del kept[0]
-            self._fetched = {**dict(kept), name: array}
         array.flags.writeable = False
         return array
 
@@ -146,7 +163,9 @@ class TensorWriter:
 
     def hold(self, name: str, shape: tuple[int, ...], dtype: str, read: Callable[[], np.ndarray]) -> None:
         """Leave a tensor where it is. It must keep its values, or be added before it changes."""
-        self.tensors.held[name] = Held(shape, dtype, lambda function: function(read()), {})
+        copies = self.tensors.copies
+        copies.drop()  # A second recorded run gives the same names to other views.
+        self.tensors.held[name] = Held(shape, dtype, lambda function: function(copies.of(name, read)), {})
 
     def add(self, name: str, array: np.ndarray) -> None:
         folder = self.tensors.path.parent

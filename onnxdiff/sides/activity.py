@@ -19,6 +19,8 @@ DUMP_SIGNAL = signal.SIGUSR1
 NO_CALL = -1
 """In place of a call's index, as for a backward pass or a step: a crash there loses that request and no call."""
 STARTING = "starting"
+DEVICE_LOST = 86
+"""The exit status of a worker whose device fails every call."""
 _SECONDS_BETWEEN_SAMPLES = 0.02
 _HEADING = "(most recent call first):"
 

@@ -4,7 +4,7 @@ import importlib
 import inspect
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from itertools import takewhile
@@ -24,11 +24,12 @@ from onnxdiff.sides.packages import overwritten_packages
 
 
 def load_with_recipe(
-    source: ModelSource, held: ExitStack, on_framework: Callable[[], None]
+    source: ModelSource, device: str | None, held: ExitStack, on_framework: Callable[[], None]
 ) -> tuple[Converter, Model, Recipe]:
     """The model, what its file offers, and its converter, whose `prepare()` is entered on `held`.
 
-    `on_framework` is called as soon as a framework has been imported.
+    `on_framework` is called as soon as a framework has been imported. `device` is by then its default one, since
+    Paddle would else build every model on the first GPU.
     """
     converters: dict[str, Converter] = {}
 
@@ -37,6 +38,10 @@ def load_with_recipe(
             converters[framework] = load_converter(framework)
             held.enter_context(converters[framework].prepare())
             on_framework()
+            if device:
+                # The file may import a framework that its model is not of. Running the model refuses a missing device.
+                with suppress(Exception):
+                    held.enter_context(converters[framework].default_device(device))
 
     sys.argv = [str(source.file or source.module)]
     try:

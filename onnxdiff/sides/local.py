@@ -19,10 +19,11 @@ from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, LABEL, NO_RECIPE, Mode, Recipe
 from onnxdiff.core.program import Replay
 from onnxdiff.core.views import view_of
-from onnxdiff.errors import NotEvaluable, OnnxdiffError, OutOfSpace
+from onnxdiff.errors import DeviceLost, NotEvaluable, OnnxdiffError, OutOfSpace
 from onnxdiff.evaluation.background_audit import BackgroundAudit
 from onnxdiff.recording.failures import cause_of, missing_kernel, stack_of, user_error, user_line
 from onnxdiff.recording.fitting import advice_on, fitted
+from onnxdiff.recording.index_guard import IndexGuard
 from onnxdiff.recording.recording import Recording, record
 from onnxdiff.recording.runs import run_with_loss
 from onnxdiff.recording.trainer import Trainer, leaving_no_trace
@@ -63,6 +64,8 @@ class LocalSide(Side):
         """As they were at the last capture."""
         self._background: BackgroundAudit | None = None
         self._closed = False
+        self._devices: set[str] = set()
+        """Those that the model has run on."""
         self._only: Sequence[str] | None = None
 
     @property
@@ -113,7 +116,10 @@ class LocalSide(Side):
         try:
             # A worker keeps its model in one mode between requests, so the mode is set here again.
             with self._request(), self.converter.running(self.model, train=variant.train, device=None):
+                self.check_indices(variant.inputs)
                 return self._capture(judged=False)
+        except DeviceLost:
+            raise
         except Exception as error:
             raise NotEvaluable(cause_of(error)) from error
         finally:
@@ -138,7 +144,27 @@ class LocalSide(Side):
 
     def perform(self, job: Callable[["LocalSide"], T], doing: str) -> T:
         with self._request():
-            return job(self)
+            try:
+                return job(self)
+            finally:
+                self._drop_copies()
+
+    def check_indices(self, inputs: Inputs) -> None:
+        """Inside a request, raise `NotEvaluable` if these made-up inputs would take an index out of range on a GPU.
+
+        Ids in range are not enough: a longer input may pass the end of a table of positions.
+        """
+        if self.device == "cpu":
+            return
+        native, converter = self._native(inputs, self.device), self.converter
+        with leaving_no_trace(converter, self.model, self._folder, self._held), _random_state_kept():
+            try:
+                with converter.listening(IndexGuard(converter)):
+                    run_with_loss(converter, self.model, self._recipe, native.args, native.kwargs)
+            except NotEvaluable:
+                raise
+            except Exception:
+                pass  # The run itself meets any other failure again, and knows what to make of it.
 
     def use_inputs(self, inputs: Inputs) -> None:
         self._inputs = inputs
@@ -166,6 +192,7 @@ class LocalSide(Side):
         with self._turn():
             tensor = self._parameters[name]
             self.converter.assign(self.converter.rows(tensor, start, start + len(rows)), rows)
+            self._drop_copies()
 
     def save_weights(self, path: Path) -> None:
         with self._turn(), replacing(path) as draft:
@@ -184,6 +211,7 @@ class LocalSide(Side):
         with ExitStack() as stack:
             running = self.converter.running(self.model, train=self._mode.train, device=self._wanted_device)
             self._device = self._entered(stack, running)
+            self._devices.add(self._device)
             try:
                 yield self._device
             finally:
@@ -192,6 +220,7 @@ class LocalSide(Side):
     def keep_on_device(self, stack: ExitStack) -> None:
         """Move the model once, and back when the stack closes."""
         if self._wanted_device:
+            stack.enter_context(self._checking_devices())
             self._entered(stack, self.converter.on_device(self.model, self._wanted_device))
 
     def _entered(self, stack: ExitStack, moving: AbstractContextManager[T]) -> T:
@@ -217,18 +246,36 @@ class LocalSide(Side):
 
     @contextmanager
     def _request(self) -> Iterator[str]:
-        with self._turn():
+        with self._turn(), self._checking_devices():
             if self._device is not None:
                 yield self._device
                 return
             with _random_state_kept(), self.converter.prepare(), self.running() as device:
                 yield device
 
+    @contextmanager
+    def _checking_devices(self) -> Iterator[None]:
+        """A kernel's error shows late, and code in between may have caught it. So each request ends with a probe."""
+        try:
+            yield
+        finally:
+            for device in self._devices - {"cpu"}:
+                try:
+                    self.converter.to_array(self.converter.to_tensor(np.zeros(1, np.float32), device))
+                except Exception as error:
+                    raise DeviceLost(device, cause_of(error)) from error
+
+    def _drop_copies(self) -> None:
+        if self._recording:
+            self._recording.tensors.copies.drop()
+
     def _capture(self, *, judged: bool) -> Capture:
         with self._request() as device:
             self._stop_auditing()
             self._parameters = self.converter.parameters(self.model)
-            forms = fitted(self._inputs, map(self.converter.traits, self._parameters.values()))
+            traits = [self.converter.traits(each) for each in self._parameters.values()]
+            self._devices.update(each.device for each in traits)
+            forms = fitted(self._inputs, traits)
             self._recording = self._record(forms, device, judged=judged)
             capture = self._recording.capture
             mixed = device != "cpu" and overwritten_packages()

@@ -12,7 +12,15 @@ from typing import Any
 from onnxdiff.core.processes import command_for
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.recording.failures import user_line
-from onnxdiff.sides.activity import DUMP_SIGNAL, STARTING, Activity, clear_activity, last_activity, last_stack
+from onnxdiff.sides.activity import (
+    DEVICE_LOST,
+    DUMP_SIGNAL,
+    STARTING,
+    Activity,
+    clear_activity,
+    last_activity,
+    last_stack,
+)
 from onnxdiff.sides.channel import receive, send, unpack
 from onnxdiff.sides.interpreter import shared_packages
 
@@ -121,6 +129,8 @@ class WorkerProcess:
             return f"gave no answer within the timeout of {self._timeout:g} s"
         if status == -signal.SIGKILL:
             return "was killed, perhaps for lack of memory,"
+        if status == DEVICE_LOST:
+            return "met a device error"
         if status < 0:
             return f"crashed ({signal.strsignal(-status)})"
         return f"exited with status {status}"

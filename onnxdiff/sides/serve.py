@@ -21,10 +21,10 @@ from onnxdiff.core.files import shown_path
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, Mode
 from onnxdiff.core.processes import cap_memory, default_memory
-from onnxdiff.errors import NotEvaluable, OnnxdiffError, OutOfSpace
+from onnxdiff.errors import DeviceLost, NotEvaluable, OnnxdiffError, OutOfSpace
 from onnxdiff.recording.failures import cause_of
 from onnxdiff.recording.spilling import SpilledWeights
-from onnxdiff.sides.activity import NO_CALL, ActivityLog
+from onnxdiff.sides.activity import DEVICE_LOST, NO_CALL, ActivityLog
 from onnxdiff.sides.channel import Packet, receive, send, unpack
 from onnxdiff.sides.file_watch import FileWatch
 from onnxdiff.sides.loading import load_with_recipe
@@ -48,8 +48,6 @@ class Server:
         self._log = ActivityLog(folder)
         self._held = ExitStack()
         self._spilled: SpilledWeights | None = None
-        self._read: dict[str, np.ndarray] = {}
-        """The weight that is being read in blocks. Each reading from a GPU would copy all of it."""
 
     def load(
         self,
@@ -70,7 +68,7 @@ class Server:
                 cap_memory(memory or default_memory())
                 self._side = exported_side(source, inputs, self._folder, device or "cpu")
                 return
-            converter, model, recipe = load_with_recipe(source, self._held, self._log.catch_crashes)
+            converter, model, recipe = load_with_recipe(source, device, self._held, self._log.catch_crashes)
             self._log.catch_crashes()
             self._side = LocalSide(
                 converter, model, inputs, device=device, folder=self._folder, mode=mode, recipe=recipe
@@ -107,11 +105,11 @@ class Server:
     ) -> tuple[np.ndarray, ...]:
         place = self._calls[call].place
         where = f" at {shown_path(place.file)}:{place.line}" if place.file else ""
-        with self._log.doing(f"replaying {place.op}{where}", call):
+        with self._log.doing(f"replaying {place.op}{where}", call), _replaced_after_device_error():
             return self._side.replay(call, inputs, overrides, contiguous=contiguous)
 
     def perform(self, job: Callable[[LocalSide], Any], doing: str) -> Any:
-        with self._log.doing(doing, NO_CALL):
+        with self._log.doing(doing, NO_CALL), _replaced_after_device_error():
             return self._side.perform(job, doing)
 
     def use_inputs(self, inputs: Inputs) -> None:
@@ -128,9 +126,7 @@ class Server:
     def compute(self, name: str, function: Callable[[np.ndarray], Any]) -> Any:
         """Apply a function to a weight that the last capture left in place."""
         with self._log.doing("reading the weights"):
-            if name not in self._read:
-                self._read = {name: cast(LocalSide, self._side).recording.tensors[name]}
-            return function(self._read[name])
+            return function(cast(LocalSide, self._side).recording.tensors[name])
 
     def spill(self) -> None:
         side = cast(LocalSide, self._side)
@@ -142,8 +138,6 @@ class Server:
             self._side.save_weights(path)
 
     def __call__(self, request: str, *arguments: Any) -> Any:
-        if request != "compute":
-            self._read = {}
         try:
             answer = getattr(self, request)(*arguments)
             self._watch.check()
@@ -155,6 +149,16 @@ class Server:
     def _kept(self, capture: Capture) -> Capture:
         self._calls = capture.calls
         return capture
+
+
+@contextmanager
+def _replaced_after_device_error() -> Iterator[None]:
+    """Only a new process can use the device again. The parent starts one, as it does after a crash."""
+    try:
+        yield
+    except DeviceLost as error:
+        print(error.cause, file=sys.stderr, flush=True)
+        os._exit(DEVICE_LOST)
 
 
 @contextmanager

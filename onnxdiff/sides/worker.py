@@ -238,7 +238,7 @@ class WorkerSide(Side):
                 return self._process.ask(request, *arguments)
             except WorkerDied as death:
                 # A spilled model cannot be built again, since the other one has its memory.
-                if death.call is None or self._stopped or self._spilled:
+                if death.call is None or self._capture is None or self._stopped or self._spilled:
                     raise self._fatal(death) from None
                 self._dead = True
                 if death.call != NO_CALL:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -71,7 +71,7 @@ class LayerRuns:
 
     def eager(self, visit: LayerCall, noise: Noise | None = None) -> Outputs:
         """Listening also makes a part that the user has compiled already run eagerly."""
-        return self._listened(visit, _NoiseListener(self._converter, noise) if noise else _PassThrough())
+        return self._listened(visit, _NoiseListener(self._converter, noise) if noise else BaseListener())
 
     def compiled(self, visit: LayerCall, compiler: Compiler) -> Outputs:
         return self._run(visit, lambda args, kwargs: compiler.run(visit.layer, args, kwargs))
@@ -79,7 +79,7 @@ class LayerRuns:
     def draws(self, visit: LayerCall) -> bool:
         def run(args: Any, kwargs: Any) -> bool:
             before = RandomState.now(self._converter)
-            with self._converter.listening(_PassThrough()):
+            with self._converter.listening(BaseListener()):
                 visit.layer(*args, **kwargs)
             return RandomState.now(self._converter) != before
 
@@ -98,7 +98,7 @@ class LayerRuns:
         self._listened(visit, _LayerListener(meet))
         return visits
 
-    def _listened(self, visit: LayerCall, listener: "_PassThrough") -> Outputs:
+    def _listened(self, visit: LayerCall, listener: "BaseListener") -> Outputs:
         def run(args: Any, kwargs: Any) -> Any:
             with self._converter.listening(listener):
                 return visit.layer(*args, **kwargs)
@@ -154,23 +154,7 @@ def _copied(leaf: Any) -> Any:
         return leaf
 
 
-class _PassThrough(BaseListener):
-    def call(self, operation: Operation, operands: Sequence[Tensor], proceed: Callable[[], Any]) -> Any:
-        with self.paused():
-            return proceed()
-
-    def module(self, module: Model, args: Sequence[Any], kwargs: Mapping[str, Any], proceed: Callable[[], Any]) -> Any:
-        return proceed()
-
-    def read(self, tensor: Tensor, into: Literal["array", "number"], proceed: Callable[[], Any]) -> Any:
-        with self.paused():
-            return proceed()
-
-    def remark(self, message: str) -> None:
-        """The recording has it already."""
-
-
-class _LayerListener(_PassThrough):
+class _LayerListener(BaseListener):
     """Tells `meet` of each layer, but not of those inside one that it has accepted."""
 
     def __init__(self, meet: Callable[[Model, Sequence[Any], Mapping[str, Any]], bool]) -> None:
@@ -183,7 +167,7 @@ class _LayerListener(_PassThrough):
         return proceed()
 
 
-class _NoiseListener(_PassThrough):
+class _NoiseListener(BaseListener):
     """Stands for other honest kernels: moves each call's result by a share of its bound."""
 
     def __init__(self, converter: Converter, noise: Noise) -> None:

@@ -3,8 +3,9 @@
 import os
 import subprocess
 import sys
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import onnxruntime
@@ -16,10 +17,13 @@ from torch_models import draw, seeded
 import onnxdiff
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.reference import runtime
-from onnxdiff.sides import packages
+from onnxdiff.sides import loading, packages
+from onnxdiff.sides.names import find_model
 from onnxdiff.sides.onnx_side import OnnxSide
 from onnxdiff_paddle import state
+from onnxdiff_torch import placement
 from onnxdiff_torch.adapter import TorchConverter
+from onnxdiff_torch.arguments import bind
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 X = draw(2, 3)
@@ -183,3 +187,65 @@ def test_telemetry_is_off_before_onnx_runtime_loads_unless_chosen(chosen, expect
     environment = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"} | chosen
     code = "import onnxdiff, os, sys; print(os.environ['ORT_DISABLE_TELEMETRY'], 'onnxruntime' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == f"{expected} False\n"
+
+
+@pytest.mark.parametrize(("gpus", "built_on"), [(2, "gpu:1"), (0, "gpu:0")])
+def test_paddle_builds_the_model_on_the_sides_gpu_if_it_has_that(monkeypatch, tmp_path, gpus, built_on):
+    current = ["gpu:0"]
+    monkeypatch.setattr(state, "_gpu_count", lambda: gpus)
+    monkeypatch.setattr(paddle, "set_device", current.append)
+    monkeypatch.setattr(paddle, "get_device", lambda: current[-1])
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr(sys, "argv", [*sys.argv])
+    # A worker has not imported Paddle yet, and this process has.
+    monkeypatch.setattr(loading, "after_import", lambda names, action: nullcontext(action("paddle")))
+    file = tmp_path / f"built_with_{gpus}.py"
+    file.write_text("import paddle\nmodel = paddle.nn.ReLU()\nmodel.built_on = paddle.get_device()\n")
+    with ExitStack() as held:
+        _, model, _ = loading.load_with_recipe(find_model(f"{file}:model"), "cuda:1", held, lambda: None)
+    assert (model.built_on, current[-1]) == (built_on, "gpu:0")
+
+
+def dispatched(*devices):
+    """Stands for a model that a device_map has spread over these devices. It has no real weights."""
+    model = torch.nn.Sequential(*(torch.nn.ReLU() for _ in devices))
+    for layer, device in zip(model, devices, strict=True):
+        layer._hf_hook = SimpleNamespace(hooks=[SimpleNamespace(execution_device=device)])
+        layer._buffers["weight"] = SimpleNamespace(device=torch.device(device))
+    model.named_buffers = lambda: [(f"{at}.weight", layer.weight) for at, layer in enumerate(model)]
+    model.to = lambda *_: pytest.fail("the weights were moved away from their hooks")
+    return model
+
+
+def test_a_dispatched_model_stays_on_its_gpus():
+    model = dispatched("cuda:1", "cuda:0")
+    with TorchConverter().on_device(model, "cuda"):
+        assert placement.device_for(model, "cuda") == torch.device("cuda:1")
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_a_dispatched_model_is_refused_another_device(device):
+    with pytest.raises(onnxdiff.OnnxdiffError, match="device_map has put this model on cuda:0, cuda:1"):
+        onnxdiff.check(dispatched("cuda:1", "cuda:0"), X, device=device)
+
+
+def test_an_offloaded_layer_is_named():
+    model = torch.nn.Sequential(linear(), torch.nn.Linear(3, 3, device="meta"))
+    with pytest.raises(onnxdiff.OnnxdiffError, match=r'1\.weight is on the meta device.*device_map="cpu"'):
+        onnxdiff.check(model, X)
+
+
+def test_with_the_real_hooks_of_accelerate(tmp_path):
+    accelerate = pytest.importorskip("accelerate")
+    hooked, offloaded = (
+        accelerate.dispatch_model(torch.nn.Sequential(linear()), {"0": home}, "cpu", None, tmp_path, force_hooks=True)
+        for home in ("cpu", "disk")
+    )
+    assert placement.is_dispatched(hooked) and not placement.is_dispatched(linear())
+    assert onnxdiff.compare(hooked, linear(), X, device="cpu").verdict == "match"
+    with pytest.raises(onnxdiff.OnnxdiffError, match=r"0\.weight is on the meta device"):
+        onnxdiff.check(offloaded, X)
+
+
+def test_a_hooks_move_to_a_gpu_by_its_number_names_a_device():
+    assert bind(torch.Tensor.to, "to", (torch.ones(1), 1), {}).positional == ("input", "device")
