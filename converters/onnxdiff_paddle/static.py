@@ -18,8 +18,8 @@ def static_spelling(name: str, function: Function) -> Function:
     namespace, _, short = name.rpartition(".")
     if short in _SPELLINGS and namespace in ("paddle", "paddle.Tensor"):
         return _SPELLINGS[short]
-    if name == "paddle._C_ops.linear":  # It is eager only. A library that wraps `F.linear` on import shows it.
-        return lambda x, weight, bias: paddle.matmul(x, weight) if bias is None else paddle.matmul(x, weight) + bias
+    if short in _KERNELS and namespace == "paddle._C_ops":
+        return _KERNELS[short]
     if writes_in_place(name):
         homes = {"paddle.nn.functional": paddle.nn.functional, "paddle._C_ops": paddle._C_ops}
         return getattr(homes.get(namespace, paddle), short[:-1])
@@ -59,6 +59,25 @@ def _narrow(input: Any, dim: int, start: int, length: int) -> Any:
     return paddle.slice(input, [dim], [first], [first + length])
 
 
+def _linear(x: Any, weight: Any, bias: Any) -> Any:
+    return paddle.matmul(x, weight) if bias is None else paddle.matmul(x, weight) + bias
+
+
+def _own_rows(table: Any, ids: Any, start: int, *_: Any) -> Any:
+    """A lookup in one rank's rows of a table. The ids of the other ranks give zeros."""
+    rows = ids - start
+    inside = paddle.logical_and(rows >= 0, rows < table.shape[0])
+    found = paddle.nn.functional.embedding(rows * paddle.cast(inside, rows.dtype), table)
+    return found * paddle.cast(inside, table.dtype).unsqueeze(-1)
+
+
+# Kernels that paddle2onnx does not know. A library that wraps `F.linear` shows the first, and `fleet` calls the others.
+_KERNELS: dict[str, Function] = {
+    "linear": _linear,
+    "c_identity": _same,
+    "c_split": lambda x, rank, ranks, *_: paddle.split(x, ranks, -1)[rank],
+    "c_embedding": _own_rows,
+}
 _DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 _CAST_METHODS = {
     **{dtype: dtype for dtype in _DTYPES},

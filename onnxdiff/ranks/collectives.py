@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from math import prod
 
+import numpy as np
+import onnx
+
 from onnxdiff.core.capture import Call
 from onnxdiff.core.operations import is_collective, label, short_name
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
@@ -18,6 +21,8 @@ _KINDS = {
     "reducescattersingle": "scatter",
     "reducescattertensor": "scatter",
     "broadcast": "broadcast",
+    "cconcat": "concat",
+    "csoftmaxwithcrossentropy": "loss",
 }
 
 
@@ -57,6 +62,9 @@ def exchanged(
     """This part's results."""
     call, peers = step[part], peers_of(parts, step, part)
     kind, op, results = kind_of(call), str(call.arguments.get("op")), parts[part].values(call.outputs)
+    if kind == "loss":
+        logits = builder.node("Concat", *(operands[peer][0] for peer in peers), axis=-1)
+        return [_cross_entropy(builder, logits, operands[part][1], call.arguments["ignore_index"], results[0].dtype)]
     if kind != "scatter" and any(len(operands[peer]) != 1 for peer in peers):
         raise NotEvaluable("it takes several tensors")
     if kind == "scatter":
@@ -66,7 +74,18 @@ def exchanged(
     pieces = [operands[peer][0] for peer in peers]
     if kind == "reduce":
         return [builder.reduced(op, pieces, results[0].dtype)]
+    if kind == "concat":
+        return [builder.node("Concat", *pieces, axis=-1)]
     if kind == "broadcast":
         sources = [x for x, rank in zip(pieces, call.arguments["group"], strict=True) if rank == call.arguments["src"]]
         return (sources or pieces)[:1]
     return pieces if len(results) > 1 else [builder.reshaped(builder.node("Concat", *pieces, axis=0), results[0].shape)]
+
+
+def _cross_entropy(builder: Builder, logits: str, labels: str, ignore_index: int, dtype: str) -> str:
+    """Each sample's loss. The labels have the shape of the logits, with a last axis of length 1."""
+    labels = builder.node("Cast", labels, to=onnx.TensorProto.INT64)
+    ignored = builder.node("Equal", labels, np.array(ignore_index))
+    classes = builder.node("Where", ignored, np.array(0), labels)
+    picked = builder.node("GatherElements", builder.node("LogSoftmax", logits, axis=-1), classes, axis=-1)
+    return builder.node("Where", ignored, np.zeros((), dtype), builder.node("Neg", picked))

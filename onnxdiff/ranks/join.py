@@ -164,7 +164,8 @@ class Joiner:
         exchanges, fates = collectives.is_open(call), self._fates(index, call)
         described = audit.confirms_fragment and not call.random
         shared = not exchanges and self._is_shared(step, operands, results, described=described)
-        self.lost += [call.place] * ("lost" in fates)
+        if "lost" in fates and collectives.kind_of(call) not in ("concat", "loss"):  # Those two join the pieces.
+            self.lost.append(call.place)
         outputs = [
             self.add(names, "replicated" if shared else self._placement(step, names, fate))
             for names, fate in zip(results, fates, strict=True)

@@ -9,6 +9,7 @@ import json
 import os
 import sys
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -103,11 +104,12 @@ class Whole(Module):
         for each, array in ((self.table.weight, TABLE), (self.norm.weight, SCALE), (self.norm.bias, SHIFT)):
             assign(each, array)
 
-    def forward(self, ids):
+    def forward(self, ids, labels=None):
         x = self.table(ids)
         hidden = fw.tanh(self.up(self.norm(x)))
         x = x + self.down(hidden)  # data-start
-        return self.head(x)
+        logits = self.head(x)
+        return logits if labels is None else F.cross_entropy(logits.reshape([-1, VOCABULARY]), labels.reshape([-1]))
 
 
 class Sharded(Module):
@@ -180,7 +182,18 @@ def with_dtensor():
 
 
 def train(
-    model, folder, rows=slice(None), *, calls=1, steps=1, divisor=None, wrapped=False, scaled=True, rate=0.1, skip=0
+    model,
+    folder,
+    rows=slice(None),
+    *,
+    calls=1,
+    steps=1,
+    divisor=None,
+    wrapped=False,
+    scaled=True,
+    rate=0.1,
+    skip=0,
+    labelled=False,
 ):
     """Gives the weights after the steps. With `divisor` the loop reduces the gradients itself."""
     weights = list(model.parameters())
@@ -194,7 +207,7 @@ def train(
             for number, batch in enumerate(batches):
                 ids, labels = (tensor(np.ascontiguousarray(each)) for each in batch)
                 with model.no_sync() if wrapped and number < calls - 1 else nullcontext():
-                    if isinstance(inner, Attention):
+                    if labelled or isinstance(inner, Attention):
                         loss = model(ids, labels)
                     else:
                         loss = F.cross_entropy(model(ids).reshape([-1, VOCABULARY]), labels.reshape([-1]))
@@ -242,6 +255,13 @@ def fully_sharded(folder):
         return str(error)
 
 
+def with_fleet(name, folder):
+    import fleet_models
+
+    with fleet_models.gpu_kernels():
+        return fleet_models.train(sys.modules[__name__], name, folder)
+
+
 def dying(folder):
     with onnxdiff.record(model := Whole(), folder):
         model(tensor(IDS[0][:2]))
@@ -252,6 +272,7 @@ def dying(folder):
 STRIDED, BLOCK = slice(RANK, None, RANKS), slice(RANK * 8 // RANKS, (RANK + 1) * 8 // RANKS)
 TWINS = {
     "twin": lambda folder: train(Whole(), folder, steps=2),
+    "twin-loss": lambda folder: train(Whole(), folder, labelled=True),
     "twin-attention": lambda folder: train(Attention(), folder),
 }
 SCENARIOS = {
@@ -277,6 +298,11 @@ if TORCH:
         "dtensor": lambda folder: train(with_dtensor(), folder, steps=2),
         "pipeline": pipeline,
         "fully-sharded": fully_sharded,
+    }
+else:
+    SCENARIOS |= {
+        name: partial(with_fleet, name)
+        for name in ("fleet", "fleet-bias", "fleet-split", "fleet-loss", "fleet-sequence")
     }
 
 

@@ -105,6 +105,24 @@ def test_a_correct_job_matches_its_twin_in_both_frameworks(runs, framework, name
         assert {"the optimizer's updates", "the gradients that the optimizer is given"} <= judged
 
 
+@pytest.mark.parametrize(("name", "twin"), [("fleet", "twin"), ("fleet-sequence", "twin"), ("fleet-loss", "twin-loss")])
+def test_a_job_of_fleets_layers_matches_its_twin(runs, name, twin):
+    report = onnxdiff.compare(runs / "paddle" / name, runs / "torch" / twin)
+    assert_match(report)
+    assert "the optimizer's updates" in {each.name for each in report.observations}
+
+
+def test_a_bias_before_fleets_all_reduce_is_found(runs):
+    [finding] = onnxdiff.compare(runs / "paddle/fleet-bias", runs / "paddle/twin").findings
+    assert "adds bias before the all-reduce" in finding.message
+
+
+def test_the_forward_pass_of_fleets_split_agrees(runs):
+    """Paddle 3.3 splits along the last axis, and joins the gradients along the first."""
+    report = onnxdiff.compare(runs / "paddle/fleet-split", runs / "paddle/twin")
+    assert ({each.phase for each in report.findings}, report.coverage.not_judged) == ({"backward"}, 0), report
+
+
 @pytest.mark.parametrize(
     "pair",
     [
