@@ -2,11 +2,13 @@
 
 PYTHON ?= python3.11 python3.12 python3.10 python3 python
 PORTS ?= ../shared/ports
+GPU_PYTHON ?= $(or $(wildcard .venv-torch/bin/python .venv-paddle/bin/python),python3)
+DEVICE ?= cuda
 BIN := .venv/bin
 INSTALLED := .venv/installed
 SUPPORTED := import sys, ensurepip; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
 
-.PHONY: demo test test-pretrained lint bench install gpu
+.PHONY: demo test test-gpu test-pretrained lint bench install gpu
 
 # The demo's port has faults on purpose, so the right status is 1, for a mismatch.
 demo: $(INSTALLED)
@@ -15,6 +17,15 @@ demo: $(INSTALLED)
 # One thread each, since the pools of two processes would spin for the same cores.
 test: $(INSTALLED)
 	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+
+# In each environment that `make gpu` has made, or with the Pythons in GPU_PYTHON. DEVICE=cpu tries the tests themselves.
+test-gpu:
+	@rm -f gpu-report.txt; status=0; \
+	for python in $(GPU_PYTHON); do \
+		"$$python" -c "import pytest" 2>/dev/null || "$$python" -m pip install --quiet pytest; \
+		"$$python" -m pytest tests/gpu --device $(DEVICE) --summary gpu-report.txt --tb=short || status=1; \
+	done; \
+	cat gpu-report.txt; echo "To report a failure, paste gpu-report.txt."; exit $$status
 
 # The examples that download pretrained models.
 test-pretrained: $(INSTALLED) | .venv-formers/bin/pip

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 
 
@@ -10,3 +12,14 @@ def export_cache(tmp_path_factory, request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(folder))
         yield folder
+
+
+@pytest.fixture
+def set_precision(request):
+    """Sets a backend's `fp32_precision` for one test. `monkeypatch` cannot undo that, since it is no real attribute."""
+
+    def change(backend, precision):
+        request.addfinalizer(partial(setattr, backend, "fp32_precision", backend.fp32_precision))
+        backend.fp32_precision = precision
+
+    return change

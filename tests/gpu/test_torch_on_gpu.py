@@ -1,4 +1,4 @@
-"""torch on a GPU against torch on the CPU. Run with `pytest tests/devices/test_gpu.py`, which needs no Paddle."""
+"""What only torch has on a GPU: its switches for TF32 and determinism, its autocast, and Triton."""
 
 import onnxruntime
 import pytest
@@ -70,3 +70,13 @@ def test_atomic_additions_change_between_runs_until_the_switch_is_set():
             assert not repeat_notes(side, evaluator, "a", 10)
         finally:
             torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(("epsilon", "verdict"), [(1e-6, "match"), (1e-1, "mismatch")])
+def test_a_triton_kernel_is_judged_on_its_inputs(epsilon, verdict):
+    pytest.importorskip("triton")
+    from triton_norm import norm
+
+    written = Block(lambda s, x: (x * ((x * x).mean(-1, keepdim=True) + 1e-6).rsqrt()).tanh())
+    report = onnxdiff.compare(written, Block(lambda s, x: norm(x, epsilon).tanh()), draw(4, 64), device="cuda")
+    assert report.verdict == verdict, str(report)
