@@ -13,11 +13,10 @@ import numpy as np
 from onnxdiff.commands.initial import compare_initialisation
 from onnxdiff.commands.options import Finished, Request
 from onnxdiff.commands.saving import Saving
-from onnxdiff.conversion.plan import Plan, plan_for, shapes_of
+from onnxdiff.conversion.plan import Plan, plan_for
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.mode import LOSS, Mode
-from onnxdiff.core.patterns import covers_path
 from onnxdiff.core.report import SIDES, SideName, SideSummary
 from onnxdiff.core.result import Result, claimed
 from onnxdiff.diagnose.coverage import coverage_of, crossed_names
@@ -68,9 +67,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     if (LOSS in capture_a.outputs) != (LOSS in capture_b.outputs):
         raise OnnxdiffError("Only one side has a loss. Give both a loss(output, label), or neither.")
     mode, selection = request.mode, Selection(options.ignore, options.only)
-    # --ignore may also name weights of B that never run, to say that A has no use for them.
-    others = tuple(x for x in options.ignore if not any(covers_path(x, key) for key in shapes_of(capture_b)))
-    check_selection(capture_a, capture_b, options.pairs, Selection(others, options.only))
+    check_selection(capture_a, capture_b, options.pairs, selection)
 
     def plan_of(own: Capture, other: Capture, *, fold: bool = not (mode.train or mode.differentiates)) -> Plan:
         return plan_for(*_graphs(own, other, _compared(own, other)), options.pairs, fold=fold)

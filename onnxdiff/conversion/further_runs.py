@@ -74,8 +74,7 @@ def _in_range(array: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """For inputs that shuffling leaves as they are, such as one number, or tokens in rising order."""
     if not array.size or array.dtype == bool:
         return array
-    are_ids = not is_float(array.dtype) and array.max() > 1
-    if array.size > 1 and is_mask(array) and not are_ids:
+    if array.size > 1 and is_mask(array):
         return array
     if is_float(array.dtype):
         return np.asarray(real(array) * random.uniform(0.5, 1, array.shape)).astype(array.dtype)
