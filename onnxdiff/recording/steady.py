@@ -1,9 +1,9 @@
 """Run a model with its dropout off, and note the Python numbers that its calls are given."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from onnxdiff.core.converter import Converter, Model, Operation, Tensor
+from onnxdiff.core.converter import Converter, Operation, Tensor
 from onnxdiff.core.place import Place
 from onnxdiff.core.program import dropout_rates
 from onnxdiff.recording.places import user_line
@@ -22,13 +22,3 @@ class SteadyRun(BaseListener):
             active = operation.arguments.get("training", operation.arguments.get("train")) is not False
             rates = [name for name in dropout_rates(operation.name, operation.arguments) if operation.arguments[name]]
             return operation.run(operands, dict.fromkeys(rates, 0.0)) if rates and active else proceed()
-
-    def module(self, module: Model, args: Sequence[Any], kwargs: Mapping[str, Any], proceed: Callable[[], Any]) -> Any:
-        return proceed()
-
-    def read(self, tensor: Tensor, into: str, proceed: Callable[[], Any]) -> Any:
-        with self.paused():
-            return proceed()
-
-    def remark(self, message: str) -> None:
-        """The recorded run has made the same remarks."""
