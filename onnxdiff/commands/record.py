@@ -17,6 +17,7 @@ from onnxdiff.core.converter import Converter, Model
 from onnxdiff.core.files import check_outputs
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.nested import leaves, select
+from onnxdiff.core.numpy_types import own_scalar_types
 from onnxdiff.core.registry import converter_for
 from onnxdiff.core.scratch import scratch_folder
 from onnxdiff.errors import OnnxdiffError, short_reason
@@ -73,7 +74,7 @@ def record(
             _store(converter, model, Inputs(tuple(args), kwargs), series, step)
         return proceed()
 
-    with scratch_folder() as scratch:
+    with scratch_folder() as scratch, own_scalar_types():
         loop = Loop(converter, model, series, scratch)
         try:
             with _intercepted(model, call), converter.watching_loop(loop):

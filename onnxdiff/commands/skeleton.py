@@ -11,6 +11,7 @@ from onnxdiff.commands.validation import recorded_kind, replaced_files, validate
 from onnxdiff.commands.weights import load_weights
 from onnxdiff.core.claims import Waived
 from onnxdiff.core.inputs import plain
+from onnxdiff.core.numpy_types import own_scalar_types
 from onnxdiff.core.result import Result
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.report.model import Report
@@ -20,6 +21,7 @@ from onnxdiff.sides.subject import mode_for
 from onnxdiff.verify.verdict import observations, verdict_of
 
 
+@own_scalar_types()
 def execute(request: Request) -> Result:
     policy = read_policy(request.options.allow, request.options.accept)
     validate(request)

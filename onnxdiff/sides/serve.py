@@ -20,6 +20,7 @@ from onnxdiff.core.capture import Arguments, Call, Capture
 from onnxdiff.core.files import shown_path
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, Mode
+from onnxdiff.core.numpy_types import own_scalar_types
 from onnxdiff.core.processes import cap_memory, default_memory
 from onnxdiff.errors import DeviceLost, NotEvaluable, OnnxdiffError, OutOfSpace
 from onnxdiff.recording.failures import cause_of
@@ -70,6 +71,7 @@ class Server:
                 return
             converter, model, recipe = load_with_recipe(source, device, self._held, self._log.catch_crashes)
             self._log.catch_crashes()
+            self._held.enter_context(own_scalar_types())
             self._side = LocalSide(
                 converter, model, inputs, device=device, folder=self._folder, mode=mode, recipe=recipe
             )
