@@ -7,7 +7,7 @@ from pathlib import Path
 import paddle
 
 from onnxdiff.converter import Compiler, Converter, Listener
-from onnxdiff_paddle import compiling, export, listening, profiling, state, tensors, training, watching
+from onnxdiff_paddle import compiling, export, listening, predictor, profiling, state, tensors, training, watching
 from onnxdiff_paddle.autocast import Amp
 
 # Paddle's functions are the whole process's, so all converters share one set of hooks.
@@ -41,6 +41,8 @@ class PaddleConverter(Converter):
     set_gradient = staticmethod(training.set_gradient)
     optimizer = staticmethod(training.optimizer)
     kernels = staticmethod(profiling.kernels)
+    noting_predictors = staticmethod(predictor.noting_programs)
+    served = staticmethod(predictor.served)
     bypassed = watching.BYPASSED
     watch_gradient = staticmethod(watching.watch_gradient)
     gradient = staticmethod(watching.gradient)

@@ -15,9 +15,10 @@ def _program_files(path: Path) -> list[Path]:
         path = Path(f"{path}.pdiparams")
     if not path.is_file() or path.suffix.lower() not in (".json", ".pdiparams", ".pdmodel"):
         return []
-    if not path.with_suffix(".json").is_file():
-        raise OnnxdiffError(f"{path} has no .json program beside it. Save it with paddle.jit.save of Paddle 3.")
-    return [path.with_suffix(suffix) for suffix in (".json", ".pdiparams")]
+    for program in (path, path.with_suffix(".json"), path.with_suffix(".pdmodel")):
+        if program.suffix.lower() != ".pdiparams" and program.is_file():
+            return [program, path.with_suffix(".pdiparams")]
+    raise OnnxdiffError(f"{path} has no .json or .pdmodel program beside it. Save the model with paddle.jit.save.")
 
 
 def _complement(value: Any) -> Any:
@@ -89,6 +90,6 @@ FRAMEWORK = Framework(
         _program_files,
         "onnxdiff_paddle.inference",
         ("paddle", "paddle2onnx"),
-        "Name the .json file that paddle.jit.save wrote, or compare the model's Python source.",
+        "Name the .json or .pdmodel file that paddle.jit.save wrote, or compare the model's Python source.",
     ),
 )

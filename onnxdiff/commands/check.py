@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from onnxdiff.commands.deployed import with_deployment
 from onnxdiff.commands.golden import with_golden
 from onnxdiff.commands.golden_file import write_golden
 from onnxdiff.commands.options import Finished, Request
@@ -69,6 +70,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         result = with_golden(result, live, sides["b"], request)
     # No eager replay launches the kernels of compiled code.
     result = with_kernel_names(result, {"a": side}, {"a": evaluator}) + compiled.diagnosed(diagnose(compiled))
+    result = with_deployment(result, {"a": side}, {"a": capture}, selection)
     result = replace(result, details={"sources": source_lines(result, {"a": evaluator})})
     return Finished(result, partial(_with_reproducers, evaluator, progress))
 

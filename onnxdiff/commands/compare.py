@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from onnxdiff.commands.deployed import in_float, with_deployment
 from onnxdiff.commands.initial import compare_initialisation
 from onnxdiff.commands.options import Finished, Request
 from onnxdiff.commands.saving import Saving
@@ -72,6 +73,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     def plan_of(own: Capture, other: Capture, *, fold: bool = not (mode.train or mode.differentiates)) -> Plan:
         return plan_for(*_graphs(own, other, _compared(own, other)), options.pairs, fold=fold)
 
+    capture_a, capture_b = in_float(sides, capture_a, capture_b, plan_of)
     initial, plan = Result(), Plan()
     if options.init:
         unfolded = plan_of(capture_a, capture_b, fold=False)
@@ -93,6 +95,8 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     if mode.differentiates:
         runs = with_gradients_like(a, runs[0], runs[1].capture), with_gradients_like(b, runs[1], runs[0].capture)
     finished = compare_runs(*runs, request, sides, plan)
+    captures = {name: each.capture for name, each in zip(SIDES, runs, strict=True)}
+    finished = replace(finished, result=with_deployment(finished.result, sides, captures, selection))
     notes = mode_notes(*(each.model for each in request.subjects.values()), mode=mode)
     if options.save_weights or options.save_map:
         saving = Saving((a, b), (runs[0].capture, runs[1].capture), request, plan_of)

@@ -94,5 +94,14 @@ def relative_gap(a: np.ndarray, b: np.ndarray, floor: float = 0.0) -> float:
     return rms(distance) / (max(rms(x), rms(y), floor) or 1.0) if np.isfinite(distance).all() else np.inf
 
 
+def largest_gap(expected: np.ndarray, found: np.ndarray) -> float:
+    """The largest gap over the largest finite size that was expected. Infinite where the sizes differ."""
+    if expected.size != found.size:
+        return np.inf
+    x, y = real(expected).ravel(), real(found).ravel()
+    largest, scale = float(gap(x, y).max(initial=0)), float(np.abs(x[np.isfinite(x)]).max(initial=0))
+    return 0.0 if not largest else largest / scale if scale else np.inf
+
+
 def is_constant(array: np.ndarray) -> bool:
     return bool(array.size) and all((block == array.flat[0]).all() for (block,) in blocks(array))

@@ -198,6 +198,18 @@ class LibraryModel(Protocol):
         """What the library would write for these values of some of the model's keys."""
 
 
+@dataclass(frozen=True)
+class Served:
+    """A session or a predictor that a model file's `build()` returns."""
+
+    path: Path
+    """The exported file that it runs."""
+    run: Callable[[Mapping[str, np.ndarray]], Sequence[np.ndarray]]
+    """From its inputs by name to its outputs in order, or `NotEvaluable`."""
+    stand_in: Callable[[Callable[[dict[str, np.ndarray]], Sequence[np.ndarray]]], Any]
+    """Makes an object with its methods, which runs the given function in its place."""
+
+
 class Converter(ABC):
     """Subclass this. The abstract methods are enough to compare forward passes. Each of the others adds a feature."""
 
@@ -242,6 +254,14 @@ class Converter(ABC):
     def buffers(self, model: Model) -> Collection[Tensor]:
         """Those of the parameters that no optimizer trains."""
         return ()
+
+    def noting_predictors(self) -> AbstractContextManager[None]:
+        """Held while a model file is loaded, for a framework whose predictors do not tell which file they run."""
+        return nullcontext()
+
+    def served(self, candidate: object) -> Served | None:
+        """None for anything but a predictor of this framework."""
+        return None
 
     def unsaved(self, model: Model) -> Collection[str]:
         """The paths of the buffers that a checkpoint leaves out."""

@@ -1,6 +1,7 @@
 """Conversions between ONNX protos and NumPy, with bfloat16 as ml_dtypes spells it."""
 
 from collections.abc import Iterator, Sequence
+from math import prod
 from typing import Any
 
 import ml_dtypes
@@ -14,8 +15,8 @@ Signature = tuple[tuple[int, ...], str]
 """A tensor's shape and the name of its dtype."""
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-_WIDENED = (onnx.TensorProto.INT4, onnx.TensorProto.UINT4)
-"""Stored ones keep their values in 8 bits."""
+FOUR_BITS: dict[int, tuple[int, int]] = {onnx.TensorProto.INT4: (-8, 7), onnx.TensorProto.UINT4: (0, 15)}
+"""With their ranges. They are read into 8 bits, since each release of onnx has another type for them."""
 
 
 def element_type(dtype: str | np.dtype) -> int:
@@ -36,10 +37,20 @@ def numpy_type(element: int) -> np.dtype:
 
 
 def to_array(tensor: onnx.TensorProto) -> np.ndarray:
-    if tensor.data_type in _WIDENED or numpy_type(tensor.data_type) != _BFLOAT16:
+    if tensor.data_type in FOUR_BITS:
+        packed = np.frombuffer(tensor.raw_data, np.uint8) if tensor.raw_data else np.array(tensor.int32_data, np.uint8)
+        values = unpacked(packed, 4)[: prod(tensor.dims)].reshape(tuple(tensor.dims))
+        return np.asarray((values ^ 8).astype(np.int8) - 8 if tensor.data_type == tensor.INT4 else values)
+    if numpy_type(tensor.data_type) != _BFLOAT16:
         return numpy_helper.to_array(tensor)
     bits = np.frombuffer(tensor.raw_data, np.uint16) if tensor.raw_data else np.array(tensor.int32_data, np.uint16)
     return bits.view(_BFLOAT16).reshape(tuple(tensor.dims))
+
+
+def unpacked(packed: np.ndarray, bits: int) -> np.ndarray:
+    """The unsigned numbers that the bytes hold along the last axis, the lowest bits first."""
+    numbers = packed[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (2**bits - 1)
+    return numbers.reshape(*packed.shape[:-1], -1)
 
 
 def to_tensor(array: np.ndarray, name: str) -> onnx.TensorProto:

@@ -17,9 +17,11 @@ from onnxdiff.diagnose.causes import (
     dropped_argument,
     experts,
     failed_audit,
+    file_rounding,
     frozen,
     gradient_hook,
     gradient_kernel,
+    half_overflow,
     in_place,
     independent_start,
     inner_gradient,
@@ -36,11 +38,14 @@ from onnxdiff.diagnose.causes import (
     narrow_dtype,
     nonfinite,
     not_shown,
+    optimiser_pass,
     optimizer,
     other_gradient,
+    outside_code,
     random_draws,
     reduced_precision,
     returned_values,
+    saturation,
     table,
     tied_weights,
     train_mode,
@@ -50,6 +55,8 @@ from onnxdiff.diagnose.causes import (
 )
 from onnxdiff.diagnose.explanation import Explanation
 from onnxdiff.verify.casts import NarrowCast, NarrowTable
+from onnxdiff.verify.deployed.claims import FileRounds
+from onnxdiff.verify.deployed.session import SessionDiffers
 from onnxdiff.verify.forward import OneSidedNonfinite
 from onnxdiff.verify.gradients.whole_pass import BackwardCrash, UnrecordedGradient
 from onnxdiff.verify.gradients.witnesses import GradientsDiffer, LoneParameter, SharedWeight
@@ -74,6 +81,7 @@ CAUSES: list[tuple[type[Witness] | UnionType, Callable[[Any], Explanation | None
     # A region whose results differ. What needs no search comes first.
     (ResultsDiffer, masked_rows.recognise),
     (ResultsDiffer, magnified.recognise),
+    (ResultsDiffer, half_overflow.recognise),
     (ResultsDiffer, in_place.recognise),
     (ResultsDiffer, wiring.recognise),
     (ResultsDiffer, layout.recognise),
@@ -87,6 +95,7 @@ CAUSES: list[tuple[type[Witness] | UnionType, Callable[[Any], Explanation | None
     (ResultsDiffer, attention.recognise),
     (ResultsDiffer, experts.recognise),
     (ResultsDiffer, kept_axis.recognise),
+    (ResultsDiffer, outside_code.recognise),
     (ResultsDiffer, definition.recognise),
     # The rest of the forward pass.
     (KernelOff, dropped_argument.recognise),
@@ -95,6 +104,10 @@ CAUSES: list[tuple[type[Witness] | UnionType, Callable[[Any], Explanation | None
     (Cancelled | Latent, not_shown.recognise),
     (OneSidedNonfinite, nonfinite.recognise),
     (LoneOutputs | LiteralsDiffer, returned_values.recognise),
+    # An exported file as it is really run.
+    (FileRounds, file_rounding.recognise),
+    (SessionDiffers, saturation.recognise),
+    (SessionDiffers, optimiser_pass.recognise),
     # Training.
     (GradientsDiffer, frozen.recognise),
     (GradientsDiffer, kink.recognise),

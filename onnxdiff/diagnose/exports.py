@@ -4,11 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from onnxdiff.core.operations import label, short_name
+from onnxdiff.core.place import short_location
 from onnxdiff.core.report import SIDES, SideName, opposite
+from onnxdiff.core.text import listed
 from onnxdiff.diagnose.definitions import call_names
 from onnxdiff.diagnose.explanation import Explanation
 from onnxdiff.diagnose.fixes import is_node
 from onnxdiff.diagnose.from_data import read_before, read_words
+from onnxdiff.diagnose.sources import is_in_loop
 from onnxdiff.verify.alignment import AlignedCalls
 from onnxdiff.verify.model_pair import ModelPair
 from onnxdiff.verify.replacements import Fix
@@ -26,7 +29,18 @@ _OPSETS = {
 }
 _ACCUMULATING = ("indexadd", "scatteradd", "scatterndadd", "scatterreduce", "indexreduce")
 _PRODUCERS = ("torch", "paddle", "onnxdiff", "tf2onnx", "keras")
-_AGAIN = "Export this version of the model again. If it still differs, write these calls another way."
+_ANOTHER_WAY = "Write these calls another way, or export with another exporter or a newer opset."
+
+
+def export_side(models: ModelPair) -> SideName | None:
+    """The side that is a file, if the other may have been exported to it."""
+    files = [side for side in SIDES if any(map(is_node, models.graphs[side].calls))]
+    if len(files) != 1:
+        return None
+    producer = models.sides[files[0]].capture.environment.get("producer", "").lower()
+    # A port may be compared with the export of its original.
+    others = set(_PRODUCERS) - {models.sides[opposite(files[0])].framework.name}
+    return None if any(name in producer for name in others) else files[0]
 
 
 def for_export(models: ModelPair, aligned: AlignedCalls, fix: Fix | None, plain: Explanation) -> Explanation:
@@ -34,14 +48,9 @@ def for_export(models: ModelPair, aligned: AlignedCalls, fix: Fix | None, plain:
 
     No fix edits the model's numbers.
     """
-    files = [side for side in SIDES if any(map(is_node, models.graphs[side].calls))]
-    if len(files) != 1:
+    if (file := export_side(models)) is None:
         return plain
-    file, model = files[0], opposite(files[0])
-    producer = models.sides[file].capture.environment.get("producer", "").lower()
-    if any(name in producer for name in _PRODUCERS if name != models.sides[model].framework.name):
-        return plain  # A port is held against the export of its original.
-    why, advice = next(_reasons(models, aligned, fix, file), (plain.message, _AGAIN))
+    why, advice = next(_reasons(models, aligned, fix, file), (plain.message, _ANOTHER_WAY))
     message = f"The export does not compute what the model does here. {why}"
     return replace(plain, message=message, fix=advice, verified=False, kind=f"{message} {advice}")
 
@@ -76,6 +85,13 @@ def _reasons(models: ModelPair, aligned: AlignedCalls, fix: Fix | None, file: Si
             )
         if node.arguments.get("training_mode") or (name == "Dropout" and node.random):
             yield f"Its {name} is in train mode.", "Call eval() on the model, and export again."
+    for call in calls:
+        if models.sides[model].audits[call.index].result == "exporter":
+            name = short_name(call.place.op)
+            yield (
+                f"The exporter writes {name} wrongly with these arguments and sizes, also as a call alone.",
+                f"Write {name} in calls that export rightly, or try another version of the exporter.",
+            )
     if any(call.arguments.get("training") is True for call in calls):
         yield (
             f"The model's {call_names(calls)} ran in train mode, and exporters write the eval mode.",
@@ -88,3 +104,26 @@ def _reasons(models: ModelPair, aligned: AlignedCalls, fix: Fix | None, file: Si
             f"{call_names(nodes) or 'nothing'}.",
             "Write the branch with where() or cond(), or the loop with tensors, and export again.",
         )
+    yield from _frozen(models, aligned, model)
+
+
+def _frozen(models: ModelPair, aligned: AlignedCalls, model: SideName) -> Iterator[tuple[str, str]]:
+    """What Python held as plain numbers while the model was traced."""
+    capture, lone = models.sides[model].capture, aligned.unmatched(model)
+    for readout in capture.readouts if lone else ():
+        value = capture.tensors[readout.value]
+        if value.size > 1 and lone[0].index - 1 <= readout.before_call <= lone[-1].index:
+            yield (
+                f"Python read a tensor's values at {short_location(readout.place)}, here "
+                f"{listed(value.ravel().tolist())}. Tracing froze those of the example input, as it does with lengths.",
+                "Keep them a tensor, without tolist() or numpy(), and export again.",
+            )
+    sizes = {size for name in capture.inputs.values() for size in capture.values[name].shape}
+    for call in lone:
+        rounds = capture.places.count(call.place)
+        if rounds > 1 and rounds in sizes and is_in_loop(call.place):
+            yield (
+                f"The model runs {short_name(call.place.op)} at {short_location(call.place)} {rounds} times, as many "
+                "as an axis of its input is long. Tracing unrolls such a loop, and froze its example input's count.",
+                "Replace the Python loop with calls on the whole tensor, and export again.",
+            )

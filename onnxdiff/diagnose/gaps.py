@@ -27,8 +27,8 @@ def measured_gaps(models: ModelPair, where: Padding | None) -> Result:
         return a[kept], b[kept]
 
     paired = [(output_name(x.path), *counted(end)) for x, end in models.ends() if not x.path.startswith(READ)]
-    layers = [_gap(name, *counted(region)) for name, region in _last_regions(models).items()]
-    return Result(output_gaps=tuple(_gap(*each, choices=True) for each in paired), layer_gaps=tuple(layers))
+    layers = [gap_between(name, *counted(region)) for name, region in _last_regions(models).items()]
+    return Result(output_gaps=tuple(gap_between(*each, choices=True) for each in paired), layer_gaps=tuple(layers))
 
 
 def _last_regions(models: ModelPair) -> dict[str, Region]:
@@ -45,7 +45,8 @@ def _last_regions(models: ModelPair) -> dict[str, Region]:
     }
 
 
-def _gap(name: str, a: np.ndarray, b: np.ndarray, *, choices: bool = False) -> Gap:
+def gap_between(name: str, a: np.ndarray, b: np.ndarray, *, choices: bool = False) -> Gap:
+    """With `choices`, it also counts the classes or the integers that agree."""
     if a.shape != b.shape:
         return Gap(name)
     floats = is_float(a.dtype) or is_float(b.dtype) or "c" in (a.dtype.kind, b.dtype.kind)

@@ -45,7 +45,9 @@ def differing_weights(models: ModelPair, aligned: AlignedCalls) -> tuple[CallPai
 
 def lone_weights(models: ModelPair, call_pair: CallPair) -> dict[str, SideName]:
     """The weights that only one side's layer has, such as a bias. No argument of the call shows them."""
-    if len(call_pair.a.inputs) == len(call_pair.b.inputs):
+    # ONNX packs all the weights of a recurrent layer into three.
+    packed = any(call.place.op in ("onnx.LSTM", "onnx.GRU", "onnx.RNN") for call in call_pair)
+    if packed or len(call_pair.a.inputs) == len(call_pair.b.inputs):
         return {}
     side: SideName = "a" if len(call_pair.a.inputs) > len(call_pair.b.inputs) else "b"
     call, other = call_pair[side], call_pair[opposite(side)]

@@ -42,6 +42,13 @@ def is_condition(place: Place) -> bool:
     return re.search(r"\b(if|elif|while)\b", line.partition("#")[0]) is not None
 
 
+def is_in_loop(place: Place) -> bool:
+    statements = _statements("".join(linecache.getlines(place.file or "")))
+    spanning = [node for node in statements if place.line in _span(node)]
+    listing = bool(spanning) and any(isinstance(node, ast.comprehension) for node in ast.walk(spanning[-1]))
+    return listing or any(isinstance(node, ast.For | ast.While) for node in spanning)
+
+
 def _quote(place: Place) -> list[tuple[int, str]]:
     if not place.file or not place.line:
         return []

@@ -79,8 +79,16 @@ def _link_by_value(matching: Matching, call: Call) -> None:
             for earlier in matching.links.a.subgraph(value).calls[:-1]:
                 _link_by_value(matching, earlier)
             found = matching.counterpart(call, value)
-        if found:
+        if found and not _is_early(matching, value, found[0]):
             matching.link(value, *found)
+
+
+def _is_early(matching: Matching, value: str, other: str) -> bool:
+    """A file spells one layer as several nodes. Before a gain of ones or a bias of zeros, it is equal already."""
+    readers = matching.a.consumers[value]
+    if len(readers) != 1 or not readers[0].place.op.startswith("onnx."):
+        return False
+    return matching.b.producer[other].index in matching.partners_a[readers[0].index]
 
 
 def _catch_up(matching: Matching, anchor: Call) -> None:

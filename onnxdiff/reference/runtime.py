@@ -1,9 +1,10 @@
-"""Fragments in ONNX Runtime, with the arithmetic as written."""
+"""ONNX Runtime: fragments with the arithmetic as written, and whole models as their users run them."""
 
 import io
 import os
-from collections.abc import Mapping, Sequence
-from contextlib import redirect_stdout, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
@@ -23,6 +24,30 @@ _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC", "arena_extend_strategy": "kSameAsRequested"}
 _endless: dict[int, str] = {}
 """The models that have passed the cap, by their hash. A run would otherwise wait for one again and again."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Of a session. The defaults are ONNX Runtime's own."""
+
+    level: str = "ORT_ENABLE_ALL"
+    disabled: tuple[str, ...] = ()
+    """The names of optimiser passes."""
+    entries: tuple[tuple[str, str], ...] = ()
+
+
+AS_WRITTEN = Settings("ORT_DISABLE_ALL")
+
+
+class Session:
+    """A whole model, from its bytes or its path. Every failure is `NotEvaluable`."""
+
+    def __init__(self, model: bytes | str, device: str = "cpu", settings: Settings = AS_WRITTEN) -> None:
+        with _failing():
+            self._session = _opened(model, device, settings, threads=0)
+
+    def run(self, feed: Mapping[str, np.ndarray], outputs: Sequence[str]) -> dict[str, np.ndarray]:
+        return dict(zip(outputs, run_session(self._session, feed, list(outputs)), strict=True))
 
 
 def run_fragment(
@@ -71,16 +96,30 @@ def _run_capped(model: bytes, inputs: Mapping[str, np.ndarray], device: str = "c
 
 
 def run_model(model: bytes, inputs: Mapping[str, np.ndarray], device: str = "cpu") -> tuple[np.ndarray, ...]:
+    with _failing():
+        session = _session(model, device)
+    return run_session(session, inputs)
+
+
+def run_session(
+    session: Any, inputs: Mapping[str, np.ndarray], outputs: list[str] | None = None
+) -> tuple[np.ndarray, ...]:
+    """The results of an `onnxruntime.InferenceSession`, or `NotEvaluable`."""
+    with _failing():
+        results = session.run(outputs, {name: np.asarray(array, order="C") for name, array in inputs.items()})
+    if not all(isinstance(result, np.ndarray) for result in results):
+        raise NotEvaluable("a result is not a tensor")
+    return tuple(results)
+
+
+@contextmanager
+def _failing() -> Iterator[None]:
     try:
-        feed = {name: np.asarray(array, order="C") for name, array in inputs.items()}
-        results = _session(model, device).run(None, feed)
+        yield
     except OnnxdiffError:
         raise
     except Exception as error:  # Its exception classes share no narrower base.
         raise NotEvaluable(f"ONNX Runtime cannot run it: {error}") from error
-    if not all(isinstance(result, np.ndarray) for result in results):
-        raise NotEvaluable("a result is not a tensor")
-    return tuple(results)
 
 
 def provider(device: str = "cpu") -> str:
@@ -118,15 +157,23 @@ def usable(device: str) -> str:
 
 @lru_cache(maxsize=64)
 def _session(model: bytes, device: str) -> Any:
+    # Each cached session would otherwise keep a thread pool.
+    return _opened(model, device, AS_WRITTEN, threads=1)
+
+
+def _opened(model: bytes | str, device: str, settings: Settings, threads: int) -> Any:
     onnxruntime = _onnxruntime()
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, settings.level)
     options.log_severity_level = _FATAL_ONLY
-    # Each cached session would otherwise keep a thread pool, and an arena the size of its largest run.
-    options.intra_op_num_threads = 1
-    options.enable_cpu_mem_arena = False
+    options.intra_op_num_threads = threads
+    options.enable_cpu_mem_arena = False  # It would stay the size of the largest run.
+    for entry in (("session.intra_op.allow_spinning", "0"), *settings.entries):
+        options.add_session_config_entry(*entry)
     on_gpu = [] if device == "cpu" else [(_CUDA, {**_CUDA_OPTIONS, "device_id": device.partition(":")[2] or "0"})]
-    return onnxruntime.InferenceSession(model, options, providers=[*on_gpu, _CPU], enable_fallback=False)
+    return onnxruntime.InferenceSession(
+        model, options, providers=[*on_gpu, _CPU], enable_fallback=False, disabled_optimizers=set(settings.disabled)
+    )
 
 
 @cache

@@ -180,6 +180,24 @@ UPDATES_ALIKE = 0.01
 TRANSLATION = 2e-5
 """Between an inference program and its translation: about ten times what rounding gives in a deep network."""
 
+JITTERED = 16.0
+"""Times what the last bits of the inputs do to an output. An optimised session rounds differently in every layer."""
+
+HARM = 0.01
+"""Of an output's RMS size. A clipped tensor that moves no output by this much, such as a mask, is no fault."""
+
+LOST = 0.3
+"""Of the RMS size, an error that leaves little of a signal. Healthy files of 4 and 8 bits stay below it."""
+
+REQUANTISED = 2.0
+"""Times the error of a file's own roundings. Fused integer kernels round at other places, and about as much..."""
+
+INTEGER_KERNEL = 0.02
+"""...and may also round to 8 bits an operand that the file leaves in float."""
+
+SATURATION = 1.25
+"""Times the error of a session whose integer sums are wide. A few saturated sums change the error by less."""
+
 RESIDUAL = 0.25
 """In `explain`, a residual may typically be e to this times the jitter's..."""
 

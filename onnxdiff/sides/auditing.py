@@ -1,6 +1,7 @@
 """Turn a side that has run into an evaluator, with the abilities that the side states."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from operator import methodcaller
 from typing import Any
@@ -16,7 +17,7 @@ from onnxdiff.sides.side import Side
 
 def narrow(side: Side, exported: Sequence[str]) -> None:
     """Before a capture that is to be audited on demand. With patterns, only the calls around those are exported."""
-    if side.live:
+    with suppress(NotEvaluable):  # Only a live model has exports.
         side.perform(methodcaller("narrow", exported), "taking --only")
 
 

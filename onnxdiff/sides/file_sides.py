@@ -7,9 +7,9 @@ from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.registry import frameworks
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.sides.capture_side import check_comparable, check_inputs, inputs_of
-from onnxdiff.sides.names import StoredSource
 from onnxdiff.sides.onnx_side import OnnxSide
 from onnxdiff.sides.program_side import ProgramSide
+from onnxdiff.sides.script import Script
 from onnxdiff.sides.subject import Subject
 from onnxdiff.storage.reading import StoredCapture, read_capture
 
@@ -43,9 +43,9 @@ def inputs_for(subjects: Mapping[str, Subject], captures: Mapping[str, StoredCap
     return given if len(captures) == len(subjects) else inputs_of(next(iter(captures.values())))
 
 
-def exported_side(source: StoredSource, inputs: Inputs, folder: Path, device: str) -> OnnxSide:
+def exported_side(path: Path, inputs: Inputs, folder: Path, device: str, script: Script | None) -> OnnxSide:
     """In a worker. A program's source arrives there without its framework's description, which cannot be pickled."""
-    if source.kind == "onnx":
-        return OnnxSide(source.path, inputs, folder=folder, device=device)
-    framework = next(each for each in frameworks().values() if each.program and each.program.files(source.path))
-    return ProgramSide(framework, source.path, inputs, folder=folder, device=device)
+    for framework in frameworks().values():
+        if framework.program and framework.program.files(path):
+            return ProgramSide(framework, path, inputs, folder=folder, device=device, script=script)
+    return OnnxSide(path, inputs, folder=folder, device=device, script=script)

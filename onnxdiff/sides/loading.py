@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from onnxdiff.core.converter import Converter, Model
+from onnxdiff.core.converter import Converter, Model, Served
 from onnxdiff.core.mode import Recipe
 from onnxdiff.core.registry import converter_names, load_converter, not_installed
 from onnxdiff.errors import OnnxdiffError
@@ -21,12 +21,15 @@ from onnxdiff.sides.import_hook import after_import
 from onnxdiff.sides.literals import parse_call, run_call
 from onnxdiff.sides.names import ARCHIVES, ModelSource
 from onnxdiff.sides.packages import overwritten_packages
+from onnxdiff.sides.script import served_session
 
 
 def load_with_recipe(
-    source: ModelSource, device: str | None, held: ExitStack, on_framework: Callable[[], None]
-) -> tuple[Converter, Model, Recipe]:
+    source: ModelSource, device: str | None, held: ExitStack, on_framework: Callable[[], None], folder: Path
+) -> tuple[Converter | Served, Model, Recipe]:
     """The model, what its file offers, and its converter, whose `prepare()` is entered on `held`.
+
+    A session or a predictor comes with its `Served` in the converter's place.
 
     `on_framework` is called as soon as a framework has been imported. `device` is by then its default one, since
     Paddle would else build every model on the first GPU.
@@ -37,6 +40,7 @@ def load_with_recipe(
         if framework not in converters:
             converters[framework] = load_converter(framework)
             held.enter_context(converters[framework].prepare())
+            held.enter_context(converters[framework].noting_predictors())
             on_framework()
             if device:
                 # The file may import a framework that its model is not of. Running the model refuses a missing device.
@@ -58,9 +62,12 @@ def load_with_recipe(
         raise
     except (Exception, SystemExit) as error:
         raise user_error("The model could not be loaded", error, _advice(error)) from error
+    recipe = Recipe(*(_offered(module, x) for x in ("loss", "optimizer", "call_model")))
     for converter in converters.values():
         if converter.is_model(model):
-            return converter, model, Recipe(*(_offered(module, x) for x in ("loss", "optimizer", "call_model")))
+            return converter, model, recipe
+    for served in filter(None, (served_session(model, folder), *(x.served(model) for x in converters.values()))):
+        return served, model, recipe
     maker = (source.member or "build").partition("(")[0]
     raise OnnxdiffError(
         f"{maker}() returned {'None' if model is None else f'a {type(model).__name__}'}, "

@@ -1,9 +1,11 @@
 """An `.onnx` file as one side of a comparison. Its nodes are the calls, and ONNX Runtime is its framework."""
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any, TypeVar
 
 import numpy as np
 import onnx
@@ -13,6 +15,7 @@ from onnxdiff.core.capture import Arguments, Call, Capture
 from onnxdiff.core.draws import well_conditioned_inputs
 from onnxdiff.core.fragment import Fragment
 from onnxdiff.core.inputs import Inputs
+from onnxdiff.core.place import Place
 from onnxdiff.core.program import Replay
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.recording.store import TensorWriter
@@ -20,14 +23,19 @@ from onnxdiff.reference import tolerances
 from onnxdiff.reference.bounded import exact
 from onnxdiff.reference.deviation import Deviation, deviation
 from onnxdiff.reference.evaluate import evaluate
-from onnxdiff.reference.runtime import placement, usable
+from onnxdiff.reference.runtime import Session, Settings, placement, usable
+from onnxdiff.sides.script import Script
 from onnxdiff.sides.side import Side
 from onnxdiff.storage import untrusted
 from onnxdiff.storage.limits import Refused
 from onnxdiff.storage.onnx_file import read_onnx
+from onnxdiff.storage.onnx_float_form import FloatForm, float_form
 from onnxdiff.storage.onnx_inputs import fed
-from onnxdiff.storage.onnx_step import NodeStep
-from onnxdiff.storage.onnx_walk import Walk
+from onnxdiff.storage.onnx_names import place_of
+from onnxdiff.storage.onnx_sharing import unshared
+from onnxdiff.storage.onnx_walk import Step, Walk
+
+T = TypeVar("T")
 
 
 class OnnxSide(Side):
@@ -36,24 +44,38 @@ class OnnxSide(Side):
     live = False
 
     def __init__(
-        self, path: Path, inputs: Inputs, *, folder: Path, shown: Path | None = None, device: str = "cpu"
+        self,
+        path: Path,
+        inputs: Inputs,
+        *,
+        folder: Path,
+        shown: Path | None = None,
+        device: str = "cpu",
+        script: Script | None = None,
     ) -> None:
-        self._file = read_onnx(path)
+        self.source = path
+        self.file = unshared(read_onnx(path))
+        """As it is stored."""
+        self._file = self.file
+        """What a capture runs: that or its float form, with the weights that were loaded."""
         self._path, self._inputs, self._folder = shown or path, inputs, folder
-        self._device = usable(device)
-        self._steps: Sequence[NodeStep | None] = ()
+        self.device = usable(device)
+        self.feed: dict[str, np.ndarray] = {}
+        """The graph's inputs in the last capture."""
+        self._script = script
+        self._results: list[str] = []
+        """The names of the values that the graph gives."""
+        self._steps: Sequence[Step | None] = ()
         self._capture: Capture | None = None
 
     def capture(self) -> Capture:
         import onnxruntime
 
         model, path = self._file.model, self._path
-        outputs = _outputs(model)
         try:
             store = TensorWriter(self._folder / f"{uuid.uuid4().hex}.tensors")
-            walk = Walk(self._file, path.absolute(), store, self._device)
-            inputs = {key: walk.add(*given, "input") for key, given in fed(self._file, self._inputs, path).items()}
-            results = dict(zip(outputs, walk.run(list(outputs.values())), strict=True))
+            walk = Walk(self._file, path.absolute(), store, self.device)
+            inputs, results = self._walked(walk)
         except (Refused, TypeError, LookupError, *untrusted.ONNX_ERRORS) as error:
             if "bad_alloc" in str(error) or "Failed to allocate" in str(error):
                 raise MemoryError from error
@@ -61,12 +83,75 @@ class OnnxSide(Side):
             raise OnnxdiffError(
                 f"Cannot run {path} on {self._inputs}: {cause}\nCheck the file and the inputs."
             ) from error
-        environment = {"framework": "onnxruntime", "version": onnxruntime.__version__, **placement(self._device)}
+        environment = {"framework": "onnxruntime", "version": onnxruntime.__version__, **placement(self.device)}
         environment["producer"] = f"{model.producer_name} {model.producer_version}".strip()
         environment["opset"] = str(next((each.version for each in model.opset_import if not each.domain), ""))
         self._steps = walk.steps
         self._capture = Capture(tuple(walk.calls), walk.values, walk.tensors, inputs, results, environment)
         return self._capture
+
+    def _walked(self, walk: Walk) -> tuple[dict[str, str], dict[str, str]]:
+        """The names of the inputs and of the outputs, by their paths."""
+        script = self._script if self._script and self._script.call_model else None
+        given = fed(self._file, Inputs((), script.feed(self._inputs)) if script else self._inputs, self._path)
+        self.feed = dict(given.values())
+        if script:
+            inputs = script.record_before(walk, self._inputs, self.feed)
+        else:
+            inputs = {key: walk.add(*each, "input") for key, each in given.items()}
+        self._results = walk.run(list(self.outputs.values()))
+        if script:
+            return inputs, script.record_after(walk, self._inputs, inputs, self._results)
+        return inputs, dict(zip(self.outputs, self._results, strict=True))
+
+    @cached_property
+    def outputs(self) -> dict[str, str]:
+        """The names of the graph's outputs, by their paths."""
+        return _outputs(self.file.model)
+
+    @cached_property
+    def form(self) -> FloatForm:
+        return float_form(self.file)
+
+    @property
+    def weights(self) -> Mapping[str, np.ndarray]:
+        return self._file.stored
+
+    @property
+    def halves(self) -> set[str]:
+        """The values that the last capture computed in float16."""
+        values = self._capture.values.values() if self._capture else ()
+        return {value.name for value in values if value.kind == "result" and value.dtype == "float16"}
+
+    def use_float_form(self, ceilings: Mapping[str, float] | None) -> list[str]:
+        """From now on, capture the file without its quantisation. Gives the names of the quantised weights."""
+        if ceilings is not None:
+            self.form = float_form(self.file, lambda name: ceilings.get(name, 0))
+        self._file = self.form.file
+        return [name for name, rounding in self.form.roundings.items() if rounding.weight is not None]
+
+    def run_file(
+        self, settings: Settings | None = None, feed: Mapping[str, np.ndarray] | None = None
+    ) -> dict[str, np.ndarray]:
+        """The outputs of the whole file, by name. Without settings it runs as its user runs it."""
+        if self._script and not settings:
+            return dict(
+                zip((x.name for x in self.file.model.graph.output), self._script.served.run(self.feed), strict=True)
+            )
+        session = Session(str(self.source), self.device, settings or Settings())
+        return session.run(feed or self.feed, list(self.outputs.values()))
+
+    def returned(self, outputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The side's outputs by path, given the graph's by name."""
+        if self._script and self._script.call_model:
+            return self._script.returned(self._inputs, [outputs[name] for name in self.outputs.values()])
+        return {path: outputs[name] for path, name in self.outputs.items()}
+
+    def place_of(self, node: onnx.NodeProto) -> Place:
+        return place_of(node, self.file.model.producer_name, self._path.absolute())
+
+    def with_file(self, job: Callable[[Any], T], doing: str) -> T:
+        return job(self)
 
     def audit(self, replay: Replay | None = None) -> tuple[Audit, ...]:
         capture = self._capture or self.capture()

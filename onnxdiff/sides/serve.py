@@ -17,6 +17,7 @@ import numpy as np
 
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Arguments, Call, Capture
+from onnxdiff.core.converter import Served
 from onnxdiff.core.files import shown_path
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, Mode
@@ -31,6 +32,7 @@ from onnxdiff.sides.file_watch import FileWatch
 from onnxdiff.sides.loading import load_with_recipe
 from onnxdiff.sides.local import LocalSide
 from onnxdiff.sides.names import ModelSource, StoredSource
+from onnxdiff.sides.script import Script
 from onnxdiff.sides.variant import Variant
 
 if TYPE_CHECKING:
@@ -59,23 +61,32 @@ class Server:
         mode: Mode = EVAL_ONLY,
         memory: float | None = None,
         outputs: Sequence[Path] = (),
-    ) -> None:
+    ) -> bool:
+        """Gives whether the side is live."""
         sys.path += [entry for entry in search_path if entry not in sys.path]
         self._watch = FileWatch(outputs)
         with self._log.doing("loading the model"), _uncollected():
             if isinstance(source, StoredSource):
-                from onnxdiff.sides.file_sides import exported_side  # A model file need not wait for pydantic.
-
                 cap_memory(memory or default_memory())
-                self._side = exported_side(source, inputs, self._folder, device or "cpu")
-                return
-            converter, model, recipe = load_with_recipe(source, device, self._held, self._log.catch_crashes)
+                return self._load_exported(source.path, inputs, device)
+            converter, model, recipe = load_with_recipe(
+                source, device, self._held, self._log.catch_crashes, self._folder
+            )
             self._log.catch_crashes()
             self._held.enter_context(own_scalar_types())
+            if isinstance(converter, Served):
+                return self._load_exported(converter.path, inputs, device, Script(converter, recipe.call_model))
             self._side = LocalSide(
                 converter, model, inputs, device=device, folder=self._folder, mode=mode, recipe=recipe
             )
             self._held.enter_context(self._side.running())
+            return True
+
+    def _load_exported(self, path: Path, inputs: Inputs, device: str | None, script: Script | None = None) -> bool:
+        from onnxdiff.sides.file_sides import exported_side  # A model file need not wait for pydantic.
+
+        self._side = exported_side(path, inputs, self._folder, device or "cpu", script)
+        return self._side.live
 
     def trace(self, briefly: bool = False) -> Capture:
         with self._log.doing("running the model"):
@@ -113,6 +124,10 @@ class Server:
     def perform(self, job: Callable[[LocalSide], Any], doing: str) -> Any:
         with self._log.doing(doing, NO_CALL), _replaced_after_device_error():
             return self._side.perform(job, doing)
+
+    def with_file(self, job: Callable[["OnnxSide"], Any], doing: str) -> Any:
+        with self._log.doing(doing, NO_CALL):
+            return self._side.with_file(job, doing)
 
     def use_inputs(self, inputs: Inputs) -> None:
         self._side.use_inputs(inputs)

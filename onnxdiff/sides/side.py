@@ -76,6 +76,10 @@ class Side(ABC):
         """Call `job` with the `LocalSide` where the model lives. `doing` completes "The worker crashed while"."""
         raise NotEvaluable(f"{doing} takes a live model, and this side is a file")
 
+    def with_file(self, job: Callable[[Any], T], doing: str) -> T:
+        """As `perform`, with the `OnnxSide` of an exported file."""
+        raise NotEvaluable(f"{doing} takes an exported file")
+
     def differentiate(self, request: "BackwardPass") -> "Gradients":
         return self.perform(partial(_call, "recording.differentiate", request), "running a backward pass")
 

@@ -144,6 +144,9 @@ class WorkerSide(Side):
             self._setup.append((job, doing))
         return self._ask("perform", job, doing)
 
+    def with_file(self, job: Callable[[Any], T], doing: str) -> T:
+        return self._ask("with_file", job, doing)
+
     def use_inputs(self, inputs: Inputs) -> None:
         if not self._after:
             self._ask("use_inputs", inputs)
@@ -217,7 +220,7 @@ class WorkerSide(Side):
 
     def _load_model(self) -> None:
         try:
-            self._process.ask("load", *self._load)
+            self.live = self._process.ask("load", *self._load)  # A model file may turn out to open a session.
         except Exception as error:
             self._load_failure = error
 

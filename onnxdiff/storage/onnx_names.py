@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ import onnx
 from onnx import helper
 
 from onnxdiff.core.arrays import is_float
+from onnxdiff.core.draws import is_mask
+from onnxdiff.core.place import Place
 from onnxdiff.storage.onnx_file import OnnxFile
 
 # What the frameworks call an operand, where ONNX has another name. This only helps to pair weights.
@@ -18,30 +21,39 @@ _ROLES |= {"input_var": "variance", "var": "variance"}
 _ROLES_BY_OPERATOR = {("Gemm", "B"): "weight", ("Gemm", "C"): "bias"}
 _ROLES_BY_OPERATOR |= {(op, "B"): "bias" for op in ("Conv", "ConvTranspose")}
 _TAKE_FLOAT_SETTINGS = ("Resize", "Upsample")
+_RECURRENT = ("LSTM", "GRU", "RNN")
+"""ONNX packs their weights, and has the gates in an order of its own. So only their results are compared."""
 _MADE_UP_NAME = re.compile(r"^val_\d+$|constant|^p2o\.|^auto_", re.IGNORECASE)
 _SAVED_CONSTANT = re.compile(r"/(c\d+|recorded)$")
 
 
 def parameter_names(file: OnnxFile) -> set[str]:
-    """The stored tensors that are weights: not shapes, scalars, a resize's scales or an exporter's ones and zeros."""
+    """The stored tensors that are weights: not shapes, scalars, a resize's scales or an exporter's fills and masks."""
     settings: set[str] = set()
     for node in reversed(file.model.graph.node):
         if node.op_type in _TAKE_FLOAT_SETTINGS:
             settings.update(node.input[1:])
         elif node.op_type != "Shape" and not settings.isdisjoint(filter(None, node.output)):
             settings.update(node.input)
+    for node in file.model.graph.node:
+        if node.op_type in _RECURRENT:
+            settings.update(node.input[1:4])
 
     def is_weight(name: str, array: np.ndarray) -> bool:
         if array.size < 2 or not (is_float(array.dtype) or array.dtype.name in ("int8", "uint8")):
             return False
         if file.model.producer_name == "onnxdiff":
             return not _SAVED_CONSTANT.search(name)
-        return not (_MADE_UP_NAME.search(name) and np.all(array == array.flat[0]))
+        return not (_MADE_UP_NAME.search(name) and (np.all(array == array.flat[0]) or is_mask(array)))
 
     return {name for name, array in file.stored.items() if name not in settings and is_weight(name, array)}
 
 
-def module_of(node: onnx.NodeProto, producer: str) -> str:
+def place_of(node: onnx.NodeProto, producer: str, path: Path) -> Place:
+    return Place(_module_of(node, producer), f"onnx.{node.op_type}", str(path), None)
+
+
+def _module_of(node: onnx.NodeProto, producer: str) -> str:
     """The layer's dotted path where the exporter left it, and otherwise the node's own name."""
     for entry in node.metadata_props:
         if entry.key == "pkg.torch.onnx.name_scopes" and (scopes := re.findall(r"'([^']*)'", entry.value)[-2:-1]):

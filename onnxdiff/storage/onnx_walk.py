@@ -4,33 +4,38 @@ A node that reads only constants and shapes is no call: its result is a constant
 that read them. A node that makes a sequence joins the nodes that read it.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 import onnx
 
 from onnxdiff.core import protos
-from onnxdiff.core.capture import Call, Value
+from onnxdiff.core.capture import Arguments, Call, Value
 from onnxdiff.core.place import Place
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.recording.store import TensorWriter
 from onnxdiff.reference.folding import RANDOM
 from onnxdiff.storage import onnx_names, untrusted
 from onnxdiff.storage.limits import Refused
-from onnxdiff.storage.onnx_file import STAND_IN_DOMAIN, OnnxFile
+from onnxdiff.storage.onnx_file import STAND_IN_DOMAIN, OnnxFile, needed_for
 from onnxdiff.storage.onnx_step import NodeStep
 
 _LARGEST_FOLDED = 16384
 _SEQUENCE_MAKERS = ("SplitToSequence", "SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SequenceErase")
 
 
+class Step(Protocol):
+    def run(self, inputs: Sequence[np.ndarray], overrides: Arguments | None = None) -> tuple[np.ndarray, ...]:
+        """Run a call again."""
+
+
 class Walk:
     def __init__(self, file: OnnxFile, path: Path, store: TensorWriter, device: str = "cpu") -> None:
         self.values: dict[str, Value] = {}
         self.calls: list[Call] = []
-        self.steps: list[NodeStep | None] = []
+        self.steps: list[Step | None] = []
         self.tensors = store.tensors
         self._model, self._path, self._store, self._device = file.model, path, store, device
         self._opsets = {"" if e.domain == "ai.onnx" else e.domain: e.version for e in file.model.opset_import}
@@ -51,14 +56,21 @@ class Walk:
         self.values[name] = Value(name, array.shape, array.dtype.name, kind)
         return name
 
+    def add_opaque(
+        self, place: Place, operands: Sequence[str], results: Mapping[str, np.ndarray], step: Step | None
+    ) -> None:
+        """A call that has no ONNX form."""
+        inputs = tuple(map(self._as_value, operands))
+        outputs = tuple(self.add(name, array, "result") for name, array in results.items())
+        reason = "the script computes it outside the file" if step else "the file holds only its recorded results"
+        self.calls.append(Call(len(self.calls), place, {}, inputs, ("input",) * len(inputs), outputs, None, reason))
+        self.steps.append(step)
+
     def run(self, outputs: Sequence[str]) -> list[str]:
         """Run the nodes that these outputs need, and give the outputs' value names."""
-        needed, live = set(outputs), []
-        for node in reversed(self._model.graph.node):
-            if not needed.isdisjoint(node.output):
-                needed.update(protos.names_read(node))
-                live.append(node)
-        for node in reversed(live):
+        live = needed_for(outputs, self._model.graph.node)
+        needed = {*outputs, *(name for node in live for name in protos.names_read(node))}
+        for node in live:
             try:
                 self._node(node, tuple(name for name in node.output if name in needed))
             except NotEvaluable as error:
@@ -75,9 +87,7 @@ class Walk:
         if node.op_type in _SEQUENCE_MAKERS:
             self._sequences[node.output[0]] = nodes
             return
-        place = Place(
-            onnx_names.module_of(original, self._model.producer_name), f"onnx.{node.op_type}", str(self._path), None
-        )
+        place = onnx_names.place_of(original, self._model.producer_name, self._path)
         if node.domain == STAND_IN_DOMAIN:
             self._stand_in(node, place)
             return
@@ -115,11 +125,8 @@ class Walk:
     def _stand_in(self, node: onnx.NodeProto, place: Place) -> None:
         """A call that had no ONNX form when onnxdiff saved the graph. Its last inputs are its recorded results."""
         operands, recorded = node.input[: -len(node.output)], node.input[-len(node.output) :]
-        inputs = tuple(map(self._as_value, operands))
-        outputs = [self.add(name, self._constants[x], "result") for name, x in zip(node.output, recorded, strict=True)]
-        reason = "the file holds only its recorded results"
-        self.calls.append(Call(len(self.calls), place, {}, inputs, ("input",) * len(inputs), (*outputs,), None, reason))
-        self.steps.append(None)
+        results = {name: self._constants[x] for name, x in zip(node.output, recorded, strict=True)}
+        self.add_opaque(place, operands, results, None)
 
     def _known(self, nodes: Sequence[onnx.NodeProto]) -> Iterator[str]:
         """What the nodes read from the graph around them. ONNX Runtime objects to any other name that is undefined."""

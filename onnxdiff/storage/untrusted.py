@@ -25,7 +25,7 @@ def parsed(data: bytes) -> onnx.ModelProto:
         raise Refused("it is not an ONNX model with outputs")
     functions = {(function.domain, function.name, function.overload): function for function in model.functions}
     limits.within(_count(model.graph.node, functions, {}, 0), limits.NODES, "nodes")
-    for message in _messages(model):
+    for message in messages(model):
         if isinstance(message, onnx.NodeProto) and message.op_type == "EPContext":
             raise Refused("it has an EPContext node, which holds compiled code")
         if isinstance(message, onnx.TensorProto | onnx.SparseTensorProto):
@@ -35,7 +35,7 @@ def parsed(data: bytes) -> onnx.ModelProto:
 
 def external_tensors(model: onnx.ModelProto) -> list[onnx.TensorProto]:
     """Every tensor that names another file, wherever it stands."""
-    tensors = (message for message in _messages(model) if isinstance(message, onnx.TensorProto))
+    tensors = (message for message in messages(model) if isinstance(message, onnx.TensorProto))
     return [tensor for tensor in tensors if tensor.external_data or tensor.data_location != tensor.DEFAULT]
 
 
@@ -70,11 +70,12 @@ def _count(nodes: Sequence[onnx.NodeProto], functions: dict[Any, Any], counted: 
     return total
 
 
-def _messages(message: Any) -> Iterator[Any]:
+def messages(message: Any) -> Iterator[Any]:
+    """This message and all that it holds, down to the tensors and the declared values."""
     yield message
     if isinstance(message, onnx.TensorProto | onnx.ValueInfoProto):
         return
     for field, content in message.ListFields():
         if field.message_type is not None:
             for child in [content] if hasattr(content, "ListFields") else content:
-                yield from _messages(child)
+                yield from messages(child)

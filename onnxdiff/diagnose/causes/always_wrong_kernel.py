@@ -3,6 +3,7 @@
 from onnxdiff.core.report import SIDES, opposite
 from onnxdiff.diagnose.causes.kernel import describe_kernel
 from onnxdiff.diagnose.explanation import Explanation
+from onnxdiff.diagnose.exports import export_side
 from onnxdiff.diagnose.region_context import RegionContext
 from onnxdiff.verify.changes import ByFragment
 from onnxdiff.verify.outcome import outcome_of
@@ -12,6 +13,8 @@ def recognise(context: RegionContext) -> Explanation | None:
     models, region, aligned, experiment = context.models, context.region, context.aligned, context.experiment
     if len(aligned.call_pairs) != 1 or not aligned.same_spelling or aligned.differing or context.fix:
         return None
+    if export_side(models):
+        return None  # The model's own export has the exporter's fault too, and is no second opinion.
     for side in SIDES:
         call = aligned.call_pairs[0][side]
         if models.sides[side].audits[call.index].result != "exporter":

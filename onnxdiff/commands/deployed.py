@@ -1,0 +1,96 @@
+"""What `compare` and `check` add for a side that is an exported file."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from operator import methodcaller
+
+import numpy as np
+
+from onnxdiff.conversion.plan import Plan
+from onnxdiff.core.capture import Capture
+from onnxdiff.core.mode import output_name
+from onnxdiff.core.operations import label
+from onnxdiff.core.report import SIDES, SideName, opposite
+from onnxdiff.core.result import Result
+from onnxdiff.diagnose.diagnosis import diagnose
+from onnxdiff.diagnose.gaps import gap_between
+from onnxdiff.match.outputs import pair_outputs
+from onnxdiff.sides.onnx_side import OnnxSide
+from onnxdiff.sides.side import Side
+from onnxdiff.verify.deployed.claims import ROUNDED, is_deployed, verify_deployed
+from onnxdiff.verify.selection import Selection
+
+_DOING = "reading the file's quantisation"
+_CEILINGS = {"relu": np.inf, "relu6": 6.0, "hardtanh": 6.0, "clip": 6.0, "clamp": 6.0}
+
+
+def in_float(
+    sides: Mapping[SideName, Side], a: Capture, b: Capture, plan_of: Callable[[Capture, Capture], Plan]
+) -> tuple[Capture, Capture]:
+    """The captures, with a quantised file as the float model that it stands for.
+
+    Where a weight of the other side rounds to the file's, the file takes it. The regions then have their usual bounds.
+    A model that quantises in its own code is compared with the file as that is.
+    """
+    captures = dict(zip(SIDES, (a, b), strict=True))
+    quantised = [name for name in SIDES if _quantises(captures[name])]
+    if not all(is_deployed(captures[name], sides[name]) for name in quantised):
+        return a, b
+    rounded = {}
+    for name in quantised:
+        ceilings = None if opposite(name) in quantised else _ceilings(captures[name], captures[opposite(name)])
+        rounded[name] = sides[name].with_file(methodcaller("use_float_form", ceilings), _DOING)
+        captures[name] = sides[name].capture()
+    for name in quantised:
+        side, own, other = sides[name], captures[name], captures[opposite(name)]
+        offered = plan_of(own, other).weights(own, other)
+        weights = ((key, offered[key]) for key in rounded[name] if key in offered)
+        side.load_weights({key: x for key, x in weights if side.with_file(partial(_stands_for, key, x), _DOING)})
+        captures[name] = side.capture()
+    return captures["a"], captures["b"]
+
+
+def with_deployment(
+    result: Result, sides: Mapping[SideName, Side], captures: Mapping[SideName, Capture], selection: Selection
+) -> Result:
+    """With the claims about each file as it is really run. The gaps of one that rounds are its session's."""
+    real: dict[tuple[SideName, str], np.ndarray] = {}
+    for name, capture in captures.items():
+        if is_deployed(capture, sides[name]):
+            found, outputs = verify_deployed(sides[name], name, capture, selection)
+            # Where a region shows the same overflow, the finding that has the fix comes first.
+            result = found.diagnosed(diagnose(found)) + result
+            if outputs and (found.differs or any(ROUNDED in claim.about for claim in found.claims)):
+                returned = sides[name].with_file(methodcaller("returned", outputs), "running the script")
+                real |= {
+                    (name, capture.outputs[path]): array for path, array in returned.items() if path in capture.outputs
+                }
+    if not real or len(captures) < len(SIDES):
+        return result
+    gaps = []
+    for pair in pair_outputs(captures["a"], captures["b"]):
+        if pair.a and pair.b:
+            a = real.get(("a", pair.a), captures["a"].tensors[pair.a])
+            b = real.get(("b", pair.b), captures["b"].tensors[pair.b])
+            gaps.append(gap_between(output_name(pair.path), a, b, choices=True))
+    return replace(result, output_gaps=tuple(gaps), layer_gaps=())
+
+
+def _quantises(capture: Capture) -> bool:
+    names = (label(call.place.op) for call in capture.calls)
+    return any("quant" in name or name == "matmulnbits" for name in names)
+
+
+def _ceilings(file: Capture, model: Capture) -> dict[str, float]:
+    """For each value of the file, the ceiling of an activation of the model whose result has that size."""
+    by_size: dict[int, float] = {}
+    for call in model.calls:
+        if ceiling := _CEILINGS.get(label(call.place.op)):
+            size = model.values[call.outputs[0]].size
+            by_size[size] = min(ceiling, by_size.get(size, ceiling))
+    return {name: by_size[value.size] for name, value in file.values.items() if value.size in by_size}
+
+
+def _stands_for(name: str, weight: np.ndarray, side: OnnxSide) -> bool:
+    return side.form.roundings[name].stands_for(weight)

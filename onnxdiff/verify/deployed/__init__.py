@@ -1,0 +1,1 @@
+"""An exported file as it is really run: in a default session, and with its roundings."""
