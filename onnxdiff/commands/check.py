@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from onnxdiff.commands.deployed import with_deployment
+from onnxdiff.commands.deployed import deployment
 from onnxdiff.commands.golden import with_golden
 from onnxdiff.commands.golden_file import write_golden
 from onnxdiff.commands.options import Finished, Request
@@ -46,6 +46,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
 
     result = expected(options.mode, repeats=bool(options.repeat), compiled=options.compiled)
     result += check_forward(evaluator, selection) + summary(evaluator, name, selection)
+    deployed = deployment({"a": side}, {"a": capture}, selection)
     evaluator = evaluator.assuming("opaque")
     if options.backward:
         result += check_gradients(evaluator, result, progress)
@@ -70,7 +71,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         result = with_golden(result, live, sides["b"], request)
     # No eager replay launches the kernels of compiled code.
     result = with_kernel_names(result, {"a": side}, {"a": evaluator}) + compiled.diagnosed(diagnose(compiled))
-    result = with_deployment(result, {"a": side}, {"a": capture}, selection)
+    result += deployed
     result = replace(result, details={"sources": source_lines(result, {"a": evaluator})})
     return Finished(result, partial(_with_reproducers, evaluator, progress))
 

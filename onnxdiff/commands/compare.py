@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from onnxdiff.commands.deployed import in_float, with_deployment
+from onnxdiff.commands.deployed import deployment, in_float, with_deployment
 from onnxdiff.commands.initial import compare_initialisation
 from onnxdiff.commands.options import Finished, Request
 from onnxdiff.commands.saving import Saving
@@ -90,13 +90,13 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         return synced(capture) if other_path else capture
 
     capture_a = synced(capture_a) if options.sync_weights else capture_a
+    deployed = deployment(sides, {"a": capture_a, "b": capture_b}, selection)
     progress("Auditing every call against ONNX Runtime")
     runs = both(lambda: audit(a, capture_a), lambda: run_b or audit(b, capture_b))
     if mode.differentiates:
         runs = with_gradients_like(a, runs[0], runs[1].capture), with_gradients_like(b, runs[1], runs[0].capture)
     finished = compare_runs(*runs, request, sides, plan)
-    captures = {name: each.capture for name, each in zip(SIDES, runs, strict=True)}
-    finished = replace(finished, result=with_deployment(finished.result, sides, captures, selection))
+    finished = replace(finished, result=with_deployment(finished.result, deployed))
     notes = mode_notes(*(each.model for each in request.subjects.values()), mode=mode)
     if options.save_weights or options.save_map:
         saving = Saving((a, b), (runs[0].capture, runs[1].capture), request, plan_of)

@@ -51,30 +51,31 @@ def in_float(
     return captures["a"], captures["b"]
 
 
-def with_deployment(
-    result: Result, sides: Mapping[SideName, Side], captures: Mapping[SideName, Capture], selection: Selection
-) -> Result:
-    """With the claims about each file as it is really run. The gaps of one that rounds are its session's."""
-    real: dict[tuple[SideName, str], np.ndarray] = {}
+def deployment(sides: Mapping[SideName, Side], captures: Mapping[SideName, Capture], selection: Selection) -> Result:
+    """The claims about each file as it is really run. The captures must be the sides' latest.
+
+    It has the outputs' gaps too, where those of the captures are not what a user sees.
+    """
+    result, real = Result(), dict[tuple[SideName, str], np.ndarray]()
     for name, capture in captures.items():
         if is_deployed(capture, sides[name]):
             found, outputs = verify_deployed(sides[name], name, capture, selection)
-            # Where a region shows the same overflow, the finding that has the fix comes first.
-            result = found.diagnosed(diagnose(found)) + result
+            result += found.diagnosed(diagnose(found))
             if outputs and (found.differs or any(ROUNDED in claim.about for claim in found.claims)):
                 returned = sides[name].with_file(methodcaller("returned", outputs), "running the script")
-                real |= {
-                    (name, capture.outputs[path]): array for path, array in returned.items() if path in capture.outputs
-                }
-    if not real or len(captures) < len(SIDES):
-        return result
+                real |= {(name, value): returned[path] for path, value in capture.outputs.items() if path in returned}
     gaps = []
-    for pair in pair_outputs(captures["a"], captures["b"]):
+    for pair in pair_outputs(*captures.values()) if real and len(captures) == len(SIDES) else ():
         if pair.a and pair.b:
             a = real.get(("a", pair.a), captures["a"].tensors[pair.a])
             b = real.get(("b", pair.b), captures["b"].tensors[pair.b])
             gaps.append(gap_between(output_name(pair.path), a, b, choices=True))
-    return replace(result, output_gaps=tuple(gaps), layer_gaps=())
+    return replace(result, output_gaps=tuple(gaps))
+
+
+def with_deployment(result: Result, deployed: Result) -> Result:
+    """Where a region shows the same overflow, the finding that has the verified fix comes first."""
+    return deployed + (replace(result, output_gaps=(), layer_gaps=()) if deployed.output_gaps else result)
 
 
 def _quantises(capture: Capture) -> bool:
