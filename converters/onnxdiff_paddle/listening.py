@@ -139,8 +139,8 @@ def _call_hook(name: str, function: Function, *, exportable: bool = True) -> Fun
             # A write gives its target, also one that returns nothing, since a replay may have to write to a copy.
             return operands[0] if operation.writes else results[0]
 
-        listener.call(operation, operands, proceed)
-        return results[0]
+        given = listener.call(operation, operands, proceed)
+        return results[0] if results else given
 
     return hook
 

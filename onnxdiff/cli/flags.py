@@ -84,6 +84,7 @@ _FLAGS = (
     Flag(_REPORTING, "--allow CAUSE|RULE", list[str], "Report findings of this cause or rule as notes. Repeatable."),
     Flag(_REPORTING, "--accept FILE", Path, "Accepted differences, as `onnxdiff accept` writes them."),
     Flag("compare", "--where INPUT", str, "Count the outputs only where this mask input is on."),
+    Flag(_TRAINING, "--no-trials", bool, "Judge the given input only, and run the models on no other."),
     Flag("compare", "--exact", bool, "Also list the calls whose bits differ on equal inputs, in ULPs."),
     Flag(_JUDGING, "--repeat N", int, "Run each call N more times, and find those that vary."),
     Flag(_TRAINING, "--device cpu|cuda[:N]", str, "Where to run. Default: where build() put the model."),

@@ -50,6 +50,7 @@ def compare(
     accept: Name | None = None,
     repeat: int = 0,
     exact: bool = False,
+    trials: bool = True,
     where: str | None = None,
     device: str | None = None,
     device_a: str | None = None,
@@ -126,6 +127,7 @@ def check(
     timeout: float | None = None,
     max_memory: float | None = None,
     verbose: bool = False,
+    trials: bool = True,
 ) -> Report:
     """Hold every call of one model against ONNX Runtime and float64, and say who is wrong where they differ.
 
@@ -162,6 +164,7 @@ def capture(
     timeout: float | None = None,
     max_memory: float | None = None,
     verbose: bool = False,
+    trials: bool = True,
 ) -> Path:
     """Run a model, audit it, and store both in the folder `output`, which can then stand for the model.
 

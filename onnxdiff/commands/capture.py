@@ -21,6 +21,7 @@ from onnxdiff.storage.schema import RunOptions
 from onnxdiff.storage.steps import step_folder
 from onnxdiff.storage.writing import write_capture
 from onnxdiff.verify.gradients.capturing import with_gradients
+from onnxdiff.verify.trials.stored import with_trials
 
 
 def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
@@ -41,6 +42,9 @@ def _write_one(side: Side, request: Request, folder: Path) -> str:
             recorded = with_gradients(side, recorded)
         except NotEvaluable as error:
             missing = f" It holds no gradients: {error}."
+    if request.options.trials:
+        request.progress("Running the model on other inputs")
+        recorded = with_trials(side, recorded, request.inputs)
     request.progress(f"Writing {folder}")
     options = RunOptions(train=bool(request.mode.train), backward=bool(request.mode.backward))
     write_capture(folder, recorded, audits, request.inputs, model=request.names[0], options=options)

@@ -30,6 +30,7 @@ from onnxdiff.verify.selection import Selection, check_selection
 from onnxdiff.verify.single.backward import check_gradients, check_model_gradients
 from onnxdiff.verify.single.compiled import check_compiled
 from onnxdiff.verify.single.forward import check_forward, summary
+from onnxdiff.verify.trials.stored import with_trials
 from onnxdiff.verify.verdict import expected
 
 
@@ -63,12 +64,14 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         written = evaluator
         with suppress(NotEvaluable):
             written = replace(evaluator, capture=with_gradients(side, capture)) if request.mode.backward else written
+        if options.trials and side.replays and options.reference.suffix.lower() != ".onnx":
+            written = replace(written, capture=with_trials(side, written.capture, request.inputs))
         note = write_golden(options.reference, written, request.inputs, model=name, mode=request.mode)
         result += Result(notes=(note,))
     elif options.reference:
         stored = request.subjects["b"].kind == "capture" and request.mode.backward
         live = with_gradients_like(side, evaluator, sides["b"].capture()) if stored else evaluator
-        result = with_golden(result, live, sides["b"], request)
+        result = with_golden(result, live, sides, request)
     # No eager replay launches the kernels of compiled code.
     result = with_kernel_names(result, {"a": side}, {"a": evaluator}) + compiled.diagnosed(diagnose(compiled))
     result += deployed

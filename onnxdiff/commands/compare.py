@@ -14,11 +14,12 @@ from onnxdiff.commands.deployed import deployment, in_float, with_deployment
 from onnxdiff.commands.initial import compare_initialisation
 from onnxdiff.commands.options import Finished, Request
 from onnxdiff.commands.saving import Saving
+from onnxdiff.commands.trials import Compare, followed_up
 from onnxdiff.conversion.plan import Plan, plan_for
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.mode import LOSS, Mode
-from onnxdiff.core.report import SIDES, SideName, SideSummary
+from onnxdiff.core.report import OTHER_SHAPES, SIDES, SideName, SideSummary
 from onnxdiff.core.result import Result, claimed
 from onnxdiff.diagnose.coverage import coverage_of, crossed_names
 from onnxdiff.diagnose.details import region_details
@@ -46,6 +47,10 @@ from onnxdiff.verify.padding import named_padding
 from onnxdiff.verify.phases import as_changes, verify_training
 from onnxdiff.verify.repeats import verify_repeats
 from onnxdiff.verify.selection import Selection, check_selection
+from onnxdiff.verify.trials.respellings import cleared
+from onnxdiff.verify.trials.running import Trials
+from onnxdiff.verify.trials.stored import verify_stored_trials
+from onnxdiff.verify.trials.weights import constant_weights
 from onnxdiff.verify.verdict import expected
 
 
@@ -90,12 +95,28 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         return synced(capture) if other_path else capture
 
     capture_a = synced(capture_a) if options.sync_weights else capture_a
+
+    def evaluated(own: Capture, other: Capture, run_b: Evaluator | None = None) -> tuple[Evaluator, Evaluator]:
+        progress("Auditing every call against ONNX Runtime")
+        runs = both(lambda: audit(a, own), lambda: run_b or audit(b, other))
+        if not mode.differentiates:
+            return runs
+        return with_gradients_like(a, runs[0], runs[1].capture), with_gradients_like(b, runs[1], runs[0].capture)
+
+    def compare_again(changed: Request) -> Finished:
+        own, other = both(a.capture, b.capture)
+        again = plan_of(own, other) if options.sync_weights else None
+        # A trial can reach weights that the given input did not, and that the sync has left as they were.
+        reached = {name for call in capture_a.calls for name in call.inputs}
+        weights = again.weights(own, other) if again else {}
+        if new := {name: weights[name] for name in weights if name not in reached}:
+            a.load_weights(new)
+            own = a.capture()
+        return compare_runs(*evaluated(own, other), changed, sides, again)
+
     deployed = deployment(sides, {"a": capture_a, "b": capture_b}, selection)
-    progress("Auditing every call against ONNX Runtime")
-    runs = both(lambda: audit(a, capture_a), lambda: run_b or audit(b, capture_b))
-    if mode.differentiates:
-        runs = with_gradients_like(a, runs[0], runs[1].capture), with_gradients_like(b, runs[1], runs[0].capture)
-    finished = compare_runs(*runs, request, sides, plan)
+    runs = evaluated(capture_a, capture_b, run_b)
+    finished = compare_runs(*runs, request, sides, plan, compare_again)
     finished = replace(finished, result=with_deployment(finished.result, deployed))
     notes = mode_notes(*(each.model for each in request.subjects.values()), mode=mode)
     if options.save_weights or options.save_map:
@@ -114,8 +135,13 @@ def compare_runs(
     request: Request,
     sides: Mapping[SideName, Side] | None = None,
     plan: Plan | None = None,
+    compare_again: Compare | None = None,
+    on_trial: Mapping[SideName, Side] | None = None,
 ) -> Finished:
-    """Without `sides`, nothing is asked of the models that the evaluators cannot do. `plan` is that of the sync."""
+    """Without `sides`, nothing is asked of the models that the evaluators cannot do. `plan` is that of the sync.
+
+    With `compare_again`, the whole models get trials too. `on_trial` has those that run a capture's, if not `sides`.
+    """
     options, progress, sides = request.options, request.progress, sides or {}
     stored = a.capture.gradients is not None and b.capture.gradients is not None
     mode = request.mode if sides else Mode(request.mode.train, backward=stored)
@@ -140,6 +166,12 @@ def compare_runs(
 
     where = None if options.where is None else named_padding(b.capture, options.where)
     forward = verify_forward(models, selection, progress, where)
+    trials = None
+    # Two models that do not fit in memory together leave no room for more runs.
+    wanted = options.trials and not (options.only or options.one_at_a_time)
+    if compare_again and wanted and all(side.replays for side in sides.values()):
+        weights = constant_weights(forward.fresh)
+        trials = Trials(sides, models, request.inputs, weights, backward=mode.differentiates, progress=progress)
     with tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True) as scratch:
         result = expected(mode, repeats=bool(options.repeat and sides))
         result += verify_training(forward, sides, mode, selection, Path(scratch), progress)
@@ -150,12 +182,20 @@ def compare_runs(
             result += verify_repeats(side, models.sides[name], name, options.repeat, selection)
         if options.reference:
             result = as_changes(result)
+        result = cleared(result, models, trials) if trials else result
         progress("Looking for causes")
-        result = _described(forward, result, request) + measured_gaps(models, where)
+        result = _described(forward, result, request) + measured_gaps(models, where, trials)
     result = with_kernel_names(result, sides, {"a": a.assuming("opaque"), "b": b.assuming("opaque")})
     if options.details:
         result = replace(result, details=region_details(forward, result))
-    return Finished(result, lambda left, folder: write_reproducers(forward, left, folder, progress, sides))
+    finished = Finished(result, lambda left, folder: write_reproducers(forward, left, folder, progress, sides))
+    if trials and compare_again:
+        return followed_up(finished, trials, sides, request, compare_again)
+    if not wanted or result.differs or options.ignore or where:
+        return replace(finished, result=replace(result, trials=()))
+    other_shapes = OTHER_SHAPES not in options.allow
+    kept = verify_stored_trials(models, on_trial or sides, synced=options.sync_weights, other_shapes=other_shapes)
+    return replace(finished, result=result + kept)
 
 
 def _described(forward: Forward, result: Result, request: Request) -> Result:

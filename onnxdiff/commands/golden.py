@@ -1,6 +1,6 @@
 """`--reference`: hold a model against its golden run. The model is side a, and the golden run side b."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from onnxdiff.commands.compare import compare_runs
@@ -8,32 +8,54 @@ from onnxdiff.commands.golden_substitutes import Changed, Substitutes
 from onnxdiff.commands.options import Request
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.claims import Observable, Unknown
-from onnxdiff.core.mode import LOSS
+from onnxdiff.core.mode import LOSS, output_name
 from onnxdiff.core.operations import short_name
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Fault, Finding, RegionResult
+from onnxdiff.core.report import Fault, Finding, RegionResult, SideName
 from onnxdiff.core.result import Result, doubted, observed
+from onnxdiff.core.text import listed
+from onnxdiff.core.views import View, view_of
 from onnxdiff.evaluation.evaluator import Evaluator
+from onnxdiff.match.outputs import pair_outputs
 from onnxdiff.report.wording import main_place
 from onnxdiff.sides.auditing import audited
 from onnxdiff.sides.side import Side
 
 _UPDATE = "If the change is meant, pass --update-reference."
 _UNCHANGED = Observable("call", "the calls that the reference cannot run again")
+_INTERFACE = Observable("output", "the outputs' names, and the weights that did not run")
 _OF_AN_AUDIT = ("kernel", "precision", "exporter", "runtime")
 
 
-def with_golden(own: Result, live: Evaluator, reference: Side, request: Request) -> Result:
+def with_golden(own: Result, live: Evaluator, sides: Mapping[SideName, Side], request: Request) -> Result:
     """The model's `own` audit with what the comparison adds to it. Gradients count where both hold them."""
     request.progress("Reading the reference")
-    golden = audited(reference, reference.capture())
+    golden = audited(sides["b"], sides["b"].capture())
     if (LOSS in live.capture.outputs) != (LOSS in golden.capture.outputs):
         live, golden = (replace(side, capture=without_loss(side.capture)) for side in (live, golden))
     substitutes = Substitutes(live, golden, recomputed=golden.framework.name == "onnxruntime")
     request = replace(request, options=replace(request.options, details=False))
-    compared = compare_runs(live, replace(golden, replay=substitutes.replay), request).result
+    compared = compare_runs(
+        live, replace(golden, replay=substitutes.replay), request, on_trial={"a": sides["a"]}
+    ).result
     added = _with_opaque_changes(_new_in(compared, own), substitutes.changed)
+    if request.subjects["b"].kind == "capture":  # An .onnx file keeps neither the names nor the idle weights.
+        added += observed(_INTERFACE, _unseen_changes(live.capture, golden.capture))
     return _with_drift(own, added.regions) + added
+
+
+def _unseen_changes(live: Capture, golden: Capture) -> Iterator[Finding]:
+    """What two ports may differ in, and no later version of one model: its callers and its other paths would break."""
+    for pair in pair_outputs(live, golden):
+        if pair.a and pair.b and pair.path not in golden.outputs:
+            old = next(path for path, value in golden.outputs.items() if value == pair.b)
+            message = f"The model returns {output_name(pair.path)} where the reference has {output_name(old)}."
+            yield Finding("definition", message, fix=_UPDATE)
+    read = {name for capture in (live, golden) for call in capture.calls for name in call.inputs}
+    idle = (x for x, value in live.values.items() if value.kind == "parameter" and x in golden.values and x not in read)
+    if changed := [x for x in idle if not View.has_values_of(view_of(live.tensors, x), view_of(golden.tensors, x))]:
+        message = f"Weights that this input does not reach have changed: {listed(changed, 4)}."
+        yield Finding("weights", message, fix=_UPDATE)
 
 
 def _new_in(compared: Result, own: Result) -> Result:

@@ -76,8 +76,11 @@ def _identity(item: Finding) -> Hashable:
 def _with_runs(results: Mapping[str, Result], noun: str) -> Callable[[Finding], Finding]:
     """A function that adds to a finding or a note in which runs it was seen."""
     seen: dict[Hashable, dict[str, None]] = defaultdict(dict)
+    found = {_identity(finding) for result in results.values() for finding in result.findings}
     for name, result in results.items():
-        for item in (*(claim.finding for claim in result.claims if claim.finding), *result.notes):
+        notes = (claim.finding for claim in result.claims if claim.finding and not claim.differs)
+        # Where one run has a finding, another's note that it does not show there is no sighting.
+        for item in (*result.findings, *(x for x in (*notes, *result.notes) if _identity(x) not in found)):
             seen[_identity(item)][name] = None
 
     def placed(item: Finding) -> Finding:

@@ -23,6 +23,7 @@ class Options:
     steps: int = 0
     repeat: int = 0
     exact: bool = False
+    trials: bool = True
     where: str | None = None
     sync_weights: bool = False
     init: bool = False
@@ -73,6 +74,7 @@ class Options:
                 )
             return value
 
+        given = {**given, "trials": False} if given.get("no_trials") else given
         given = {**given, "sync_weights": any(map(given.get, ("sync_weights", "init", "random_weights")))}
         return Options(
             **{x.name: converted(x.type, given[x.name]) for x in fields(Options) if given.get(x.name) is not None}

@@ -49,7 +49,7 @@ def report_of(result: Result) -> Report:
         ignored=ignored + more.ignored,
     )
     said = result.findings, result.all_notes, coverage, tuple(regions), result.sides, result.steps, result.details
-    return Report(verdict_of(result), *said, observations(result), result.output_gaps, result.layer_gaps)
+    return Report(verdict_of(result), *said, observations(result), result.output_gaps, result.layer_gaps, result.trials)
 
 
 def _run(request: Request, policy: Policy) -> Result:

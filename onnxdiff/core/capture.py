@@ -10,6 +10,7 @@ import numpy as np
 from onnxdiff.core.fragment import Fragment
 from onnxdiff.core.mode import OBJECT
 from onnxdiff.core.place import Place
+from onnxdiff.core.trial import StoredTrial
 
 Arguments = Mapping[str, Any]
 """A call's non-tensor arguments by name, as JSON values (tuples are lists, a dtype is its name)."""
@@ -123,6 +124,8 @@ class Capture:
     gradients: Mapping[str, np.ndarray] | None = None
     """From one backward pass, for the values that it reached."""
     update: Update | None = None
+    trials: tuple[StoredTrial, ...] = ()
+    """Only a capture that is stored has them."""
 
     @property
     def places(self) -> list[Place]:

@@ -17,6 +17,7 @@ MODEL_GRADIENTS = Observable("gradient", "the gradients of the model's own backw
 UPDATES = Observable("update", "the optimizer's updates")
 STATE = Observable("state", "the buffers that the run writes")
 COMPILED_OUTPUTS = Observable("output", "the compiled model's outputs")
+TRIALS = Observable("output", "the outputs on other inputs")
 REPEATS = Observable("call", "the calls' results from run to run")
 
 

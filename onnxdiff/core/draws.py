@@ -11,6 +11,7 @@ from onnxdiff.core.mode import LOSS
 
 FILL = -1e3
 """Attention scores below this are masked."""
+_FAINT_GAIN = 0.01  # A layer scale starts far below, and hides its block as a zero would.
 _LEAST_FILL = 1e4  # BERT's. Other models fill with 1e9, the lowest float or infinity.
 
 
@@ -55,7 +56,7 @@ def around(constant: np.ndarray, random: np.random.Generator, *, positive: bool 
     """Values like trained ones for a weight that still holds one number."""
     first = float(constant.flat[0])
     offsets = random.uniform(0.0 if positive else -0.5, 0.5, constant.shape)
-    return np.asarray(first + offsets * (abs(first) or 1)).astype(constant.dtype)
+    return np.asarray(first + offsets * (abs(first) if abs(first) > _FAINT_GAIN else 1)).astype(constant.dtype)
 
 
 def perturbed(array: np.ndarray, reach: np.ndarray | float, seed: int) -> np.ndarray:

@@ -1,6 +1,6 @@
 """A model's arguments, with every tensor as a NumPy array."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,11 @@ class Inputs:
         found: list[np.ndarray] = []
         self.map_arrays(found.append)
         return found
+
+    def with_arrays(self, arrays: Iterable[np.ndarray]) -> "Inputs":
+        """These in place of `arrays()`."""
+        remaining = iter(arrays)
+        return self.map_arrays(lambda _: next(remaining))
 
     def first_sample(self) -> "Inputs | None":
         """Of one large batch of floats, such as images. With a mask or lengths, one would not speak for the rest."""

@@ -145,7 +145,12 @@ class ReportData:
     """What the verdict rests on."""
     output_gaps: tuple[Gap, ...] = ()
     layer_gaps: tuple[Gap, ...] = ()
+    trials: tuple[str, ...] | None = None
+    """What the whole models were tried on. Empty if no trial could run, and null if none was due."""
 
+
+OTHER_SHAPES = "other-shapes"
+"""What `--allow` takes to make notes of the differences that only other sizes show."""
 
 SIDES: tuple[SideName, SideName] = ("a", "b")
 

@@ -29,6 +29,7 @@ class Result:
     details: Mapping[str, Any] | None = None
     output_gaps: tuple[Gap, ...] = ()
     layer_gaps: tuple[Gap, ...] = ()
+    trials: tuple[str, ...] | None = None
 
     def __add__(self, later: "Result") -> "Result":
         """A later phase's claims index its own regions if it has any, and else these."""
@@ -51,6 +52,7 @@ class Result:
             later.details or self.details,
             self.output_gaps + later.output_gaps,
             self.layer_gaps + later.layer_gaps,
+            self.trials if later.trials is None else later.trials,
         )
 
     @property

@@ -68,6 +68,7 @@ from onnxdiff.verify.single.backward import GradientAuditFails
 from onnxdiff.verify.single.compiled import CompiledDiffers
 from onnxdiff.verify.single.forward import AuditFails
 from onnxdiff.verify.state import BufferDiffers
+from onnxdiff.verify.trials.respellings import Respelled
 from onnxdiff.verify.updates.later import LaterPassDiffers
 from onnxdiff.verify.updates.settings import OptimizersDiffer
 from onnxdiff.verify.weights import IndependentStart, OneSidedTie
@@ -101,7 +102,7 @@ CAUSES: list[tuple[type[Witness] | UnionType, Callable[[Any], Explanation | None
     (KernelOff, dropped_argument.recognise),
     (KernelOff, kernel.recognise),
     (NarrowCast | NarrowTable, narrow_dtype.recognise),
-    (Cancelled | Latent, not_shown.recognise),
+    (Cancelled | Latent | Respelled, not_shown.recognise),
     (OneSidedNonfinite, nonfinite.recognise),
     (LoneOutputs | LiteralsDiffer, returned_values.recognise),
     # An exported file as it is really run.

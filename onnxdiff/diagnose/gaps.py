@@ -7,15 +7,22 @@ import numpy as np
 from onnxdiff.core.arrays import blocks, gap, is_float, real
 from onnxdiff.core.mode import READ, output_name
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import Gap
+from onnxdiff.core.report import SIDES, Gap
 from onnxdiff.core.result import Result
 from onnxdiff.verify.model_pair import ModelPair
 from onnxdiff.verify.padding import Padding
+from onnxdiff.verify.trials.running import Trials
 
 _BLOCK = re.compile(r"(.*?\.)??\d+(?=\.|$)")
 
 
-def measured_gaps(models: ModelPair, where: Padding | None) -> Result:
+def measured_gaps(models: ModelPair, where: Padding | None, trials: Trials | None = None) -> Result:
+    if trials and trials.is_random and trials.comparable and trials.given:
+        # The recorded runs drew other numbers, so their gap means nothing.
+        a, b = (trials.given.outputs[side] for side in SIDES)
+        gaps = (gap_between(output_name(each.a), a[each.a], b[each.b], choices=True) for each in trials.paths)
+        return Result(output_gaps=tuple(gaps))
+
     def counted(end: Region) -> tuple[np.ndarray, np.ndarray]:
         a, b = models.recorded(end, "a"), models.recorded(end, "b")
         if a.shape != end.layout.shape:

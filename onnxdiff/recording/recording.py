@@ -3,6 +3,7 @@
 import gc
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -12,7 +13,6 @@ import numpy as np
 from onnxdiff.core.arrays import is_float, real, same_bits
 from onnxdiff.core.capture import Capture, Remark
 from onnxdiff.core.converter import Converter, Model
-from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import NO_RECIPE, Recipe
 from onnxdiff.core.program import Differentiate, Replay
 from onnxdiff.core.text import listed
@@ -34,6 +34,8 @@ class Recording:
     differentiate: Differentiate
     accessed: Sequence[str]
     """The value of each access, as `AccessListener` numbers them."""
+    gradient_mode: Callable[[], AbstractContextManager[None]] = nullcontext
+    """The one in which the model's forward pass was found to run."""
 
     @property
     def tensors(self) -> StoredTensors:
@@ -54,7 +56,6 @@ def record(
     spent: Path | None = None,
     in_place: bool = False,
     only: Sequence[str] = (),
-    sample: Inputs | None = None,
 ) -> Recording:
     """Run the model plainly and recorded, from the same state, and leave it and the inputs as they were.
 
@@ -65,12 +66,11 @@ def record(
     after `on_export` has started other work, and a capture that is not to be judged needs none. `spent` is the file
     of an earlier capture that nobody will read again. `in_place` leaves a large model's weights where they are. They
     must then stay as they are while the capture is read, and the recorded run comes first, since it sees writes coming.
-    A plain run of `sample`, the first of the batch, is enough if it gives the first of the recorded results.
     """
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{uuid.uuid4().hex}.tensors"
     runs = Runs(converter, model, (tuple(args), dict(kwargs)), device, path, recipe, spent, in_place=in_place)
-    plain, run = None, None if plain_run == "before" and not (runs.holds_weights or sample) else runs.unprepared()
+    plain, run = None, None if plain_run == "before" and not runs.holds_weights else runs.unprepared()
     if run is None:
         plain, run = runs.first(), runs.recorded()
     elif run.recorder.gave_addresses:
@@ -90,23 +90,15 @@ def record(
     calls = exported_calls(converter, tape, capture.environment, only)
     capture = _without_idle_constants(replace(capture, calls=calls), tape.arrays)
     on_export(capture)
-    unchanged = plain_run == "none" or (sample and plain is None and _has_first_results(runs, sample, capture))
-    changes = () if unchanged else _changes(runs, plain or runs.first(), capture)
+    changes = () if plain_run == "none" else _changes(runs, plain or runs.first(), capture)
     if lost := runs.before.lost:
         message = f"The model changed {listed(lost, 3)} outside its framework's calls, before a copy was made."
         runs.remarks.append(Remark(f"{message} What it was before was not judged.", hides_results=True))
     capture = replace(capture, remarks=(*runs.remarks, *capture.remarks, *changes))
     steps = tuple(tape.steps)
-    return Recording(capture, Replayer(steps), Differentiator(converter, capture, steps), run.recorder.accessed)
-
-
-def _has_first_results(runs: Runs, sample: Inputs, capture: Capture) -> bool:
-    try:
-        plain = runs.plain((sample.args, sample.kwargs))
-    except Exception:  # The model may take no other size of batch.
-        return False
-    first = {path: np.atleast_1d(capture.tensors[value])[:1] for path, value in capture.outputs.items()}
-    return plain.keys() == first.keys() and all(_is_near(plain[path], first[path]) for path in plain)
+    return Recording(
+        capture, Replayer(steps), Differentiator(converter, capture, steps), run.recorder.accessed, runs.mode
+    )
 
 
 def _changes(runs: Runs, plain: Mapping[str, np.ndarray], capture: Capture) -> tuple[Remark, ...]:

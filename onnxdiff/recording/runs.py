@@ -66,7 +66,7 @@ class Runs:
         self._arguments = arguments
         self._device = device
         self._path = path
-        self._mode: Callable[[], AbstractContextManager[None]] = converter.saving_nothing
+        self.mode: Callable[[], AbstractContextManager[None]] = converter.saving_nothing
         self._take_snapshot(large_weights(converter, model) if in_place else (), spent=spent)
 
     @property
@@ -75,16 +75,16 @@ class Runs:
 
     def first(self) -> dict[str, np.ndarray]:
         """A plain run, which also finds out whether the model takes gradients itself, or can run only without."""
-        if self._mode is not nullcontext:
+        if self.mode is not nullcontext:
             with suppress(Exception):  # One that is the model's own comes again.
                 return self.plain()
-            self._mode = nullcontext
+            self.mode = nullcontext
         try:
             return self.plain()
         except OnnxdiffError:
             raise
         except Exception as error:
-            self._mode = self._converter.without_gradients
+            self.mode = self._converter.without_gradients
             try:
                 outputs = self.plain()
             except Exception:
@@ -107,11 +107,10 @@ class Runs:
         complete = run.capture.outputs and (LOSS in run.capture.outputs or not self._recipe.loss)
         return run if complete and not run.grew else None
 
-    def plain(self, arguments: Any = None) -> dict[str, np.ndarray]:
-        """`arguments` are used up, in place of the run's own."""
-        args, kwargs = arguments or self._fresh_arguments()[0]
+    def plain(self) -> dict[str, np.ndarray]:
+        args, kwargs = self._fresh_arguments()[0]
         try:
-            with self._mode():
+            with self.mode():
                 result = self._entry(*args, **kwargs)
             outputs = {path: np.array(self._converter.to_array(each)) for path, each in self._tensors(result).items()}
             built_lazily = self.before.has_grown() and self._may_grow
@@ -147,7 +146,7 @@ class Runs:
         }
         recorder = Recorder(self._converter, self._model, tape, self.before)
         try:
-            with self._mode():
+            with self.mode():
                 result = recorder.run(self._model, self._entry, args, kwargs)
             outputs = {path: value for path, leaf in leaves(result) if (value := tape.value_of(leaf))}
             literals = literals_in(result) | self.before.changed_attributes()
@@ -173,16 +172,16 @@ class Runs:
 
     def _copy_what_is_written(self) -> None:
         """Record the other ways that `first` may try, since a plain run announces no write."""
-        usual = self._mode
+        usual = self.mode
         modes: list[Callable[[], AbstractContextManager[None]]] = [nullcontext, self._converter.without_gradients]
         try:
             for mode in modes:
-                self._mode = mode
+                self.mode = mode
                 with suppress(Exception):
                     self.recorded()
                     return
         finally:
-            self._mode = usual
+            self.mode = usual
 
     def _kept(self, tape: Tape, attributes: Mapping[str, Tensor]) -> list[Readout]:
         """The results that the run leaves in new attributes, as a streaming model does for its next call."""

@@ -55,6 +55,10 @@ class Deviation:
         size = np.where(size > 0, size, size.max(initial=0.0, where=np.isfinite(size)) or np.inf)
         return float(np.mean((self._bound > tolerances.VACUOUS * size) | np.isinf(self._bound)))
 
+    def outside_above(self, floor: float) -> np.ndarray:
+        """Which elements differ, of those that lie above the floor on a side."""
+        return np.asarray(self._outside & (np.maximum(self._a, self._b) > floor))
+
     def is_loose(self, relative: float) -> bool:
         """Whether some bound could hide a gap of this share of the values' size, or any gap between integers."""
         if not is_float(self._b.dtype):

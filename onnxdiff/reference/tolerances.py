@@ -228,3 +228,15 @@ OUTSIZED = 16.0
 
 SHRINKS = 4.0
 """Rounding shrinks by 2^29 in float64. A gap that stays within this factor of the native one is no rounding."""
+
+TRIAL = 2e-5
+"""A trial whose outputs are further apart is run again in float64. Two float32 runs of a deep model come near it."""
+
+ROUNDED_CONSTANTS = 1e-7
+"""What constants that one side holds in float32 leave of a gap in float64."""
+
+CLEARED = 100.0
+"""How many times the whole models' real gap a region's gap must move an output, to be a mere respelling."""
+
+OWN_ROUNDING = 30.0
+"""By how many times its own gap to float64 a stored trial's output may be apart from another model's."""

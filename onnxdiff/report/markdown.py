@@ -15,6 +15,7 @@ from onnxdiff.report.wording import (
     paragraphs,
     place_name,
     port_remark,
+    tried,
     unknown_by_reason,
 )
 
@@ -24,7 +25,7 @@ _MOST_ROWS = 100
 
 
 def to_markdown(report: ReportData) -> str:
-    blocks = [f"### onnxdiff: {report.verdict}", f"{headline(report).capitalize()}."]
+    blocks = [f"### onnxdiff: {report.verdict}", f"{headline(report).capitalize()}. {tried(report) or ''}".strip()]
     for name, side in report.sides.items():
         running_on = " ".join(side.environment.get(key, "") for key in ("framework", "version", "device"))
         blocks.append(f"**{name}**: {_code(side.model)}, {_text(running_on.strip())}")

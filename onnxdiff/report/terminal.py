@@ -16,7 +16,7 @@ from onnxdiff.core.place import Place
 from onnxdiff.core.report import Finding, RegionResult, ReportData, StepResult
 from onnxdiff.core.text import counted, listed, printable
 from onnxdiff.report.tables import gap_sentence
-from onnxdiff.report.wording import doubts, headline, location, main_place, place_name, port_remark, rule_remark
+from onnxdiff.report.wording import doubts, headline, location, main_place, place_name, port_remark, rule_remark, tried
 
 _VERDICT_STYLE = {"match": "bold green", "mismatch": "bold red", "inconclusive": "bold yellow"}
 _MOST_LISTED = 6
@@ -66,6 +66,8 @@ def _head(report: ReportData) -> Iterator[_Line]:
         provider = side.environment.get("reference", "")
         on_gpu = provider and ("cuda" in running_on or not provider.startswith("CPU"))
         yield _line((f"{name}: {running_on}   {side.model}{f'   (reference: {provider})' if on_gpu else ''}", "dim"))
+    if line := tried(report):
+        yield _line((line, "dim"))
 
 
 def _entry(label: str, group: Sequence[Finding], style: str) -> Iterator[_Line]:

@@ -10,7 +10,12 @@ def headline(report: ReportData) -> str:
     coverage, count = report.coverage, len(report.findings)
     left_out = [f"{n} {what}" for n, what in [(coverage.not_judged, "not judged"), (coverage.ignored, "ignored")] if n]
     found = counted(count, "finding") if count else "no finding"
-    return f"{found} in {counted(coverage.regions, 'region')}, {', '.join(left_out) or 'all judged'}"
+    reach = ", on this input only" if report.trials == () and not count else ""
+    return f"{found} in {counted(coverage.regions, 'region')}, {', '.join(left_out) or 'all judged'}{reach}"
+
+
+def tried(report: ReportData) -> str | None:
+    return f"Also tried: {'; '.join(report.trials)}." if report.trials else None
 
 
 def cause_in_phase(finding: Finding) -> str:

@@ -18,6 +18,7 @@ from onnxdiff.core.files import replacing
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, LABEL, NO_RECIPE, Mode, Recipe
 from onnxdiff.core.program import Replay
+from onnxdiff.core.trial import Trial, TrialRun
 from onnxdiff.core.views import view_of
 from onnxdiff.errors import DeviceLost, NotEvaluable, OnnxdiffError, OutOfSpace
 from onnxdiff.evaluation.background_audit import BackgroundAudit
@@ -27,6 +28,7 @@ from onnxdiff.recording.index_guard import IndexGuard
 from onnxdiff.recording.recording import Recording, record
 from onnxdiff.recording.runs import run_with_loss
 from onnxdiff.recording.trainer import Trainer, leaving_no_trace
+from onnxdiff.recording.trials import TrialRunner, as_one_call
 from onnxdiff.sides.packages import overwritten_packages
 from onnxdiff.sides.side import Side
 from onnxdiff.sides.variant import Variant, call_layers
@@ -67,6 +69,8 @@ class LocalSide(Side):
         self._devices: set[str] = set()
         """Those that the model has run on."""
         self._only: Sequence[str] | None = None
+        self._usual: tuple[Inputs, Recipe] | None = None
+        """What a trial that is being recorded has put aside."""
 
     @property
     def recording(self) -> Recording:
@@ -85,6 +89,15 @@ class LocalSide(Side):
     def native_inputs(self) -> Inputs:
         """New tensors on the model's device. A label is among the keywords, as `LABEL`."""
         return self._native(self._inputs, self.device)
+
+    def _fitted(self, trial: Trial) -> Trial:
+        """With its inputs in the dtypes that the model was found to take."""
+
+        def cast(inputs: Inputs) -> Inputs:
+            pairs = zip(inputs.arrays(), self._inputs.arrays(), strict=True)
+            return self._inputs.with_arrays(array.astype(like.dtype, copy=False) for array, like in pairs)
+
+        return replace(trial, inputs=cast(trial.inputs), earlier=trial.earlier and cast(trial.earlier))
 
     @property
     def has_call_model(self) -> bool:
@@ -124,6 +137,19 @@ class LocalSide(Side):
             raise NotEvaluable(cause_of(error)) from error
         finally:
             self._inputs, self._mode, self._recipe = usual
+
+    def run_first(self, trials: Sequence[Trial]) -> tuple[int, TrialRun]:
+        with self._request() as device:
+            native = partial(self._native, device=device)
+            runner = TrialRunner(self.converter, self.model, self._recipe, self.recording, native, device, self._folder)
+            return runner.first_that_runs([*map(self._fitted, trials)])
+
+    def use_trial(self, trial: Trial | None) -> None:
+        if self._usual:
+            (self._inputs, self._recipe), self._usual = self._usual, None
+        if trial:
+            self._usual = self._inputs, self._recipe
+            self._recipe, self._inputs = as_one_call(self.converter, self._recipe, self._fitted(trial))
 
     def capture(self) -> Capture:
         return self._capture(judged=True)
@@ -296,7 +322,7 @@ class LocalSide(Side):
     def _record(self, forms: Sequence[Inputs], device: str, *, judged: bool) -> Recording:
         refusals = []
         for inputs in forms:
-            native, sample = self._native(inputs, device), self._first_sample(inputs)
+            native = self._native(inputs, device)
             try:
                 with _random_state_kept():
                     recording = record(
@@ -309,10 +335,9 @@ class LocalSide(Side):
                         recipe=self._recipe,
                         plain_run="none" if not judged else "after" if self._recording else "before",
                         on_export=self._start_auditing if judged and self._only is None else lambda capture: None,
-                        spent=self._recording.tensors.path if self._recording else None,
+                        spent=self._recording.tensors.path if self._recording and not self._usual else None,
                         in_place=not self._mode.steps,
                         only=self._only or (),
-                        sample=sample and self._native(sample, device),
                     )
                 self._inputs = inputs
                 return recording

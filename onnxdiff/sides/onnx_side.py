@@ -1,5 +1,6 @@
 """An `.onnx` file as one side of a comparison. Its nodes are the calls, and ONNX Runtime is its framework."""
 
+import copy
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -17,6 +18,7 @@ from onnxdiff.core.fragment import Fragment
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.place import Place
 from onnxdiff.core.program import Replay
+from onnxdiff.core.trial import Trial, TrialRun
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.recording.store import TensorWriter
 from onnxdiff.reference import tolerances
@@ -67,6 +69,7 @@ class OnnxSide(Side):
         """The names of the values that the graph gives."""
         self._steps: Sequence[Step | None] = ()
         self._capture: Capture | None = None
+        self._usual: Inputs | None = None
 
     def capture(self) -> Capture:
         import onnxruntime
@@ -152,6 +155,25 @@ class OnnxSide(Side):
 
     def with_file(self, job: Callable[[Any], T], doing: str) -> T:
         return job(self)
+
+    def run_first(self, trials: Sequence[Trial]) -> tuple[int, TrialRun]:
+        refusal = "an exported file runs only as it was stored"
+        for position, trial in enumerate(trials):
+            if trial.float64 or trial.same_draws:
+                continue
+            other = copy.copy(self)
+            other.use_inputs(trial.inputs)
+            try:
+                capture = OnnxSide.capture(other)
+            except OnnxdiffError as error:
+                refusal = str(error).partition("\n")[0]
+                continue
+            return position, TrialRun({path: np.array(capture.tensors[x]) for path, x in capture.outputs.items()})
+        raise NotEvaluable(refusal)
+
+    def use_trial(self, trial: Trial | None) -> None:
+        usual = self._usual or self._inputs
+        self._inputs, self._usual = (trial.inputs, usual) if trial else (usual, None)
 
     def audit(self, replay: Replay | None = None) -> tuple[Audit, ...]:
         capture = self._capture or self.capture()

@@ -42,7 +42,7 @@ class WorkerProcess:
     def __init__(self, folder: Path, *, timeout: float | None, verbose: bool, python: Path | None = None) -> None:
         self._folder = folder
         self._timeout = timeout
-        self._timed_out = False
+        self._timed_out, self._waited = False, 0.0
         clear_activity(folder)
         for array_file in ("requests", "replies"):
             (folder / array_file).touch()
@@ -59,11 +59,12 @@ class WorkerProcess:
         self.id = self._process.pid
         threading.Thread(target=self._end_orphans, daemon=True).start()
 
-    def ask(self, request: str, *arguments: Any) -> Any:
+    def ask(self, request: str, *arguments: Any, patience: float | None = None) -> Any:
         """Call a method of the worker's `Server`, and give its result."""
         assert self._process.stdin and self._process.stdout
-        alarm = threading.Timer(self._timeout or 0, self._time_out)
-        if self._timeout:
+        self._waited = min(filter(None, [self._timeout, patience]), default=0)
+        alarm = threading.Timer(self._waited, self._time_out)
+        if self._waited:
             alarm.start()
         try:
             with suppress(BrokenPipeError):
@@ -126,7 +127,7 @@ class WorkerProcess:
     def _fate(self) -> str:
         status = self._process.returncode
         if self._timed_out:
-            return f"gave no answer within the timeout of {self._timeout:g} s"
+            return f"gave no answer within the timeout of {self._waited:g} s"
         if status == -signal.SIGKILL:
             return "was killed, perhaps for lack of memory,"
         if status == DEVICE_LOST:

@@ -23,6 +23,7 @@ from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, Mode
 from onnxdiff.core.numpy_types import own_scalar_types
 from onnxdiff.core.processes import cap_memory, default_memory
+from onnxdiff.core.trial import Trial, TrialRun
 from onnxdiff.errors import DeviceLost, NotEvaluable, OnnxdiffError, OutOfSpace
 from onnxdiff.recording.failures import cause_of
 from onnxdiff.recording.spilling import SpilledWeights
@@ -128,6 +129,13 @@ class Server:
     def with_file(self, job: Callable[["OnnxSide"], Any], doing: str) -> Any:
         with self._log.doing(doing, NO_CALL):
             return self._side.with_file(job, doing)
+
+    def run_first(self, trials: Sequence[Trial]) -> tuple[int, TrialRun]:
+        with self._log.doing("running the model on other inputs", NO_CALL), _replaced_after_device_error():
+            return self._side.run_first(trials)
+
+    def use_trial(self, trial: Trial | None) -> None:
+        self._side.use_trial(trial)
 
     def use_inputs(self, inputs: Inputs) -> None:
         self._side.use_inputs(inputs)

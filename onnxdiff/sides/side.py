@@ -1,8 +1,10 @@
 """What the engine can ask of one model, whether that is live or a file."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from pathlib import Path
@@ -12,6 +14,7 @@ import numpy as np
 
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.inputs import Inputs
+from onnxdiff.core.trial import Trial, TrialRun
 from onnxdiff.errors import NotEvaluable
 
 if TYPE_CHECKING:  # importing onnx can wait until the workers are on their way
@@ -46,6 +49,27 @@ class Side(ABC):
             raise NotEvaluable("a file runs only as it was stored")
         self.use_inputs(variant.inputs)
         return self.trace()
+
+    def run_first(self, trials: Sequence[Trial]) -> tuple[int, TrialRun]:
+        """Run the whole model on the first of these that it takes, after a capture. Else it is `NotEvaluable`."""
+        raise NotEvaluable("a capture cannot run on other inputs")
+
+    def use_trial(self, trial: Trial | None) -> None:
+        """Take its inputs for the next captures, which leave earlier ones readable. None goes back."""
+        raise NotEvaluable("a capture cannot run on other inputs")
+
+    @contextmanager
+    def on_trial(self, trial: Trial, usual_weights: Mapping[str, np.ndarray]) -> Iterator[None]:
+        """Inside, a capture is one of this trial."""
+        self.use_trial(replace(trial, weights={}))
+        try:
+            if trial.weights:
+                self.load_weights(trial.weights)
+            yield
+        finally:
+            if trial.weights:
+                self.load_weights(usual_weights)
+            self.use_trial(None)
 
     @abstractmethod
     def audit(self) -> tuple[Audit, ...]:

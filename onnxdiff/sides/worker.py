@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
@@ -13,6 +14,7 @@ import numpy as np
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, Mode
+from onnxdiff.core.trial import Trial, TrialRun
 from onnxdiff.core.views import digest, view_of
 from onnxdiff.errors import Crashed, NotEvaluable, OnnxdiffError
 from onnxdiff.recording.store import StoredTensors
@@ -28,6 +30,8 @@ if TYPE_CHECKING:  # importing onnx can wait until the workers are on their way
 
 T = TypeVar("T")
 
+_LEAST_PATIENCE = 60.0
+_PATIENCE = 10  # times the time of a capture
 _BATCH_BYTES = 16 << 20
 _DIVERGED = "the worker died, and in a new one the model made other calls"
 
@@ -58,6 +62,8 @@ class WorkerSide(Side):
         self._start = lambda: WorkerProcess(folder, timeout=timeout, verbose=verbose, python=python)
         self._lock = threading.RLock()
         self._stopped = False
+        self._patience = _LEAST_PATIENCE
+        """Seconds after which a trial counts as hanging."""
         self._dead = False
         self._diverged = False
         self._capture: Capture | None = None
@@ -94,7 +100,16 @@ class WorkerSide(Side):
         return self._captured(self._ask("trace_variant", variant))
 
     def capture(self) -> "Capture":
-        return self._captured(self._ask("capture"))
+        start = time.monotonic()
+        capture = self._captured(self._ask("capture"))
+        self._patience = _LEAST_PATIENCE + _PATIENCE * (time.monotonic() - start)
+        return capture
+
+    def run_first(self, trials: Sequence[Trial]) -> tuple[int, TrialRun]:
+        return self._ask("run_first", trials, patience=self._patience)
+
+    def use_trial(self, trial: Trial | None) -> None:
+        self._ask("use_trial", trial)
 
     def audit(self) -> tuple[Audit, ...]:
         while True:
@@ -224,7 +239,7 @@ class WorkerSide(Side):
         except Exception as error:
             self._load_failure = error
 
-    def _ask(self, request: str, *arguments: Any) -> Any:
+    def _ask(self, request: str, *arguments: Any, patience: float | None = None) -> Any:
         self._loading.join()
         with self._lock:
             if self._stopped:
@@ -238,7 +253,7 @@ class WorkerSide(Side):
             try:
                 if self._load_failure:
                     raise self._load_failure
-                return self._process.ask(request, *arguments)
+                return self._process.ask(request, *arguments, patience=patience)
             except WorkerDied as death:
                 # A spilled model cannot be built again, since the other one has its memory.
                 if death.call is None or self._capture is None or self._stopped or self._spilled:

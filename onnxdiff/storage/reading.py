@@ -21,6 +21,7 @@ from onnxdiff.storage.consistency import check_references, fits, read_fragment
 from onnxdiff.storage.limits import Refused
 from onnxdiff.storage.tagged import decode
 from onnxdiff.storage.training import with_training
+from onnxdiff.storage.trials import read_trials
 
 _FILE_NAME = re.compile(r"([\w-]{1,100}/)?[\w-][\w.-]{0,100}", re.ASCII)
 _UNSOUND = "its stored ONNX form is not valid"
@@ -123,6 +124,8 @@ def _read(folder: Path) -> StoredCapture:
         unsaved=tuple(run.unsaved),
     )
     capture = with_training(capture, run, lambda: _verified(folder, files, schema.TRAINING, limits.TENSOR_FILE_BYTES))
+    trials = read_trials(run, inputs, lambda: _verified(folder, files, schema.TRIALS, limits.TENSOR_FILE_BYTES))
+    capture = replace(capture, trials=trials)
     return StoredCapture(folder, run.model, run.options, inputs, capture, tuple(audits))
 
 

@@ -10,6 +10,7 @@ from onnxdiff.storage.limits import Refused
 
 FORMAT = 1
 HEADER, RUN, TENSORS, FRAGMENTS = "capture.json", "run.json", "tensors.safetensors", "fragments"
+TRIALS = "trials.safetensors"
 TRAINING = "training.safetensors"
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
@@ -112,6 +113,13 @@ class TrainingEntry(Entry):
     update: UpdateEntry | None = None
 
 
+class TrialEntry(Entry):
+    name: str
+    rounding: Annotated[float, Field(ge=0, le=1)] | None
+    values: Annotated[dict[str, ValueEntry], Field(max_length=limits.VALUES)]
+    """Under `input/`, `earlier/` and `output/`."""
+
+
 class RunEntry(Entry):
     model: str
     environment: dict[str, str]
@@ -128,6 +136,7 @@ class RunEntry(Entry):
     literals: dict[str, Any] | None = None
     unsaved: list[str] = []
     training: TrainingEntry | None = None
+    trials: Annotated[list[TrialEntry], Field(max_length=64)] = []
 
 
 E = TypeVar("E", bound=Entry)

@@ -21,6 +21,7 @@ from onnxdiff.storage.limits import Refused
 from onnxdiff.storage.reading import read_header
 from onnxdiff.storage.tagged import encode
 from onnxdiff.storage.training import training_entry, training_tensors
+from onnxdiff.storage.trials import trial_entries, trial_tensors
 
 
 def check_destination(folder: Path) -> None:
@@ -55,7 +56,8 @@ def write_capture(
     if len(run) > limits.JSON_BYTES:
         raise OnnxdiffError("This run has too many calls for one capture. Use a shorter input, or compare live.")
     target, (trained, arrays) = folder.resolve(), training_tensors(capture)
-    values = [*capture.values.values(), *trained.values()]
+    tried = trial_tensors(capture.trials)
+    values = [*capture.values.values(), *trained.values(), *tried[0].values()]
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         _check_space(folder, len(run) + sum(map(len, fragments)) + sum(map(tensors.byte_size, values)))
@@ -69,6 +71,8 @@ def write_capture(
             }
             if capture.gradients is not None:
                 files[schema.TRAINING] = _write(draft / schema.TRAINING, tensors.chunks(trained, arrays))
+            if capture.trials:
+                files[schema.TRIALS] = _write(draft / schema.TRIALS, tensors.chunks(*tried))
             writer = f"onnxdiff {version('onnxdiff')}"
             header = schema.Header(kind="onnxdiff capture", format=schema.FORMAT, written_by=writer, files=files)
             _write(draft / schema.HEADER, [schema.dump(header)])
@@ -147,6 +151,7 @@ def _run(
         literals=None if capture.literals is None else {x: encode(y, {}, x) for x, y in capture.literals.items()},
         unsaved=list(capture.unsaved),
         training=training_entry(capture),
+        trials=trial_entries(capture.trials),
     )
 
 

@@ -10,18 +10,21 @@ A difference is the models' own unless one of these shows otherwise:
 from collections.abc import Iterator
 from itertools import chain
 
-from onnxdiff.core.arrays import holds_sines
+from onnxdiff.core.arrays import gap, holds_sines, real
 from onnxdiff.core.claims import Agrees, Differs, Status
 from onnxdiff.core.draws import is_mask
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES
+from onnxdiff.match.transfer import both_pieces
 from onnxdiff.reference import tolerances
+from onnxdiff.reference.sampling import element_sizes
 from onnxdiff.verify.alignment import align_calls
 from onnxdiff.verify.cancellation import CancellationSearch
 from onnxdiff.verify.changes import Inexact, SameWeights
 from onnxdiff.verify.experiment import Experiment, attempt
 from onnxdiff.verify.fresh_values import FreshExperiments
 from onnxdiff.verify.kernels import kernel_claim
+from onnxdiff.verify.model_pair import ModelPair
 from onnxdiff.verify.outcome import Outcome
 from onnxdiff.verify.region_claims import RegionClaims, RegionStatus
 from onnxdiff.verify.replacements import Fix, Search, numbers_in, suggested_fixes
@@ -61,6 +64,8 @@ def _confirmed(experiment: Experiment, region: Region, hidden: bool) -> Status:
     weights_too = not experiment.same_weights and bool(experiment.models.unequal_weights(region))
     if weights_too:
         with_same = _checked(experiment.changed(SameWeights()), region)
+        if with_same.agrees and _are_computed_tables(experiment.models, region):
+            return Agrees("each side computes the table, with its own last bits", WeightsDiffer(experiment, region))
         if with_same.agrees:
             return Differs(WeightsDiffer(experiment, region, outcome.divergence, hidden=hidden))
         experiment, outcome = experiment.changed(SameWeights()), with_same
@@ -86,6 +91,17 @@ def _is_table_rounding(experiment: Experiment, region: Region) -> bool:
                 if holds_sines(table) and not is_mask(table):
                     tables.add((side, key))
     return bool(tables) and _checked(experiment.changed(Inexact(tables)), region).agrees
+
+
+def _are_computed_tables(models: ModelPair, region: Region) -> bool:
+    """Whether all the unequal weights are untrained, and differ by no more than computing them again would make."""
+    a, b = (models.sides[side].capture for side in SIDES)
+    for pair in models.unequal_weights(region):
+        own, other = map(real, both_pieces(pair, a, b))
+        trained = b.values[pair.b.piece.parameter].requires_grad
+        if trained or (gap(own, other) > tolerances.LAST_BITS * element_sizes(other)).any():
+            return False
+    return True
 
 
 def _is_readout_rounding(experiment: Experiment, region: Region, outcome: Outcome) -> bool:

@@ -134,7 +134,7 @@ class Experiment:
 
         program = region.subgraph(side).program.overriding(lambda call: self._arguments(side, call))
         [result] = map(fetched, program.run(step, lambda key: self._leaf(side, key, take)))
-        if self.method == "float64" and is_float(result.value.dtype):
+        if self.method == "float64" and (is_float(result.value.dtype) or result.value.dtype.kind == "c"):
             return Bounded(result.value, models.parting(region) / 2 * element_sizes(result.value))
         return result
 

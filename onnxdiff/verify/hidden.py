@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from onnxdiff.core.arrays import bytes_of, is_constant, is_float
 from onnxdiff.core.claims import Unknown
-from onnxdiff.core.draws import is_mask
+from onnxdiff.core.draws import FILL, is_mask
 from onnxdiff.core.layout import Layout
 from onnxdiff.core.operations import family, label
 from onnxdiff.core.regions import Region
@@ -20,6 +20,7 @@ from onnxdiff.verify.jumps import at_jump
 from onnxdiff.verify.model_pair import ModelPair
 from onnxdiff.verify.region_claims import RegionClaims, RegionStatus
 
+_CHOICES = ("argmax", "argmin", "topk", "argsort")
 _JUMPS = {
     "ArgMax",
     "ArgMin",
@@ -67,7 +68,31 @@ def _showing(fresh: FreshExperiments, region: Region) -> tuple[Experiment, Regio
         return found, region
     if (part := _before_saturation(fresh.models, region)) and not fresh.experiments[0].compare(part).agrees:
         return fresh.experiments[0], part
+    if (part := _before_choice(fresh.models, region)) and _differs_in_fixed_places(fresh, part):
+        return fresh.experiments[0], part
     return None
+
+
+def _before_choice(models: ModelPair, region: Region) -> Region | None:
+    """The region up to an argmax or the like that both sides call."""
+    for pair in align_calls(models, region).call_pairs:
+        if label(pair.a.place.op) == label(pair.b.place.op) and label(pair.b.place.op) in _CHOICES:
+            x, y = pair.a.inputs[0], pair.b.inputs[0]
+            if (shape := models.graphs["b"].shape(y)) == models.graphs["a"].shape(x):
+                return replace(
+                    region, a=region.a.up_to(pair.a, x), b=region.b.up_to(pair.b, y), layout=Layout.flat(shape)
+                )
+    return None
+
+
+def _differs_in_fixed_places(fresh: FreshExperiments, part: Region) -> bool:
+    """A choice cancels a function of all the scores, such as a softmax. It cannot cancel a change to some classes."""
+    masks = []
+    for experiment in (fresh.plain, *fresh.experiments):
+        if (found := experiment.compare(part).deviation) is None:
+            return False
+        masks.append(found.outside_above(FILL))
+    return bool(masks[0].any() and not masks[0].all() and all((mask == masks[0]).all() for mask in masks))
 
 
 def may_hide(fresh: FreshExperiments, region: Region) -> bool:

@@ -1,4 +1,4 @@
-"""Find definitions that agree on this input, and differ on wider or narrower values or at other sizes."""
+"""Find definitions that agree on this input, and differ in an argument, or on wider or narrower values."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,6 @@ from onnxdiff.core.report import SIDES
 from onnxdiff.verify.alignment import AlignedCalls, align_calls
 from onnxdiff.verify.changes import OtherValues
 from onnxdiff.verify.experiment import Experiment, Failed, attempt
-from onnxdiff.verify.model_pair import ModelPair
 from onnxdiff.verify.region_claims import RegionStatus
 from onnxdiff.verify.witnesses import RegionWitness
 
@@ -22,7 +21,7 @@ _SCALES = (1.0, 30.0, 1e-3)
 @dataclass(frozen=True, eq=False)
 class Latent(RegionWitness):
     scale: float | None
-    """Of the values that show it. None where another size does."""
+    """Of the values that show it. None where only the arguments tell of it."""
 
 
 def verify_latent(plain: Experiment, agreeing: Sequence[Region]) -> Iterator[RegionStatus]:
@@ -35,7 +34,7 @@ def verify_latent(plain: Experiment, agreeing: Sequence[Region]) -> Iterator[Reg
         key = tuple((call.place.op, repr(call.arguments)) for side in SIDES for call in aligned.calls(side))
         if key not in scales:
             scales[key] = next((scale for scale in _SCALES if attempt(_differs, plain, region, scale)), None)
-        if scales[key] or attempt(_differs_at_other_sizes, plain.models, aligned):
+        if scales[key] or _plainly_differ(aligned):
             yield region.index, Agrees("this input does not show it", Latent(plain, region, scales[key]))
 
 
@@ -57,17 +56,14 @@ def _differs(plain: Experiment, region: Region, scale: float) -> bool:
     return isinstance(checked, Failed) or not checked.agrees  # For a capture, the fragments are all there is.
 
 
-def _differs_at_other_sizes(models: ModelPair, aligned: AlignedCalls) -> bool:
-    """A pooling's `ceil_mode` only matters where the windows do not fit evenly."""
-    if not (aligned.same_spelling and len(aligned.call_pairs) == 1):
-        return False
-    shapes = []
-    for side in SIDES:
-        evaluator, (call,) = models.sides[side], aligned.calls(side)
-        operand = evaluator.capture.tensors[call.inputs[0]] if len(call.inputs) == 1 else None
-        if operand is None or operand.ndim < 3:
-            return False
-        larger = np.pad(operand, [(0, 0)] * 2 + [(0, 1)] * (operand.ndim - 2))
-        shapes.append(evaluator.native(call, [larger])[0].shape)
-    same_now = len({models.graphs[side].shape(aligned.calls(side)[0].outputs[0]) for side in SIDES}) == 1
-    return same_now and shapes[0] != shapes[1]
+def _plainly_differ(aligned: AlignedCalls) -> bool:
+    """One operation has another number or flag on each side. An axis or a shape may be spelt in many ways."""
+    return (
+        any(
+            type(each.a.value) is type(each.b.value) and isinstance(each.a.value, bool | float)
+            for pair in aligned.differing
+            if not (pair.a.follows_readout or pair.b.follows_readout)
+            for each in pair.differences
+        )
+        and aligned.same_spelling
+    )

@@ -1,6 +1,6 @@
 """Compare random calls by their statistics. Different draws are never a finding."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,12 +8,14 @@ import numpy as np
 
 from onnxdiff.core.capture import Call
 from onnxdiff.core.claims import Agrees, Differs, Status
+from onnxdiff.core.distributions import at_quantiles, is_known, quantiles
 from onnxdiff.core.operations import label
 from onnxdiff.core.program import without_dropout
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, SideName, opposite
 from onnxdiff.reference import tolerances
 from onnxdiff.verify.alignment import align_calls
+from onnxdiff.verify.changes import OtherResults
 from onnxdiff.verify.experiment import Experiment
 from onnxdiff.verify.model_pair import ModelPair
 from onnxdiff.verify.random_masks import applied_masks, verify_masks
@@ -59,15 +61,54 @@ def _verify_distributions(plain: Experiment, region: Region) -> Status:
     for side in SIDES:
         computing = [call for call in models.computing(region, side) if "empty" not in label(call.place.op)]
         if computing != drawing[side][-1:]:
-            return Unjudged("random draws are mixed with other calls here")
+            return _verify_on_same_draws(plain, region, drawing)
     a, b = (models.recorded(region, side).astype(np.float64).ravel() for side in SIDES)
     moments = (a, (a - a.mean()) ** 2), (b, (b - b.mean()) ** 2)
     if a.size == b.size and all(map(_same_mean, *moments)) and _same_shape(a, b):
         if a.size < _TELLING_DRAWS and not _same_call(models, region, drawing["a"][-1], drawing["b"][-1]):
-            return Unjudged(f"{a.size} random draws are too few to tell their distribution")
+            return _verify_on_same_draws(plain, region, drawing)
         return Agrees("the draws follow one distribution")
     figures = {side: (x.size, x.mean(), x.std()) for side, x in zip(SIDES, (a, b), strict=True)}
     return Differs(DrawsDiffer(plain, region, "distribution", calls, figures))
+
+
+def _verify_on_same_draws(plain: Experiment, region: Region, drawing: Mapping[SideName, Sequence[Call]]) -> Status:
+    """Each random call gives its distribution's values at the same quantiles on both sides."""
+    graphs = plain.models.graphs
+    sizes = [[graphs[side].size(call.outputs[0]) for call in drawing[side]] for side in SIDES]
+    if len(sizes[0]) != len(sizes[1]) or not all(is_known(x.place.op) for side in SIDES for x in drawing[side]):
+        return Unjudged("the two sides draw their random numbers in other ways")
+
+    def agree(shares: Callable[[SideName, int, int], np.ndarray]) -> bool:
+        def change(side: SideName, number: int, call: Call) -> OtherResults:
+            value, tensors = graphs[side].capture.values[call.outputs[0]], graphs[side].capture.tensors
+            operands = {role: tensors[name] for role, name in zip(call.roles, call.inputs, strict=False)}
+            at = shares(side, value.size, number).reshape(value.shape)
+            drawn = np.asarray(at_quantiles(call.place.op, {**call.arguments, **operands}, at), value.dtype)
+            return OtherResults(side, call.index, lambda _: [drawn])
+
+        changes = (change(side, number, call) for side in SIDES for number, call in enumerate(drawing[side]))
+        return plain.changed(*changes).compare(region).agrees
+
+    calls = {side: drawing[side][-1] for side in SIDES}
+    if sorted(sizes[0]) != sorted(sizes[1]):
+        if len(sizes[0]) > 1:
+            return Unjudged("the two sides draw their random numbers in other ways")
+        shapes = {side: graphs[side].shape(calls[side].outputs[0]) for side in SIDES}
+        return Differs(DrawsDiffer(plain, region, "mask shape", calls, shapes))
+    # One side may take the complement of a draw, or its negative, and may hold its draws in another order.
+    for flip in (0.0, 1.0):
+        if agree(partial(_shares, flip, None)):
+            return Agrees("equal draws give equal results")
+        if all(agree(partial(_shares, flip, share)) for share in (0.07, 0.41, 0.83)):
+            return Agrees("equal draws give equal results, and the sides hold them in other orders")
+    if len(sizes[0]) > 1:
+        return Unjudged("the two sides combine their random draws in other ways")
+    return Differs(DrawsDiffer(plain, region, "use of the draws", calls, {}))
+
+
+def _shares(flip: float, level: float | None, side: SideName, size: int, number: int) -> np.ndarray:
+    return np.abs(flip * (side == "a") - (quantiles(size, number) if level is None else np.full(size, level)))
 
 
 def _draws(region: Region, side: SideName) -> bool:

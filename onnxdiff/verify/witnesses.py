@@ -103,6 +103,7 @@ Aspect = Literal[
     "mask shape",
     "use of the mask",
     "mask rate",
+    "use of the draws",
 ]
 
 

@@ -88,7 +88,9 @@ def test_users_text_stays_text(terminal, monkeypatch):
 
 def test_json_is_strict_and_has_the_documented_shape():
     document = json.loads(REPORT.to_json(), parse_constant=pytest.fail)
-    fields = "format verdict findings notes coverage regions sides steps observations output_gaps layer_gaps details"
+    fields = (
+        "format verdict findings notes coverage regions sides steps observations output_gaps layer_gaps trials details"
+    )
     assert " ".join(document) == fields
     assert document["format"] == 1
     assert document["findings"] == [
@@ -105,6 +107,8 @@ def test_json_is_strict_and_has_the_documented_shape():
             "kind": "padding",
             "region": 0,
             "rule": None,
+            "faults": [],
+            "trial": None,
         }
     ]
     assert [(region["excess"], region["drift"]) for region in document["regions"]] == [("inf", 0.5), ("nan", None)]

@@ -61,8 +61,9 @@ def test_each_input_finds_a_fault_that_only_one_shows(tmp_path):
     (tmp_path / "inputs").mkdir()
     np.save("inputs/small.npy", X)
     np.savez("inputs/large.npz", X * 10)
-    assert command("compare", "relu.onnx", "relu6.onnx", "--input", "inputs/small.npy").exit_code == 0
-    assert command("compare", "relu.onnx", "relu6.onnx", "--each-input", "inputs", "--json", "r.json").exit_code == 1
+    assert command("compare", "relu.onnx", "relu6.onnx", "--input", "inputs/small.npy").exit_code == 1
+    arguments = ["compare", "relu.onnx", "relu6.onnx", "--each-input", "inputs", "--no-trials", "--json", "r.json"]
+    assert command(*arguments).exit_code == 1
     (finding,) = json.loads((tmp_path / "r.json").read_text())["findings"]
     assert finding["message"].endswith("Seen in input inputs/large.npz.")
 

@@ -10,7 +10,7 @@ from typing import Any, cast, get_args
 
 from onnxdiff.commands.acceptance.entries import Entry, entry_for, size_for
 from onnxdiff.core.claims import Claim, Observable, Unknown, Waived
-from onnxdiff.core.report import Cause, Finding
+from onnxdiff.core.report import OTHER_SHAPES, Cause, Finding
 from onnxdiff.core.result import Result, claimed
 from onnxdiff.diagnose.known.table import rules
 from onnxdiff.errors import OnnxdiffError
@@ -60,7 +60,7 @@ class Policy:
 
 def read_policy(allow: str | Iterable[str], accept: str | os.PathLike[str] | None) -> Policy:
     allowed = frozenset([allow] if isinstance(allow, str) else allow)
-    if unknown := [name for name in sorted(allowed - set(get_args(Cause))) if name not in rules()]:
+    if unknown := [name for name in sorted(allowed - {*get_args(Cause), OTHER_SHAPES}) if name not in rules()]:
         close = "".join(f" Did you mean {name}?" for name in get_close_matches(unknown[0], rules(), 1))
         raise OnnxdiffError(
             f"There is no cause {unknown[0]} to allow, and no such rule.{close} "

@@ -64,6 +64,12 @@ def _words(witness: DrawsDiffer) -> tuple[str, str]:
                 "Given the same random mask, the two sides compute other results.",
                 "Scale what is kept alike, as a rule by 1 / (1 - rate), and mask the same axis.",
             )
+        case "use of the draws":
+            return (
+                "Given the same random numbers, the two sides compute other results: the noise has another "
+                "distribution, or is used in another way.",
+                "Draw from the same distribution on both sides, and scale the noise alike.",
+            )
         case "mask rate":
             return (
                 f"The random masks have other rates: an outcome of chance {x:.4g} in {a} has {y:.4g} in {b}.",

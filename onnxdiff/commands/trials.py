@@ -1,0 +1,159 @@
+"""Follow up the trials of a comparison. Where one differs, both models are recorded on it and its regions judged."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+from onnxdiff.commands.acceptance.policy import read_policy
+from onnxdiff.commands.options import Finished, Request
+from onnxdiff.core.claims import TRIALS, Agrees, Claim, Differs, Unknown, Waived, Witness
+from onnxdiff.core.mode import Mode
+from onnxdiff.core.report import OTHER_SHAPES, Fault, Finding, SideName
+from onnxdiff.core.result import Result, claimed, doubted
+from onnxdiff.errors import NotEvaluable, OnnxdiffError
+from onnxdiff.reference import tolerances
+from onnxdiff.sides.side import Side
+from onnxdiff.verify.trials.running import Outcome, Trials
+from onnxdiff.verify.trials.variations import GIVEN
+
+Compare = Callable[[Request], Finished]
+"""Records both sides as they stand, and judges their regions."""
+
+
+def followed_up(
+    given: Finished,
+    trials: Trials,
+    sides: Mapping[SideName, Side],
+    request: Request,
+    compare: Compare,
+) -> Finished:
+    """The given input's result, with what the trials add. They stop at the first difference that counts."""
+    finished, seen, waive = given, set[object](), read_policy(request.options.allow, request.options.accept).apply
+    if waive(given.result).differs:
+        return given
+    # A difference that only other shapes show must not stand in for one that the given shapes show too.
+    apart = trials.outcomes(other_shapes=False) if OTHER_SHAPES in request.options.allow else ()
+    for outcome in chain(apart, trials.outcomes()) if trials.comparable else ():
+        if not trials.is_suspect(outcome):
+            continue
+        # Behind a waived difference every trial differs, and its parts tell nothing.
+        outcome = outcome if finished.result.differs else trials.plainest(outcome)
+        if outcome.variation in seen:
+            continue
+        seen.add(outcome.variation)
+        finished = _with_trial(finished, outcome, trials, sides, request, compare)
+        if waive(finished.result).differs:
+            break
+    return replace(finished, result=finished.result + _what_was_tried(trials))
+
+
+def _with_trial(
+    given: Finished,
+    outcome: Outcome,
+    trials: Trials,
+    sides: Mapping[SideName, Side],
+    request: Request,
+    compare: Compare,
+) -> Finished:
+    name = trials.variations.name(outcome.variation)
+    request.progress(f"Recording both models with {name}")
+    options = replace(request.options, steps=0, repeat=0, exact=False, details=False, where=_where(request, outcome))
+    mode = Mode(request.mode.train, request.mode.differentiates)
+    try:
+        with ExitStack() as stack:
+            for side_name, side in sides.items():
+                stack.enter_context(
+                    side.on_trial(trials.trial(outcome.variation, side_name), trials.usual_weights[side_name])
+                )
+            found = compare(replace(request, options=options, mode=mode))
+    except (NotEvaluable, OnnxdiffError) as error:
+        found = Finished(claimed(Claim((TRIALS,), Unknown(str(error)))))
+    known = {_identity(claim) for claim in given.result.claims if claim.differs}
+    new = [claim for claim in found.result.claims if claim.differs and _identity(claim) not in known]
+    if not new:
+        return replace(given, result=given.result + _without_a_place(found.result, outcome, trials))
+    claims = tuple(_shown_by(claim, name, outcome, request) for claim in new)
+    # Only the regions at fault join the report. The rest would repeat those of the given input.
+    kept = sorted({claim.region for claim in claims if claim.region is not None})
+    added = Result(claims, regions=tuple(found.result.regions[index] for index in kept)).renumbered(kept.index)
+    first, known_places = len(given.result.regions), {(x.a, x.b) for x in added.findings}
+
+    def with_reproducers(result: Result, folder: Path) -> Result:
+        own = replace(result, claims=tuple(x for x in result.claims if x.differs), notes=())
+        written = found.with_reproducers(own.renumbered(lambda index: kept[index - first]), folder)
+        return result + Result(notes=written.notes)
+
+    # The note that the given input does not show it has become a finding.
+    earlier = tuple(
+        replace(x, finding=None)
+        if isinstance(x.status, Agrees) and x.finding and (x.finding.a, x.finding.b) in known_places
+        else x
+        for x in given.result.claims
+    )
+    return replace(given, result=replace(given.result, claims=earlier) + added, with_reproducers=with_reproducers)
+
+
+def _where(request: Request, outcome: Outcome) -> str | None:
+    """Two calls have two masks, and `--where` names one."""
+    return None if outcome.variation.second_call else request.options.where
+
+
+def _identity(claim: Claim) -> object:
+    return claim.finding and (
+        claim.phase,
+        claim.finding.cause,
+        claim.finding.a,
+        claim.finding.b,
+        claim.finding.faults[0].name,
+    )
+
+
+def _shown_by(claim: Claim, name: str, outcome: Outcome, request: Request) -> Claim:
+    finding = claim.finding or Finding("unexplained", "A difference was measured, and no cause was found for it.")
+    status = claim.status
+    if outcome.variation.shapes and OTHER_SHAPES in request.options.allow:
+        status = Waived(f"--allow {OTHER_SHAPES}", status.witness)
+    elif outcome.variation.scale != 1 and finding.cause in ("kernel", "precision"):
+        status = Agrees("only values of an exaggerated size show it", status.witness)
+    return replace(claim, status=status, finding=_of_trial(finding, name))
+
+
+def _of_trial(finding: Finding, name: str) -> Finding:
+    message = f"{finding.message}\nIt shows with {name}."
+    return replace(finding, message=message, trial=name, faults=finding.faults or (Fault(name),))
+
+
+def _without_a_place(found: Result, outcome: Outcome, trials: Trials) -> Result:
+    """What is left of a trial that differs, where none of its regions is newly at fault."""
+    name, wide = trials.variations.name(outcome.variation), trials.wide_gap(outcome.variation)
+    doubts = [claim.status.reason for claim in found.claims if isinstance(claim.status, Unknown)]
+    # A difference that is waived, or that lies in the padding alone, accounts for the gap.
+    accounted = any(x.differs or isinstance(x.status, Waived) or x.status.witness for x in found.claims)
+    if outcome.gap <= max(tolerances.PARTED, trials.faint) or accounted or trials.is_random:
+        return Result()
+    if wide is not None and wide <= tolerances.PARTED:
+        return Result()
+    size = f"are up to {outcome.gap:.2g} of their size apart" if outcome.gap < float("inf") else "differ"
+    finding = _of_trial(Finding("unexplained", f"The outputs {size}, and no region was found at fault."), name)
+    if wide is not None:
+        finding = replace(finding, evidence="The gap stays in float64.")
+        return claimed(Claim((TRIALS,), Differs(Witness()), finding=finding))
+    if doubts:
+        return doubted(TRIALS, replace(finding, evidence=f"Not all could be judged: {doubts[0]}."))
+    return Result()  # Every region agrees, and their rounding adds up to the gap.
+
+
+def _what_was_tried(trials: Trials) -> Result:
+    ran = [each for each in trials.ran if each != GIVEN and trials.comparable]
+    tried = tuple(dict.fromkeys(words for each in ran for words in trials.variations.words(each)))
+    notes = [
+        _of_trial(
+            Finding("definition", f"Side a refuses an input that side b takes: {reason}", side="a"),
+            trials.variations.name(variation),
+        )
+        for variation, reason in list(trials.refusals.items())[:1]
+    ]
+    claims = (Claim((TRIALS,), Agrees("the whole models were run")),) if ran else ()
+    return Result(claims, notes=tuple(notes), trials=tried)

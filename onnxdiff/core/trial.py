@@ -1,0 +1,41 @@
+"""A run of a whole model on other inputs, with nothing recorded."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from onnxdiff.core.inputs import Inputs
+
+Arrays = Mapping[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Trial:
+    inputs: Inputs
+    earlier: Inputs | None = None
+    """The model is called on these first, and keeps what state that leaves."""
+    weights: Arrays = field(default_factory=dict)
+    """By name, in place of the model's own."""
+    same_draws: bool = False
+    """Random calls take their values from a stream that every framework shares."""
+    float64: bool = False
+    backward: Sequence[str] = ()
+    """The paths of the outputs from which the parameters' gradients are taken."""
+
+
+@dataclass(frozen=True)
+class TrialRun:
+    outputs: Arrays
+    gradients: Arrays = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class StoredTrial:
+    """What a capture keeps of a trial."""
+
+    name: str
+    trial: Trial
+    outputs: Arrays
+    rounding: float | None
+    """How far the outputs are from those of the same model in float64, if it runs so."""

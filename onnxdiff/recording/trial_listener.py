@@ -1,0 +1,70 @@
+"""What a trial changes in a running model: its random draws, its precision, and how long it may take."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from onnxdiff.core.arrays import is_float
+from onnxdiff.core.converter import Converter, Operation, ReadInto, Tensor
+from onnxdiff.core.distributions import at_quantiles, is_known, quantiles
+from onnxdiff.core.program import dropout_rates
+from onnxdiff.core.trial import Trial
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.recording.index_guard import refuse_out_of_range
+from onnxdiff.recording.rerun import BaseListener
+
+_MOST_READS = 10_000
+
+
+class TrialListener(BaseListener):
+    def __init__(self, converter: Converter, trial: Trial, usual_reads: int) -> None:
+        self._converter, self._trial = converter, trial
+        self._draws: Counter[int] = Counter()
+        self._reads_left = _MOST_READS + 100 * usual_reads
+
+    def call(self, operation: Operation, operands: Sequence[Tensor], proceed: Callable[[], Any]) -> Any:
+        with self.paused():
+            refuse_out_of_range(self._converter, operation, operands)
+            # The rates are judged in the regions. No stream can reach the masks of a fused kernel.
+            rates = dropout_rates(operation.name, operation.arguments) if self._trial.same_draws else []
+            overrides = {name: 0.0 for name in rates if operation.arguments[name]}
+            if self._trial.float64:
+                operands = self._widened(operands, operation)
+            result = operation.run(operands, overrides) if overrides or self._trial.float64 else proceed()
+            if self._trial.same_draws and self._converter.is_tensor(result):
+                self._redraw(operation, operands, result)
+            if self._trial.float64 and not operation.writes:
+                return self._cast("float64", result) if self._converter.is_tensor(result) else result
+            return result
+
+    def read(self, tensor: Tensor, into: ReadInto, proceed: Callable[[], Any]) -> Any:
+        """A loop that waits for its values to settle may wait for ever on other ones."""
+        self._reads_left -= 1
+        if self._reads_left < 0:
+            raise NotEvaluable("a loop in the model does not end")
+        return super().read(tensor, into, proceed)
+
+    def _redraw(self, operation: Operation, operands: Sequence[Tensor], result: Tensor) -> None:
+        if not is_known(operation.name):
+            return
+        traits, roles = self._converter.traits(result), zip(operation.roles, operands, strict=False)
+        arguments = {**operation.arguments, **{role: self._converter.to_array(each) for role, each in roles}}
+        size = int(np.prod(traits.shape))
+        drawn = at_quantiles(operation.name, arguments, quantiles(size, self._draws[size]).reshape(traits.shape))
+        self._draws[size] += 1
+        if drawn is not None:
+            self._converter.assign(result, np.asarray(drawn, traits.dtype))
+
+    def _widened(self, operands: Sequence[Tensor], operation: Operation) -> list[Tensor]:
+        """What is written in place must stay the tensor that it is, so there its type goes for all."""
+        written = [self._converter.traits(operands[position]).dtype for position in operation.writes]
+        return [self._cast(next(filter(is_float, written), "float64"), operand) for operand in operands]
+
+    def _cast(self, dtype: str, tensor: Tensor) -> Tensor:
+        traits = self._converter.traits(tensor)
+        wanted = "complex128" if traits.dtype == "complex64" and dtype == "float64" else dtype
+        if traits.dtype == wanted or not (is_float(traits.dtype) or wanted == "complex128"):
+            return tensor
+        return self._converter.to_tensor(self._converter.to_array(tensor).astype(wanted), traits.device)

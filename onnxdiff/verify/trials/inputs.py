@@ -1,0 +1,178 @@
+"""Vary a model's inputs, and keep them valid: what ties their axes and their values together stays."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from typing import TypeVar
+
+import numpy as np
+
+from onnxdiff.core.arrays import is_constant, is_float, real
+from onnxdiff.core.draws import is_mask, redrawn
+from onnxdiff.core.inputs import Inputs
+from onnxdiff.verify.trials.roles import Role
+
+T = TypeVar("T")
+Shapes = tuple[tuple[int, ...], ...]
+
+_SMALL_BATCH = 3
+_ROOM = 1 << 17  # elements, up to which an input may grow to any length
+_LONG = 37
+_MOST_SHAPES = 20
+
+
+def shapes_of(inputs: Inputs) -> Shapes:
+    return tuple(array.shape for array in inputs.arrays())
+
+
+def batch_size(shapes: Shapes) -> int | None:
+    return next((shape[0] for shape in shapes if shape), None)
+
+
+def with_batch(shapes: Shapes, size: int | None = None) -> Shapes:
+    """Without a size, with a small one that is not the given one."""
+    old = batch_size(shapes)
+    new = size or _SMALL_BATCH - (old == _SMALL_BATCH)
+    return tuple((new, *shape[1:]) if shape and shape[0] == old else shape for shape in shapes)
+
+
+def other_sizes(inputs: Inputs, shapes: Shapes, limit: int) -> list[Shapes]:
+    """Guesses at other sizes that a model takes, the most telling first. `limit` is a length worth passing."""
+    arrays = inputs.arrays()
+    long = max(_LONG, limit + 5) | 1
+
+    def longer(size: int) -> int:
+        return max(2 * size + 1, long)
+
+    growths: list[Callable[[int], int]] = [longer, lambda size: size + 1, lambda size: 2 * size]
+    if all(is_float(array.dtype) for array in arrays):  # Lengths and indices would point past a shorter axis.
+        growths.append(lambda size: size - 1)
+    found = []
+    for growth, chosen in product(growths, _choices_of_axes(arrays, shapes)):
+        grown = tuple(
+            tuple(growth(size) if axis in axes and size > 1 else size for axis, size in enumerate(shape))
+            for shape, axes in zip(shapes, chosen, strict=True)
+        )
+        found += [_not_square(arrays, shapes, grown), grown]
+    room = max(_ROOM, 3 * _elements(shapes))
+    return [x for x in dict.fromkeys(found) if x != shapes and _elements(x) <= room][:_MOST_SHAPES]
+
+
+def _elements(shapes: Shapes) -> int:
+    return sum(int(np.prod(shape)) for shape in shapes)
+
+
+def _choices_of_axes(arrays: Sequence[np.ndarray], shapes: Shapes) -> Iterator[list[Sequence[int]]]:
+    """For each array the axes that grow: those of the usual layouts, and then all that have one size."""
+    for channels_last in (True, False):
+        yield [
+            range(1, x.ndim)
+            if not is_float(x.dtype) or is_mask(x) or x.ndim == 2
+            else range(1, x.ndim - 1)
+            if channels_last
+            else range(2, x.ndim)
+            for x in arrays
+        ]
+    for size in sorted({size for shape in shapes for size in shape[1:]}, reverse=True):
+        yield [[axis for axis in range(1, len(shape)) if shape[axis] == size] for shape in shapes]
+
+
+def _not_square(arrays: Sequence[np.ndarray], before: Shapes, after: Shapes) -> Shapes:
+    """An image whose height and width are equal hides that they were swapped."""
+
+    def widened(array: np.ndarray, old: tuple[int, ...], new: tuple[int, ...]) -> tuple[int, ...]:
+        grown = [axis for axis in range(len(new)) if new[axis] != old[axis]]
+        if not is_float(array.dtype) or len(new) < 4 or len(grown) < 2 or new[grown[-1]] != new[grown[-2]]:
+            return new
+        return (*new[: grown[-1]], old[grown[-1]], *new[grown[-1] + 1 :])
+
+    return tuple(map(widened, arrays, before, after))
+
+
+def resized(inputs: Inputs, shapes: Shapes) -> Inputs:
+    """Stretched, so that a mask's padding stays at its end, and inputs that belong together stay so."""
+
+    def stretched(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+        if array.shape == shape:
+            return array
+        places = [
+            np.rint(np.linspace(0, old - 1, new)).astype(int) for old, new in zip(array.shape, shape, strict=True)
+        ]
+        result = array[np.ix_(*places)]
+        if array.ndim > 1 and array.shape[-1] == array.shape[-2] > 1 and is_mask(array):
+            # Stretching would blur the diagonal of a causal mask.
+            low, high = array[..., -1:, :1], array[..., :1, -1:]
+            if (np.where(np.tri(array.shape[-1]) > 0, low, high) == array).all():
+                result = np.where(np.tri(shape[-2], shape[-1]) > 0, result[..., -1:, :1], result[..., :1, -1:])
+        return np.ascontiguousarray(result)
+
+    return _each(inputs, shapes, stretched)
+
+
+def with_other_values(inputs: Inputs, roles: Sequence[Role], seed: int) -> Inputs:
+    random = np.random.default_rng(seed)
+
+    def other(array: np.ndarray, role: Role) -> np.ndarray:
+        if role.rows and not is_mask(array):
+            ordinary = np.setdiff1d(np.arange(role.rows), [0, *role.special])
+            kept = np.isin(array, [0, *role.special]) | (not ordinary.size)
+            return np.where(kept, array, random.choice(np.append(ordinary, array.max()), array.shape)).astype(
+                array.dtype
+            )
+        if not _is_data(array) or role.is_label:
+            return array
+        symmetric = array.ndim > 1 and array.shape[-1] == array.shape[-2] and (array == array.swapaxes(-1, -2)).all()
+        if symmetric or (array == np.rint(array)).all():
+            return array
+        if array.min() < 0:
+            drawn = real(redrawn(array, random)) + 0.6 * real(array).std() * random.standard_normal(array.shape)
+            drawn = np.clip(drawn, real(array).min(), real(array).max())
+        else:  # Boxes and probabilities stay what they are if whole rows are mixed.
+            rows = real(array).reshape(-1, array.shape[-1]) if array.ndim > 1 else real(array)[:, None]
+            share = random.uniform(0, 1, (len(rows), 1))
+            drawn = (share * rows + (1 - share) * random.permutation(rows)).reshape(array.shape)
+        return np.where(array == 0, 0, drawn).astype(array.dtype)  # Zeros may be padding.
+
+    return _each(inputs, roles, other)
+
+
+def scaled(inputs: Inputs, roles: Sequence[Role], factor: float) -> Inputs:
+    def scale(array: np.ndarray, role: Role) -> np.ndarray:
+        whole = _is_data(array) and (array == np.rint(array)).all()  # Steps and counts, held as floats.
+        return (real(array) * factor).astype(array.dtype) if _is_data(array) and not (role.is_label or whole) else array
+
+    return _each(inputs, roles, scale)
+
+
+def padded(inputs: Inputs, roles: Sequence[Role]) -> Inputs:
+    """The last sample ends early: in each mask that has no padding, in each list of lengths, and in the ids."""
+    lengths = {array.shape[1] for array in inputs.arrays() if array.ndim > 1}
+
+    def pad(array: np.ndarray, role: Role) -> np.ndarray:
+        if array.size < 2 and (not array.size or not array.ndim or is_float(array.dtype)):
+            return array
+        result, last = array.copy(), (-1,) * (array.ndim - 1) if array.ndim < 3 else (-1, ...)
+        tail = (*last, slice(array.shape[-1] - max(1, array.shape[-1] // 3), None))
+        if role.special and not is_mask(array) and array.shape[-1] > 1:
+            result[tail] = np.resize(role.special, result[tail].shape[-1])
+        elif role.rows or role.is_label or not is_constant(array):
+            return array
+        elif array.ndim > 1 and array.shape[-1] > 1 and (array.flat[0] == 1 or array.dtype == bool):
+            result[tail] = not array.flat[0]
+        elif array.ndim == 1 and array.dtype.kind == "i" and array.size > 1 and array[0] in lengths - {1}:
+            result[-1] -= max(1, array[0] // 3)
+        return result
+
+    return _each(inputs, roles, pad)
+
+
+def _is_data(array: np.ndarray) -> bool:
+    return (
+        is_float(array.dtype)
+        and array.size > 1
+        and bool(np.isfinite(array).all())
+        and not (is_mask(array) or is_constant(array))
+    )
+
+
+def _each(inputs: Inputs, extras: Sequence[T], change: Callable[[np.ndarray, T], np.ndarray]) -> Inputs:
+    return inputs.with_arrays(map(change, inputs.arrays(), extras))

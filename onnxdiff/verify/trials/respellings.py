@@ -1,0 +1,124 @@
+"""Clear a region that differs or cannot be judged, where the whole models prove to be equal.
+
+Equal outputs alone prove nothing: an argmax, a threshold or a zero hides much. So the region's gap is put into B's
+recorded run. If that moves an output, and the real outputs still agree, the rest of A makes up for it.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+
+from onnxdiff.core.arrays import is_float, real
+from onnxdiff.core.claims import MODEL_GRADIENTS, Agrees, Claim, Differs, Unknown, Witness
+from onnxdiff.core.draws import perturbed
+from onnxdiff.core.program import Program
+from onnxdiff.core.regions import Region
+from onnxdiff.core.result import Result
+from onnxdiff.reference import tolerances
+from onnxdiff.reference.sampling import element_sizes
+from onnxdiff.verify.experiment import attempt
+from onnxdiff.verify.gradients.witnesses import GradientsDiffer
+from onnxdiff.verify.model_pair import ModelPair
+from onnxdiff.verify.trials.gaps import array_gap, output_gap
+from onnxdiff.verify.trials.running import Trials
+from onnxdiff.verify.witnesses import RegionWitness, ResultsDiffer, WeightsDiffer
+
+_LEAST_TRIALS = 3
+_EVIDENCE = "the whole models agree on every trial"
+
+
+@dataclass(frozen=True, eq=False)
+class Respelled(RegionWitness):
+    """The region differs, and the whole models do not."""
+
+
+def cleared(result: Result, models: ModelPair, trials: Trials) -> Result:
+    @cache
+    def left() -> float | None:
+        return _gap_left(models, trials)
+
+    @cache
+    def shows(index: int) -> bool:
+        if (least := left()) is None:
+            return False
+        moved = attempt(_moved, models, models.regions[index], trials)
+        return isinstance(moved, float) and moved > tolerances.CLEARED * least
+
+    def judged(claim: Claim) -> Claim:
+        status, witness, index = claim.status, claim.status.witness, claim.region
+        if not isinstance(status, Differs | Unknown) or claim.phase not in ("forward", "backward"):
+            return claim
+        if claim.phase == "backward":
+            whole = index is not None or MODEL_GRADIENTS in claim.about
+            doubted = isinstance(status, Unknown) or index in respelled or _is_cut_on_the_way(models, witness)
+            spoken_for = trials.backward and whole and doubted and left() is not None
+            agree = spoken_for and all(each.gradient_gap <= tolerances.VISIBLE for each in trials.ran.values())
+            return replace(claim, status=Agrees(_EVIDENCE)) if agree else claim
+        if index is None or any(about.kind != "output" for about in claim.about):
+            return claim
+        if isinstance(status, Unknown):
+            return replace(claim, status=Agrees(_EVIDENCE)) if witness is None and shows(index) else claim
+        if not isinstance(witness, ResultsDiffer | WeightsDiffer):
+            return claim
+        # What the recorded input hides, the trials may hide too. Results of other shapes were only paired badly.
+        if (witness.hidden and (not witness.divergence or witness.divergence.same_shape)) or not shows(index):
+            return claim
+        respelled.add(index)
+        return replace(claim, status=Agrees(_EVIDENCE, Respelled(witness.experiment, witness.region)))
+
+    respelled: set[int] = set()
+    claims = tuple(map(judged, result.claims))
+    settled = {old.region for old, new in zip(result.claims, claims, strict=True) if old is not new}
+    settled -= {claim.region for claim in claims if isinstance(claim.status, Unknown)}
+    regions = tuple(
+        replace(region, result="rounding", reason=None) if index in settled else region
+        for index, region in enumerate(result.regions)
+    )
+    return replace(result, claims=claims, regions=regions)
+
+
+def _is_cut_on_the_way(models: ModelPair, witness: Witness | None) -> bool:
+    """Whether one side cuts a gradient that leads to trained weights, whose own gradients would show its lack."""
+    if not (isinstance(witness, GradientsDiffer) and witness.cut):
+        return False
+    side, call = witness.cut
+    graph = models.graphs[side]
+    read = {*call.inputs, *(name for each in graph.behind(call.inputs) for name in each.inputs)}
+    return any(graph.capture.values[name].requires_grad for name in read & models.paired[side])
+
+
+def _gap_left(models: ModelPair, trials: Trials) -> float | None:
+    """The largest gap of any trial that rounding does not explain. None unless all agree."""
+    if not trials.comparable:
+        return None
+    a, b = ({x: y.capture.tensors[name] for x, name in y.capture.outputs.items()} for y in models.sides.values())
+    if not trials.is_random and output_gap(a, b, trials.paths) > tolerances.PARTED:
+        return None
+    gaps = []
+    for outcome in trials.outcomes():
+        if trials.is_suspect(outcome):
+            return None
+        wide = trials.wide_gap(outcome.variation)
+        gaps.append(outcome.gap if wide is None else min(wide, outcome.gap))
+    given = trials.given if trials.backward else None
+    enough = len(gaps) >= _LEAST_TRIALS and not (given and trials.is_suspect(given))
+    return max(*gaps, tolerances.ROUNDED_CONSTANTS) if enough else None
+
+
+def _moved(models: ModelPair, region: Region, trials: Trials) -> float:
+    """How far B's outputs move, if the region gives what it gave in A."""
+    side, graph, name = models.sides["b"], models.graphs["b"], region.b.output
+    tensors, own, other = side.capture.tensors, models.recorded(region, "a"), models.recorded(region, "b")
+    if own.shape == region.layout.shape and array_gap(own, region.layout.to_a(other)) > tolerances.PARTED:
+        value = region.layout.to_b(own, other.shape).astype(other.dtype)
+    elif is_float(other.dtype):
+        # There is no gap to put in. An output that follows a slight change shows any other too.
+        value = perturbed(other, tolerances.PARTED * element_sizes(real(other)), 0)
+    else:
+        value = np.roll(other, 1)
+    outputs = [side.capture.outputs[each.b] for each in trials.paths]
+    later = [call for call in graph.after([name]) if name not in call.outputs]
+    results = Program.of(later, outputs).run(side.plain, lambda key: value if key == name else tensors[key])
+    smooth = [(x, tensors[output]) for x, output in zip(results, outputs, strict=True) if is_float(x.dtype)]
+    return max((array_gap(*each) for each in smooth), default=0.0)

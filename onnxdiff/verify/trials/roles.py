@@ -1,0 +1,73 @@
+"""What a recorded run tells of each input, so that other values for it are valid ones."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from onnxdiff.core.arrays import is_float
+from onnxdiff.core.capture import Call, Capture
+from onnxdiff.core.graph import casts, made_of, moves
+from onnxdiff.core.inputs import Inputs
+from onnxdiff.core.mode import LABEL
+from onnxdiff.core.nested import leaves
+from onnxdiff.core.operations import label
+
+_UNSET_IGNORE_INDEX = -100
+_LONGEST_LIMIT = 4096
+_COMPARISONS = frozenset({"eq", "ne", "equal", "notequal"})
+_LIMITS = frozenset({"lt", "le", "gt", "ge", "lessthan", "lessequal", "greaterthan", "greaterequal", "clip"})
+
+
+@dataclass(frozen=True)
+class Role:
+    rows: int | None = None
+    """Of the smallest table in which its values are looked up."""
+    special: tuple[int, ...] = ()
+    """Values that some call treats apart, such as a padding id."""
+    is_label: bool = False
+
+
+def roles_of(inputs: Inputs, captures: Sequence[Capture]) -> list[Role]:
+    """One for each of `inputs.arrays()`."""
+    paths = [
+        path for path, leaf in (*leaves(inputs.args), *leaves(dict(inputs.kwargs))) if isinstance(leaf, np.ndarray)
+    ]
+    if len(paths) != len(inputs.arrays()):
+        return [Role()] * len(inputs.arrays())
+    return [_role(path, array, captures) for path, array in zip(paths, inputs.arrays(), strict=True)]
+
+
+def largest_limit(captures: Sequence[Capture]) -> int:
+    """The largest whole number that a call compares with or cuts at, as a sliding window does."""
+    calls = (x for each in captures for x in each.calls if label(x.place.op) in _LIMITS | {"triu", "tril"})
+    return max((abs(x) for call in calls for x in _numbers(call) if abs(x) <= _LONGEST_LIMIT), default=0)
+
+
+def _role(path: str, array: np.ndarray, captures: Sequence[Capture]) -> Role:
+    rows, special = list[int](), set[int]()
+    for capture in captures if not is_float(array.dtype) else ():
+        carriers = {capture.inputs[path]} if path in capture.inputs else set()
+        carriers |= _carried(capture, carriers)
+        for call in (x for x in capture.calls if not carriers.isdisjoint(x.inputs)):
+            if "embedding" in (name := label(call.place.op)):
+                tables = [capture.values[x] for x in call.inputs if capture.values[x].kind == "parameter"]
+                rows += [table.shape[0] for table in tables[:1]]
+            if isinstance(at := call.arguments.get("padding_idx"), int) and rows:
+                special.add(at % rows[-1])
+            if isinstance(at := call.arguments.get("ignore_index"), int) and at != _UNSET_IGNORE_INDEX:
+                special.add(at)
+            if name in _COMPARISONS:
+                special.update(_numbers(call))
+    return Role(min(rows, default=None), tuple(sorted(special)), path.startswith(LABEL))
+
+
+def _carried(capture: Capture, start: set[str]) -> set[str]:
+    """The values that only rearrange these."""
+    return made_of(capture.calls, start, lambda call: bool(call.inputs) and (moves(call) or casts(call)))
+
+
+def _numbers(call: Call) -> Iterator[int]:
+    values: list[Any] = list(call.arguments.values())
+    return (value for value in values if type(value) is int)

@@ -1,0 +1,153 @@
+"""Run the trials on two models that can both run, and say which of them differ."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from onnxdiff.core.inputs import Inputs
+from onnxdiff.core.mode import LOSS
+from onnxdiff.core.report import SIDES, SideName
+from onnxdiff.core.trial import Arrays, Trial, TrialRun
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.reference import formats, tolerances
+from onnxdiff.sides.side import Side
+from onnxdiff.verify.model_pair import ModelPair
+from onnxdiff.verify.trials.gaps import Paths, compared_paths, gradient_gap, has_nan, output_gap
+from onnxdiff.verify.trials.variations import GIVEN, Variation, Variations
+
+
+@dataclass(frozen=True)
+class Outcome:
+    variation: Variation
+    outputs: Mapping[SideName, Arrays]
+    gap: float
+    gradient_gap: float
+
+
+class Trials:
+    """Each is run once, and only when it is asked for."""
+
+    def __init__(
+        self,
+        sides: Mapping[SideName, Side],
+        models: ModelPair,
+        inputs: Inputs,
+        weights: Mapping[SideName, Arrays],
+        *,
+        backward: bool,
+        progress: Callable[[str], None],
+    ) -> None:
+        captures = [models.sides[side].capture for side in SIDES]
+        self._sides, self._models, self._progress = sides, models, progress
+        self._live = all(side.live for side in sides.values())
+        self._weights, self.backward = weights if self._live else {"a": {}, "b": {}}, backward and self._live
+        self.usual_weights = {
+            side: {name: np.array(capture.tensors[name]) for name in self._weights[side]}
+            for side, capture in zip(SIDES, captures, strict=True)
+        }
+        self.variations = Variations(inputs, captures, has_weights=any(self._weights.values()))
+        self.paths = compared_paths(models)
+        self.is_random = any(call.random for capture in captures for call in capture.calls)
+        unit = formats.unit_of(value for capture in captures for value in capture.values.values())
+        self.faint = max(tolerances.TRIAL, tolerances.PARTED_IN_16_BITS * unit)
+        """Up to this gap nobody looks further."""
+        self.refusals: dict[Variation, str] = {}
+        """What only A refuses."""
+        self.ran: dict[Variation, Outcome] = {}
+        self._firsts: dict[tuple[Variation, ...], Outcome | None] = {}
+        self._wide: dict[Variation, float | None] = {}
+
+    @cached_property
+    def given(self) -> Outcome | None:
+        """The given input, with the same random draws on both sides."""
+        return self.first([GIVEN])
+
+    @property
+    def comparable(self) -> bool:
+        """Two right spellings of one distribution can turn equal draws into other numbers."""
+        return bool(self.paths) and (not self.is_random or bool(self.given and self.given.gap <= tolerances.PARTED))
+
+    def outcomes(self, *, other_shapes: bool = True) -> Iterator[Outcome]:
+        for options in self.variations.rounds(other_shapes=other_shapes):
+            if found := self.first(options if self._live else [replace(x, second_call=False) for x in options]):
+                yield found
+
+    def first(self, options: Sequence[Variation]) -> Outcome | None:
+        """Of the first that both sides take."""
+        if (key := tuple(options)) not in self._firsts:
+            self._firsts[key] = self._first(options)
+        return self._firsts[key]
+
+    def trial(self, variation: Variation, side: SideName, *, float64: bool = False) -> Trial:
+        paths = [each[side] for each in self._paths(variation)] if self.backward and not float64 else []
+        return replace(
+            self.variations.trial(variation),
+            weights=dict(self._weights[side]) if variation.weights else {},
+            same_draws=self.is_random,
+            float64=float64,
+            backward=[path for path in paths if path.endswith(LOSS)] or paths,
+        )
+
+    def wide_gap(self, variation: Variation) -> float | None:
+        """The outputs' gap in float64. None if a model does not run so."""
+        if variation not in self._wide:
+            try:
+                a, b = (self._run(side, [variation], float64=True)[1] for side in SIDES)
+                self._wide[variation] = output_gap(a.outputs, b.outputs, self._paths(variation))
+            except NotEvaluable:
+                self._wide[variation] = None
+        return self._wide[variation]
+
+    def is_rounding(self, outcome: Outcome) -> bool:
+        """A gap is rounding if it shrinks in float64."""
+        if outcome.gap <= self.faint:
+            return True
+        wide = self.wide_gap(outcome.variation)
+        if wide is None:
+            return outcome.gap <= tolerances.VISIBLE
+        return wide <= min(outcome.gap / tolerances.SHRINKS, tolerances.PARTED)
+
+    def is_suspect(self, outcome: Outcome) -> bool:
+        """Whether its regions need judging. A kernel's fault is large, and may be gone in float64 too."""
+        large = max(tolerances.PARTED, self.faint)
+        return outcome.gradient_gap > large or outcome.gap > large or not self.is_rounding(outcome)
+
+    def plainest(self, outcome: Outcome) -> Outcome:
+        """One of its variations alone, if that is enough for a difference."""
+        parts = (self.first([part]) for part in dict.fromkeys(outcome.variation.parts()) if part != GIVEN)
+        return next((each for each in parts if each and self.is_suspect(each)), outcome)
+
+    def _first(self, options: Sequence[Variation]) -> Outcome | None:
+        self._progress("Running both models on other inputs")
+        while options:
+            try:
+                position, b = self._run("b", options)
+            except NotEvaluable:
+                return None
+            variation, options = options[position], options[position + 1 :]
+            if not self._is_valid(b):
+                continue
+            try:
+                a = self._run("a", [variation])[1]
+            except NotEvaluable as error:
+                self.refusals[variation] = str(error)
+                options = [each for each in options if each.shapes is None]
+                continue
+            gaps = output_gap(a.outputs, b.outputs, self._paths(variation)), gradient_gap(a, b, self._models.weights)
+            self.ran[variation] = Outcome(variation, {"a": a.outputs, "b": b.outputs}, *gaps)
+            return self.ran[variation]
+        return None
+
+    def _run(self, side: SideName, options: Sequence[Variation], *, float64: bool = False) -> tuple[int, TrialRun]:
+        return self._sides[side].run_first([self.trial(each, side, float64=float64) for each in options])
+
+    def _is_valid(self, run: TrialRun) -> bool:
+        """NaN from B, which gave none before, is its way of refusing an input."""
+        capture = self._models.sides["b"].capture
+        recorded = (capture.tensors[name] for name in capture.outputs.values())
+        return not has_nan(*run.outputs.values()) or has_nan(*recorded)
+
+    def _paths(self, variation: Variation) -> list[Paths]:
+        return [each.of_call(n) for n in (0, 1) for each in self.paths] if variation.second_call else self.paths

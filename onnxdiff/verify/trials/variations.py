@@ -1,0 +1,105 @@
+"""What the trials vary. They combine variations, so that a clean pair needs five more runs of each model."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from onnxdiff.core.capture import Capture
+from onnxdiff.core.inputs import Inputs
+from onnxdiff.core.text import listed
+from onnxdiff.core.trial import Trial
+from onnxdiff.verify.trials import inputs as vary
+from onnxdiff.verify.trials.inputs import Shapes
+from onnxdiff.verify.trials.roles import largest_limit, roles_of
+
+_LARGER, _SMALLER = 8.0, 1 / 32
+
+
+@dataclass(frozen=True)
+class Variation:
+    values: int = 0
+    """The seed of other values. With 0 they stay."""
+    scale: float = 1.0
+    shapes: Shapes | None = None
+    padding: bool = False
+    weights: bool = False
+    second_call: bool = False
+
+    def parts(self) -> Iterator["Variation"]:
+        """Each of its variations alone, the plainest first."""
+        yield from (replace(GIVEN, **{x: getattr(self, x)}) for x in ("padding", "weights", "values", "second_call"))
+        yield Variation(scale=self.scale)
+        yield Variation(shapes=self.shapes, values=self.values)
+
+
+GIVEN = Variation()
+
+
+class Variations:
+    """Of one set of inputs."""
+
+    def __init__(self, given: Inputs, captures: Sequence[Capture], *, has_weights: bool = False) -> None:
+        self._given, self._has_weights = given, has_weights
+        self._roles, self._limit = roles_of(given, captures), largest_limit(captures)
+        self._shapes = vary.shapes_of(given)
+        self._pads = not same_arrays(given, vary.padded(given, self._roles))
+        self._scales = not same_arrays(given, vary.scaled(given, self._roles, _LARGER))
+
+    def rounds(self, *, other_shapes: bool = True) -> list[list[Variation]]:
+        """Each round is one trial: the first of its variations that the model takes."""
+        small, single = (vary.with_batch(self._shapes, size) for size in (None, 1))
+        # Of a large batch, a few samples tell as much as all.
+        few = small if (vary.batch_size(self._shapes) or 0) > (vary.batch_size(small) or 0) else self._shapes
+        hidden = Variation(padding=self._pads, weights=self._has_weights)
+        larger, smaller = (_LARGER, _SMALLER) if self._scales else (1.0, 1.0)
+        rounds: list[tuple[Variation, Sequence[Shapes | None]]] = [
+            (replace(hidden, values=1), [small, None]),
+            (Variation(values=2, scale=larger), [single, None]),
+            (replace(hidden, values=3, scale=smaller, second_call=True, padding=False), [few, None]),
+            (Variation(values=4, padding=self._pads), vary.other_sizes(self._given, few, self._limit)),
+        ]
+        found = []
+        for variation, shapes in rounds:
+            fitting = [None if each == self._shapes else each for each in (shapes if other_shapes else [None])]
+            options = [replace(variation, shapes=each) for each in fitting]
+            # Where the model refuses the rest, other values alone still tell something.
+            found.append([*dict.fromkeys([*options, *([Variation(variation.values)] * (None in fitting))])])
+        return [options for options in found if options]
+
+    def trial(self, variation: Variation) -> Trial:
+        inputs = vary.resized(self._given, variation.shapes) if variation.shapes else self._given
+        if variation.values:
+            inputs = vary.with_other_values(inputs, self._roles, variation.values)
+        if variation.padding:
+            inputs = vary.padded(inputs, self._roles)
+        first = vary.scaled(inputs, self._roles, variation.scale) if variation.scale != 1 else inputs
+        if variation.second_call:
+            return Trial(vary.with_other_values(inputs, self._roles, 0) if variation.values else inputs, earlier=first)
+        return Trial(first)
+
+    def name(self, variation: Variation) -> str:
+        return listed(self.words(variation), 8) if variation != GIVEN else "the given input"
+
+    def words(self, variation: Variation) -> list[str]:
+        scale, shapes = variation.scale, variation.shapes
+        batch = shapes and vary.batch_size(shapes)
+        only_batch = batch and shapes == vary.with_batch(self._shapes, batch)
+        said = {
+            f"a batch of {batch}"
+            if only_batch
+            else f"inputs of {', '.join(str(list(x)) for x in shapes or ())}": shapes,
+            "other values": variation.values and scale == 1 and not shapes,
+            f"values times {scale:g}" if scale > 1 else f"values divided by {1 / scale:g}": scale != 1,
+            "padding": variation.padding,
+            "other values in the constant weights": variation.weights,
+            "a second call": variation.second_call,
+        }
+        return [words for words, applies in said.items() if applies]
+
+
+def same_arrays(a: Inputs, b: Inputs) -> bool:
+    own, other = a.arrays(), b.arrays()
+    return len(own) == len(other) and all(
+        x.shape == y.shape and bool(np.all((x == y) | (x != x))) for x, y in zip(own, other, strict=True)
+    )

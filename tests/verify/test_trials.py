@@ -1,0 +1,204 @@
+"""The second proof: faults that only other inputs show, and equal models whose regions do not pair."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import onnxdiff
+from onnxdiff.core.inputs import Inputs
+from onnxdiff.errors import OnnxdiffError
+from onnxdiff.verify.trials import inputs as vary
+from onnxdiff.verify.trials.roles import Role
+
+X = np.random.default_rng(0).standard_normal((1, 5, 8), "float32")
+ONES = np.ones((1, 5), "int64")
+
+
+class Net(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.last, self.up = nn.Linear(8, 8), nn.Linear(8, 4), nn.Linear(8, 8, bias=False)
+        nn.init.zeros_(self.up.weight)
+        self.run, self.kept = forward, None
+
+    def forward(self, *inputs):
+        return self.run(self, *inputs)
+
+
+def compare(a, b, *inputs, **options):
+    return onnxdiff.compare(Net(a), Net(b), inputs or X, **options)
+
+
+def plain(m, x):
+    return m.last(m.first(x))
+
+
+def streaming(keep):
+    def forward(m, x):
+        raw = m.first(x)
+        h = F.relu(raw)
+        before, m.kept = torch.zeros(1, 2, 8) if m.kept is None else m.kept, keep(raw, h)[:, -2:].detach()
+        return m.last(torch.cat([before, h], 1))
+
+    return forward
+
+
+def windowed(m, x):
+    return plain(m, x[:, -16:]).sum(1)
+
+
+def masked(m, x, mask):
+    return (plain(m, x) * mask[..., None]).sum(1)
+
+
+HIDDEN = {
+    "a batch of 3": (lambda m, x: plain(m, x - x.mean((0, 1))), lambda m, x: plain(m, x - x.mean(1, True)), X),
+    "inputs of [1, 37, 8]": (lambda m, x: plain(m, x).sum(1), windowed, X),
+    "values times 8": (lambda m, x: F.relu(m.first(x)), lambda m, x: F.relu6(m.first(x)), X),
+    "padding": (lambda m, x, mask: plain(m, x).sum(1), masked, X, ONES),
+    "other values in the constant weights": (plain, lambda m, x: m.last(m.first(x) + m.up(x)), X),
+}
+
+
+@pytest.mark.parametrize("trial", HIDDEN)
+def test_a_trial_shows_what_the_given_input_hides(trial):
+    report = compare(*HIDDEN[trial])
+    assert report.verdict == "mismatch"
+    assert [(x.cause, x.trial) for x in report.findings] == [("definition", trial)]
+    assert report.regions[report.findings[0].region].result == "definition"
+    assert json.loads(report.to_json())["findings"][0]["trial"] == trial
+
+
+def test_a_second_call_shows_the_state_that_the_first_left():
+    report = compare(streaming(lambda raw, h: raw), streaming(lambda raw, h: h))
+    assert [x.trial for x in report.findings] == ["a second call"]
+
+
+def test_the_models_are_left_as_they_were():
+    a, b = (Net(each) for each in HIDDEN["other values in the constant weights"][:2])
+    assert onnxdiff.compare(a, b, X).verdict == "mismatch"
+    assert not b.up.weight.any()
+
+
+def test_without_trials_the_headline_says_so():
+    report = compare(*HIDDEN["values times 8"], trials=False)
+    assert report.verdict == "match"
+    assert "on this input only" in str(report)
+
+
+def test_a_clean_pair_takes_five_more_runs_and_says_what_was_tried():
+    finished = []
+    counting = Net(lambda m, x: finished.append(result := plain(m, x)) or result)
+    onnxdiff.compare(Net(plain), counting, X, trials=False)
+    usual = len(finished)
+    report = onnxdiff.compare(Net(plain), counting, X)
+    assert len(finished) - 2 * usual == 5
+    assert report.verdict == "match"
+    assert "Also tried: a batch of 3;" in str(report)
+
+
+def test_other_shapes_can_be_allowed_and_other_faults_stay():
+    report = compare(*HIDDEN["inputs of [1, 37, 8]"], allow="other-shapes")
+    assert (report.verdict, [x.trial for x in report.notes]) == ("match", ["inputs of [1, 37, 8]"])
+    assert compare(*HIDDEN["padding"], allow="other-shapes").verdict == "mismatch"
+
+
+def test_what_b_refuses_is_dropped_and_what_only_a_refuses_is_a_note():
+    def fixed(m, x):
+        return plain(m, x).reshape(1, 5, 4)
+
+    assert not compare(plain, fixed).notes
+    report = compare(fixed, plain)
+    assert report.verdict == "match"
+    assert ["refuses" in note.message for note in report.notes] == [True]
+
+
+def test_a_loop_that_never_ends_on_other_values_is_dropped():
+    def waits(m, x):
+        size = x.abs().max()
+        while size > 10:
+            pass
+        return plain(m, x)
+
+    report = compare(waits, waits)
+    assert report.verdict == "match"
+    assert "values times 8" not in report.trials
+
+
+def guided(m, x):
+    free, full = m.last(F.silu(m.first(x * 0.5))), m.last(F.silu(m.first(x)))
+    return free + 3 * (full - free)
+
+
+def guided_at_once(weight):
+    def forward(m, x):
+        free, full = m.last(F.silu(m.first(torch.cat([x * 0.5, x])))).chunk(2)
+        return free + weight * (full - free)
+
+    return forward
+
+
+def test_models_that_batch_differently_match_unless_they_differ():
+    assert compare(guided, guided_at_once(3)).verdict == "match"
+    assert compare(guided, guided_at_once(3.001)).verdict == "mismatch"
+
+
+def noisy(draw):
+    return lambda m, x: m.last(m.first(x) + 0.3 * draw(x))
+
+
+@pytest.mark.parametrize(
+    ("draw", "verdict"),
+    [
+        (lambda x: x.new_empty(x.shape).normal_(), "match"),
+        (torch.rand_like, "mismatch"),
+        (lambda x: x.new_empty(x.shape).normal_(0, 1.1), "mismatch"),
+    ],
+)
+def test_noise_is_judged_on_the_same_draws(draw, verdict):
+    report = compare(noisy(draw), noisy(torch.randn_like))
+    assert report.verdict == verdict
+    assert (report.output_gaps[0].largest < 1e-5) == (verdict == "match")
+
+
+def test_a_capture_keeps_its_trials_for_a_live_model_and_for_another_capture(tmp_path):
+    a, b, *_ = HIDDEN["inputs of [1, 37, 8]"]
+    for name, forward in (("a", a), ("b", b)):
+        onnxdiff.capture(Net(forward), X, output=tmp_path / name)
+    for first in (Net(a), tmp_path / "a"):
+        assert [x.trial for x in onnxdiff.compare(first, tmp_path / "b").findings] == ["inputs of [1, 37, 8]"]
+    assert onnxdiff.compare(Net(b), tmp_path / "b").verdict == "match"
+    (tmp_path / "b/trials.safetensors").write_bytes(b"")
+    with pytest.raises(OnnxdiffError, match="truncated"):
+        onnxdiff.compare(Net(b), tmp_path / "b")
+
+
+def test_a_golden_run_sees_a_renamed_output_and_a_weight_that_did_not_run(tmp_path):
+    def named(key):
+        return Net(lambda m, x: {key: plain(m, x)})
+
+    onnxdiff.check(named("logits"), X, reference=tmp_path / "golden", update_reference=True)
+    changed = named("logits")
+    assert onnxdiff.check(changed, X, reference=tmp_path / "golden").verdict == "match"
+    nn.init.ones_(changed.up.weight)
+    for model, words in ((named("scores"), "output.logits"), (changed, "up.weight")):
+        (finding,) = onnxdiff.check(model, X, reference=tmp_path / "golden").findings
+        assert words in finding.message
+
+
+def test_varied_inputs_stay_valid():
+    boxes = np.array([[0, 1, 2.5, 3], [5, 5, 9, 6.5], [2, 7, 3, 8]], "float32")
+    causal, padding, ids = np.tri(3, dtype=bool), np.array([[1, 1, 0]]), np.array([[4, 5, 1]])
+    roles = [Role(), Role(), Role(), Role(rows=7, special=(1,))]
+    longer = vary.resized(Inputs((boxes, causal, padding, ids)), ((9, 4), (9, 9), (1, 9), (1, 9)))
+    boxes, causal, padding, ids = vary.with_other_values(longer, roles, 1).args
+    assert (boxes[:, 2:] > boxes[:, :2]).all()
+    assert (causal == np.tri(9)).all()
+    assert (np.diff(padding) <= 0).all()
+    assert ((ids == 1) == (padding == 0)).all()
+    assert ids.max() < 7
