@@ -102,7 +102,9 @@ def meanings(call: Call) -> dict[str, Stated]:
     for name, value in call.arguments.items():
         rows = [row for row in spellings if row.name == name]
         spelling = rows[-1] if rows else Spelling(name, name)
-        if value is not None or spelling.meaning not in stated:
+        # Of two arguments for one thing, as `unbiased` and `correction` are, the one that turns it off counts.
+        is_off = (known := stated.get(spelling.meaning)) and known.spelling and known.value is False
+        if (value is not None and not is_off) or not known:
             stated[spelling.meaning] = Stated(value if value is None else spelling.read(value), value, spelling)
     if "kernel_size" in stated and "stride" in stated and not stated["stride"].value:
         stated["stride"] = Stated(stated["kernel_size"].value, stated["stride"].written, stated["stride"].spelling)

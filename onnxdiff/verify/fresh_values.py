@@ -145,11 +145,13 @@ class FreshExperiments:
     def weights(self) -> dict[SideName, Mapping[str, np.ndarray]]:
         """Other values for the weights that are zero or constant on both sides, as freshly built ones are."""
         a, b = (self.models.sides[side].capture for side in SIDES)
-        unequal = {
-            pair.b.piece.parameter for pair in differing(self.models.weights, a, b) if not self.plain.same_weights
-        }
+        # A weight that is used twice may be paired crosswise at one use, and rightly at the other.
+        crossed = set(() if self.plain.same_weights else differing(self.models.weights, a, b))
+        equal = [pair for pair in self.models.weights if pair not in crossed]
+        whole = {pair.b.piece.parameter for pair in equal if pair.b.piece.is_whole and pair.a.piece.is_whole}
+        unequal = {pair.b.piece.parameter for pair in crossed} - whole
         random, drawn = np.random.default_rng(0), {}
-        for pair in self.models.weights:
+        for pair in equal:
             name = pair.b.piece.parameter
             view = view_of(b.tensors, name)
             if not pair.layout or name in unequal or not is_float(view.dtype):
@@ -162,7 +164,7 @@ class FreshExperiments:
             elif b.values[name].requires_grad and view.computed(_has_idle_channels):
                 array = view.read()
                 drawn[name] = np.where(array == 0, around(np.zeros_like(array), random), array)
-        pairs = [pair for pair in self.models.weights if pair.b.piece.parameter in drawn]
+        pairs = [pair for pair in equal if pair.b.piece.parameter in drawn]
         return {"a": TransferredWeights(pairs, a, replace(b, tensors=drawn)), "b": drawn}
 
 

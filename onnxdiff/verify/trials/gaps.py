@@ -65,14 +65,17 @@ def output_gap(a: Arrays, b: Arrays, paths: Iterable[Paths]) -> float:
 def gradient_gap(a: TrialRun, b: TrialRun, weights: Sequence[WeightPair]) -> float:
     """The worst of any parameter, against its own size."""
     floor = _NOISE * max((rms(real(each)) for each in b.gradients.values()), default=0.0)
-    return max(
-        (
-            relative_gap(pair.a.piece.read(a.gradients), pair.layout.to_a(pair.b.piece.read(b.gradients)), floor)
-            for pair in weights
-            if pair.layout and pair.a.piece.parameter in a.gradients and pair.b.piece.parameter in b.gradients
-        ),
-        default=0.0,
-    )
+    gaps = [0.0]
+    for pair in weights:
+        own, other = (
+            x.piece.read(run.gradients) if x.piece.parameter in run.gradients else None
+            for x, run in zip(pair, (a, b), strict=True)
+        )
+        if own is not None and other is not None and pair.layout:
+            gaps.append(relative_gap(own, pair.layout.to_a(other), floor))
+        elif (lone := other if own is None else own) is not None and pair.layout:
+            gaps.append(relative_gap(lone, np.zeros_like(lone), floor))  # No gradient reaches the other side's.
+    return max(gaps)
 
 
 def has_nan(*arrays: np.ndarray) -> bool:

@@ -118,6 +118,8 @@ def with_other_values(inputs: Inputs, roles: Sequence[Role], seed: int) -> Input
             return np.where(kept, array, random.choice(np.append(ordinary, array.max()), array.shape)).astype(
                 array.dtype
             )
+        if _are_lengths(array, role, inputs):  # Odd ones become even. The longest stays, and so does the order.
+            return np.where((array > 1) & (array < array.max()), array - 1, array)
         if not _is_data(array) or role.is_label:
             return array
         symmetric = array.ndim > 1 and array.shape[-1] == array.shape[-2] and (array == array.swapaxes(-1, -2)).all()
@@ -145,7 +147,6 @@ def scaled(inputs: Inputs, roles: Sequence[Role], factor: float) -> Inputs:
 
 def padded(inputs: Inputs, roles: Sequence[Role]) -> Inputs:
     """The last sample ends early: in each mask that has no padding, in each list of lengths, and in the ids."""
-    lengths = {array.shape[1] for array in inputs.arrays() if array.ndim > 1}
 
     def pad(array: np.ndarray, role: Role) -> np.ndarray:
         if array.size < 2 and (not array.size or not array.ndim or is_float(array.dtype)):
@@ -158,11 +159,18 @@ def padded(inputs: Inputs, roles: Sequence[Role]) -> Inputs:
             return array
         elif array.ndim > 1 and array.shape[-1] > 1 and (array.flat[0] == 1 or array.dtype == bool):
             result[tail] = not array.flat[0]
-        elif array.ndim == 1 and array.dtype.kind == "i" and array.size > 1 and array[0] in lengths - {1}:
+        elif _are_lengths(array, role, inputs):
             result[-1] -= max(1, array[0] // 3)
         return result
 
     return _each(inputs, roles, pad)
+
+
+def _are_lengths(array: np.ndarray, role: Role, inputs: Inputs) -> bool:
+    """One whole number for each sample, of which the largest is the size of another input's axis."""
+    if array.ndim != 1 or array.dtype.kind != "i" or array.size < 2 or role.rows or role.is_label or array.min() < 1:
+        return False
+    return any(array.max() in x.shape[1:] and len(x) == len(array) for x in inputs.arrays() if x.ndim > 1)
 
 
 def _is_data(array: np.ndarray) -> bool:
