@@ -50,6 +50,8 @@ class PaddleConverter(Converter):
     rank = staticmethod(watching.rank)
     unwrapped = staticmethod(watching.unwrapped)
     is_fully_sharded = staticmethod(watching.is_fully_sharded)
+    optimized = staticmethod(watching.optimized)
+    layer_class = paddle.nn.Layer
     local = staticmethod(watching.local)
     gradients_on = staticmethod(paddle.is_grad_enabled)
 

@@ -11,7 +11,7 @@ import onnx
 import torch
 
 from onnxdiff.converter import Compiler, Converter, Example, not_installed
-from onnxdiff_torch import distributed, placement, pretrained, profiling, tensors, training, watching
+from onnxdiff_torch import distributed, placement, pretrained, profiling, sharded, tensors, training, watching
 from onnxdiff_torch.autocast import State, autocast_state, autocasting
 from onnxdiff_torch.listening import listening, patched, unpatched
 
@@ -43,6 +43,9 @@ class TorchConverter(Converter):
     rank = staticmethod(watching.rank)
     unwrapped = staticmethod(watching.unwrapped)
     is_fully_sharded = staticmethod(watching.is_fully_sharded)
+    shard_of = staticmethod(sharded.shard_of)
+    optimized = staticmethod(watching.optimized)
+    layer_class = torch.nn.Module
     local = staticmethod(distributed.local)
     gradients_on = staticmethod(torch.is_grad_enabled)
 

@@ -106,6 +106,11 @@ def _in_loop(listener: Listener) -> LoopRecorder | None:
     return cast(LoopRecorder, listener) if getattr(listener, "in_loop", False) else None
 
 
+def loop_recorder() -> LoopRecorder | None:
+    """This thread's listener, if it records the user's loop and is not busy."""
+    return _in_loop(listener) if (listener := _attentive()) else None
+
+
 def _tell_layer(layer: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     proceed = partial(_call_layer, layer, *args, **kwargs)
     if (listener := _attentive()) is None:

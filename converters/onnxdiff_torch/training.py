@@ -78,7 +78,12 @@ class _Optimizer:
 
     @property
     def name(self) -> str:
-        return f"torch.optim.{type(self.native).__name__}"
+        return f"torch.optim.{type(self._inner).__name__}"
+
+    @property
+    def _inner(self) -> torch.optim.Optimizer:
+        """ZeRO's optimizer only deals the parameters out to one of this kind on each rank."""
+        return self.native.optim if type(self.native).__name__ == "ZeroRedundancyOptimizer" else self.native  # type: ignore[attr-defined]
 
     def settings(self) -> Mapping[str, Setting]:
         groups = self.native.param_groups
@@ -86,7 +91,7 @@ class _Optimizer:
         for meaning, first in found.items():
             own = {id(x): each[meaning].value for each, tensors in others if meaning in each for x in tensors}
             found[meaning] = replace(first, by_parameter={key: x for key, x in own.items() if x != first.value})
-        if groups[0].get("decoupled_weight_decay") and not isinstance(self.native, torch.optim.AdamW):
+        if groups[0].get("decoupled_weight_decay") and not isinstance(self._inner, torch.optim.AdamW):
             found["decoupled"] = Setting("decoupled_weight_decay", True)
         if self.native._optimizer_step_pre_hooks:
             found["clipping"] = Setting("a step pre-hook", None)

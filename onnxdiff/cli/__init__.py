@@ -14,6 +14,7 @@ import onnxdiff
 from onnxdiff.cli.accept import accept
 from onnxdiff.cli.convert import convert
 from onnxdiff.cli.flags import flags_of
+from onnxdiff.cli.record import record
 from onnxdiff.cli.show import show
 from onnxdiff.cli.status import reporting_errors
 
@@ -45,6 +46,7 @@ def _add_command(name: str) -> None:
 
 for _name in _HELP:
     _add_command(_name)
+app.command()(record)
 app.command()(convert)
 app.command()(show)
 app.command()(accept)

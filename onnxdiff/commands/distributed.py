@@ -8,25 +8,35 @@ from pathlib import Path
 from onnxdiff.commands import compare
 from onnxdiff.commands.joining import named
 from onnxdiff.commands.options import Request
-from onnxdiff.commands.series import Step, compare_steps
+from onnxdiff.commands.series import Step, compare_steps, run_series
 from onnxdiff.commands.weights import load_weights
 from onnxdiff.core.capture import Capture
-from onnxdiff.core.claims import GRADIENTS, Agrees, Observable
+from onnxdiff.core.claims import CALLS, GRADIENTS, Agrees, Claim, Differs, Observable
 from onnxdiff.core.mode import Mode
-from onnxdiff.core.report import SIDES, Finding, SideName, opposite
-from onnxdiff.core.result import Result, doubted
+from onnxdiff.core.report import SIDES, Finding, SideName, SideSummary, opposite
+from onnxdiff.core.result import Result, claimed, doubted
 from onnxdiff.core.scratch import scratch_folder
+from onnxdiff.diagnose.diagnosis import diagnose
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.ranks.batches import same_inputs
 from onnxdiff.ranks.findings import on_side, with_ranks
 from onnxdiff.ranks.job import Batch, batches_in
 from onnxdiff.ranks.parts import Part
-from onnxdiff.ranks.reduction import REDUCTION, judge_reduction, judge_reduction_alone, scaled_like
 from onnxdiff.sides.capture_side import StoredSide, inputs_of
 from onnxdiff.sides.opening import open_sides
 from onnxdiff.storage.reading import read_capture
+from onnxdiff.verify.gradients.given import GIVEN, SameSamples, verify_given_alone
 from onnxdiff.verify.verdict import expected
 
 _LATER = Observable("update", "the steps after the ranks' fault")
+
+
+def run_loops(request: Request) -> Result:
+    """Two series. They are compared call by call, unless one divides its batches into more pieces."""
+    a, b = (next(batches_in(each.model.path), (None, None))[1] for each in request.subjects.values())
+    if a and b and a.size != b.size and not same_inputs(a.calls[0][0], b.calls[0][0]):
+        return run_job(request)
+    return run_series(request)
 
 
 def run_job(request: Request) -> Result:
@@ -51,10 +61,24 @@ def run_job(request: Request) -> Result:
             raise OnnxdiffError(
                 f"{' and '.join(request.names)} have no optimizer step in common. Record the same steps of both."
             )
+        for side in SIDES:
+            if pairs[0][side].repeats_samples(pairs[0][opposite(side)]):
+                return _same_samples(request, pairs[0], side)
         result = compare_steps(request, _steps(request, job, pairs, scratch))
     for side in SIDES:
         result += _uncompared(request, side, [x for key, x in runs[side].items() if key not in runs[opposite(side)]])
     return result
+
+
+def _same_samples(request: Request, batches: Mapping[SideName, Batch], side: SideName) -> Result:
+    """Nothing else can be compared then."""
+    last = batches[side].calls[-1]
+    update = last[0].capture.update
+    result = claimed(
+        Claim((GIVEN,), Differs(SameSamples(side, len(last), update and (update.backward or update.place))), "backward")
+    )
+    sides = {x: SideSummary(request.subjects[x].name, batches[x].first.capture.environment) for x in SIDES}
+    return replace(result.diagnosed(diagnose(result)), sides=sides, asked=(CALLS,))
 
 
 def _steps(request: Request, job: SideName, pairs: list[dict[SideName, Batch]], scratch: Path) -> Iterator[Step]:
@@ -63,7 +87,6 @@ def _steps(request: Request, job: SideName, pairs: list[dict[SideName, Batch]], 
         plain, split = sorted(SIDES, key=lambda side: batches[side].size)
         parts = {plain: batches[plain].joined(None, scratch)}
         parts[split] = batches[split].joined(parts[plain].capture, scratch)
-        parts[split] = scaled_like(parts[split], parts[plain].capture, scratch)
         # Behind a fault of the ranks the replicas drift apart, which would be found again in each later step.
         stops = batches is not pairs[-1] and any(part.result.differs for part in parts.values())
         amended = partial(_amended, request, batches, parts, split, stops)
@@ -89,13 +112,11 @@ def _amended(
         message = "Only one run holds gradients, so only the forward pass was compared."
         lone = any(batch.has_gradients for batch in batches.values())
         return result + Result(notes=(Finding("unexplained", message, phase="backward"),) if lone else ())
-    result = expected(Mode(backward=True)) + Result(asked=(REDUCTION,)) + result
-    if not _gradients_agree(result):
-        return result
+    result = expected(Mode(backward=True)) + Result(asked=(GIVEN,)) + result
     plain = opposite(split)
-    if request.subjects[plain].kind == "capture" and not parts[plain].capture.update:
-        return result + judge_reduction_alone(parts[split])
-    return result + judge_reduction(parts)
+    if _gradients_agree(result) and request.subjects[plain].kind == "capture" and not parts[plain].capture.update:
+        return result + verify_given_alone(parts[split].capture)
+    return result
 
 
 def _against_model(request: Request, job: SideName, batch: Batch, scratch: Path) -> Result:
@@ -119,9 +140,9 @@ def _against_model(request: Request, job: SideName, batch: Batch, scratch: Path)
         mode = request.mode if part.capture.gradients is not None else Mode(request.mode.train)
         result = expected(request.mode) + compare.run(sides, replace(request, mode=mode)).result
         result = _with_ranks(result, part, job, side.trace)
-    result += Result(asked=(REDUCTION,) if backward else ())
+    result += Result(asked=(GIVEN,) if backward else ())
     if _gradients_agree(result):
-        result += judge_reduction_alone(part)
+        result += verify_given_alone(part.capture)
     return result + loaded
 
 

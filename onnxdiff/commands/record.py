@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from onnxdiff.commands.record_loop import Loop
+from onnxdiff.commands.record_loop import Loop, Unreadable
 from onnxdiff.core.converter import Converter, Model
 from onnxdiff.core.files import check_outputs
 from onnxdiff.core.inputs import Inputs
@@ -52,14 +52,16 @@ def record(
     sharded = any(map(converter.is_fully_sharded, converter.modules(model).values()))
     model, (rank, ranks) = converter.unwrapped(model), converter.rank()
     if sharded:
-        raise OnnxdiffError("Fully sharded weights are not judged. Record the model with plain data parallelism.")
+        raise OnnxdiffError(
+            "Weights that are sharded in this way are not judged. Use fully_shard, or plain data parallelism."
+        )
     job, series = series, rank_folder(series, rank) if ranks > 1 else series
     check_outputs([], [series])
     if steps_in(series) or (steps_in(job) if ranks > 1 else ranks_in(job)):
         raise OnnxdiffError(f"{folder} holds steps already, which new ones would mix with. Remove it, or name another.")
     if ranks > 1:
         write_rank(job, RankEntry(rank=rank, ranks=ranks))
-    calls = 0
+    calls, ended = 0, False
 
     def call(args: Sequence[Any], kwargs: Mapping[str, Any], proceed: Callable[[], Any]) -> Any:
         nonlocal calls
@@ -67,6 +69,10 @@ def record(
         wanted = step >= skip and (step - skip) % every == 0 and (steps is None or step < skip + steps * every)
         if converter.gradients_on():
             loop.next_call()
+        if isinstance(loop.failure, Unreadable) and ranks == 1:
+            raise loop.failure
+        if loop.failure or (steps is not None and step >= skip + steps * every and not loop.is_waiting):
+            end()  # Now, since a long job may well be killed before its block ends.
         if converter.gradients_on() or ranks > 1:  # An extra run would make extra collectives.
             return loop.record(step, args, kwargs, proceed) if wanted else proceed()
         if wanted:
@@ -74,22 +80,32 @@ def record(
             _store(converter, model, Inputs(tuple(args), kwargs), series, step)
         return proceed()
 
+    def end(error: BaseException | None = None) -> None:
+        """Raising on one rank would leave the others in the job's next collective. The comparison reports it."""
+        nonlocal ended
+        if ended:
+            return
+        ended, cause = True, loop.failure or error
+        if ranks > 1:
+            with suppress(OSError):
+                write_rank(job, RankEntry(rank=rank, ranks=ranks, failure=short_reason(cause) if cause else None))
+        if loop.failure:
+            where = f" on rank {rank}" if ranks > 1 else ""
+            print(f"onnxdiff: recording stopped{where}: {short_reason(loop.failure)}", file=sys.stderr)
+
     with scratch_folder() as scratch, own_scalar_types():
-        loop = Loop(converter, model, series, scratch)
+        loop, error = Loop(converter, model, series, scratch), None
         try:
             with _intercepted(model, call), converter.watching_loop(loop):
                 yield
+        except BaseException as raised:
+            error = raised
+            raise
         finally:
             loop.finish()
-    failure = short_reason(loop.failure) if loop.failure else None
-    if ranks > 1:
-        # Raising on one rank would leave the others in the job's next collective. The comparison reports it.
-        with suppress(OSError):
-            write_rank(job, RankEntry(rank=rank, ranks=ranks, failure=failure))
-        if failure:
-            print(f"onnxdiff: recording stopped on rank {rank}, and the job ran on: {failure}", file=sys.stderr)
-    elif failure:
-        raise OnnxdiffError(f"Recording stopped, and the loop ran on: {failure}") from loop.failure
+            end(error)
+    if loop.failure and ranks == 1:
+        raise OnnxdiffError(f"Recording stopped, and the loop ran on: {short_reason(loop.failure)}") from loop.failure
     if not calls:
         warnings.warn("onnxdiff.record stored nothing. It records model(x), and not model.forward(x).", stacklevel=3)
 

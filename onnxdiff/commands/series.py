@@ -4,15 +4,16 @@ The first step is judged as any two captures are. After it the weights drift apa
 later step is judged with B's weights in both models, and the drift is measured apart from that.
 """
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from onnxdiff.commands import compare
 from onnxdiff.commands.joining import joined, named
 from onnxdiff.commands.options import Request
-from onnxdiff.core.capture import Capture
+from onnxdiff.core.capture import Capture, Update
 from onnxdiff.core.claims import UPDATES
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.mode import Mode
@@ -22,12 +23,14 @@ from onnxdiff.core.scratch import scratch_folder
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.match.transfer import TransferredWeights, differing
 from onnxdiff.match.weights import WeightPair, pair_weights
+from onnxdiff.ranks.accumulation import accumulated, scaled
 from onnxdiff.recording.store import TensorWriter
 from onnxdiff.reference import tolerances
 from onnxdiff.sides.capture_side import StoredSide, check_comparable
 from onnxdiff.sides.side import Side
 from onnxdiff.storage.reading import StoredCapture, read_capture
 from onnxdiff.storage.steps import step_folder, steps_in
+from onnxdiff.verify.gradients.scales import loss_scale
 from onnxdiff.verify.logs import compare_logs
 from onnxdiff.verify.updates.drift import WeightGap, change_gap, weight_gap
 from onnxdiff.verify.verdict import expected
@@ -47,8 +50,27 @@ class Step(NamedTuple):
 def run_series(request: Request) -> Result:
     a, b = (each.model.path for each in request.subjects.values())
     steps, lone = _shared_steps(a, b)
-    read = (Step(step, read_capture(step_folder(a, step)), read_capture(step_folder(b, step))) for step in steps)
-    return Result(notes=tuple(lone)) + compare_steps(request, read)
+    with scratch_folder() as scratch:
+        return Result(notes=tuple(lone)) + compare_steps(request, _calls(a, b, steps, scratch))
+
+
+def _calls(a: Path, b: Path, steps: Sequence[int], scratch: Path) -> Iterator[Step]:
+    """With A's loss on B's scale, and with each update told of the calls that lead to it."""
+    waiting: list[tuple[StoredCapture, StoredCapture, float]] = []
+    for step in steps:
+        x, y = (read_capture(step_folder(each, step)) for each in (a, b))
+        factor = loss_scale(x.capture, y.capture)
+        x = replace(x, capture=scaled(x.capture, factor, scratch))
+        waiting = [each for each in waiting if each[1].options.update == y.options.update]
+        if x.capture.gradients and y.capture.gradients:
+            waiting.append((x, y, factor))
+        if x.capture.update and y.capture.update and waiting:
+            own, other, factors = zip(*waiting, strict=True)
+            x = replace(x, capture=accumulated(x.capture, [each.capture for each in own], scratch, factors))
+            y = replace(
+                y, capture=accumulated(y.capture, [each.capture for each in other], scratch, [1.0] * len(other))
+            )
+        yield Step(step, x, y)
 
 
 def compare_steps(request: Request, steps: Iterable[Step]) -> Result:
@@ -58,9 +80,11 @@ def compare_steps(request: Request, steps: Iterable[Step]) -> Result:
     apart: dict[int, WeightGap] = {}
     updates: dict[int, WeightGap] = {}
     earlier: tuple[int, tuple[Capture, Capture]] | None = None
+    taken: dict[SideName, Update] = {}
     for step, x, y, amended in steps:
         request.progress(f"Comparing step {step}")
         check_comparable(x, y)
+        x, y = _following(x, "a", taken), _following(y, "b", taken)
         captures = x.capture, y.capture
         with scratch_folder() as scratch:
             if earlier:
@@ -75,7 +99,9 @@ def compare_steps(request: Request, steps: Iterable[Step]) -> Result:
                 x = _with_weights_of(y.capture, x, weights, scratch)
             sides: dict[SideName, Side] = {"a": StoredSide(x), "b": StoredSide(y)}
             results[step] = amended(compare.run(sides, replace(quiet, mode=stored_mode(x, y))).result)
-        earlier = step, captures
+        # A step that has been judged is left out of the change up to the next call.
+        judged = stored_mode(x, y).steps
+        earlier = step, (_after_its_step(captures[0]), _after_its_step(captures[1])) if judged else captures
     # In later steps the recorded values are apart because the weights are, which those steps would call rounding.
     for step in list(results)[1:]:
         results[step] = replace(results[step], notes=tuple(x for x in results[step].notes if x.cause != "rounding"))
@@ -85,6 +111,21 @@ def compare_steps(request: Request, steps: Iterable[Step]) -> Result:
     if updates or not request.options.steps:
         between += observed(UPDATES, doubt="the two runs changed their weights differently" if updates else None)
     return between + result
+
+
+def _following(stored: StoredCapture, side: SideName, taken: dict[SideName, Update]) -> StoredCapture:
+    """With its update told of the one before, where that was recorded. `taken` holds each side's latest."""
+    if (update := stored.capture.update) is None:
+        return stored
+    if side in taken and taken[side].earlier + 1 == update.earlier:
+        update = replace(update, previous=taken[side])
+    taken[side] = replace(update, accumulation=None)
+    return replace(stored, capture=replace(stored.capture, update=update))
+
+
+def _after_its_step(capture: Capture) -> Capture:
+    assert capture.update is not None
+    return replace(capture, tensors=ChainMap(dict(capture.update.weights), cast(Any, capture.tensors)))
 
 
 def stored_mode(a: StoredCapture, b: StoredCapture) -> Mode:
@@ -115,7 +156,8 @@ def _with_weights_of(b: Capture, a: StoredCapture, pairs: Sequence[WeightPair], 
     writer = TensorWriter(scratch / "weights")
     for name, array in TransferredWeights(differing(pairs, a.capture, b), a.capture, b).items():
         writer.add(name, array)
-    return replace(a, capture=replace(a.capture, tensors={**a.capture.tensors, **writer.tensors}))
+    tensors = {**a.capture.tensors, **writer.tensors}
+    return replace(a, capture=replace(a.capture, tensors=tensors, borrowed=frozenset(writer.tensors)))
 
 
 def _drift_notes(apart: Mapping[int, WeightGap], updates: Mapping[int, WeightGap]) -> Iterable[Finding]:

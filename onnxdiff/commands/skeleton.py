@@ -54,10 +54,10 @@ def report_of(result: Result) -> Report:
 
 def _run(request: Request, policy: Policy) -> Result:
     if kind := recorded_kind(request):
-        from onnxdiff.commands.distributed import run_job  # They need onnx and pydantic.
-        from onnxdiff.commands.series import run_log, run_series
+        from onnxdiff.commands.distributed import run_job, run_loops  # They need onnx and pydantic.
+        from onnxdiff.commands.series import run_log
 
-        return policy.apply({"log": run_log, "series": run_series, "job": run_job}[kind](request))
+        return policy.apply({"log": run_log, "series": run_loops, "job": run_job}[kind](request))
     request, options = _with_stored_settings(request), request.options
     with open_sides(
         request.subjects,

@@ -75,6 +75,30 @@ class Remark:
 
 
 @dataclass(frozen=True)
+class Clipping:
+    """A call that clipped the gradients, in the loop or inside the optimizer."""
+
+    place: Place
+    by: Literal["global norm", "norm", "value"]
+    limit: float
+    norm: float | None = None
+    """Of all the model's gradients before it. None where no rank has them all."""
+
+
+@dataclass(frozen=True)
+class Accumulation:
+    """The backward passes that lead to one optimizer step, of every call and on every rank."""
+
+    gradients: Mapping[str, np.ndarray]
+    """The weights', summed over those pieces of the batch, each times its scale."""
+    scales: tuple[float, ...] = (1.0,)
+    """What makes each piece's loss count as much as it does in the run that this one is compared with."""
+    ranks: tuple[int, ...] = (0,)
+    replicas: int = 1
+    """How many pieces the ranks divide each call's samples into."""
+
+
+@dataclass(frozen=True)
 class Update:
     """The optimizer's step that followed a run. The arrays are by the names of the trained parameters."""
 
@@ -82,7 +106,7 @@ class Update:
     settings: Mapping[str, tuple[str, Any]]
     """By meaning: the framework's name for it, and its value."""
     gradients: Mapping[str, np.ndarray]
-    """As the optimizer got them: accumulated, and reduced over the ranks."""
+    """As the optimizer used them: accumulated, reduced over the ranks, unscaled and clipped."""
     weights: Mapping[str, np.ndarray]
     """After the step. Empty where the recording ended before it."""
     calls: int = 1
@@ -93,6 +117,18 @@ class Update:
     """The weights before the step. This and `earlier` are filled in by reading a capture."""
     earlier: int = 0
     """How many steps came before it."""
+    groups: Mapping[str, Mapping[str, Any]] | None = None
+    """By meaning and name, what some weights get in place of `settings`. None where that is not known."""
+    clipping: Clipping | None = None
+    backward: Place | None = None
+    """Where the loop started the last backward pass."""
+    stale: bool = False
+    """The weights still held gradients when the first backward pass began."""
+    sharded: bool = False
+    """This rank has only its own rows of `gradients` and `weights`. The others are zero."""
+    accumulation: Accumulation | None = None
+    """This and `previous` are filled in when two loops are compared."""
+    previous: "Update | None" = None
 
 
 @dataclass(frozen=True)
@@ -126,6 +162,8 @@ class Capture:
     update: Update | None = None
     trials: tuple[StoredTrial, ...] = ()
     """Only a capture that is stored has them."""
+    borrowed: frozenset[str] = frozenset()
+    """The weights that were later replaced by another run's, so that the calls' results do not follow from them."""
 
     @property
     def places(self) -> list[Place]:

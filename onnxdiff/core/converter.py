@@ -151,9 +151,19 @@ class Listener(Protocol):
 class LoopListener(Protocol):
     """What a converter tells of the user's own training loop."""
 
-    def before_step(self, optimizer: Optimizer, parameters: Sequence[Tensor]) -> None: ...
+    def before_step(self, optimizer: Optimizer, parameters: Sequence[Tensor], scale: float = 1.0) -> None:
+        """The optimizer itself will divide the gradients by `scale`."""
 
     def after_step(self) -> None: ...
+
+    def skipped_step(self) -> None:
+        """The scaled gradients overflowed, and the weights stay as they are."""
+
+    def clipping(self, name: str, by: Literal["global norm", "norm", "value"], limit: float) -> None:
+        """The function of this name is about to clip gradients."""
+
+    def clipped(self, gradients: Mapping[int, Tensor]) -> None:
+        """What a step that has begun will use in place of these parameters' gradients, by `id`."""
 
     def reducing(self, name: str, tensor: Tensor) -> None:
         """The function of this name is about to reduce the tensor over the ranks."""
@@ -169,6 +179,12 @@ class LoopRecorder(Listener, Protocol):
 
     def returned(self, name: str, tensors: Sequence[Tensor]) -> None:
         """These tensors, whose values the recorded calls gave, now take their gradients through this function."""
+
+    def paused(self) -> AbstractContextManager[None]:
+        """What runs inside is no part of the model."""
+
+    def gathered(self, shard: Tensor, whole: Tensor) -> None:
+        """The ranks have gathered a fully sharded parameter, and the model's calls read `whole` in its place."""
 
 
 @dataclass(frozen=True)
@@ -217,6 +233,8 @@ class Converter(ABC):
     """The framework's import name."""
     bypassed: tuple[str, ...] = ()
     """The modules that recompute or compile. While someone listens, the code that they are given just runs."""
+    layer_class: type | None = None
+    """The base of all layers. `onnxdiff record` finds a script's model by watching its `__call__`."""
     holds_large_weights = False
     """It has `rows` and `share`. Otherwise every weight is copied, and both models must fit in memory."""
 
@@ -408,7 +426,16 @@ class Converter(ABC):
         return model
 
     def is_fully_sharded(self, layer: Model) -> bool:
+        """Whether it shards its weights in a way that cannot be recorded."""
         return False
+
+    def shard_of(self, tensor: Tensor) -> tuple[tuple[int, ...], tuple[slice, ...]]:
+        """For a parameter that `LoopRecorder.gathered` is told of: its whole shape, and where this rank's part lies."""
+        raise self._cannot("shard weights")
+
+    def optimized(self) -> Collection[Tensor]:
+        """The parameters of all this process's optimizers."""
+        return ()
 
     def local(self, tensor: Tensor) -> Tensor:
         """This rank's part of a distributed tensor. Any other tensor is its own."""

@@ -10,6 +10,7 @@ from onnxdiff.diagnose.causes import (
     attention,
     backward_crash,
     buffers,
+    clipping,
     compiler,
     custom_backward,
     cut_gradient,
@@ -42,13 +43,18 @@ from onnxdiff.diagnose.causes import (
     optimizer,
     other_gradient,
     outside_code,
+    other_loss,
     random_draws,
     reduced_precision,
+    reduction,
     returned_values,
     saturation,
+    same_samples,
+    stale_gradients,
     table,
     tied_weights,
     train_mode,
+    unequal_pieces,
     unsteady,
     weights,
     wiring,
@@ -58,8 +64,9 @@ from onnxdiff.verify.casts import NarrowCast, NarrowTable
 from onnxdiff.verify.deployed.claims import FileRounds
 from onnxdiff.verify.deployed.session import SessionDiffers
 from onnxdiff.verify.forward import OneSidedNonfinite
+from onnxdiff.verify.gradients.given import GivenDiffer, SameSamples
 from onnxdiff.verify.gradients.whole_pass import BackwardCrash, UnrecordedGradient
-from onnxdiff.verify.gradients.witnesses import GradientsDiffer, LoneParameter, SharedWeight
+from onnxdiff.verify.gradients.witnesses import GradientsDiffer, LoneParameter, LossesDiffer, SharedWeight
 from onnxdiff.verify.latent import Latent
 from onnxdiff.verify.literals import LiteralsDiffer
 from onnxdiff.verify.outputs import LoneOutputs
@@ -122,6 +129,13 @@ CAUSES: list[tuple[type[Witness] | UnionType, Callable[[Any], Explanation | None
     (BufferDiffers, buffers.recognise),
     (OptimizersDiffer, optimizer.recognise),
     (LaterPassDiffers, later_pass.recognise),
+    # Recorded loops.
+    (LossesDiffer, other_loss.recognise),
+    (SameSamples, same_samples.recognise),
+    (GivenDiffer, stale_gradients.recognise),
+    (GivenDiffer, unequal_pieces.recognise),
+    (GivenDiffer, clipping.recognise),
+    (GivenDiffer, reduction.recognise),
     # One model alone.
     (AuditFails | GradientAuditFails, failed_audit.recognise),
     (CompiledDiffers, compiler.recognise),

@@ -64,6 +64,8 @@ class Gradients:
 
         gradients, weights = (joined(self._by_weight(attrgetter(name))) for name in ("gradients", "weights"))
         first = next(iter(self._updates.values()))
+        if first.clipping and any(gradients.get(name, x).shape != x.shape for name, x in first.gradients.items()):
+            first = replace(first, clipping=replace(first.clipping, norm=None))
         return replace(first, gradients=gradients, weights=weights, before=self._joiner.graph.tensors)
 
     def findings(self) -> list[Finding]:

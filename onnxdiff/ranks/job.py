@@ -8,18 +8,23 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
+from math import hypot
 from pathlib import Path
+
+import numpy as np
 
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.ranks.accumulation import accumulated, scaled
 from onnxdiff.ranks.assembly import join_parts
 from onnxdiff.ranks.batches import arrays_in, divided, joined_inputs, same_inputs
-from onnxdiff.ranks.collectives import check_collectives
+from onnxdiff.ranks.collectives import check_collectives, is_open
 from onnxdiff.ranks.parts import Part, all_same
 from onnxdiff.storage.ranks import rank_folders
 from onnxdiff.storage.reading import StoredCapture, read_capture
 from onnxdiff.storage.steps import RANK, ranks_in, step_folder, steps_in
+from onnxdiff.verify.gradients.scales import loss_scale, piece_scales
 
 _JUDGED = "Data and tensor parallelism are judged. Pipeline and expert parallelism are not."
 
@@ -63,10 +68,32 @@ class Batch:
     def joined(self, other: Capture | None, scratch: Path) -> Part:
         parts = [join_parts(group, {}, other, scratch) for group in self.groups]
         whole = {path: other.tensors[name] for path, name in other.inputs.items()} if other else {}
-        part = join_parts(parts, divided(parts, whole), other, scratch)
-        if part.capture.update and part.capture.update.calls != len(self.calls):
-            part = part.changed(update=None)
-        return replace(part, replicas=len(parts) // len(self.calls))
+        batch = divided(parts, whole)
+        # Pieces that count otherwise than in the other run are weighed anew, so that only the loop is at fault.
+        fitted = piece_scales([x.capture for x in parts], other) if other and parts[1:] else None
+        scales = fitted or [1.0] * len(parts)
+        if min(scales) != max(scales):
+            parts = [x.holding(scaled(x.capture, y, scratch)) for x, y in zip(parts, scales, strict=True)]
+        else:
+            scales = [1.0] * len(parts)
+        part = join_parts(parts, batch, other, scratch)
+        factor = loss_scale(part.capture, other) if other else 1.0
+        capture, replicas = scaled(part.capture, factor, scratch), len(parts) // len(self.calls)
+        if capture.update and capture.update.calls != len(self.calls):
+            capture = replace(capture, update=None)
+        scales = [factor * scale for scale in scales]
+        return part.holding(accumulated(capture, [capture], scratch, scales, ranks=part.ranks, replicas=replicas))
+
+    def repeats_samples(self, other: "Batch") -> bool:
+        """Whether every rank runs the whole model on the same samples, and the other run has more of those."""
+        ranks, first = self.calls[0], self.calls[0][0]
+        if len(self.groups) > len(self.calls) or not ranks[1:] or any(map(is_open, first.capture.calls)):
+            return False
+        sizes = [
+            sum(x.size for group in each.groups for x in arrays_in(group[0].stored.inputs).values())
+            for each in (self, other)
+        ]
+        return sizes[0] < sizes[1]
 
 
 def batches_in(folder: Path) -> Iterator[tuple[tuple[int, int], Batch]]:
@@ -79,6 +106,7 @@ def batches_in(folder: Path) -> Iterator[tuple[tuple[int, int], Batch]]:
     for step in steps_in(folders[0]):
         call = [Part(read_capture(step_folder(each, step)), (rank,)) for rank, each in enumerate(folders)]
         _check(call, folder, step)
+        call = _with_whole_updates(call)
         if not (calls and _accumulates(calls[-1][0], call[0])):
             if calls:
                 yield key, Batch(calls)
@@ -87,6 +115,20 @@ def batches_in(folder: Path) -> Iterator[tuple[tuple[int, int], Batch]]:
         calls.append([replace(part, batch=len(calls)) for part in call])
     if calls:
         yield key, Batch(calls)
+
+
+def _with_whole_updates(parts: list[Part]) -> list[Part]:
+    """Each rank of a fully sharded job updates its own rows. Together they take the step that replicas would."""
+    updates = [update for part in parts if (update := part.capture.update) and update.sharded]
+    if len(updates) < len(parts):
+        return parts
+    first, clipping = updates[0], updates[0].clipping
+    gradients = {name: np.sum([x.gradients[name] for x in updates], axis=0) for name in first.gradients}
+    weights = {name: np.sum([x.weights[name] for x in updates], axis=0) for name in first.weights}
+    if clipping:
+        clipping = replace(clipping, norm=hypot(*(x.clipping.norm or 0.0 for x in updates if x.clipping)))
+    whole = replace(first, gradients=gradients, weights=weights, clipping=clipping, sharded=False)
+    return [part.changed(update=whole) for part in parts]
 
 
 def _accumulates(earlier: Part, later: Part) -> bool:

@@ -44,10 +44,6 @@ class Part:
     """The calls behind which a sharded axis could not be followed."""
     lone: Mapping[Place, tuple[int, ...]] = field(default_factory=dict)
     """The calls that only some ranks make, with those ranks. A bias that only one adds is usual, and left out."""
-    replicas: int = 1
-    """How many pieces the ranks divide each call's samples into."""
-    scale: float = 1.0
-    """The factor from the recorded gradients to those that the capture now holds."""
 
     @property
     def capture(self) -> Capture:
@@ -62,7 +58,10 @@ class Part:
 
     def changed(self, **fields: Any) -> "Part":
         """With these fields of its capture replaced."""
-        return replace(self, stored=replace(self.stored, capture=replace(self.capture, **fields)))
+        return self.holding(replace(self.capture, **fields))
+
+    def holding(self, capture: Capture) -> "Part":
+        return replace(self, stored=replace(self.stored, capture=capture))
 
     def values(self, names: Iterable[str]) -> list[Value]:
         return [self.capture.values[name] for name in names]

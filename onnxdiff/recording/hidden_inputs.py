@@ -78,14 +78,19 @@ def settle(guess: Guess, tape: Tape) -> None:
     call, step = tape.calls[guess.call], guess.step
     recorded = tape.arrays[call.outputs[0]]
     if (trouble := _why_not_repeatable(step, recorded)) is not None:
-        likeliest = next((group for group in (step.sources, *guess.candidates) if group), ())
-        _rewrite(tape, call, likeliest, _Refused(trouble))
+        assume(guess, tape, trouble)
         return
     for group in guess.candidates:
         step = replace(step, sources=step.sources + _influential(step, group, recorded))
         if any(source.access is not None for source in step.sources):
             break
     _rewrite(tape, call, step.sources, step if step.sources else _Recorded(recorded))
+
+
+def assume(guess: Guess, tape: Tape, why: str = "a call inside the user's loop is not run again") -> None:
+    """Give the call its likeliest inputs, and no replay."""
+    likeliest = next((group for group in (guess.step.sources, *guess.candidates) if group), ())
+    _rewrite(tape, tape.calls[guess.call], likeliest, _Refused(why))
 
 
 def _rewrite(tape: Tape, call: Call, sources: Sequence[Source], step: Step) -> None:

@@ -17,6 +17,7 @@ from onnxdiff.core.nested import leaves, select
 from onnxdiff.core.place import Place
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.recording.export import exported_calls
+from onnxdiff.recording.hidden_inputs import assume
 from onnxdiff.recording.recorder import Recorder
 from onnxdiff.recording.replay import Replayer
 from onnxdiff.recording.results import closed_objects, literals_in, opened, with_tensors
@@ -33,6 +34,12 @@ RETURNED = "returned"
 
 class _LocalTape(Tape):
     """A distributed tensor holds the value of its local part."""
+
+    gathered: frozenset[str] = frozenset()
+    """The fully sharded parameters. Their memory is freed as soon as their layer has run."""
+
+    def holds(self, tensor: Tensor, value: str) -> bool:
+        return value in self.gathered or super().holds(tensor, value)
 
     def value_of(self, tensor: Tensor) -> str | None:
         return super().value_of(self._local(tensor))
@@ -62,6 +69,21 @@ class _Failsafe(Recorder):
     failure: Exception | None = None
     watcher: GradientWatcher
     in_loop = True
+    _tape: _LocalTape
+
+    def gathered(self, shard: Tensor, whole: Tensor) -> None:
+        def declare(_: object) -> None:
+            for name in (
+                name for name, x in self._parameters.items() if x is shard and name not in self._tape.gathered
+            ):
+                self._converter.shard_of(shard)  # It refuses what cannot be put together again.
+                if self._converter.traits(whole).dtype != self._tape.values[name].dtype:
+                    raise NotEvaluable("fully sharded weights that are gathered in another dtype are not judged")
+                self._tape.gathered |= {self._tape.add_value(whole, "parameter", name)}
+                self.watcher.watch([name], [whole])
+
+        with self.paused():
+            self._guarded(declare, lambda: None)
 
     def exchange(self, name: str, operands: Sequence[Tensor], arguments: Arguments, proceed: Callable[[], Any]) -> None:
         self.call(Operation(name, ("tensor",) * len(operands), arguments, _not_replayed, None), operands, proceed)
@@ -175,6 +197,11 @@ class LoopCall:
         self._arguments, self._given = ((), {}), {}
         return results[0]
 
+    @property
+    def gathered(self) -> frozenset[str]:
+        """The names of the fully sharded parameters that the call has read."""
+        return self._tape.gathered
+
     def release_weights(self) -> None:
         """The gradients that reach them from now on belong to a later call."""
         self.watcher.close(self._before.parameters)
@@ -183,6 +210,8 @@ class LoopCall:
         """With its calls exported, and the gradients that have arrived. Raises what the recording ran into."""
         if failure := self._recorder.failure or self.watcher.failure:
             raise failure
+        for guess in self._recorder.guesses:
+            assume(guess, self._tape)
         calls = exported_calls(self._converter, self._tape, self._capture.environment)
         calls = tuple(self._as_identity(call) if call.roles == (RETURNED,) else call for call in calls)
         gradients = fitting(self._capture, self.watcher.gradients) or None

@@ -110,6 +110,8 @@ CLIP_GUARD = 1e-6
 """torch adds this to the norm that it divides by when it clips, and Paddle does not."""
 SCHEDULED = 1e-6
 """Of a schedule's peak. One side may keep its rate in float32, or start its warm-up at 1e-8 where the other has 0."""
+NO_RATE = 1e-9
+"""The same where the peak is not known: a learning rate this small stands for zero."""
 SPREAD = 64.0
 """Times the drift that a few units in the starting weights cause. It is one sample of a chaotic quantity."""
 

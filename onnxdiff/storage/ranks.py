@@ -1,5 +1,7 @@
 """A distributed job's folder holds one series for each rank, with a file that says how that rank's recording ended."""
 
+import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
@@ -11,11 +13,14 @@ from onnxdiff.storage import schema
 from onnxdiff.storage.limits import Refused
 from onnxdiff.storage.steps import RANK, rank_folder, ranks_in, steps_in
 
+_SILENT = "it died, or is still running"
+_LOST_PEER = re.compile(r"gloo|nccl|connection (closed|reset)|DistBackendError|DistNetworkError", re.IGNORECASE)
+
 
 class RankEntry(schema.Entry):
     rank: schema.Count
     ranks: Annotated[int, Field(ge=1, le=1 << 20)]
-    failure: str | None = "it died, or is still running"
+    failure: str | None = _SILENT
     """This is what stays on disk unless the rank reaches the end of the recorded block."""
 
 
@@ -36,9 +41,8 @@ def rank_folders(job: Path) -> list[Path]:
             f"{job} lacks rank {listed(missing)} of {max(sizes)}. Call onnxdiff.record on every rank, and copy the "
             "rank folders of all machines into one folder."
         )
-    for rank, entry in entries.items():
-        if entry.failure:
-            raise OnnxdiffError(f"Rank {rank} of {job} did not finish recording: {entry.failure}. Run the job again.")
+    if failures := {rank: entry.failure for rank, entry in entries.items() if entry.failure}:
+        raise OnnxdiffError(f"{_first_to_fail(job, failures)}. Run the job again.")
     folders = [rank_folder(job, rank) for rank in entries]
     steps = [steps_in(folder) for folder in folders]
     for rank, own in enumerate(steps):
@@ -50,6 +54,19 @@ def rank_folders(job: Path) -> list[Path]:
     if not steps[0]:
         raise OnnxdiffError(f"{job} holds no steps. onnxdiff.record stores model(x), and not model.forward(x).")
     return folders
+
+
+def _first_to_fail(job: Path, failures: Mapping[int, str]) -> str:
+    """When one rank ends, the others lose their connection to it, or the launcher kills them without a word."""
+
+    def lateness(rank: int) -> tuple[bool, bool, int]:
+        return bool(_LOST_PEER.search(failures[rank])), failures[rank] == _SILENT, len(steps_in(rank_folder(job, rank)))
+
+    earliest = min(map(lateness, failures))
+    first = [rank for rank in failures if lateness(rank) == earliest]
+    if len(first) > 1:
+        return f"Ranks {listed(first)} of {job} did not finish recording. Of rank {first[0]}: {failures[first[0]]}"
+    return f"Rank {first[0]} of {job} did not finish recording: {failures[first[0]]}"
 
 
 def _read(folder: Path) -> RankEntry:

@@ -101,11 +101,23 @@ class SettingEntry(Entry):
     value: bool | int | float | str | None
 
 
+class ClippingEntry(Entry):
+    place: PlaceEntry
+    by: Literal["global norm", "norm", "value"]
+    limit: Annotated[float, Field(gt=0)]
+    norm: float | None = None
+
+
 class UpdateEntry(Entry):
     place: PlaceEntry
     settings: dict[str, SettingEntry]
     calls: Count
     reduction: PlaceEntry | None = None
+    groups: dict[str, dict[str, bool | int | float | str | None]] | None = None
+    clipping: ClippingEntry | None = None
+    backward: PlaceEntry | None = None
+    stale: bool = False
+    sharded: bool = False
 
 
 class TrainingEntry(Entry):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from onnxdiff.core.capture import Capture, Update, Value
+from onnxdiff.core.capture import Capture, Clipping, Update, Value
 from onnxdiff.core.place import Place
 from onnxdiff.storage import schema, tensors
 from onnxdiff.storage.limits import Refused
@@ -32,6 +32,11 @@ def training_entry(capture: Capture) -> schema.TrainingEntry | None:
             settings={meaning: schema.SettingEntry(name=x, value=y) for meaning, (x, y) in update.settings.items()},
             calls=update.calls,
             reduction=schema.PlaceEntry(**asdict(update.reduction)) if update.reduction else None,
+            groups=None if update.groups is None else {meaning: dict(x) for meaning, x in update.groups.items()},
+            clipping=schema.ClippingEntry(**asdict(update.clipping)) if update.clipping else None,
+            backward=schema.PlaceEntry(**asdict(update.backward)) if update.backward else None,
+            stale=update.stale,
+            sharded=update.sharded,
         )
     return schema.TrainingEntry(dtypes={x: y.dtype for x, y in training_tensors(capture)[0].items()}, update=entry)
 
@@ -52,8 +57,24 @@ def with_training(capture: Capture, run: schema.RunEntry, file: Callable[[], Pat
     update = None
     if step := entry.update:
         settings = {meaning: (each.name, each.value) for meaning, each in step.settings.items()}
-        reduction = Place(**step.reduction.model_dump()) if step.reduction else None
-        place = Place(**step.place.model_dump())
-        update = Update(place, settings, group(_APPLIED), group(_UPDATED), step.calls, reduction)
-        update = replace(update, before=capture.tensors, earlier=run.options.update or 0)
+        clip = step.clipping
+        update = Update(
+            _place(step.place),
+            settings,
+            group(_APPLIED),
+            group(_UPDATED),
+            step.calls,
+            reduction=_place(step.reduction) if step.reduction else None,
+            before=capture.tensors,
+            earlier=run.options.update or 0,
+            groups=step.groups,
+            clipping=Clipping(_place(clip.place), clip.by, clip.limit, clip.norm) if clip else None,
+            backward=_place(step.backward) if step.backward else None,
+            stale=step.stale,
+            sharded=step.sharded,
+        )
     return replace(capture, gradients=group(_GRADIENT), update=update)
+
+
+def _place(entry: schema.PlaceEntry) -> Place:
+    return Place(**entry.model_dump())

@@ -11,6 +11,7 @@ from onnxdiff.core.result import Result, unknown
 from onnxdiff.sides.side import Side
 from onnxdiff.verify.experiment import Failed, attempt
 from onnxdiff.verify.forward import Forward
+from onnxdiff.verify.gradients.given import verify_given
 from onnxdiff.verify.gradients.groups import GradientContext, takes_gradient
 from onnxdiff.verify.gradients.own_pass import own_pass
 from onnxdiff.verify.gradients.replayed import verify_replayed
@@ -38,6 +39,7 @@ def verify_training(
     stored = all(side.capture.gradients is not None for side in models.sides.values())
     if mode.differentiates and stored:
         result += verify_stored(models, result, selection)
+        result += verify_given(models, result)
         if mode.steps:
             result += verify_stored_steps(models, faulty=result.differs)
     elif mode.differentiates:

@@ -6,10 +6,10 @@ from typing import Any
 
 from onnxdiff.core.converter import Setting
 from onnxdiff.core.operations import short_name
-from onnxdiff.core.report import SIDES, opposite
+from onnxdiff.core.report import SIDES, SideName, opposite
 from onnxdiff.core.text import listed, sentence
 from onnxdiff.diagnose.context import Context
-from onnxdiff.diagnose.explanation import Explanation
+from onnxdiff.diagnose.explanation import Explanation, on_one_side
 from onnxdiff.diagnose.known.rules import applied, rules_for, side_of
 from onnxdiff.diagnose.known.table import Rule
 from onnxdiff.recording.trainer import Trajectory
@@ -35,7 +35,7 @@ _SAME_AGAIN = "Give both optimizers the same parameters, groups, clipping and sc
 def recognise(context: Context[StepsDiffer | StoredStepsDiffer]) -> Explanation | None:
     witness = context.witness
     if isinstance(witness, StoredStepsDiffer):
-        return _of_captures(witness)
+        return _of_captures(witness, differs=context.differs)
     return _of_misses(witness) if witness.misses else _of_hidden(witness)
 
 
@@ -104,22 +104,44 @@ def _of_hidden(witness: StepsDiffer) -> Explanation:
     return applied(rule, models, found, keep_fix=True) if rule else found
 
 
-def _of_captures(witness: StoredStepsDiffer) -> Explanation:
+def _of_captures(witness: StoredStepsDiffer, *, differs: bool) -> Explanation:
     """For optimizers that cannot be run again."""
     a, b, names = witness.a, witness.b, (witness.models.name("a"), witness.models.name("b"))
     parts = [_words(each, names) for each in witness.settings]
     if algorithm(a) != algorithm(b):
         parts.insert(0, sentence(f"{names[0]} uses {_written(a)} where {names[1]} uses {_written(b)}."))
-    if witness.worst is None:
+    if witness.worst and (side := witness.off_formula):
+        message = (
+            f"{witness.models.name(side)}'s step of {witness.worst[0]} is not what its optimizer's formula gives for "
+            "the recorded gradients, and the other side's is. The optimizer may have lost or loaded its state."
+        )
+        fix = "Make the optimizer once, before the loop, and start both from the same state."
+        return on_one_side(side, (a if side == "a" else b).optimizer, sentence(message), fix=fix)
+    if not differs:
         lead = "The optimizers' steps were not judged: they do not show what differs."
         return Explanation(" ".join([lead, *parts]), cause="unexplained")
-    return Explanation(
-        " ".join(["The optimizers take other steps from the same gradients.", *parts]),
-        a.optimizer,
-        b.optimizer,
-        fix="Give both optimizers the same settings, parameters, clipping and schedule.",
-        evidence=f"The steps of {witness.worst[0]} differ by {witness.worst[1]:.2g} of their size.",
-    )
+    fix = "Give both optimizers the same settings, parameters, clipping and schedule."
+    if idle := _idle_schedule(witness):
+        parts.append(
+            sentence(f"{witness.models.name(idle)}'s rate has never moved, as when a scheduler is not stepped.")
+        )
+        fix = "Call scheduler.step() after each step of the optimizer, on the same schedule in both loops."
+    if witness.worst is None:
+        return Explanation(" ".join(parts), a.optimizer, b.optimizer, fix=fix)
+    message = " ".join(["The optimizers take other steps from the same gradients.", *parts])
+    evidence = f"The steps of {witness.worst[0]} differ by {witness.worst[1]:.2g} of their size."
+    return Explanation(message, a.optimizer, b.optimizer, fix=fix, evidence=evidence)
+
+
+def _idle_schedule(witness: StoredStepsDiffer) -> SideName | None:
+    """The side whose learning rate stays the same over the recorded steps, while the other's moves."""
+    rates: dict[SideName, set[Any]] = {side: set() for side in SIDES}
+    for side in SIDES:
+        update = witness.models.sides[side].capture.update
+        while update:
+            rates[side].add(update.settings.get("learning_rate"))
+            update = update.previous
+    return next((side for side in SIDES if len(rates[side]) == 1 < len(rates[opposite(side)])), None)
 
 
 def _written(trajectory: Trajectory) -> str:

@@ -22,7 +22,13 @@ from onnxdiff.match.weights import WeightPair
 from onnxdiff.recording.trainer import Arrays
 from onnxdiff.reference import tolerances
 from onnxdiff.verify.gradients.comparison import gradient_gaps, gradient_limit, pieces
-from onnxdiff.verify.gradients.witnesses import Disagreement, GradientsDiffer, GradientWitness, LoneParameter
+from onnxdiff.verify.gradients.witnesses import (
+    Disagreement,
+    GradientsDiffer,
+    GradientWitness,
+    LoneParameter,
+    LossesDiffer,
+)
 from onnxdiff.verify.model_pair import ModelPair
 from onnxdiff.verify.selection import Selection
 
@@ -70,12 +76,29 @@ class _Gradients:
         for region, source in dict.fromkeys(origin for start in starts for origin in self._origins(start.index)):
             own = next((x for x in apart if self._regions.get(x.a.call.index) is models.regions[region]), None)
             if source is not None and region == source:
-                doubt = "the outputs were given other gradients, so the losses outside the models differ"
+                if losses := self._other_losses(models.regions[region]):
+                    witnesses.append(losses)
+                else:
+                    doubt = "the outputs were given other gradients, so the losses outside the models differ"
             elif witness := self._witness(models.regions[region], source, own, apart):
                 witnesses.append(witness)
             else:
                 doubt = "they drift apart with no clear start, as magnified rounding or a value at a kink makes them"
         return witnesses, doubt or (None if witnesses else "they differ, and no call accounts for it")
+
+    def _other_losses(self, output: Region) -> LossesDiffer | None:
+        """Only between loops, whose losses have been brought to one scale. Other captures may draw those gradients."""
+        updates = [self._captures[side].update for side in SIDES]
+        places = [x.backward for x in updates if x and x.accumulation and x.backward]
+        size, both = self._gaps[output.index], self._of(output)
+        if len(places) < len(SIDES) or both is None or self._in_few_elements(both):
+            return None
+        clear = size > max(tolerances.UNRECORDED, tolerances.GROWTH * self._limit)
+        return LossesDiffer(self._models, [output], places, size) if clear else None
+
+    def _in_few_elements(self, both: tuple[np.ndarray, np.ndarray]) -> bool:
+        """As at a kink."""
+        return bool(np.mean(gap(*both) > self._limit * max(rms(both[0]), rms(both[1]))) < tolerances.FAINT)
 
     def _pieces(self, pair: WeightPair) -> tuple[np.ndarray, np.ndarray]:
         return pieces(pair, self._held["a"], self._held["b"])
@@ -138,8 +161,7 @@ class _Gradients:
             return None
         assert both is not None
         entering = max(self._gaps.get(region.index, 0.0), self._limit / tolerances.UNJUDGED_GAIN)
-        moved = np.mean(gap(*both) > self._limit * max(rms(both[0]), rms(both[1])))
-        kink = source is not None and moved < tolerances.FAINT
+        kink = source is not None and self._in_few_elements(both)
         if kink or size <= max(tolerances.UNRECORDED, tolerances.UNJUDGED_GAIN * entering):
             return None
         found = Disagreement(own, size, f"They differ by {size:.2g} of their size.", size / self._limit)

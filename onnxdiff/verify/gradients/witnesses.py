@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from onnxdiff.core.capture import Call
 from onnxdiff.core.claims import Witness
+from onnxdiff.core.place import Place
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, SideName
 from onnxdiff.match.uses import Use
@@ -77,6 +78,18 @@ class LoneParameter(GradientWitness):
     @property
     def fault(self) -> str:
         return f"only {self.side} trains {self.name}"
+
+
+@dataclass(frozen=True, eq=False)
+class LossesDiffer(GradientWitness):
+    """Two loops send other gradients back into an output that agrees."""
+
+    places: Sequence[Place]
+    relative: float
+
+    @property
+    def fault(self) -> str:
+        return "other losses"
 
 
 @dataclass(frozen=True, eq=False)
