@@ -76,14 +76,12 @@ def watching_loop(listener: LoopListener) -> Iterator[None]:
             listener.skipped_step()
         own(scaler, *args, **kwargs)
 
+    by_norm = partial(clip, "clip_grad_norm_", "global norm", "max_norm")
     hooks: list[tuple[Any, str, Function]] = [
         (dist, "all_reduce", all_reduce),
         # clip_grad_norm_ looks this up when it runs, so it is seen under any name that it was imported by.
-        (
-            torch.nn.utils.clip_grad,
-            "_clip_grads_with_norm_",
-            partial(clip, "clip_grad_norm_", "global norm", "max_norm"),
-        ),
+        (torch.nn.utils.clip_grad, "_clip_grads_with_norm_", by_norm),
+        (torch.nn.utils, "clip_grads_with_norm_", by_norm),
         (torch.nn.utils, "clip_grad_value_", partial(clip, "clip_grad_value_", "value", "clip_value")),
         (torch.amp.GradScaler, "update", update),
         *sharded.hooks(),

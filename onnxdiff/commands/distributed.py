@@ -8,24 +8,30 @@ from pathlib import Path
 from onnxdiff.commands import compare
 from onnxdiff.commands.joining import named
 from onnxdiff.commands.options import Request
-from onnxdiff.commands.series import Step, compare_steps, run_series
+from onnxdiff.commands.series import Step, compare_steps, run_series, stored_mode
 from onnxdiff.commands.weights import load_weights
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.claims import CALLS, GRADIENTS, Agrees, Claim, Differs, Observable
+from onnxdiff.core.graph import Graph
 from onnxdiff.core.mode import Mode
 from onnxdiff.core.report import SIDES, Finding, SideName, SideSummary, opposite
-from onnxdiff.core.result import Result, claimed, doubted
+from onnxdiff.core.result import Result, doubted
 from onnxdiff.core.scratch import scratch_folder
 from onnxdiff.diagnose.diagnosis import diagnose
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.evaluation.evaluator import Evaluator
+from onnxdiff.match.weights import pair_weights
 from onnxdiff.ranks.batches import same_inputs
 from onnxdiff.ranks.findings import on_side, with_ranks
 from onnxdiff.ranks.job import Batch, batches_in
 from onnxdiff.ranks.parts import Part
+from onnxdiff.ranks.ragged import is_ragged, judge_ends
 from onnxdiff.sides.capture_side import StoredSide, inputs_of
 from onnxdiff.sides.opening import open_sides
-from onnxdiff.storage.reading import read_capture
-from onnxdiff.verify.gradients.given import GIVEN, SameSamples, verify_given_alone
+from onnxdiff.storage.reading import StoredCapture, read_capture
+from onnxdiff.verify.gradients.given import GIVEN, SameSamples, verify_given, verify_given_alone
+from onnxdiff.verify.model_pair import ModelPair
+from onnxdiff.verify.updates.stored import verify_stored_steps
 from onnxdiff.verify.verdict import expected
 
 _LATER = Observable("update", "the steps after the ranks' fault")
@@ -74,25 +80,49 @@ def _same_samples(request: Request, batches: Mapping[SideName, Batch], side: Sid
     """Nothing else can be compared then."""
     last = batches[side].calls[-1]
     update = last[0].capture.update
-    result = claimed(
-        Claim((GIVEN,), Differs(SameSamples(side, len(last), update and (update.backward or update.place))), "backward")
-    )
-    sides = {x: SideSummary(request.subjects[x].name, batches[x].first.capture.environment) for x in SIDES}
-    return replace(result.diagnosed(diagnose(result)), sides=sides, asked=(CALLS,))
+    witness = SameSamples(side, len(last), (update.backward or update.place) if update else None)
+    result = Result((Claim((GIVEN,), Differs(witness), "backward"),), asked=(CALLS,))
+    return _diagnosed(request, result, {each: batches[each].first for each in SIDES})
 
 
 def _steps(request: Request, job: SideName, pairs: list[dict[SideName, Batch]], scratch: Path) -> Iterator[Step]:
     for batches in pairs:
         # The run with fewer pieces shows how the other's are to be put together.
         plain, split = sorted(SIDES, key=lambda side: batches[side].size)
+        if any(map(is_ragged, batches.values())):
+            stored, ends = judge_ends(batches, split, scratch)
+            yield Step(batches[job].number, stored["a"], stored["b"], judge=partial(_by_weights, request, ends))
+            continue
         parts = {plain: batches[plain].joined(None, scratch)}
         parts[split] = batches[split].joined(parts[plain].capture, scratch)
         # Behind a fault of the ranks the replicas drift apart, which would be found again in each later step.
-        stops = batches is not pairs[-1] and any(part.result.differs for part in parts.values())
+        stops = batches is not pairs[-1] and any(map(_is_faulty, parts.values()))
         amended = partial(_amended, request, batches, parts, split, stops)
         yield Step(batches[job].number, parts["a"].stored, parts["b"].stored, amended)
         if stops:
             return
+
+
+def _is_faulty(part: Part) -> bool:
+    """Whether joining showed a fault, or had to weigh the pieces anew."""
+    summed = part.capture.update and part.capture.update.accumulation
+    return part.result.differs or bool(summed and min(summed.scales) != max(summed.scales))
+
+
+def _by_weights(request: Request, ends: Result, a: StoredCapture, b: StoredCapture) -> Result:
+    """The way from the weights' gradients to the new weights, for runs whose calls cannot be paired."""
+    runs = {side: Evaluator(each.capture, each.audits) for side, each in zip(SIDES, (a, b), strict=True)}
+    graphs = {side: Graph(run.capture, run.capture.outputs.values()) for side, run in runs.items()}
+    models = ModelPair(runs, graphs, (), pair_weights(graphs["a"], graphs["b"], request.options.pairs).pairs, ())
+    result = ends + Result(asked=(GIVEN,)) + verify_given(models, ends)
+    if stored_mode(a, b).steps:
+        result += verify_stored_steps(models, faulty=result.differs)
+    return _diagnosed(request, result, {"a": a, "b": b})
+
+
+def _diagnosed(request: Request, result: Result, stored: Mapping[SideName, StoredCapture]) -> Result:
+    sides = {side: SideSummary(request.subjects[side].name, stored[side].capture.environment) for side in SIDES}
+    return replace(result.diagnosed(diagnose(result)), sides=sides)
 
 
 def _amended(
@@ -106,7 +136,7 @@ def _amended(
     for side in SIDES:
         result = _with_ranks(result, parts[side], side, partial(getattr, parts[opposite(side)], "capture"))
     if stops:
-        message = "The later steps were not compared, since the ranks' fault changes the weights."
+        message = "The later steps were not compared, since the fault in this one changes the weights."
         result += doubted(_LATER, Finding("unexplained", message, phase="step"))
     if not all(batch.has_gradients for batch in batches.values()):
         message = "Only one run holds gradients, so only the forward pass was compared."

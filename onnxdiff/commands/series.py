@@ -45,6 +45,8 @@ class Step(NamedTuple):
     a: StoredCapture
     b: StoredCapture
     amended: Callable[[Result], Result] = lambda result: result
+    judge: Callable[[StoredCapture, StoredCapture], Result] | None = None
+    """Takes the place of the comparison call by call."""
 
 
 def run_series(request: Request) -> Result:
@@ -81,9 +83,10 @@ def compare_steps(request: Request, steps: Iterable[Step]) -> Result:
     updates: dict[int, WeightGap] = {}
     earlier: tuple[int, tuple[Capture, Capture]] | None = None
     taken: dict[SideName, Update] = {}
-    for step, x, y, amended in steps:
+    for step, x, y, amended, judge in steps:
         request.progress(f"Comparing step {step}")
-        check_comparable(x, y)
+        if judge is None:
+            check_comparable(x, y)
         x, y = _following(x, "a", taken), _following(y, "b", taken)
         captures = x.capture, y.capture
         with scratch_folder() as scratch:
@@ -98,7 +101,8 @@ def compare_steps(request: Request, steps: Iterable[Step]) -> Result:
                     updates[step] = gap
                 x = _with_weights_of(y.capture, x, weights, scratch)
             sides: dict[SideName, Side] = {"a": StoredSide(x), "b": StoredSide(y)}
-            results[step] = amended(compare.run(sides, replace(quiet, mode=stored_mode(x, y))).result)
+            found = judge(x, y) if judge else compare.run(sides, replace(quiet, mode=stored_mode(x, y))).result
+            results[step] = amended(found)
         # A step that has been judged is left out of the change up to the next call.
         judged = stored_mode(x, y).steps
         earlier = step, (_after_its_step(captures[0]), _after_its_step(captures[1])) if judged else captures
@@ -125,7 +129,8 @@ def _following(stored: StoredCapture, side: SideName, taken: dict[SideName, Upda
 
 def _after_its_step(capture: Capture) -> Capture:
     assert capture.update is not None
-    return replace(capture, tensors=ChainMap(dict(capture.update.weights), cast(Any, capture.tensors)))
+    written = {name: capture.tensors[last] for name, last in capture.state.items()}
+    return replace(capture, tensors=ChainMap({**written, **capture.update.weights}, cast(Any, capture.tensors)))
 
 
 def stored_mode(a: StoredCapture, b: StoredCapture) -> Mode:
@@ -157,7 +162,8 @@ def _with_weights_of(b: Capture, a: StoredCapture, pairs: Sequence[WeightPair], 
     for name, array in TransferredWeights(differing(pairs, a.capture, b), a.capture, b).items():
         writer.add(name, array)
     tensors = {**a.capture.tensors, **writer.tensors}
-    return replace(a, capture=replace(a.capture, tensors=tensors, borrowed=frozenset(writer.tensors)))
+    own = {name: a.capture.tensors[name] for name in writer.tensors}
+    return replace(a, capture=replace(a.capture, tensors=tensors, replaced=own))
 
 
 def _drift_notes(apart: Mapping[int, WeightGap], updates: Mapping[int, WeightGap]) -> Iterable[Finding]:

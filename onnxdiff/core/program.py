@@ -123,6 +123,11 @@ def without_dropout(call: Call) -> dict[str, float]:
     return dict.fromkeys(dropout_rates(call.place.op, call.arguments), 0.0) if call.random else {}
 
 
+def is_plain_dropout(call: Call) -> bool:
+    """Whether the call drops elements and does nothing else."""
+    return call.random and "dropout" in label(call.place.op) and len(call.inputs) == len(call.outputs) == 1
+
+
 def dropout_rates(op: str, arguments: Arguments) -> list[str]:
     """The names of the arguments that are dropout rates."""
     rates = ("p", *_RATES) if "dropout" in label(op) else _RATES

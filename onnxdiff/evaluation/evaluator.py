@@ -13,7 +13,16 @@ from onnxdiff.core.capture import Arguments, Call, Capture
 from onnxdiff.core.fragment import Fragment
 from onnxdiff.core.framework import Framework
 from onnxdiff.core.operations import label
-from onnxdiff.core.program import BackwardPass, Differentiate, Gradients, Instruction, Key, Replay
+from onnxdiff.core.program import (
+    BackwardPass,
+    Differentiate,
+    Gradients,
+    Instruction,
+    Key,
+    Replay,
+    is_plain_dropout,
+    without_dropout,
+)
 from onnxdiff.core.registry import framework_named
 from onnxdiff.core.views import View, read
 from onnxdiff.errors import NotEvaluable
@@ -76,6 +85,8 @@ class Evaluator:
 
     def native(self, call: Call, inputs: Arrays, overrides: Arguments | None = None) -> Arrays:
         if self.replay is None:
+            if overrides and overrides == without_dropout(call) and is_plain_dropout(call):
+                return inputs
             raise NotEvaluable(f"{call.place.op} can only be run by its framework, and this side is a stored capture")
         results = self.replay(call.index, inputs, overrides)
         if len(results) != len(call.outputs):

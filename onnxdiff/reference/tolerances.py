@@ -84,6 +84,8 @@ LOPSIDED = 64.0
 
 STEP = 2.0**-20
 """A central difference in float64 over this relative step is good to 1e-9."""
+SHORT_STEP = 2.0**-28
+"""The same, good to 1e-7, where all elements move at once and hardly one may cross a kink."""
 KINK = 2.0**-8
 """An element whose second difference is above this share of its first lies at a kink or a tie."""
 NUDGE = 2.0**-10

@@ -76,7 +76,7 @@ def accounted_for(models: ModelPair, region: Region) -> bool:
     """
     for side in SIDES:
         evaluator, recorded = models.sides[side], models.recorded(region, side)
-        if not evaluator.capture.borrowed.isdisjoint(region.subgraph(side).program.leaves):
+        if not evaluator.capture.replaced.keys().isdisjoint(region.subgraph(side).program.leaves):
             continue  # The gap came in with the weights.
         trusted = {x.index for x in region.subgraph(side).calls if evaluator.trusts(x) and not evaluator.replay}
         changes = DataOf(side), OwnDtype({name for _, name in models.recast}), ByFragment(side, trusted)

@@ -211,7 +211,7 @@ def train(
                         loss = model(ids, labels)
                     else:
                         loss = F.cross_entropy(model(ids).reshape([-1, VOCABULARY]), labels.reshape([-1]))
-                    (loss / calls if scaled else loss).backward()
+                    (loss / calls if scaled else loss).backward()  # data-sampler
             with fw.no_grad():
                 for each in weights if divisor else ():
                     dist.all_reduce(each.grad)  # data-sum
@@ -249,10 +249,8 @@ def pipeline(folder):
 def fully_sharded(folder):
     from torch.distributed.fsdp import fully_shard
 
-    try:
-        train(fully_shard(Whole()), folder)
-    except onnxdiff.OnnxdiffError as error:
-        return str(error)
+    fully_shard((model := Whole()).down)
+    return train(fully_shard(model), folder, STRIDED, calls=2, steps=2)
 
 
 def with_fleet(name, folder):
@@ -290,6 +288,7 @@ SCENARIOS = {
         f"tensor-{fault}": lambda folder, fault=fault: train(Sharded(fault), folder, steps=1 + (fault == "backward"))
         for fault in ("first", "forward", "backward", "bias", "offset", "start", "slice", "alone")
     },
+    "data-sampler": lambda folder: train(Whole(), folder, slice(4), wrapped=True),
     "failing": failing,
     "other-steps": lambda folder: train(Whole(), folder, BLOCK, calls=2, skip=RANK),
 }
@@ -319,7 +318,7 @@ if __name__ == "__main__":
     root, returned = Path(sys.argv[2]), {}
     for name in sys.argv[3:] or SCENARIOS:
         returned[name] = SCENARIOS[name](root / name)
-        if name in ("data", "tensor", "dtensor", "failing"):
+        if name in ("data", "tensor", "dtensor", "failing", "fully-sharded"):
             returned[f"{name}, unrecorded"] = SCENARIOS[name](None)
     (root / f"returned-{RANK}.json").write_text(json.dumps(returned))
     dist.barrier()

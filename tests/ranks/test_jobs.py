@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 import onnxdiff
 from onnxdiff.cli import app
+from onnxdiff.storage.ranks import RankEntry, rank_folders, write_rank
 
 JOB = Path(__file__).with_name("job.py")
 LAUNCHERS = {
@@ -34,6 +35,7 @@ FAULTS = {
     "data-accumulation": ("definition", "backward", "The accumulated calls are summed"),
     "data-unreduced": ("definition", "backward", "ranks 0, 1 give their optimizers different gradients"),
     "data-start": ("weights", "forward", "down.weight on rank 1 and on rank 0 differ"),
+    "data-sampler": ("definition", "backward", "without a DistributedSampler"),
     "data-rate": ("definition", "step", "ranks 0, 1 take different steps"),
 }
 each_framework = pytest.mark.parametrize("framework", LAUNCHERS)
@@ -130,6 +132,7 @@ def test_the_forward_pass_of_fleets_split_agrees(runs):
         "paddle/twin torch/dtensor",
         "paddle/tensor torch/dtensor",
         "paddle/data torch/tensor",
+        "torch/fully-sharded paddle/twin",
     ],
 )
 def test_dtensor_and_two_jobs_match(runs, pair):
@@ -186,7 +189,7 @@ def test_allowing_a_fault_of_the_ranks_earns_no_match(runs, fault):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_recording_changes_no_weight_even_where_it_fails(runs, framework, rank):
     returned = json.loads((runs / framework / f"returned-{rank}.json").read_text())
-    for name in ["data", "tensor", "failing", *["dtensor"] * (framework == "torch")]:
+    for name in ["data", "tensor", "failing", *["dtensor", "fully-sharded"] * (framework == "torch")]:
         assert returned[name] == returned[f"{name}, unrecorded"]
 
 
@@ -206,8 +209,12 @@ def test_what_cannot_be_joined_is_refused(runs, name, words):
         onnxdiff.compare(runs / name, runs / "torch/tensor")
 
 
-def test_fully_sharded_weights_are_refused(runs):
-    assert "are not judged" in json.loads((runs / "torch/returned-0.json").read_text())["fully-sharded"]
+@pytest.mark.parametrize("first", ["it died, or is still running", "ValueError: a bad sample"])
+def test_the_rank_that_failed_first_is_named(tmp_path, first):
+    write_rank(tmp_path, RankEntry(rank=0, ranks=2, failure="RuntimeError: [gloo/pair.cc] Connection closed by peer"))
+    write_rank(tmp_path, RankEntry(rank=1, ranks=2, failure=first))
+    with pytest.raises(onnxdiff.OnnxdiffError, match=f"Rank 1 .*: {first}"):
+        rank_folders(tmp_path)
 
 
 def test_the_command(runs, tmp_path):

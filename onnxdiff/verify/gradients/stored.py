@@ -4,6 +4,7 @@
 2. The sides agree if the gradients of all weights, and of the inputs, do.
 3. Otherwise the values' gradients say where: at a region that is given equal gradients and passes others back.
    A gap that builds up slowly, or starts in a few elements as at a kink, is left in doubt.
+4. Gradients that were taken at other values, as under dropout, are left to `apart.py`.
 """
 
 from collections import defaultdict
@@ -21,6 +22,8 @@ from onnxdiff.core.result import Result, claimed
 from onnxdiff.match.weights import WeightPair
 from onnxdiff.recording.trainer import Arrays
 from onnxdiff.reference import tolerances
+from onnxdiff.verify.experiment import Failed, attempt
+from onnxdiff.verify.gradients.apart import doubt_apart
 from onnxdiff.verify.gradients.comparison import gradient_gaps, gradient_limit, pieces
 from onnxdiff.verify.gradients.witnesses import (
     Disagreement,
@@ -70,7 +73,13 @@ class _Gradients:
             if idle := [x for x in pairs if all(self._reached(x, s) for s in SIDES) and not self._pieces(x)[1].any()]:
                 return witnesses, f"the gradient of {idle[0].a.piece.parameter} is zero here, which would hide a fault"
             return witnesses, None if pairs or inputs else "no weight or input has a gradient on both sides"
-        if forward.differs or any(region.result == "ignored" for region in forward.regions) or drift > self._limit:
+        sound = not (forward.differs or any(region.result == "ignored" for region in forward.regions))
+        # Other dropout masks, or weights that have drifted in earlier steps.
+        moved = any(region.is_random for region in models.regions) or self._captures["a"].replaced
+        if sound and moved and drift > self._limit:
+            found = attempt(doubt_apart, models)
+            return witnesses, found.reason if isinstance(found, Failed) else found
+        if not sound or drift > self._limit:
             return witnesses, "they differ, and so do the values that they were taken at"
         doubt = None
         for region, source in dict.fromkeys(origin for start in starts for origin in self._origins(start.index)):
