@@ -12,7 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from onnxdiff.core.arrays import norm
-from onnxdiff.core.capture import Clipping, Update
+from onnxdiff.core.capture import Clipping, Remark, Update
 from onnxdiff.core.converter import Converter, Model, Optimizer, Tensor
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.nested import select
@@ -27,6 +27,11 @@ from onnxdiff.storage.reading import read_capture
 from onnxdiff.storage.schema import RunOptions
 from onnxdiff.storage.steps import step_folder
 from onnxdiff.storage.writing import write_capture
+
+_OVERFLOW = Remark(
+    "The scaled gradients overflowed and the GradScaler skipped this step, so it was not judged. Lower its init_scale.",
+    hides_results=True,
+)
 
 
 @dataclass(frozen=True)
@@ -172,7 +177,8 @@ class Loop:
                     capture, replay = each.call.capture()
                     audits = audit_capture(capture, replay)
                 capture, name = replace(capture, update=update), type(self._model).__name__
-                capture = replace(capture, gradients=None, update=None) if self._skipped else capture
+                if self._skipped:
+                    capture = replace(capture, gradients=None, update=None, remarks=(*capture.remarks, _OVERFLOW))
                 write_capture(folder, capture, audits, each.inputs, model=name, options=each.options)
                 self._check(folder)
         shutil.rmtree(each.folder, ignore_errors=True)

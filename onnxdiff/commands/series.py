@@ -110,8 +110,11 @@ def compare_steps(request: Request, steps: Iterable[Step]) -> Result:
     for step in list(results)[1:]:
         results[step] = replace(results[step], notes=tuple(x for x in results[step].notes if x.cause != "rounding"))
     result = joined({str(step): each for step, each in results.items()}, "step")
+    drawn = earlier is not None and any(call.random for each in earlier[1] for call in each.calls)
     explained = any(claim.differs and claim.phase != "state" for claim in result.claims)
-    between = expected(request.options.mode) + Result(notes=tuple(_drift_notes(apart, {} if explained else updates)))
+    between = expected(request.options.mode) + Result(
+        notes=tuple(_drift_notes(apart, {} if explained else updates, drawn=drawn))
+    )
     if updates or not request.options.steps:
         between += observed(UPDATES, doubt="the two runs changed their weights differently" if updates else None)
     return between + result
@@ -166,7 +169,7 @@ def _with_weights_of(b: Capture, a: StoredCapture, pairs: Sequence[WeightPair], 
     return replace(a, capture=replace(a.capture, tensors=tensors, replaced=own))
 
 
-def _drift_notes(apart: Mapping[int, WeightGap], updates: Mapping[int, WeightGap]) -> Iterable[Finding]:
+def _drift_notes(apart: Mapping[int, WeightGap], updates: Mapping[int, WeightGap], *, drawn: bool) -> Iterable[Finding]:
     if updates:
         step, gap = next(iter(updates.items()))
         yield Finding(
@@ -180,9 +183,10 @@ def _drift_notes(apart: Mapping[int, WeightGap], updates: Mapping[int, WeightGap
         )
     if apart:
         gap = apart[step := max(apart)]
+        draws = "The runs draw random numbers, which can move their outputs and weights apart. " if drawn else ""
         yield Finding(
-            "weights" if updates else "unexplained" if gap.size > tolerances.UPDATES_ALIKE else "rounding",
-            f"By step {step} the weights are up to {gap.size:.2g} of their size apart, in {gap.name}. "
+            "weights" if updates else "unexplained" if drawn or gap.size > tolerances.UPDATES_ALIKE else "rounding",
+            f"By step {step} the weights are up to {gap.size:.2g} of their size apart, in {gap.name}. {draws}"
             "The steps after the first were judged with b's weights on both sides.",
             gap.a,
             gap.b,

@@ -162,8 +162,6 @@ class Capture:
     update: Update | None = None
     trials: tuple[StoredTrial, ...] = ()
     """Only a capture that is stored has them."""
-    borrowed: frozenset[str] = frozenset()
-    """The weights that were later replaced by another run's, so that the calls' results do not follow from them."""
     replaced: Mapping[str, np.ndarray] = field(default_factory=dict)
     """The weights that the calls ran with, where `tensors` has since been given another run's."""
 

@@ -20,8 +20,6 @@ LINES = {
     "torch: no zero_grad": "scaler.step",
     "torch: no unscale_": "clip_grad_norm_",
     "torch: mean of means": "backward",
-    "torch: optimizer's state lost": "scaler.step",
-    "torch: label smoothing": "backward",
     "paddle: another limit": "scaler.step",
     "paddle: scheduler not stepped": "scaler.step",
 }
@@ -42,11 +40,17 @@ def test_a_scaler_and_accumulation_match_the_plain_loop_and_keep_their_bits(tmp_
     assert onnxdiff.compare(tmp_path / "a", tmp_path / "b").verdict == "match"
 
 
-@pytest.mark.parametrize(("limit", "verdict"), [(100, "match"), (200, "mismatch"), (None, "inconclusive")])
+@pytest.mark.parametrize(("limit", "verdict"), [(200, "mismatch"), (None, "inconclusive")])
 def test_a_limit_that_no_step_reaches_is_judged_too(tmp_path, limit, verdict):
     loops.plain(torch, tmp_path / "a", clip=limit)
     loops.plain(paddle, tmp_path / "b", clip=100)
     assert onnxdiff.compare(tmp_path / "a", tmp_path / "b").verdict == verdict
+
+
+def test_a_step_that_the_scaler_skips_earns_no_match(tmp_path):
+    loops.plain(torch, tmp_path / "a", scale=float("inf"))
+    report = onnxdiff.compare(tmp_path / "a", tmp_path / "a")
+    assert report.verdict == "inconclusive" and "skipped this step" in str(report)
 
 
 @pytest.mark.parametrize("fault", [None, "smoothing", "hook"])

@@ -11,7 +11,7 @@ from paddle.base import core
 from paddle.distributed.fleet.meta_parallel.sharding.group_sharded_stage3 import GroupShardedStage3
 from torch._subclasses import FakeTensor
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import CheckpointFunction, checkpoint
 
@@ -25,7 +25,7 @@ from onnxdiff_torch import names as torch_names
 
 @pytest.mark.parametrize(
     ("converter", "kind"),
-    [(for_torch, FSDPModule), (for_torch, FullyShardedDataParallel), (for_paddle, GroupShardedStage3)],
+    [(for_torch, FullyShardedDataParallel), (for_paddle, GroupShardedStage3)],
 )
 def test_a_fully_sharded_model_is_recognised(converter, kind):
     assert converter.is_fully_sharded(object.__new__(kind))

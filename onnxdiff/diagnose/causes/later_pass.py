@@ -1,14 +1,10 @@
 """A model keeps something between steps that makes its later steps differ."""
 
-from collections.abc import Sequence
-
 from onnxdiff.core.operations import short_name
-from onnxdiff.core.place import Place
 from onnxdiff.core.report import SIDES, opposite
 from onnxdiff.core.text import sentence
 from onnxdiff.diagnose.context import Context
 from onnxdiff.diagnose.explanation import Explanation
-from onnxdiff.recording.trainer import Pass
 from onnxdiff.verify.updates.later import LaterPassDiffers
 
 
@@ -26,19 +22,12 @@ def recognise(context: Context[LaterPassDiffers]) -> Explanation | None:
         return Explanation(message, pair.a.call.place, pair.b.call.place, fix=fix, evidence=evidence)
     message = f"From step {step + 1} the two models give other losses or gradients on the same weights."
     if not context.differs:
-        message = f"Step {step + 1} was not judged: on the same weights, only its gradients differ a little."
+        message = f"Step {step + 1} was not judged: it differs, and random draws or a kink may be why."
     fix = "Compare what the models keep between calls, such as a counter, a cache or an annealed weight."
-    a, b = (_changed_numbers(witness.passes[side], step) for side in SIDES)
-    # A number that moves alike on both sides is not to blame.
-    a, b = ([x for x in own if x[2] not in [y[2] for y in other]] for own, other in ((a, b), (b, a)))
+    a, b = map(witness.own_numbers, SIDES)
     if not (a or b):
         return Explanation(message, cause="unexplained", fix=fix, evidence=evidence)
     for side, numbers in zip(SIDES, (a, b), strict=True):
         for place, name, value in numbers[:1]:
             message += f" In {models.name(side)}, {short_name(place.op)} has come to get {name}={value:.8g}."
     return Explanation(message, a[0][0] if a else None, b[0][0] if b else None, fix=fix, evidence=evidence)
-
-
-def _changed_numbers(passes: Sequence[Pass], step: int) -> list[tuple[Place, str, float]]:
-    first = set(passes[0].numbers)
-    return [each for each in passes[step].numbers if each not in first]

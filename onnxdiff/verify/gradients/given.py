@@ -5,14 +5,14 @@
 3. Where those passes differ, as by dropout, the loops still agree if they multiply them by one factor.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from statistics import fmean
 
 import numpy as np
 
 from onnxdiff.core.arrays import real
-from onnxdiff.core.capture import Capture, Update
+from onnxdiff.core.capture import Accumulation, Capture, Update
 from onnxdiff.core.claims import Agrees, Claim, Differs, Observable, Status, Unknown, Witness
 from onnxdiff.core.place import Place
 from onnxdiff.core.report import SIDES, Both, Finding, SideName
@@ -67,8 +67,8 @@ class GivenDiffer(Witness, Both[Passage]):
 
 
 def verify_given(models: ModelPair, so_far: Result) -> Result:
-    """No claim unless both sides are recorded loops that hold an update."""
-    a, b = (models.sides[side].capture.update for side in SIDES)
+    """No claim unless both sides hold an update."""
+    a, b = (_with_accumulation(models.sides[side].capture) for side in SIDES)
     if not (a and b and a.accumulation and b.accumulation):
         return Result()
     pairs = [x for x in models.weights if x.layout]
@@ -88,6 +88,13 @@ def verify_given(models: ModelPair, so_far: Result) -> Result:
     if isinstance(status, Unknown) and not (status.witness or so_far.differs):
         return _doubt(status.reason)
     return claimed(Claim((GIVEN,), status, "backward"))
+
+
+def _with_accumulation(capture: Capture) -> Update | None:
+    """A capture that is compared alone has only its own backward pass."""
+    if capture.update is None or capture.update.accumulation:
+        return capture.update
+    return replace(capture.update, accumulation=Accumulation(capture.gradients or {}))
 
 
 def _status(witness: GivenDiffer, entering: float) -> Status:

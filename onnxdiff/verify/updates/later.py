@@ -6,6 +6,7 @@ Only what a model keeps for itself can make these differ: a counter, a buffer, a
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from math import isclose
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +14,15 @@ import numpy as np
 from onnxdiff.core.arrays import real, rms
 from onnxdiff.core.claims import Agrees, Differs, Observable, Status, Unknown, Witness
 from onnxdiff.core.draws import perturbed
-from onnxdiff.core.report import SIDES, SideName
+from onnxdiff.core.place import Place
+from onnxdiff.core.report import SIDES, SideName, opposite
 from onnxdiff.match.weights import WeightPair
 from onnxdiff.recording.trainer import Arrays, Pass, stored
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.sides.side import both
 from onnxdiff.verify.gradients.comparison import as_in_a, gaps_by_name, gradient_limit, pieces
 from onnxdiff.verify.model_pair import ModelPair
+from onnxdiff.verify.randomness import draws_freely
 from onnxdiff.verify.updates.comparison import storing_error, update_gap
 from onnxdiff.verify.updates.following import Updates
 
@@ -38,6 +41,12 @@ class LaterPassDiffers(Witness):
     @property
     def fault(self) -> str:
         return f"other values in {self.state.a.piece.parameter}" if self.state else "other later steps"
+
+    def own_numbers(self, side: SideName) -> list[tuple[Place, str, float]]:
+        """The Python numbers that this side's calls have come to get since the first step, and the other's have not."""
+        first, other = set(self.passes[side][0].numbers), self.passes[opposite(side)][self.step].numbers
+        changed = [each for each in self.passes[side][self.step].numbers if each not in first]
+        return [x for x in changed if not any(isclose(x[2], y[2], rel_tol=tolerances.SCHEDULED) for y in other)]
 
 
 def verify_later_passes(
@@ -61,13 +70,18 @@ def verify_later_passes(
         return np.nan_to_num([losses, max(gaps_by_name(x.gradients, theirs).values(), default=0.0)], nan=np.inf)
 
     apart = [gaps(x, y, as_in_a(models, y.gradients)) for x, y in zip(a, b, strict=True)]
-    if apart[0][0] > tolerances.BEYOND_PRECISION:
+    drawn = any(map(draws_freely, models.regions)) and apart[0].max() > tolerances.VISIBLE
+    if apart[0][0] > tolerances.BEYOND_PRECISION and not drawn:
         return Unknown("a second run of the first step gives other losses already")
-    status: Status = Agrees("equal weights give equal losses and gradients")
+    status: Status = Agrees("what the models keep between steps changes alike")
     for step in range(1, len(a)):
         witness = LaterPassDiffers(models, {"a": a, "b": b}, step)
         if moved := _moved_apart(models, a[step], b[step]):
             return Differs(replace(witness, state=moved[0]))
+        if drawn:
+            if any(map(witness.own_numbers, SIDES)):
+                return Unknown("the calls get other numbers, and random draws hide the effect", witness)
+            continue
         # The first pass was judged call by call, so its gap is rounding.
         limit = np.maximum(gradient_limit(b[step].gradients.values()), tolerances.GROWTH * apart[0])
         if (apart[step] > limit).any():

@@ -15,7 +15,6 @@ from onnxdiff.reference import formats, tolerances
 from onnxdiff.sides.side import Side, both
 from onnxdiff.verify.experiment import attempt
 from onnxdiff.verify.model_pair import ModelPair
-from onnxdiff.verify.randomness import draws_freely
 from onnxdiff.verify.updates.ahead import other_clipping, with_schedules
 from onnxdiff.verify.updates.following import UpdateMismatch, Updates
 from onnxdiff.verify.updates.later import LATER_PASSES, nudged, verify_later_passes
@@ -55,8 +54,7 @@ def verify_steps(
     settings = with_schedules(updates, b, settings, shown=bool(misses)) + other_clipping(models, updates, b, folder)
     status = _status(StepsDiffer(models, updates.plain, b, settings, updates, misses, max(excess)))
     result = Result((Claim((UPDATES,), status, "step"),), errors={"update excess": dict(enumerate(excess))})
-    draws = any(map(draws_freely, models.regions))
-    if count > 1 and not (faulty or result.differs or draws):
+    if count > 1 and not (faulty or result.differs):
         result += claimed(
             Claim((LATER_PASSES,), attempt(verify_later_passes, models, updates, upstream, folder), "step")
         )
