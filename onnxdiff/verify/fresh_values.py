@@ -18,11 +18,14 @@ from onnxdiff.core.program import Instruction, Program
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, SideName
 from onnxdiff.core.views import read, unread, view_of
+from onnxdiff.errors import NotEvaluable
 from onnxdiff.match.transfer import TransferredWeights, differing
 from onnxdiff.verify.changes import OtherValues, OtherWeights
 from onnxdiff.verify.experiment import Experiment, attempt
 from onnxdiff.verify.model_pair import ModelPair
 
+_MOST_SEARCHED = 60_000  # calls, in all the searches of one comparison
+_OPAQUE_WORK = 100  # Such a call is replayed many times, and hidden code with the whole layer around it.
 _MOST_KEPT = 256 << 20
 
 
@@ -101,6 +104,14 @@ class FreshExperiments:
 
     def __init__(self, plain: Experiment) -> None:
         self.plain, self.models = plain, plain.models
+        self._work_left = _MOST_SEARCHED
+
+    def charge(self, regions: Iterable[Region]) -> None:
+        """For one step of a search. Work is counted and not timed, so that a slow machine gives the same verdict."""
+        calls = (call for region in regions for side in SIDES for call in region.subgraph(side).calls)
+        self._work_left -= sum(1 if call.fragment else _OPAQUE_WORK for call in calls)
+        if self._work_left < 0:
+            raise NotEvaluable("the search for an input that shows it took too long")
 
     @cached_property
     def values(self) -> list[FreshValues]:

@@ -82,6 +82,7 @@ class _Line:
 
     def __init__(self, fresh: FreshExperiments, indices: Collection[int]) -> None:
         self._models = models = fresh.models
+        self._charge = fresh.charge
         self._experiment = self._latest = fresh.experiments[0]
         self._regions = [models.regions[index] for index in sorted(indices)]
         sources = {source for region in self._regions for source in region.sources}
@@ -100,6 +101,7 @@ class _Line:
 
     def result_at(self, start: int, share: float) -> np.ndarray:
         """B's result, at this share of the way from one end to the other."""
+        self._charge(self._regions)
         here, there = self._ends[start], self._ends[1 - start]
         mixed = {
             x: np.asarray(real(here[x]) + share * (real(there[x]) - real(here[x]))).astype(here[x].dtype)

@@ -13,6 +13,7 @@ from onnxdiff.verify.trials import inputs as vary
 from onnxdiff.verify.trials.inputs import Shapes
 from onnxdiff.verify.trials.roles import largest_limit, roles_of
 
+_LARGE_INPUT = 4096  # elements
 _LARGER, _SMALLER = 8.0, 1 / 32
 
 
@@ -50,13 +51,14 @@ class Variations:
         """Each round is one trial: the first of its variations that the model takes."""
         small, single = (vary.with_batch(self._shapes, size) for size in (None, 1))
         # Of a large batch, a few samples tell as much as all.
-        few = small if (vary.batch_size(self._shapes) or 0) > (vary.batch_size(small) or 0) else self._shapes
+        large = sum(array.size for array in self._given.arrays()) > _LARGE_INPUT
+        few = small if large and (vary.batch_size(self._shapes) or 0) > (vary.batch_size(small) or 0) else self._shapes
         hidden = Variation(padding=self._pads, weights=self._has_weights)
         larger, smaller = (_LARGER, _SMALLER) if self._scales else (1.0, 1.0)
         rounds: list[tuple[Variation, Sequence[Shapes | None]]] = [
             (replace(hidden, values=1), [small, None]),
-            (Variation(values=2, scale=larger), [single, None]),
-            (replace(hidden, values=3, scale=smaller, second_call=True, padding=False), [few, None]),
+            (Variation(values=2, scale=larger), [few, None]),
+            (replace(hidden, values=3, scale=smaller, second_call=True, padding=False), [single, None]),
             (Variation(values=4, padding=self._pads), vary.other_sizes(self._given, few, self._limit)),
         ]
         found = []
@@ -68,15 +70,14 @@ class Variations:
         return [options for options in found if options]
 
     def trial(self, variation: Variation) -> Trial:
-        inputs = vary.resized(self._given, variation.shapes) if variation.shapes else self._given
-        if variation.values:
-            inputs = vary.with_other_values(inputs, self._roles, variation.values)
-        if variation.padding:
-            inputs = vary.padded(inputs, self._roles)
-        first = vary.scaled(inputs, self._roles, variation.scale) if variation.scale != 1 else inputs
-        if variation.second_call:
-            return Trial(vary.with_other_values(inputs, self._roles, 0) if variation.values else inputs, earlier=first)
-        return Trial(first)
+        def made(scale: float, seed: int) -> Inputs:
+            inputs = vary.scaled(self._given, self._roles, scale) if scale != 1 else self._given
+            inputs = vary.resized(inputs, variation.shapes) if variation.shapes else inputs
+            inputs = vary.with_other_values(inputs, self._roles, seed) if seed else inputs
+            return vary.padded(inputs, self._roles) if variation.padding else inputs
+
+        first = made(variation.scale, variation.values)
+        return Trial(made(1.0, 2 * variation.values), earlier=first) if variation.second_call else Trial(first)
 
     def name(self, variation: Variation) -> str:
         return listed(self.words(variation), 8) if variation != GIVEN else "the given input"
