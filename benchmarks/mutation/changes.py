@@ -34,6 +34,23 @@ UNWRITTEN = {
     "pad": [{"mode": "replicate"}, {"value": 0.01}],
     "add": [{"alpha": 0.99}],
 }
+# The same function in other words. One that lacks an argument of the call fails, and is drawn again.
+RESPELLINGS: dict[str, Function] = {
+    "relu": lambda x, inplace=False: torch.where(x > 0, x, 0),
+    "silu": lambda x, inplace=False: x / (1 + torch.exp(-x)),
+    "gelu": lambda x, approximate="none": x * (1 + torch.erf(x * 0.5**0.5)) / 2,
+    "hardswish": lambda x, inplace=False: x * (x + 3).clamp(0, 6) / 6,
+    "tanh": lambda x: 2 * torch.sigmoid(2 * x) - 1,
+    "sigmoid": lambda x: (1 + torch.tanh(x / 2)) / 2,
+    "softmax": lambda x, dim, **_: (x - x.logsumexp(dim, keepdim=True)).exp(),
+    "rsqrt": lambda x: 1 / x.sqrt(),
+    "add": lambda x, y: x - (-y),
+    "sub": lambda x, y: -y + x,
+    "div": lambda x, y: x * (1 / y),
+    "matmul": lambda x, y: (x.unsqueeze(-1) * y.unsqueeze(-3)).sum(-2),
+    "linear": lambda x, w, b=None: torch.einsum("...i,oi->...o", x, w) + (0 if b is None else b),
+    "conv2d": lambda x, *args: torch.cat([F.conv2d(sample, *args) for sample in x.split(1)]),
+}
 
 
 @dataclass(frozen=True)
@@ -173,6 +190,12 @@ def dtype(site: Site, random: Generator, model: torch.nn.Module) -> Change | Non
     if other == torch.float64 or random.random() < 0.5:
         return _instead(site, f"computed in {other}", computed)
     return _instead(site, f"rounded to {other}", rounded)
+
+
+def respelled(site: Site, random: Generator, model: torch.nn.Module) -> Change | None:
+    if site.name not in RESPELLINGS:
+        return None
+    return _instead(site, "respelled", RESPELLINGS[site.name])
 
 
 KINDS = (argument, operator, dropped, swapped, weight, constant, dtype)

@@ -18,6 +18,8 @@ from kits import PADDLE, TORCH
 
 import onnxdiff
 from mutation import ROOT
+from mutation.layers import USUAL_LENGTH
+from mutation.sequences import Network
 
 ZOO = ("resnet18", "mobilenet_v3_small", "shufflenet_v2_x0_5")
 PORTS = ("llama", "t5", "repvgg")
@@ -65,6 +67,15 @@ def pair_for(seed: int, ports: Path | None = None) -> Pair:
 def _blocks(seed: int) -> Pair:
     drawn = replace(networks.draw(seed), paddle_first=True, sync=False, faulty=None, fault=None)
     return _checked(Pair(drawn.model(0), drawn.model(1), _normal(*SHAPE)))
+
+
+@cache
+def sequence_pair(source: str, number: int) -> Pair:
+    """Trained, and with no mask, window or state, so that any input of the source shows what a change does."""
+    layers = (("rms_norm", "adapter", "excitation"), ("time_first", "layer_scale", "rms_norm"))[number]
+    network = Network(source, layers, source)
+    models = (network.model(kit, trained=True) for kit in (PADDLE, TORCH))
+    return _checked(Pair(*models, lambda random: dict(enumerate(network.inputs(random, 2, USUAL_LENGTH)))))
 
 
 @cache

@@ -1,6 +1,6 @@
 """Draw a mutant, learn natively whether it differs from its original, and grade onnxdiff's report on it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,15 +11,18 @@ import torch
 from kits import PADDLE, TORCH, Kit
 
 import onnxdiff
-from mutation import changes
-from mutation.changes import KINDS, Change, pick
-from mutation.pairs import Pair, pair_for, pair_name, results
+from mutation import changes, hidden
+from mutation.changes import KINDS, Change, pick, respelled
+from mutation.pairs import Pair, pair_for, pair_name, results, sequence_pair
 from mutation.planting import Site, in_float64, sites_of
+from mutation.sequences import SOURCES
 from mutation.ties import keeps_ties
+from mutation.truth import DIFFERENT, EQUAL, gap, truth_of
 
 FRESH_INPUTS = 4
-EQUAL, DIFFERENT = 1e-11, 1e-6
-"""Float64 gaps, relative to the outputs' size. One between the two is lost in float32, so either verdict is right."""
+FAMILIES = (*["call"] * 4, *["magnitudes"] * 2, "respelled call", *["hidden"] * 6)
+FIRST_MIXED_SEED = 700
+"""Earlier seeds are all of the family "call", since the tests name some of them."""
 
 WRAPS: dict[str, Callable[[Kit, Any, Any, Any], Any]] = {
     "none": lambda kit, block, y, mask: y,
@@ -44,7 +47,7 @@ class Mutant:
     def truth(self, verdict: str) -> str:
         """The search for ties is costly, and only a match needs it."""
         if self.gap < DIFFERENT:
-            return "equal" if self.gap <= EQUAL else "slight"
+            return truth_of(self.gap)
         return "equal" if verdict == "match" and self._is_wrapped_away() else "different"
 
     def _is_wrapped_away(self) -> bool:
@@ -59,7 +62,7 @@ class Mutant:
                 with self.change.plant(self.pair.double):
                     return original(inputs)
 
-            same = _gap([*map(original, inputs)], [*map(changed, inputs)]) <= EQUAL
+            same = gap([*map(original, inputs)], [*map(changed, inputs)]) <= EQUAL
             return same or keeps_ties(original, changed, inputs, with_zero=self.wrap == "threshold")
 
         outputs = range(len(_in_float64(self.pair, inputs[:1])))
@@ -88,16 +91,16 @@ class Mutant:
             )
 
 
-def draw(seed: int, ports: Path | None = None) -> Mutant:
+def draw(seed: int, pair: Pair, kinds: tuple[Callable, ...]) -> Mutant:
     """A change after which the model fails, or gives other shapes or NaN, is drawn again."""
-    pair, random = pair_for(seed, ports), np.random.default_rng([seed, 100])
+    random = np.random.default_rng([seed, 100])
     inputs = _inputs(pair, seed)
     given = {key: torch.tensor(x) for key, x in inputs[0].items()}
     sites = sites_of(pair.torch, lambda: results(pair.torch, given))
     wrap, torch_side = pick(random, ["none"] * 3 + list(WRAPS)), pick(random, "abb")
     before = _in_float64(pair, inputs)
     while True:
-        kind = pick(random, KINDS)
+        kind = pick(random, kinds)
         for index in random.permutation(len(sites))[:40]:
             if (change := kind(sites[index], random, pair.torch)) is None:
                 continue
@@ -109,15 +112,11 @@ def draw(seed: int, ports: Path | None = None) -> Mutant:
             except Exception:  # Whatever torch or the model raises.
                 continue
             if finite and all(x.shape == y.shape and np.isfinite(y).all() for x, y in zip(before, after, strict=True)):
-                return Mutant(seed, pair, kind.__name__, sites[index], change, _gap(before, after), wrap, torch_side)
+                return Mutant(seed, pair, kind.__name__, sites[index], change, gap(before, after), wrap, torch_side)
 
 
 def _inputs(pair: Pair, seed: int) -> list[dict]:
     return [pair.draw(np.random.default_rng([seed, index])) for index in range(1 + FRESH_INPUTS)]
-
-
-def _gap(before: Sequence[np.ndarray], after: Sequence[np.ndarray]) -> float:
-    return float(max(np.abs(x - y).max() / (np.abs(x).max() or 1) for x, y in zip(before, after, strict=True)))
 
 
 def _last_axis(y: Any) -> int:
@@ -164,7 +163,16 @@ def _names_the_change(mutant: Mutant, report: onnxdiff.Report) -> bool:
 
 
 def trial(seed: int, ports: Path | None = None) -> dict[str, Any]:
-    mutant = draw(seed, ports)
+    random = np.random.default_rng([seed, 300])
+    family = pick(random, FAMILIES) if seed >= FIRST_MIXED_SEED else "call"
+    if family == "hidden":
+        return hidden.trial(seed)
+    if family == "magnitudes":
+        name = pick(random, [source for source in SOURCES if source != "features"])
+        mutant = draw(seed, sequence_pair(name, seed % 2), (*KINDS, respelled))
+    else:
+        name = pair_name(seed, ports)
+        mutant = draw(seed, pair_for(seed, ports), KINDS if family == "call" else (respelled,))
     report = mutant.compare()
     truth = mutant.truth(report.verdict)
     return {
@@ -172,7 +180,7 @@ def trial(seed: int, ports: Path | None = None) -> dict[str, Any]:
         "outcome": outcome(mutant, truth, report),
         "truth": truth,
         "verdict": report.verdict,
-        "pair": pair_name(seed, ports),
+        "pair": name,
         "kind": mutant.kind,
         "wrap": mutant.wrap,
         "change": f"{mutant.site.name} in '{mutant.site.module}' of {mutant.torch_side}: {mutant.change.text}",
