@@ -118,7 +118,7 @@ class Trainer:
                 taken.append(self._step(optimizer, step_input.loss, step_input.gradients, keep=False))
             return Trajectory(tuple(taken), self._place(optimizer))
 
-    def passes(self, step_inputs: Sequence[StepInput], upstream: Arrays) -> list[Pass]:
+    def passes(self, step_inputs: Sequence[StepInput], upstream: Arrays, same_draws: bool) -> list[Pass]:
         """Run the model on each input's weights. Its counters, buffers and averages move on as in training."""
         with leaving_no_trace(self.converter, self.model, self.folder) as before:
             optimizer, trained, found = self._optimizer(), self._trained(), []
@@ -126,7 +126,7 @@ class Trainer:
                 self._load(step_input.weights)
                 state = {name: self.converter.to_array(x) for name, x in before.changed_tensors().items()}
                 kept = self._stored({name: x for name, x in state.items() if name not in trained})
-                listener = SteadyRun(self.converter)
+                listener = SteadyRun(self.converter, same_draws=same_draws)
                 loss, gradients = self._backward(upstream, listener)
                 found.append(Pass(loss, self._stored(gradients), kept, listener.numbers))
                 self._step(optimizer, step_input.loss, step_input.gradients, keep=False)

@@ -117,8 +117,8 @@ class Side(ABC):
     def follow(self, inputs: Sequence["StepInput"], changes: Mapping[str, Any]) -> "Trajectory":
         return self.perform(partial(_call, "trainer.follow", inputs, changes), "running the optimizer")
 
-    def passes(self, inputs: Sequence["StepInput"], upstream: "Arrays") -> "list[Pass]":
-        return self.perform(partial(_call, "trainer.passes", inputs, upstream), "training the model")
+    def passes(self, inputs: Sequence["StepInput"], upstream: "Arrays", same_draws: bool) -> "list[Pass]":
+        return self.perform(partial(_call, "trainer.passes", inputs, upstream, same_draws), "training the model")
 
     def look_ahead(self, steps: int) -> "Mapping[str, Setting]":
         return self.perform(partial(_call, "trainer.look_ahead", steps), "running the schedule")

@@ -53,14 +53,15 @@ def verify_later_passes(
     models: ModelPair, updates: Updates, upstream: Mapping[SideName, Arrays], folder: Path
 ) -> Status:
     """For models whose first pass and whose optimizers agree."""
+    is_random = any(region.is_random for region in models.regions)
 
     def passes(side: SideName) -> list[Pass]:
-        return updates.sides[side].passes(updates.inputs[side], upstream[side])
+        return updates.sides[side].passes(updates.inputs[side], upstream[side], is_random)
 
     @cache
     def shaken() -> list[Pass]:
         inputs = [replace(each, weights=nudged(each.weights, folder)) for each in updates.inputs["b"]]
-        return updates.sides["b"].passes(inputs, upstream["b"])
+        return updates.sides["b"].passes(inputs, upstream["b"], is_random)
 
     a, b = both(lambda: passes("a"), lambda: passes("b"))
     scale = max(abs(each.loss) for each in b) or 1.0
@@ -70,6 +71,7 @@ def verify_later_passes(
         return np.nan_to_num([losses, max(gaps_by_name(x.gradients, theirs).values(), default=0.0)], nan=np.inf)
 
     apart = [gaps(x, y, as_in_a(models, y.gradients)) for x, y in zip(a, b, strict=True)]
+    # Two right spellings of one distribution can turn equal draws into other numbers.
     drawn = any(map(draws_freely, models.regions)) and apart[0].max() > tolerances.VISIBLE
     if apart[0][0] > tolerances.BEYOND_PRECISION and not drawn:
         return Unknown("a second run of the first step gives other losses already")

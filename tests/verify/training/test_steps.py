@@ -120,7 +120,7 @@ class Distilling(torch.nn.Module):
 
     def forward(self, x):
         weight, self.calls = self.calls / self.warm_up, self.calls + 1
-        own = torch.nn.functional.dropout(self.student(x), 0.5)
+        own = torch.nn.functional.dropout(self.student(x), 0.5) + torch.randn_like(x)
         return (own - self.teacher(x)).square().mean() + weight * own.square().mean()
 
     def optimizer(self):
