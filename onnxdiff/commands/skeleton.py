@@ -73,7 +73,7 @@ def _run(request: Request, policy: Policy) -> Result:
         # The pipeline and its libraries are imported only now, while the workers import their frameworks.
         pipeline = import_module(f"onnxdiff.commands.{request.command}").run
         sides = dict(zip(request.subjects, opened, strict=True))
-        loaded = load_weights(sides, options)
+        loaded = load_weights(sides, options, request.inputs)
         runs: dict[str, Finished] = {}
         for name, inputs in request.samples.items():
             try:

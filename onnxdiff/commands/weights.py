@@ -6,6 +6,7 @@ from pathlib import Path
 
 from onnxdiff.commands.options import Options
 from onnxdiff.core.claims import Observable
+from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.patterns import covers_path
 from onnxdiff.core.report import SIDES, SideName, finding_at
 from onnxdiff.core.result import Result, observed
@@ -14,13 +15,13 @@ from onnxdiff.errors import OnnxdiffError
 from onnxdiff.sides.side import Side
 
 
-def load_weights(sides: Mapping[SideName, Side], options: Options) -> Result:
+def load_weights(sides: Mapping[SideName, Side], options: Options, inputs: Inputs) -> Result:
     """Notes on the keys that a checkpoint lacks or has to spare. One that loads only in part rules out a match."""
     files = {name: path for name, path in zip(SIDES, (options.weights_a, options.weights_b), strict=True) if path}
     if options.random_weights:
         from onnxdiff.sides.weights import draw_weights  # It needs onnx, as the imports below do.
 
-        sides["b"].perform(draw_weights, "drawing weights")
+        sides["b"].perform(partial(draw_weights, inputs), "drawing weights")
     result = Result()
     for name, key in reversed(_keys(files, options.checkpoint_key).items()):  # With one model at a time, B comes first.
         result += _load(sides[name], name, files[name], key, options)

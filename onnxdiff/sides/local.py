@@ -13,7 +13,7 @@ import numpy as np
 
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Arguments, Capture, Remark
-from onnxdiff.core.converter import Converter, Model, Tensor
+from onnxdiff.core.converter import Converter, Listener, Model, Tensor
 from onnxdiff.core.files import replacing
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, LABEL, NO_RECIPE, Mode, Recipe
@@ -24,6 +24,7 @@ from onnxdiff.errors import DeviceLost, NotEvaluable, OnnxdiffError, OutOfSpace
 from onnxdiff.evaluation.background_audit import BackgroundAudit
 from onnxdiff.recording.failures import cause_of, missing_kernel, stack_of, user_error, user_line
 from onnxdiff.recording.fitting import advice_on, fitted
+from onnxdiff.recording.in_place import large_weights
 from onnxdiff.recording.index_guard import IndexGuard
 from onnxdiff.recording.recording import Recording, record
 from onnxdiff.recording.runs import run_with_loss
@@ -191,6 +192,15 @@ class LocalSide(Side):
                 raise
             except Exception:
                 pass  # The run itself meets any other failure again, and knows what to make of it.
+
+    def run_with(self, listener: Listener, inputs: Inputs) -> None:
+        """Inside a request, run the model once and record nothing. Large weights that change are not put back."""
+        converter = self.converter
+        forms = fitted(inputs, map(converter.traits, converter.parameters(self.model).values()))
+        native, large = self._native(forms[0], self.device), large_weights(converter, self.model)
+        kept = leaving_no_trace(converter, self.model, self._folder, large)
+        with kept, converter.saving_nothing(), converter.listening(listener):
+            run_with_loss(converter, self.model, replace(self._recipe, loss=None), native.args, native.kwargs)
 
     def use_inputs(self, inputs: Inputs) -> None:
         self._inputs = inputs

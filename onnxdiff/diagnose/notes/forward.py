@@ -8,6 +8,7 @@ from onnxdiff.core.report import SIDES, Finding
 from onnxdiff.core.result import Result
 from onnxdiff.diagnose.notes.exports import export_notes
 from onnxdiff.diagnose.notes.idle import idle_notes
+from onnxdiff.diagnose.notes.magnitudes import magnitude_notes
 from onnxdiff.diagnose.notes.nonfinite import nonfinite_notes
 from onnxdiff.diagnose.notes.rounding import amplifier_note, output_notes
 from onnxdiff.verify.drift import amplifiers
@@ -28,5 +29,6 @@ def forward_notes(forward: Forward, result: Result) -> tuple[Finding, ...]:
             notes.append(amplifier_note(models, region, drifts))
     if not any(isinstance(claim.status, Unknown) for claim in forward.result.claims):
         notes += output_notes(models, forward.sound)
+    notes += magnitude_notes(models.graphs["b"], "b")
     blamed = {(side, call.index) for index in known.faults for side, call in off_calls(models, models.regions[index])}
     return once_for_each_place([*notes, *export_notes(models, blamed), *idle_notes(models)])
