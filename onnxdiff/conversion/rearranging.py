@@ -37,13 +37,20 @@ def _formula(pairs: Sequence[WeightPair], shape: Shape, b: Shapes) -> Formula | 
         formula = reshaped(entry(source) + ".T" * flips[1], first.b.piece.shape, first.a.piece.shape)
         return formula + ".T" * flips[0]
     sources = list(dict.fromkeys(pair.b.piece.parameter for pair in pairs))
-    numbers = np.full(shape, -1, np.int64)
+    # A complex tensor is numbered with its two parts along a further axis.
+    split = {pair.b.piece.parameter for pair in pairs if pair.b.piece.in_parts}
+    numbers = np.full((*shape, 2) if first.a.piece.in_parts else shape, -1, np.int64)
     for pair in reversed(pairs):  # Where A ties what B keeps apart, the first use decides.
         piece, source = pair.b.piece, pair.b.piece.parameter
         own = piece.read({source: np.arange(piece.size).reshape(b[source])}) if piece.index is None else piece.index
         assert pair.layout
         pair.a.piece.write(numbers, pair.layout.to_a(own.astype(np.int64) + (sources.index(source) << SOURCE_BITS)))
-    return spelled(numbers, [(source, b[source]) for source in sources]) if numbers.min(initial=0) >= 0 else None
+    shapes = [(source, (*b[source], 2) if source in split else b[source]) for source in sources]
+    if numbers.min(initial=0) < 0 or not (found := spelled(numbers, shapes)):
+        return None
+    for source in split:
+        found = found.replace(entry(source), f"as_real({entry(source)})")
+    return f"as_complex({found})" if first.a.piece.in_parts else found
 
 
 def spelled(numbers: np.ndarray, sources: Sequence[tuple[str, Shape]]) -> Formula | None:

@@ -29,7 +29,7 @@ def source_names(count: int) -> list[str]:
 def transformed(
     transform: str, sources: Sequence[LazyTensor], numbers: Mapping[str, int], *, name: str | None = None
 ) -> LazyTensor:
-    """The result has the dtype of the first source. Raises `Refused`.
+    """The result has the dtype of the first source, unless one of the two is complex. Raises `Refused`.
 
     With a `name`, so does reading it, if its arithmetic gives NaN or Inf.
     """
@@ -43,6 +43,8 @@ def transformed(
     if not isinstance(result, LazyTensor):
         raise Refused("it gives no tensor")
     dtype = sources[0].dtype
+    if "c" in (dtype.kind, result.dtype.kind):
+        dtype = result.dtype
     if result.dtype != dtype and not is_float(dtype):
         raise Refused(f"it computes with {dtype} values, which can only be rearranged")
 
@@ -123,9 +125,15 @@ def _transpose(tensor: LazyTensor, *axes: Any) -> LazyTensor:
 def _computed(function: Callable[..., Any], *operands: Any) -> Any:
     if not all(isinstance(each, LazyTensor | int | float) for each in operands):
         raise Refused("it computes with a list")
+    _refuse_complex(*operands)
     if not (shapes := [each.shape for each in operands if isinstance(each, LazyTensor)]):
         return function(*operands)
     return _made(np.broadcast_shapes(*shapes), _WIDE, lambda: function(*map(_wide, operands)))
+
+
+def _refuse_complex(*operands: Any) -> None:
+    if any(isinstance(each, LazyTensor) and each.dtype.kind == "c" for each in operands):
+        raise Refused("it computes with complex values. Take their parts with as_real(x) first")
 
 
 def _wide(operand: Any) -> Any:
@@ -138,7 +146,10 @@ def _concat(parts: Sequence[LazyTensor], axis: int = 0) -> LazyTensor:
     if len({(part.shape[:axis], part.shape[axis + 1 :]) for part in parts}) > 1:
         raise ValueError(f"the parts of concat differ along another axis than {axis}")
     shape[axis] = sum(part.shape[axis] for part in parts)
-    dtype = parts[0].dtype if len({part.dtype for part in parts}) == 1 else _WIDE
+    dtype = parts[0].dtype
+    if any(part.dtype != dtype for part in parts):
+        _refuse_complex(*parts)
+        dtype = _WIDE
 
     def read() -> np.ndarray:
         whole, end = np.empty(shape, dtype), 0
@@ -164,6 +175,7 @@ def _pad(tensor: LazyTensor, *widths: int) -> LazyTensor:
 
 def _sum(tensor: LazyTensor, *axes: int) -> LazyTensor:
     """Over these axes or all, which stay with a size of one."""
+    _refuse_complex(tensor)
     every = range(len(tensor.shape))
     summed = tuple({every[axis] for axis in axes} or every)
     shape = [1 if axis in summed else tensor.shape[axis] for axis in every]
@@ -175,6 +187,21 @@ def _eye(rows: int, columns: int) -> LazyTensor:
     return _made((rows, columns), _WIDE, lambda: (np.arange(rows)[:, None] % columns == np.arange(columns)) * 1.0)
 
 
+def _as_real(tensor: LazyTensor) -> LazyTensor:
+    if tensor.dtype.kind != "c":
+        raise ValueError("as_real takes a complex tensor")
+    dtype = np.zeros((), tensor.dtype).real.dtype
+    return _made((*tensor.shape, 2), dtype, lambda: np.array(tensor.read(), order="C")[..., None].view(dtype))
+
+
+def _as_complex(tensor: LazyTensor) -> LazyTensor:
+    if tensor.shape[-1:] != (2,) or not is_float(tensor.dtype):
+        raise ValueError("as_complex takes floats with a last axis of two")
+    dtype = np.dtype(np.complex128 if tensor.dtype == _WIDE else np.complex64)
+    part = np.zeros((), dtype).real.dtype
+    return _made(tensor.shape[:-1], dtype, lambda: np.array(tensor.read(), part, order="C").view(dtype)[..., 0])
+
+
 _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "concat": _concat,
     "stack": _stack,
@@ -183,4 +210,6 @@ _FUNCTIONS: Mapping[str, Callable[..., Any]] = {
     "sqrt": lambda operand: _computed(np.sqrt, operand),
     "norm": lambda tensor, *axes: _computed(np.sqrt, _sum(_computed(np.square, tensor), *axes)),
     "eye": _eye,
+    "as_real": _as_real,
+    "as_complex": _as_complex,
 }

@@ -26,6 +26,11 @@ def is_float(dtype: np.dtype | str) -> bool:
     return (dtype.kind == "f" and dtype.itemsize > 1) or dtype == ml_dtypes.bfloat16
 
 
+def rounds(dtype: np.dtype | str) -> bool:
+    """Whether it is a float, or a complex number of two."""
+    return is_float(dtype) or np.dtype(dtype).kind == "c"
+
+
 def real(array: np.ndarray) -> np.ndarray:
     """Numbers to compare by, for any dtype."""
     with np.errstate(all="ignore"):

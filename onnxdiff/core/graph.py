@@ -46,7 +46,7 @@ class Graph:
             for value in dict.fromkeys(call.inputs):
                 self.consumers[value].append(call)
         parameters = {name for name, value in capture.values.items() if value.kind == "parameter"}
-        self.parameter_views = made_of(self.calls, parameters, lambda x: bool(x.inputs) and (moves(x) or casts(x)))
+        self.parameter_views = made_of(self.calls, parameters, passes_on)
         """Parameters, and what is made of parameters alone by moving or casting elements."""
 
     @cached_property
@@ -155,6 +155,10 @@ def moves(call: Call) -> bool:
 
 def casts(call: Call) -> bool:
     return call.fragment is not None and set(call.fragment.op_types) == {"Cast"}
+
+
+def passes_on(call: Call) -> bool:
+    return bool(call.inputs) and (moves(call) or casts(call))
 
 
 def alike(a: Call, b: Call) -> bool:

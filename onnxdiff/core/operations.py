@@ -35,6 +35,7 @@ _FAMILIES = {
 }
 _FAMILY_OF = {member: name for name, members in _FAMILIES.items() for member in members.split()}
 
+LOOKUPS = frozenset({"getitem", "indexselect", "gather"})
 COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum"})
 
 

@@ -13,14 +13,13 @@ import numpy as np
 from onnxdiff.core.arrays import is_float
 from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import Graph
-from onnxdiff.core.operations import label
+from onnxdiff.core.operations import LOOKUPS, label
 from onnxdiff.match.packing import matrix_sizes
 from onnxdiff.match.slices import WeightSlice
 from onnxdiff.match.uses import Use, widen_excerpts
 
 Uses = dict[int, list[Use]]
 PRODUCTS = frozenset({"groupedmm", "groupedmmfallback", "matmul", "baddbmm", "einsum", "linear"})
-LOOKUPS = frozenset({"getitem", "indexselect", "gather"})
 _NUMBERED = re.compile(r"(.*\.)(\d+)((?:\.\D[^.]*)*)")
 
 

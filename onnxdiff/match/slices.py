@@ -9,6 +9,8 @@ import numpy as np
 
 from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import Graph, moves
+from onnxdiff.core.layout import squeezed
+from onnxdiff.core.operations import LOOKUPS, label
 from onnxdiff.core.views import View, view_of
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.match.orientation import is_transposed, transposes
@@ -24,6 +26,8 @@ class WeightSlice:
     transposed: bool = False
     offsets: tuple[np.ndarray, ...] = ()
     """They add up to `index`. As a rule one is a column and one a row, which spares an array as large as the weight."""
+    in_parts: bool = False
+    """The parameter is complex, and the positions count its real and imaginary parts in turn."""
 
     @staticmethod
     def at(parameter: str, index: np.ndarray) -> "WeightSlice":
@@ -48,7 +52,7 @@ class WeightSlice:
 
     def read(self, tensors: Mapping[str, np.ndarray]) -> np.ndarray:
         if not self.is_whole:
-            return view_of(tensors, self.parameter).applied(_taken, self.offsets)
+            return view_of(tensors, self.parameter).applied(_taken, self.offsets, self.in_parts)
         return tensors[self.parameter].T if self.transposed else tensors[self.parameter]
 
     def view(self, tensors: Mapping[str, np.ndarray]) -> View:
@@ -62,7 +66,7 @@ class WeightSlice:
         if self.is_whole:
             parameter[...] = values.T if self.transposed else values
         else:
-            parameter.reshape(-1)[self.index] = values
+            _flat(parameter, self.in_parts)[self.index] = values
 
     def rows(self, rows: np.ndarray) -> "WeightSlice":
         index = self.index
@@ -72,8 +76,25 @@ class WeightSlice:
         return WeightSlice.at(self.parameter, index[rows])
 
 
-def _taken(array: np.ndarray, offsets: tuple[np.ndarray, ...]) -> np.ndarray:
-    return array.reshape(-1)[reduce(np.add, offsets)]
+def _taken(array: np.ndarray, offsets: tuple[np.ndarray, ...], in_parts: bool) -> np.ndarray:
+    return _flat(array, in_parts)[reduce(np.add, offsets)]
+
+
+def _flat(array: np.ndarray, in_parts: bool) -> np.ndarray:
+    return np.ravel(array).view(array.real.dtype) if in_parts and array.dtype.kind == "c" else array.reshape(-1)
+
+
+def picked_member(graph: Graph, call: Call) -> int | None:
+    """The member that this call takes from a stack of weights, if a tensor of one number says which."""
+    if len(call.inputs) != 2 or label(call.place.op) not in LOOKUPS:
+        return None
+    stack, index = (graph.capture.values[name] for name in call.inputs)
+    is_stack = len(stack.shape) == 3 or (len(stack.shape) == 2 and "bias" in stack.name.rpartition(".")[2])
+    if not (stack.kind == "parameter" and is_stack and index.size == 1 and index.dtype.startswith("int")):
+        return None
+    if squeezed(graph.shape(call.outputs[0])) != squeezed(stack.shape[1:]):
+        return None
+    return int(graph.capture.tensors[index.name].item()) % stack.shape[0]
 
 
 def pieces_of(graph: Graph, call: Call, position: int) -> list[WeightSlice]:
@@ -123,6 +144,8 @@ def _trace(graph: Graph, value: str, starts: dict[str, int]) -> np.ndarray:
     if call is None:
         start = starts.setdefault(value, sum(map(graph.size, starts)))
         return _numbered(graph.shape(value), start)
+    if (member := picked_member(graph, call)) is not None:
+        return _trace(graph, call.inputs[0], starts)[member].reshape(graph.shape(value))
     inputs = [_trace(graph, operand, starts) for operand in call.inputs]
     if call.fragment is None or not moves(call):
         return inputs[0]

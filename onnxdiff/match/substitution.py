@@ -88,6 +88,8 @@ def _reshapings(unmatched: Unmatched, a: str, b: str, aligned: bool) -> list[Lay
 def _try(unmatched: Unmatched, a: str, b: str, layout: Layout) -> bool:
     matching = unmatched.matching
     other = unmatched.b.graph.capture.tensors[b]
+    if other.dtype.kind == "c" and not unmatched.a.graph.capture.values[a].dtype.startswith("complex"):
+        return False
     affected, results = unmatched.a.after(a)
     affected = affected[:_MOST_CALLS_IN_AN_ATTEMPT]
     readers = [call for call in affected if a in call.inputs]

@@ -9,11 +9,11 @@ from math import prod
 import numpy as np
 
 from onnxdiff.core.capture import Call
-from onnxdiff.core.graph import Graph
+from onnxdiff.core.graph import Graph, made_of, passes_on
 from onnxdiff.core.layout import squeezed
 from onnxdiff.core.operations import label
 from onnxdiff.match.orientation import is_used_transposed
-from onnxdiff.match.slices import WeightSlice, pieces_of
+from onnxdiff.match.slices import WeightSlice, picked_member, pieces_of
 from onnxdiff.recording.derivative import PATH
 
 # In the order that they act in, so that one fused call lists them as its written-out form does.
@@ -46,13 +46,15 @@ def uses_by_call(graph: Graph) -> dict[int, list[Use]]:
 
 def exact_uses(graph: Graph) -> dict[int, list[Use]]:
     found: dict[int, list[Use]] = {}
+    picked = {call.outputs[0] for call in graph.calls if call.outputs and picked_member(graph, call) is not None}
+    views = made_of(graph.calls, graph.parameter_views | picked, passes_on)
     for call in graph.calls:
-        if graph.parameter_views.issuperset(call.outputs):
+        if views.issuperset(call.outputs):
             continue
         ranked = [
             (_recurrent_rank(role), KINDS.index(use.kind), use)
             for position, role in enumerate(call.roles)
-            if call.inputs[position] in graph.parameter_views and role != "num_batches_tracked"
+            if call.inputs[position] in views and role != "num_batches_tracked"
             # A gradient call reads the parameters of the calls that it goes back through, again.
             if not role.startswith(PATH)
             for piece in pieces_of(graph, call, position)

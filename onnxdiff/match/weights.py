@@ -2,15 +2,16 @@
 
 1. List each side's uses of parameters in structural order, with packed matrices split where the other side's are apart.
 2. Align the two lists by shape and kind. Equal values and equal names only tip the scales.
-3. Where structure pairs two parallel branches against both their values and their names or order, follow the values.
-4. Pair what is left with the nearest fitting use that is left on the other side.
+3. Where structure pairs the branches of a concatenation against their names, follow the names.
+4. Where it pairs two parallel branches against both their values and their names or order, follow the values.
+5. Pair what is left with the nearest fitting use that is left on the other side.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import networkx as nx
 import numpy as np
@@ -22,6 +23,7 @@ from onnxdiff.core.operations import label
 from onnxdiff.core.place import is_inside
 from onnxdiff.core.report import Both
 from onnxdiff.match.alignment import align
+from onnxdiff.match.complex_weights import lone_complex, pair_parts
 from onnxdiff.match.experts import Experts
 from onnxdiff.match.order import ordered_uses, structural_order
 from onnxdiff.match.packing import Packing, find_packing, matrix_sizes
@@ -62,7 +64,11 @@ class Pairing:
 
 
 def pair_weights(a: Graph, b: Graph, pinned_modules: Sequence[tuple[str, str]] = ()) -> Pairing:
-    experts_a, experts_b = Experts(a, exact_uses(a)), Experts(b, exact_uses(b))
+    exact_a, exact_b = exact_uses(a), exact_uses(b)
+    parts = [WeightPair(x, y) for x, y in pair_parts(a, exact_a, b, exact_b)]
+    parts += [WeightPair(x, y) for y, x in pair_parts(b, exact_b, a, exact_a)]
+    experts_a = Experts(a, _without(exact_a, {*lone_complex(a, b), *(pair.a.piece.parameter for pair in parts)}))
+    experts_b = Experts(b, _without(exact_b, {*lone_complex(b, a), *(pair.b.piece.parameter for pair in parts)}))
     experts_a.keep_shared(experts_b)
     experts_b.keep_shared(experts_a)
     found_a, found_b = experts_a.uses(), experts_b.uses()
@@ -78,7 +84,12 @@ def pair_weights(a: Graph, b: Graph, pinned_modules: Sequence[tuple[str, str]] =
         uses_b = [use for use in uses_b if use not in pinned_b]
     pairs += _pair(a, uses_a, b, uses_b, movable=True)
     pairs = [each for pair in pairs for each in _for_each_expert(pair, experts_a, experts_b)]
-    return Pairing(tuple(sorted(pairs, key=lambda pair: pair.a.call.index)), rank_a, rank_b)
+    return Pairing(tuple(sorted(pairs + parts, key=lambda pair: pair.a.call.index)), rank_a, rank_b)
+
+
+def _without(uses: Mapping[int, list[Use]], names: set[str]) -> dict[int, list[Use]]:
+    kept = {index: [use for use in listed if use.piece.parameter not in names] for index, listed in uses.items()}
+    return {index: listed for index, listed in kept.items() if listed}
 
 
 def _for_each_expert(pair: WeightPair, experts_a: Experts, experts_b: Experts) -> list[WeightPair]:
@@ -128,6 +139,9 @@ def _pair(a: Graph, uses_a: list[Use], b: Graph, uses_b: list[Use], *, movable: 
 
     partner = dict(align(len(uses_a), len(uses_b), scores))
     if movable:
+        # Equal values confirm a pair, whatever it is called.
+        confirmed = {row for row, column in partner.items() if prints_a[row] and prints_a[row] == prints_b[column]}
+        _follow_names(partner, a, uses_a, b, uses_b, confirmed)
         _follow_values(partner, uses_a, prints_a, uses_b, prints_b)
     _pair_leftovers(partner, uses_a, uses_b)
     return [WeightPair(uses_a[row], uses_b[column]) for row, column in sorted(partner.items())]
@@ -147,6 +161,49 @@ def _features(
         for use, values in zip(uses, prints, strict=True)
     ]
     return np.array(rows, dtype=np.int64).reshape(-1, 7)
+
+
+def _follow_names(
+    partner: dict[int, int], a: Graph, uses_a: list[Use], b: Graph, uses_b: list[Use], confirmed: set[int]
+) -> None:
+    """Branches that the two sides name alike and join in another order keep their names. The join is the fault."""
+    column_of = {name: column for column, name in enumerate(_full_names(uses_b))}
+    by_name = {
+        row: column_of[name]
+        for row, name in enumerate(_full_names(uses_a))
+        if name in column_of and partner.get(row) != column_of[name] and _fit(uses_a[row], uses_b[column_of[name]])
+    }
+    row_of = {column: row for row, column in partner.items()}
+    rivals = nx.Graph([(row, row_of.get(column, row)) for row, column in by_name.items()])
+    for group in nx.connected_components(rivals):
+        if len(group) > 1 and group <= by_name.keys() and confirmed.isdisjoint(group):
+            calls_a, calls_b = [uses_a[row].call for row in group], [uses_b[by_name[row]].call for row in group]
+            if _meet_in_join(a, calls_a) and _meet_in_join(b, calls_b):
+                partner.update({row: by_name[row] for row in group})
+
+
+def _full_names(uses: list[Use]) -> list[Hashable]:
+    """Each use's layer, without a wrapper's name in front of all, and which of that layer's uses it is."""
+    paths = [use.piece.parameter.split(".")[:-1] or [use.piece.parameter] for use in uses]
+    start = len([*takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))])
+    seen, names = Counter[Hashable](), list[Hashable]()
+    for use, path in zip(uses, paths, strict=True):
+        name = (*path[start:], use.kind)
+        seen[name] += 1
+        names.append((name, seen[name]))
+    return names
+
+
+def _meet_in_join(graph: Graph, calls: Sequence[Call]) -> bool:
+    """Whether the first call that depends on all of these sets their results side by side."""
+    starts = {call.index for call in calls}
+    behind: dict[str, set[int]] = {}
+    for call in graph.capture.calls[min(starts) :]:
+        reached = (starts & {call.index}).union(*(behind.get(value, ()) for value in call.inputs))
+        if reached == starts:
+            return label(call.place.op) in ("concat", "stack", "hstack", "vstack")
+        behind.update(dict.fromkeys(call.outputs, reached))
+    return False
 
 
 def _follow_values(

@@ -31,6 +31,8 @@ class Bounded:
         return Bounded(move(self.value), None if self.error is None else move(self.error))
 
     def widened(self) -> "Bounded":
+        if self.value.dtype.kind == "c":
+            return Bounded(self.value.astype(np.complex128, copy=False), self.error)
         return Bounded(self.value.astype(np.float64, copy=False), self.error) if is_float(self.value.dtype) else self
 
 

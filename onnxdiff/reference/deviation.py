@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from onnxdiff.core.arrays import gap, is_float
+from onnxdiff.core.arrays import gap, rounds
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reference.pattern import describe_difference
@@ -61,7 +61,7 @@ class Deviation:
 
     def is_loose(self, relative: float) -> bool:
         """Whether some bound could hide a gap of this share of the values' size, or any gap between integers."""
-        if not is_float(self._b.dtype):
+        if not rounds(self._b.dtype):
             return bool(self._bound.any())
         size = np.minimum(element_sizes(self._b), tolerances.OUTSIZED * typical_size(self._b))
         return bool((self._bound > relative * size).any())

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from onnxdiff.core.arrays import gap, is_float
+from onnxdiff.core.arrays import gap, is_float, rounds
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.arithmetic import Arithmetic
@@ -43,7 +43,7 @@ def bound_opaque(run: Function, inputs: Sequence[Bounded], dtypes: Sequence[str]
 
 
 def _rounds(array: np.ndarray) -> bool:
-    return is_float(array.dtype) or array.dtype.kind == "c"
+    return rounds(array.dtype)
 
 
 def _wide(array: np.ndarray) -> np.ndarray:
@@ -90,6 +90,8 @@ def _perturbations(arrays: Sequence[np.ndarray], reaches: Sequence[np.ndarray | 
 def _moved(array: np.ndarray, offset: np.ndarray) -> np.ndarray:
     if array.dtype == np.bool_:
         return np.asarray(array + offset > 0)
+    if array.dtype.kind == "c":  # Or else the imaginary part would seem to be exact.
+        offset = offset * np.sqrt(1j)
     return np.asarray(_wide(array) + (offset if _rounds(array) else offset.astype(np.int64))).astype(array.dtype)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 
 import numpy as np
 
-from onnxdiff.core.arrays import blocks, gap, is_float, real
+from onnxdiff.core.arrays import blocks, gap, real, rounds
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES
 from onnxdiff.reference import tolerances
@@ -48,7 +48,7 @@ def gain(region: Region, drifts: Drifts) -> float:
 
 def is_visible(models: ModelPair, region: Region, size: float | None) -> bool:
     """Whether the two recorded runs are further apart there than ordinary rounding leaves them."""
-    integers = not is_float(models.recorded(region, "b").dtype)
+    integers = not rounds(models.recorded(region, "b").dtype)
     return size is None or size > (
         0 if integers else max(tolerances.VISIBLE, tolerances.PARTED_IN_16_BITS * models.unit(region))
     )

@@ -8,7 +8,7 @@ from typing import Any, Literal, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from onnxdiff.core.arrays import is_float, same_values
+from onnxdiff.core.arrays import is_float, rounds, same_values
 from onnxdiff.core.capture import Arguments, Call
 from onnxdiff.core.claims import Unknown
 from onnxdiff.core.draws import seeded
@@ -134,7 +134,7 @@ class Experiment:
 
         program = region.subgraph(side).program.overriding(lambda call: self._arguments(side, call))
         [result] = map(fetched, program.run(step, lambda key: self._leaf(side, key, take)))
-        if self.method == "float64" and (is_float(result.value.dtype) or result.value.dtype.kind == "c"):
+        if self.method == "float64" and rounds(result.value.dtype):
             return Bounded(result.value, models.parting(region) / 2 * element_sizes(result.value))
         return result
 

@@ -3,7 +3,7 @@
 from onnxdiff.core.arrays import is_float
 from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import casts
-from onnxdiff.core.operations import label
+from onnxdiff.core.operations import LOOKUPS, label
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, SideName
 from onnxdiff.core.text import sentence
@@ -11,7 +11,7 @@ from onnxdiff.diagnose.definitions import call_names
 from onnxdiff.diagnose.explanation import Explanation
 from onnxdiff.diagnose.exports import for_export
 from onnxdiff.diagnose.region_context import RegionContext
-from onnxdiff.match.experts import LOOKUPS, PRODUCTS
+from onnxdiff.match.experts import PRODUCTS
 from onnxdiff.verify.model_pair import ModelPair
 
 _DISPATCH = frozenset(

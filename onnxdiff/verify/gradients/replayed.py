@@ -139,7 +139,7 @@ def _shared_weights(models: ModelPair, settled: Container[int]) -> Iterator[Clai
         partners: dict[str, dict[str, WeightPair]] = defaultdict(dict)
         for pair in models.weights:
             own = models.sides[side].capture.values[pair[side].piece.parameter]
-            if pair[side].piece.size == own.size and own.requires_grad:
+            if pair[side].piece.size == own.size and own.requires_grad and not pair[side].piece.in_parts:
                 partners[own.name].setdefault(pair[opposite(side)].piece.parameter, pair)
         for pairs in (list(found.values()) for found in partners.values() if len(found) > 1):
             if (region := regions.get(pairs[-1].a.call.index)) not in settled:
