@@ -65,6 +65,7 @@ _FLAGS = (
     Flag("compare", "--sync-weights", bool, "Copy B's weights into A first."),
     Flag("compare", "--init", bool, "Compare how the two models are initialised. Implies --sync-weights."),
     Flag("compare", "--random-weights", bool, "Give B seeded weights like trained ones, and sync them."),
+    Flag("compare", "--map FILE", Path, "Sync by this map's rules first, and the other weights as usual."),
     Flag("compare", "--weights-a FILE", Path, "Load this checkpoint into A first, by its keys."),
     Flag("compare", "--weights-b FILE", Path, "Load this checkpoint into B first, by its keys."),
     Flag("compare", "--checkpoint-key KEY", str, "Which of a checkpoint's sets of weights to load, as state_dict_ema."),

@@ -53,7 +53,8 @@ def run_command(command: Any, given: Mapping[str, Any]) -> int:
 
 def _request(command: Any, given: Mapping[str, Any]) -> Request:
     pairs = [*map(_split_pair, given["pair"] or ())]
-    options = Options.of({**given, "pairs": pairs, "details": bool(given["json"] or given["html"])})
+    details = bool(given["json"] or given["html"])
+    options = Options.of({**given, "pairs": pairs, "weight_map": given["map"], "details": details})
     models = (given["a"], given["b"]) if command == "compare" else (given["model"],)
     subjects = {side: options.subject(side, model) for side, model in zip(SIDES, models, strict=False)}
     files, drawn, label = given["input"] or [], given["random_input"] or [], given["label"]

@@ -33,6 +33,7 @@ def compare(
     sync_weights: bool = False,
     init: bool = False,
     random_weights: bool = False,
+    weight_map: Name | None = None,
     weights_a: Name | None = None,
     weights_b: Name | None = None,
     checkpoint_key: str | None = None,
@@ -79,7 +80,8 @@ def compare(
     models, the random generators and the frameworks are left as they were found. `pairs` ties modules of A to modules
     of B, `ignore` leaves out the modules that match its patterns, and `save_onnx` is a folder for both ONNX graphs.
 
-    `save_map` writes the pairing for `onnxdiff convert`. `init` compares the initialisers, and then syncs.
+    `save_map` writes the pairing for `onnxdiff convert`. `weight_map` syncs by such a file's rules first, as `--map`
+    does. `init` compares the initialisers, and then syncs.
     `random_weights`, `weights_a` and `weights_b` change the models' weights for good too, and `checkpoint_key` chooses
     among a file's sets of weights. For live models, `call_model` is a pair of functions
     `call_model(model, *args, **kwargs)`, which are run and recorded in place of the models.

@@ -15,7 +15,10 @@ from onnxdiff.commands.initial import compare_initialisation
 from onnxdiff.commands.options import Finished, Request
 from onnxdiff.commands.saving import Saving
 from onnxdiff.commands.trials import Compare, followed_up
+from onnxdiff.conversion.entries import entries_of
 from onnxdiff.conversion.plan import Plan, plan_for
+from onnxdiff.conversion.stated import stated_formulas
+from onnxdiff.conversion.unsynced import without_blame
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.mode import LOSS, Mode
@@ -75,8 +78,12 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     mode, selection = request.mode, Selection(options.ignore, options.only)
     check_selection(capture_a, capture_b, options.pairs, selection)
 
+    stated = None
+    if options.weight_map:
+        stated = stated_formulas(options.weight_map, entries_of(a, capture_a), entries_of(b, capture_b), capture_b)
+
     def plan_of(own: Capture, other: Capture, *, fold: bool = not (mode.train or mode.differentiates)) -> Plan:
-        return plan_for(*_graphs(own, other, _compared(own, other)), options.pairs, fold=fold)
+        return plan_for(*_graphs(own, other, _compared(own, other)), options.pairs, fold=fold, stated=stated)
 
     capture_a, capture_b = in_float(sides, capture_a, capture_b, plan_of)
     initial, plan = Result(), Plan()
@@ -112,7 +119,8 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         if new := {name: weights[name] for name in weights if name not in reached}:
             a.load_weights(new)
             own = a.capture()
-        return compare_runs(*evaluated(own, other), changed, sides, again)
+        found = compare_runs(*evaluated(own, other), changed, sides, again)
+        return replace(found, result=without_blame(found.result, *again.unsynced)) if again else found
 
     deployed = deployment(sides, {"a": capture_a, "b": capture_b}, selection)
     runs = evaluated(capture_a, capture_b, run_b)

@@ -28,6 +28,7 @@ class Options:
     sync_weights: bool = False
     init: bool = False
     random_weights: bool = False
+    weight_map: Path | None = None
     weights_a: Path | None = None
     weights_b: Path | None = None
     checkpoint_key: str | None = None
@@ -75,7 +76,7 @@ class Options:
             return value
 
         given = {**given, "trials": False} if given.get("no_trials") else given
-        given = {**given, "sync_weights": any(map(given.get, ("sync_weights", "init", "random_weights")))}
+        given = {**given, "sync_weights": any(map(given.get, ("sync_weights", "init", "random_weights", "weight_map")))}
         return Options(
             **{x.name: converted(x.type, given[x.name]) for x in fields(Options) if given.get(x.name) is not None}
         )

@@ -88,6 +88,10 @@ class Saving:
             keep = f"pass {_ignoring(missing)} to keep the values that a was built with"
             fix = f"{_RUN_THEM}, name the layers as b does, or {keep}."
             return result + self._refused(missing, why + spare, fix)
+        # The fresh inputs below resemble the given one, and would miss what a trial shows, such as a padding id.
+        if trial := next((finding.trial for finding in result.findings if finding.trial), None):
+            why = f"with the converted weights, a differs from b with {trial}."
+            return result + self._refused(list(conversion.formulas), why, "Fix the findings first, or accept them.")
         self._request.progress("Checking the converted weights on fresh inputs")
         check = self._checked(conversion, usual)
         refusal = self._refusal(conversion, check, settled=settled)

@@ -67,6 +67,10 @@ def validate(request: Request) -> None:
         raise OnnxdiffError(mistake)
     if kind := recorded_kind(request):
         _refuse_live_options(request, kind)
+    if options.weight_map:
+        from onnxdiff.conversion.weight_map import read_map  # It needs pydantic.
+
+        read_map(options.weight_map)
     _check_files(request)
 
 
@@ -113,7 +117,7 @@ def _check_files(request: Request) -> None:
     folders = [*filter(None, [options.save_onnx, options.reproducers])]
     read = [
         *request.read,
-        *filter(None, [options.accept]),
+        *filter(None, [options.accept, options.weight_map]),
         *(x for each in request.subjects.values() for x in each.files),
     ]
     captures = [options.output] if options.output and not options.steps else []
@@ -158,6 +162,7 @@ def _refuse_live_options(request: Request, kind: str) -> None:
     given = {
         "--input": request.inputs.args or request.inputs.kwargs or request.samples,
         "--init": options.init,
+        "--map": options.weight_map,
         "--sync-weights": options.sync_weights and request.subjects["a"].kind,
         "--save-weights": options.save_weights,
         "--save-map": options.save_map,

@@ -1,6 +1,6 @@
 """How the weights that ran in A are made of those that ran in B: by rearranging where that does, else by formulas."""
 
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,6 +14,7 @@ from onnxdiff.conversion.computed_weights import as_parameters, computed_weights
 from onnxdiff.conversion.folding import SUMS, Block, NoConversion, blocks_of, folded
 from onnxdiff.conversion.formulas import Formula, evaluated, is_rearranged, sources_of, substituted
 from onnxdiff.conversion.rearranging import formulas_of
+from onnxdiff.conversion.unsynced import Unpaired, left_unpaired, without_blame, without_gradients
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.operations import label
@@ -41,6 +42,10 @@ class Plan:
     notes: list[Finding] = field(default_factory=list)
     impossible: list[Finding] = field(default_factory=list)
     """Where no conversion exists."""
+    unsynced: tuple[Sequence[Unpaired], Sequence[Unpaired]] = ((), ())
+    """The weights of A that got no values, and those of B that gave none."""
+    ruled: set[Place] = field(default_factory=set)
+    """A's calls that read a weight which only a stated formula gives, and which so has no partner."""
 
     def weights(self, a: Capture, b: Capture) -> Mapping[str, np.ndarray]:
         # A tied weight goes by its first use, even where only a later one differs.
@@ -97,6 +102,7 @@ class Plan:
             # With no finding there, --ignore names it, or the weights that A came with are right after all.
             if effects := [each for each in result.findings if each.region in regions]:
                 result = result.reworded(partial(_in_place_of, effects[0].region, finding))
+        result = without_gradients(without_blame(result, *self.unsynced), self.ruled)
         unpaired = {
             side: tuple(name for name in names if name not in self.apart[side == "b"])
             for side, names in result.coverage.unpaired_parameters.items()
@@ -126,7 +132,32 @@ class Evaluated(Mapping[str, np.ndarray]):
         return len(self._formulas)
 
 
-def plan_for(a: Graph, b: Graph, pinned: Pinned, *, fold: bool) -> Plan:
+def plan_for(a: Graph, b: Graph, pinned: Pinned, *, fold: bool, stated: Mapping[str, Formula] | None = None) -> Plan:
+    """The `stated` formulas go before all that the structure says."""
+    plan = _by_structure(a, b, pinned, fold=fold)
+    if stated:
+        # Those that the structure finds too stay paired, so that their gradients and updates are compared.
+        found = plan.formulas(a.capture, b.capture)
+        own = {key for key, formula in stated.items() if formula != found.get(key)}
+        # A source that the structure shares out, as a packed matrix is, stays there for the other keys.
+        takers = Counter(source for formula in found.values() for source in sources_of(formula))
+        wanted = {source for key in own for source in sources_of(stated[key])}
+        others = {source for key in found.keys() - own for source in sources_of(found[key])}
+        sources = {source for source in wanted if takers[source] < 2 or source not in others}
+        plan = _by_structure(without(a, own), without(b, sources), pinned, fold=fold) if own else plan
+        paired = plan.formulas(a.capture, b.capture)
+        overruled = {key: formula for key, formula in stated.items() if formula != paired.get(key)}
+        plan.pairs = [pair for pair in plan.pairs if pair.a.piece.parameter not in overruled]
+        plan.computed |= overruled
+        plan.apart[0].update(overruled)
+        plan.apart[1].update(sources)
+        plan.ruled = {call.place for key, x in overruled.items() if not is_rearranged(x) for call in a.consumers[key]}
+    used = plan.apart[1].union(*map(sources_of, plan.computed.values()))
+    plan.unsynced = left_unpaired(a, "a", plan.pairs, plan.apart[0]), left_unpaired(b, "b", plan.pairs, used)
+    return plan
+
+
+def _by_structure(a: Graph, b: Graph, pinned: Pinned, *, fold: bool) -> Plan:
     made_a, made_b = computed_weights(a), computed_weights(b)
     graphs = as_parameters(a, made_a), as_parameters(b, made_b)
     plan = Plan(pair_weights(*graphs, pinned).pairs)

@@ -170,7 +170,7 @@ def test_a_difference_that_only_a_fresh_input_shows_stops_the_writing(tmp_path):
     first = float(ROWS[0, 0])
     a = p(lambda m, x: m.fc(x if float(x[0, 0]) == first else -x), fc=pn.Linear(8, 4))
     b = t(lambda m, x: m.fc(x), fc=tn.Linear(8, 4))
-    report = onnxdiff.compare(a, b, ROWS, sync_weights=True, save_weights=tmp_path / "a.pdparams")
+    report = onnxdiff.compare(a, b, ROWS, sync_weights=True, trials=False, save_weights=tmp_path / "a.pdparams")
     assert report.verdict == "mismatch" and "on a fresh input" in said(report) and not list(tmp_path.iterdir())
 
 
