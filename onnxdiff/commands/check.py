@@ -47,7 +47,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
 
     result = expected(options.mode, repeats=bool(options.repeat), compiled=options.compiled)
     result += check_forward(evaluator, selection) + summary(evaluator, name, selection)
-    deployed = deployment({"a": side}, {"a": capture}, selection)
+    deployed = deployment({"a": side}, {"a": capture}, request)
     evaluator = evaluator.assuming("opaque")
     if options.backward:
         result += check_gradients(evaluator, result, progress)

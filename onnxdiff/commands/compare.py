@@ -122,7 +122,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         found = compare_runs(*evaluated(own, other), changed, sides, again)
         return replace(found, result=without_blame(found.result, *again.unsynced)) if again else found
 
-    deployed = deployment(sides, {"a": capture_a, "b": capture_b}, selection)
+    deployed = deployment(sides, {"a": capture_a, "b": capture_b}, request)
     runs = evaluated(capture_a, capture_b, run_b)
     finished = compare_runs(*runs, request, sides, plan, compare_again)
     finished = replace(finished, result=with_deployment(finished.result, deployed))

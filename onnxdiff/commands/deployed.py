@@ -7,19 +7,23 @@ from operator import methodcaller
 
 import numpy as np
 
+from onnxdiff.commands.options import Request
 from onnxdiff.conversion.plan import Plan
 from onnxdiff.core.capture import Capture
+from onnxdiff.core.claims import Waived, Witness
 from onnxdiff.core.mode import output_name
 from onnxdiff.core.operations import label
-from onnxdiff.core.report import SIDES, SideName, opposite
+from onnxdiff.core.report import OTHER_SHAPES, SIDES, Finding, SideName, opposite
 from onnxdiff.core.result import Result
 from onnxdiff.diagnose.diagnosis import diagnose
 from onnxdiff.diagnose.gaps import gap_between
 from onnxdiff.match.outputs import pair_outputs
 from onnxdiff.sides.onnx_side import OnnxSide
 from onnxdiff.sides.side import Side
+from onnxdiff.verify.deployed.axes import verify_axis
 from onnxdiff.verify.deployed.claims import ROUNDED, is_deployed, verify_deployed
 from onnxdiff.verify.selection import Selection
+from onnxdiff.verify.verdict import verdict_of
 
 _DOING = "reading the file's quantisation"
 _CEILINGS = {"relu": np.inf, "relu6": 6.0, "hardtanh": 6.0, "clip": 6.0, "clamp": 6.0}
@@ -51,17 +55,21 @@ def in_float(
     return captures["a"], captures["b"]
 
 
-def deployment(sides: Mapping[SideName, Side], captures: Mapping[SideName, Capture], selection: Selection) -> Result:
+def deployment(sides: Mapping[SideName, Side], captures: Mapping[SideName, Capture], request: Request) -> Result:
     """The claims about each file as it is really run. The captures must be the sides' latest.
 
     It has the outputs' gaps too, where those of the captures are not what a user sees.
     """
+    selection = Selection(request.options.ignore, request.options.only)
     result, real = Result(), dict[tuple[SideName, str], np.ndarray]()
     for name, capture in captures.items():
         if is_deployed(capture, sides[name]):
             found, outputs = verify_deployed(sides[name], name, capture, selection)
             result += found.diagnosed(diagnose(found))
-            if outputs and (found.differs or any(ROUNDED in claim.about for claim in found.claims)):
+            rounds = any(ROUNDED in claim.about for claim in found.claims)
+            if request.options.trials and verdict_of(found) == "match":
+                result += _at_other_lengths(sides, name, capture, request, rounds=rounds)
+            if outputs and (found.differs or rounds):
                 returned = sides[name].with_file(methodcaller("returned", outputs), "running the script")
                 real |= {(name, value): returned[path] for path, value in capture.outputs.items() if path in returned}
     gaps = []
@@ -71,6 +79,30 @@ def deployment(sides: Mapping[SideName, Side], captures: Mapping[SideName, Captu
             b = real.get(("b", pair.b), captures["b"].tensors[pair.b])
             gaps.append(gap_between(output_name(pair.path), a, b, choices=True))
     return replace(result, output_gaps=tuple(gaps))
+
+
+def _at_other_lengths(
+    sides: Mapping[SideName, Side], name: SideName, capture: Capture, request: Request, *, rounds: bool
+) -> Result:
+    """Up to the first axis that has a fault."""
+    other = next((side for key, side in sides.items() if key != name and side.replays), None)
+    result = Result()
+    for axis, ((position, index), *_) in capture.dynamic_axes.items():
+        if (
+            result.differs or not request.inputs.arrays()[position].shape[index]
+        ):  # An empty cache has nothing to repeat.
+            continue
+        found = verify_axis(sides[name], name, capture, request.inputs, axis, other, rounds=rounds)
+        found = found.diagnosed(diagnose(found))
+        result += found.reworded(partial(_of_trial, f"another length of {axis}"), notes_too=True)
+    if OTHER_SHAPES not in request.options.allow:
+        return result
+    waived = Waived(f"--allow {OTHER_SHAPES}", Witness())
+    return replace(result, claims=tuple(replace(x, status=waived) if x.differs else x for x in result.claims))
+
+
+def _of_trial(name: str, finding: Finding) -> Finding:
+    return replace(finding, message=f"{finding.message}\nIt shows with {name}.", trial=name)
 
 
 def with_deployment(result: Result, deployed: Result) -> Result:

@@ -160,6 +160,8 @@ class Capture:
     gradients: Mapping[str, np.ndarray] | None = None
     """From one backward pass, for the values that it reached."""
     update: Update | None = None
+    dynamic_axes: Mapping[str, tuple[tuple[int, int], ...]] = field(default_factory=dict)
+    """Those that an exported file declares, by name: each input's position in `inputs`, and its axis. Not stored."""
     trials: tuple[StoredTrial, ...] = ()
     """Only a capture that is stored has them."""
     replaced: Mapping[str, np.ndarray] = field(default_factory=dict)

@@ -20,6 +20,7 @@ from onnxdiff.diagnose.causes import (
     failed_audit,
     file_rounding,
     frozen,
+    frozen_axis,
     gradient_hook,
     gradient_kernel,
     half_overflow,
@@ -61,6 +62,7 @@ from onnxdiff.diagnose.causes import (
 )
 from onnxdiff.diagnose.explanation import Explanation
 from onnxdiff.verify.casts import NarrowCast, NarrowTable
+from onnxdiff.verify.deployed.axes import AxisFrozen
 from onnxdiff.verify.deployed.claims import FileRounds
 from onnxdiff.verify.deployed.session import SessionDiffers
 from onnxdiff.verify.forward import OneSidedNonfinite
@@ -114,6 +116,7 @@ CAUSES: list[tuple[type[Witness] | UnionType, Callable[[Any], Explanation | None
     (LoneOutputs | LiteralsDiffer, returned_values.recognise),
     # An exported file as it is really run.
     (FileRounds, file_rounding.recognise),
+    (AxisFrozen, frozen_axis.recognise),
     (SessionDiffers, saturation.recognise),
     (SessionDiffers, optimiser_pass.recognise),
     # Training.

@@ -67,6 +67,13 @@ def _reasons(models: ModelPair, aligned: AlignedCalls, fix: Fix | None, file: Si
             f"file has {next(iter(fix.arguments.values())):.6g} there: tracing froze what its example input gave.",
             "Keep the value a tensor, without item(), float() or numpy(), and export again.",
         )
+    for axis, length in _dynamic_lengths(models, file).items():
+        if fix and fix.side == model and length in map(fix.call.arguments.get, fix.arguments.keys() - {"dim", "axis"}):
+            yield (
+                f"The model's {short_name(fix.call.place.op)} takes {length}, the length of the axis {axis}. The file "
+                f"has {next(iter(fix.arguments.values()))} there: tracing froze the size of its example input.",
+                "Take the size from x.shape, without int() or len(), and export again.",
+            )
     for node in nodes:
         name = short_name(node.place.op)
         needed, lack = _OPSETS.get(name, (0, ""))
@@ -105,6 +112,12 @@ def _reasons(models: ModelPair, aligned: AlignedCalls, fix: Fix | None, file: Si
             "Write the branch with where() or cond(), or the loop with tensors, and export again.",
         )
     yield from _frozen(models, aligned, model)
+
+
+def _dynamic_lengths(models: ModelPair, file: SideName) -> dict[str, int]:
+    capture = models.sides[file].capture
+    shapes = [capture.values[name].shape for name in capture.inputs.values()]
+    return {name: shapes[position][axis] for name, ((position, axis), *_) in capture.dynamic_axes.items()}
 
 
 def _frozen(models: ModelPair, aligned: AlignedCalls, model: SideName) -> Iterator[tuple[str, str]]:

@@ -32,10 +32,10 @@ from onnxdiff.storage import untrusted
 from onnxdiff.storage.limits import Refused
 from onnxdiff.storage.onnx_file import read_onnx
 from onnxdiff.storage.onnx_float_form import FloatForm, float_form
-from onnxdiff.storage.onnx_inputs import fed
+from onnxdiff.storage.onnx_inputs import dynamic_axes, fed
 from onnxdiff.storage.onnx_names import place_of
 from onnxdiff.storage.onnx_sharing import unshared
-from onnxdiff.storage.onnx_walk import Step, Walk
+from onnxdiff.storage.onnx_walk import NodeFails, Step, Walk
 
 T = TypeVar("T")
 
@@ -91,6 +91,8 @@ class OnnxSide(Side):
         environment["opset"] = str(next((each.version for each in model.opset_import if not each.domain), ""))
         self._steps = walk.steps
         self._capture = Capture(tuple(walk.calls), walk.values, walk.tensors, inputs, results, environment)
+        if not (self._script and self._script.call_model):  # A script's own inputs declare nothing.
+            self._capture = replace(self._capture, dynamic_axes=dynamic_axes(self.file, list(self.feed)))
         return self._capture
 
     def _walked(self, walk: Walk) -> tuple[dict[str, str], dict[str, str]]:
@@ -139,10 +141,26 @@ class OnnxSide(Side):
         """The outputs of the whole file, by name. Without settings it runs as its user runs it."""
         if self._script and not settings:
             return dict(
-                zip((x.name for x in self.file.model.graph.output), self._script.served.run(self.feed), strict=True)
+                zip(
+                    (x.name for x in self.file.model.graph.output),
+                    self._script.served.run(feed or self.feed),
+                    strict=True,
+                )
             )
         session = Session(str(self.source), self.device, settings or Settings())
         return session.run(feed or self.feed, list(self.outputs.values()))
+
+    def feed_of(self, inputs: Inputs) -> dict[str, np.ndarray]:
+        return dict(fed(self.file, inputs, self._path).values())
+
+    def failing_node(self, inputs: Inputs) -> onnx.NodeProto | None:
+        other = copy.copy(self)
+        other.use_inputs(inputs)
+        try:
+            OnnxSide.capture(other)
+        except OnnxdiffError as error:
+            return error.__cause__.node if isinstance(error.__cause__, NodeFails) else None
+        return None
 
     def returned(self, outputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The side's outputs by path, given the graph's by name."""

@@ -1,5 +1,6 @@
 """Give a model's arguments to an ONNX graph's inputs."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,18 @@ def fed(file: OnnxFile, inputs: Inputs, path: Path) -> dict[str, tuple[str, np.n
     in_order = iter(free.values())
     chosen = {key: by_name[key] if key in by_name else next(in_order) for key in given}
     return {key: (value.name, _fitted(given[key], value, path)) for key, value in chosen.items()}
+
+
+def dynamic_axes(file: OnnxFile, names: Sequence[str]) -> dict[str, tuple[tuple[int, int], ...]]:
+    """As a capture has them, for the graph's inputs in this order."""
+    declared = {value.name: _dims(value) for value in file.model.graph.input}
+    found: dict[str, tuple[tuple[int, int], ...]] = {}
+    for position, name in enumerate(names):
+        for axis, dim in enumerate(declared[name]):
+            if isinstance(dim, str):
+                key = f"{axis} of {name}" if dim == "?" else dim
+                found[key] = (*found.get(key, ()), (position, axis))
+    return found
 
 
 def _dims(value: onnx.ValueInfoProto) -> list[int | str]:

@@ -26,6 +26,12 @@ _LARGEST_FOLDED = 16384
 _SEQUENCE_MAKERS = ("SplitToSequence", "SequenceConstruct", "SequenceEmpty", "SequenceInsert", "SequenceErase")
 
 
+class NodeFails(Refused):
+    def __init__(self, node: onnx.NodeProto, error: Exception) -> None:
+        super().__init__(f"its {node.op_type} node {node.name or node.output[0]} fails: {error}")
+        self.node = node
+
+
 class Step(Protocol):
     def run(self, inputs: Sequence[np.ndarray], overrides: Arguments | None = None) -> tuple[np.ndarray, ...]:
         """Run a call again."""
@@ -74,7 +80,7 @@ class Walk:
             try:
                 self._node(node, tuple(name for name in node.output if name in needed))
             except NotEvaluable as error:
-                raise Refused(f"its {node.op_type} node {node.name or node.output[0]} fails: {error}") from None
+                raise NodeFails(node, error) from None
         return [self._as_value(self._aliases.get(name, name)) for name in outputs]
 
     def _node(self, original: onnx.NodeProto, results: tuple[str, ...]) -> None:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def recognise(context: Context[SessionDiffers]) -> Explanation | None:
     witness, expected = context.witness, context.witness.expected
 
     def is_right(settings: Settings) -> bool:
-        found = attempt(run_file, witness.side, settings)
+        found = attempt(run_file, witness.side, settings, expected.feed)
         return not isinstance(found, Failed) and expected.gap(found) <= expected.allowed
 
     if isinstance(witness.found, Failed):
@@ -69,7 +70,7 @@ def _fewest_nodes(witness: SessionDiffers) -> list[Place]:
     places = witness.side.with_file(_places, _DOING)
 
     def breaks(start: int, stop: int) -> bool:
-        expected = Expectation({}, witness.expected.allowed, witness.expected.rounds)
+        expected = replace(witness.expected, outputs={})
         broken = attempt(witness.side.with_file, partial(_is_broken, start, stop, expected), _DOING)
         return broken.crashed if isinstance(broken, Failed) else broken
 
@@ -83,8 +84,9 @@ def _places(side: OnnxSide) -> list[Place]:
 
 
 def _is_broken(start: int, stop: int, bound: Expectation, side: OnnxSide) -> bool:
-    feed = {**side.feed, **_run_part(side, 0, start, side.feed, AS_WRITTEN)}
-    expected = Expectation(_run_part(side, start, stop, feed, AS_WRITTEN), bound.allowed, bound.rounds)
+    given = bound.feed or side.feed
+    feed = {**given, **_run_part(side, 0, start, given, AS_WRITTEN)}
+    expected = replace(bound, outputs=_run_part(side, start, stop, feed, AS_WRITTEN))
     found = attempt(_run_part, side, start, stop, feed, Settings())
     return isinstance(found, Failed) or (bool(found) and expected.gap(found) > expected.allowed)
 

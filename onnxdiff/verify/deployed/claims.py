@@ -7,16 +7,14 @@ from onnxdiff.core.capture import Capture
 from onnxdiff.core.claims import Agrees, Claim, Differs, Observable, Status, Waived, Witness
 from onnxdiff.core.report import SideName
 from onnxdiff.core.result import Result, claimed, unknown
-from onnxdiff.reference import tolerances
 from onnxdiff.sides.side import Side
 from onnxdiff.verify.deployed.rounding import Damage, RoundingError, measure_rounding
-from onnxdiff.verify.deployed.session import SessionDiffers, expectation, run_file
+from onnxdiff.verify.deployed.session import SESSION, run_file, verify_session
 from onnxdiff.verify.deployed.simulation import Arrays
 from onnxdiff.verify.experiment import Failed, attempt
 from onnxdiff.verify.selection import Selection
 
 ROUNDED = Observable("output", "the file's outputs under its quantisation or float16")
-SESSION = Observable("output", "the file's outputs in its user's session")
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,17 +46,7 @@ def verify_deployed(side: Side, name: SideName, capture: Capture, selection: Sel
     if isinstance(rounding, Failed):
         return unknown(ROUNDED, f"The file's quantisation or float16 was not judged: {rounding.reason}"), outputs
     result = claimed(*(Claim((ROUNDED,), status) for status in _of_rounding(name, rounding, selection)))
-    expected = attempt(expectation, side, rounding, found)
-    if isinstance(expected, Failed):
-        return result + unknown(SESSION, f"The file's nodes run, but not the whole file. {expected.reason}"), outputs
-    gap = found if isinstance(found, Failed) else expected.gap(found)
-    if isinstance(gap, Failed) or gap > expected.allowed:
-        return result + claimed(Claim((SESSION,), Differs(SessionDiffers(side, name, expected, gap)))), outputs
-    if expected.allowed > tolerances.LOST and gap > tolerances.LOST and not result.differs:
-        return result + unknown(
-            SESSION, "Rounding alone changes the file's outputs too much to judge its session."
-        ), outputs
-    return result + claimed(Claim((SESSION,), Agrees("it gives what the nodes give"))), outputs
+    return result + verify_session(side, name, found, rounding), outputs
 
 
 def _of_rounding(name: SideName, rounding: RoundingError | None, selection: Selection) -> Iterator[Status]:

@@ -1,6 +1,6 @@
 """Vary a model's inputs, and keep them valid: what ties their axes and their values together stays."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import product
 from typing import TypeVar
 
@@ -55,6 +55,20 @@ def other_sizes(inputs: Inputs, shapes: Shapes, limit: int) -> list[Shapes]:
         found += [_not_square(arrays, shapes, grown), grown]
     room = max(_ROOM, 3 * _elements(shapes))
     return [x for x in dict.fromkeys(found) if x != shapes and _elements(x) <= room][:_MOST_SHAPES]
+
+
+def other_lengths(shapes: Shapes, declared: Mapping[str, Sequence[tuple[int, int]]], name: str) -> list[Shapes]:
+    """For one axis that a file declares dynamic: it grows alone, and then with the others that are as long."""
+    position, axis = declared[name][0]
+    size = shapes[position][axis]
+    alike = [(n, each) for places in declared.values() for n, each in places if shapes[n][each] == size]
+    found = [
+        tuple(tuple(length if (n, each) in places else old for each, old in enumerate(x)) for n, x in enumerate(shapes))
+        for places in (declared[name], alike)
+        for length in (2 * size + 1, size + 1, 2 * size, size - 1)
+        if size and length
+    ]
+    return list(dict.fromkeys(found))
 
 
 def _elements(shapes: Shapes) -> int:

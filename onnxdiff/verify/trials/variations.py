@@ -44,6 +44,7 @@ class Variations:
         self._given, self._has_weights = given, has_weights
         self._roles, self._limit = roles_of(given, captures), largest_limit(captures)
         self._shapes = vary.shapes_of(given)
+        self._declared = [each.dynamic_axes for each in captures if len(each.inputs) == len(self._shapes)]
         self._pads = not same_arrays(given, vary.padded(given, self._roles))
         self._scales = not same_arrays(given, vary.scaled(given, self._roles, _LARGER))
 
@@ -61,6 +62,8 @@ class Variations:
             (replace(hidden, values=3, scale=smaller, second_call=True, padding=False), [single, None]),
             (Variation(values=4, padding=self._pads), vary.other_sizes(self._given, few, self._limit)),
         ]
+        for declared in self._declared if other_shapes else ():
+            rounds += [(Variation(values=5), vary.other_lengths(self._shapes, declared, name)) for name in declared]
         found = []
         for variation, shapes in rounds:
             fitting = [None if each == self._shapes else each for each in (shapes if other_shapes else [None])]

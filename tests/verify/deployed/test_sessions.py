@@ -66,11 +66,32 @@ class EachSample(nn.Module):
         return result
 
 
-def test_a_frozen_loop_is_named(judged):
-    axes = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}}
-    torch.onnx.export(EachSample(), (torch.tensor(X[:1]),), "m.onnx", dynamo=False, **axes)
-    (finding,) = judged(EachSample(), "m.onnx", X).findings
-    assert "Tracing unrolls such a loop" in finding.message and "this version" not in finding.fix
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize(
+    ("model", "compared", "alone"),
+    [
+        (EachSample(), "Tracing unrolls such a loop", "a Python loop over the batch"),
+        (Calls(lambda x: x.reshape(x.shape[0], int(x.shape[1]), 1)), "in its Reshape", "in its Reshape"),
+        (Calls(lambda x: x.sum(1) / int(x.shape[1])), "the length of the axis length", None),
+        (Calls(lambda x: x.sum(1) / x.shape[1]), None, None),
+    ],
+    ids=["loop", "reshape", "divisor", "sound"],
+)
+def test_what_tracing_froze_is_found_from_the_example_input(model, compared, alone, judged):
+    axes = {"x": {0: "batch", 1: "length"}, "y": {0: "batch"}}
+    names = {"input_names": ["x"], "output_names": ["y"], "dynamic_axes": axes}
+    torch.onnx.export(model, (torch.tensor(X[:1]),), "m.onnx", dynamo=False, **names)
+    for other, said in ((model, compared), (None, alone)):
+        findings = judged(other, "m.onnx", X[:1]).findings
+        assert [(said or "") in each.message and bool(each.trial) for each in findings] == [True] * bool(said), findings
 
 
 def test_the_order_of_gates_is_no_fault(judged):
