@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxdiff.commands.options import Request
 from onnxdiff.conversion.plan import Plan
+from onnxdiff.core.arrays import gap
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.claims import Waived, Witness
 from onnxdiff.core.mode import output_name
@@ -18,6 +19,7 @@ from onnxdiff.core.result import Result
 from onnxdiff.diagnose.diagnosis import diagnose
 from onnxdiff.diagnose.gaps import gap_between
 from onnxdiff.match.outputs import pair_outputs
+from onnxdiff.reference import tolerances
 from onnxdiff.sides.onnx_side import OnnxSide
 from onnxdiff.sides.side import Side
 from onnxdiff.verify.deployed.axes import verify_axis
@@ -52,7 +54,19 @@ def in_float(
         weights = ((key, offered[key]) for key in rounded[name] if key in offered)
         side.load_weights({key: x for key, x in weights if side.with_file(partial(_stands_for, key, x), _DOING)})
         captures[name] = side.capture()
+    for name in (name for name in SIDES if is_deployed(captures[name], sides[name])):
+        if unclamped := _unclamped(captures[name], captures[opposite(name)], plan_of):
+            sides[name].load_weights(unclamped)
+            captures[name] = sides[name].capture()
     return captures["a"], captures["b"]
+
+
+def _unclamped(file: Capture, model: Capture, plan_of: Callable[[Capture, Capture], Plan]) -> dict[str, np.ndarray]:
+    """The model's weights in float16, where the file's differ from those only by a converter's least value."""
+    halves = [name for name, value in file.values.items() if (value.kind, value.dtype) == ("parameter", "float16")]
+    offered = plan_of(file, model).weights(file, model) if halves else {}
+    weights = ((name, offered[name]) for name in halves if name in offered)
+    return {name: x for name, x in weights if 0 < gap(x, file.tensors[name]).max() <= tolerances.CLAMPED}
 
 
 def deployment(sides: Mapping[SideName, Side], captures: Mapping[SideName, Capture], request: Request) -> Result:

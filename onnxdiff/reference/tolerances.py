@@ -199,6 +199,9 @@ REQUANTISED = 2.0
 INTEGER_KERNEL = 0.02
 """...and may also round to 8 bits an operand that the file leaves in float."""
 
+CLAMPED = 2.0**-23
+"""Converters to float16 let no weight become zero, and store up to this instead."""
+
 SATURATION = 1.25
 """Times the error of a session whose integer sums are wide. A few saturated sums change the error by less."""
 

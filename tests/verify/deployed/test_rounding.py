@@ -41,6 +41,7 @@ class Normalised(nn.Module):
     def __init__(self):
         super().__init__()
         self.embed = mlp()[0]
+        self.embed.weight.data[0], self.embed.bias.data[0] = 1e-30, 0  # The converter stores its least value instead.
 
     def forward(self, x):
         y = self.embed(x)

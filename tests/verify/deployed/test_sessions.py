@@ -90,7 +90,7 @@ def test_what_tracing_froze_is_found_from_the_example_input(model, compared, alo
     names = {"input_names": ["x"], "output_names": ["y"], "dynamic_axes": axes}
     torch.onnx.export(model, (torch.tensor(X[:1]),), "m.onnx", dynamo=False, **names)
     for other, said in ((model, compared), (None, alone)):
-        findings = judged(other, "m.onnx", X[:1]).findings
+        findings = judged(other, "m.onnx", X[:1], trials=True).findings
         assert [(said or "") in each.message and bool(each.trial) for each in findings] == [True] * bool(said), findings
 
 
@@ -120,7 +120,7 @@ def test_a_script_that_reverses_the_channels(tmp_path):
     inner.load_state_dict(model.state_dict())
     torch.onnx.export(inner, (torch.ones(1, 3, 24, 32),), "m.onnx", dynamo=False, input_names=["x"])
     (tmp_path / "deploy.py").write_text(SCRIPT)
-    (finding,) = onnxdiff.compare("deploy.py", model, PHOTO).findings
+    (finding,) = onnxdiff.compare("deploy.py", model, PHOTO, trials=False).findings
     assert "NumPy" in finding.message and "reverse order" in finding.message and finding.a.line == 5
 
 
