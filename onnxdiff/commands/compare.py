@@ -178,7 +178,7 @@ def compare_runs(
     # Two models that do not fit in memory together leave no room for more runs.
     wanted = options.trials and not (options.only or options.one_at_a_time)
     if compare_again and wanted and all(side.replays for side in sides.values()):
-        weights = constant_weights(forward.fresh)
+        weights = constant_weights(forward.fresh, plan.apart[0] | plan.apart[1])
         trials = Trials(sides, models, request.inputs, weights, backward=mode.differentiates, progress=progress)
     with tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True) as scratch:
         result = expected(mode, repeats=bool(options.repeat and sides))

@@ -73,7 +73,12 @@ def _with_trial(
     known = {_identity(claim) for claim in given.result.claims if claim.differs}
     new = [claim for claim in found.result.claims if claim.differs and _identity(claim) not in known]
     if not new:
-        return replace(given, result=given.result + _without_a_place(found.result, outcome, trials))
+        # What --ignore leaves out may account for the gap.
+        return (
+            given
+            if options.ignore
+            else replace(given, result=given.result + _without_a_place(found.result, outcome, trials))
+        )
     claims = tuple(_shown_by(claim, name, outcome, request) for claim in new)
     # Only the regions at fault join the report. The rest would repeat those of the given input.
     kept = sorted({claim.region for claim in claims if claim.region is not None})

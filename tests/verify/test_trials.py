@@ -38,12 +38,11 @@ def plain(m, x):
     return m.last(m.first(x))
 
 
-def streaming(keep):
+def streaming(decay):
     def forward(m, x):
-        raw = m.first(x)
-        h = F.relu(raw)
-        before, m.kept = torch.zeros(1, 2, 8) if m.kept is None else m.kept, keep(raw, h)[:, -2:].detach()
-        return m.last(torch.cat([before, h], 1))
+        h = m.first(x) if m.kept is None else m.first(x) + decay * m.kept
+        m.kept = h.detach()
+        return m.last(h)
 
     return forward
 
@@ -75,8 +74,25 @@ def test_a_trial_shows_what_the_given_input_hides(trial):
 
 
 def test_a_second_call_shows_the_state_that_the_first_left():
-    report = compare(streaming(lambda raw, h: raw), streaming(lambda raw, h: h))
+    report = compare(streaming(0.9), streaming(0.1))
     assert [x.trial for x in report.findings] == ["a second call"]
+
+
+def test_pixels_are_varied_though_they_are_whole_numbers():
+    pixels = np.random.default_rng(0).integers(0, 256, X.shape).astype("float32")
+    assert compare(*HIDDEN["a batch of 3"][:2], pixels).verdict == "mismatch"
+
+
+def test_a_gradient_that_reaches_one_sides_weight_alone_is_no_respelling():
+    def straight_through(m, x):
+        return m.last(x + (m.first(x) - x).detach())
+
+    assert compare(lambda m, x: m.last(x + (m.first(x) - x.detach())), straight_through, backward=True).findings
+
+
+def test_a_trials_finding_has_a_reproducer(tmp_path):
+    compare(*HIDDEN["values times 8"], reproducers=tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["1"]
 
 
 def test_the_models_are_left_as_they_were():

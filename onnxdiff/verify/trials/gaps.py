@@ -8,7 +8,7 @@ import numpy as np
 from onnxdiff.core.arrays import gap, real, relative_gap, rms
 from onnxdiff.core.draws import FILL
 from onnxdiff.core.mode import READ
-from onnxdiff.core.report import Both
+from onnxdiff.core.report import SIDES, Both
 from onnxdiff.core.trial import Arrays, TrialRun
 from onnxdiff.match.weights import WeightPair
 from onnxdiff.verify.model_pair import ModelPair
@@ -60,6 +60,12 @@ def output_gap(a: Arrays, b: Arrays, paths: Iterable[Paths]) -> float:
         return np.inf if each.a in a or each.b in b else 0.0
 
     return max(map(one, paths), default=0.0)
+
+
+def recorded_gap(models: ModelPair, paths: Iterable[Paths]) -> float:
+    captures = (models.sides[side].capture for side in SIDES)
+    a, b = ({path: each.tensors[name] for path, name in each.outputs.items()} for each in captures)
+    return output_gap(a, b, paths)
 
 
 def gradient_gap(a: TrialRun, b: TrialRun, weights: Sequence[WeightPair]) -> float:

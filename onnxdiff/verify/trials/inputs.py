@@ -17,7 +17,8 @@ Shapes = tuple[tuple[int, ...], ...]
 _SMALL_BATCH = 3
 _ROOM = 1 << 17  # elements, up to which an input may grow to any length
 _LONG = 37
-_MOST_SHAPES = 20
+_MOST_SHAPES = 24
+_FEW_NUMBERS = 16
 
 
 def shapes_of(inputs: Inputs) -> Shapes:
@@ -43,7 +44,7 @@ def other_sizes(inputs: Inputs, shapes: Shapes, limit: int) -> list[Shapes]:
     def longer(size: int) -> int:
         return max(2 * size + 1, long)
 
-    growths: list[Callable[[int], int]] = [longer, lambda size: size + 1, lambda size: 2 * size]
+    growths: list[Callable[[int], int]] = [longer, lambda size: 8 * size, lambda size: size + 1, lambda size: 2 * size]
     if all(is_float(array.dtype) for array in arrays):  # Lengths and indices would point past a shorter axis.
         growths.append(lambda size: size - 1)
     found = []
@@ -134,10 +135,10 @@ def with_other_values(inputs: Inputs, roles: Sequence[Role], seed: int) -> Input
             )
         if _are_lengths(array, role, inputs):  # Odd ones become even. The longest stays, and so does the order.
             return np.where((array > 1) & (array < array.max()), array - 1, array)
-        if not _is_data(array) or role.is_label:
+        if not _is_data(array) or role.is_label or role.rows:
             return array
         symmetric = array.ndim > 1 and array.shape[-1] == array.shape[-2] and (array == array.swapaxes(-1, -2)).all()
-        if symmetric or (array == np.rint(array)).all():
+        if symmetric:
             return array
         if array.min() < 0:
             drawn = real(redrawn(array, random)) + 0.6 * real(array).std() * random.standard_normal(array.shape)
@@ -146,6 +147,7 @@ def with_other_values(inputs: Inputs, roles: Sequence[Role], seed: int) -> Input
             rows = real(array).reshape(-1, array.shape[-1]) if array.ndim > 1 else real(array)[:, None]
             share = random.uniform(0, 1, (len(rows), 1))
             drawn = (share * rows + (1 - share) * random.permutation(rows)).reshape(array.shape)
+        drawn = np.rint(drawn) if _is_whole(array) else drawn
         return np.where(array == 0, 0, drawn).astype(array.dtype)  # Zeros may be padding.
 
     return _each(inputs, roles, other)
@@ -153,8 +155,8 @@ def with_other_values(inputs: Inputs, roles: Sequence[Role], seed: int) -> Input
 
 def scaled(inputs: Inputs, roles: Sequence[Role], factor: float) -> Inputs:
     def scale(array: np.ndarray, role: Role) -> np.ndarray:
-        whole = _is_data(array) and (array == np.rint(array)).all()  # Steps and counts, held as floats.
-        return (real(array) * factor).astype(array.dtype) if _is_data(array) and not (role.is_label or whole) else array
+        scales = _is_data(array) and is_float(array.dtype) and not role.is_label
+        return (real(array) * factor).astype(array.dtype) if scales else array
 
     return _each(inputs, roles, scale)
 
@@ -188,12 +190,16 @@ def _are_lengths(array: np.ndarray, role: Role, inputs: Inputs) -> bool:
 
 
 def _is_data(array: np.ndarray) -> bool:
-    return (
-        is_float(array.dtype)
-        and array.size > 1
-        and bool(np.isfinite(array).all())
-        and not (is_mask(array) or is_constant(array))
-    )
+    """Pixels and samples of sound are whole numbers too. Steps, counts and classes are told by how few they are."""
+    if not (is_float(array.dtype) or array.dtype.name in ("uint8", "int16")) or array.size < 2:
+        return False
+    if not np.isfinite(array).all() or is_mask(array) or is_constant(array):
+        return False
+    return not _is_whole(array) or (array.ndim > 1 and len(np.unique(array)) > _FEW_NUMBERS)
+
+
+def _is_whole(array: np.ndarray) -> bool:
+    return bool((array == np.rint(array)).all())
 
 
 def _each(inputs: Inputs, extras: Sequence[T], change: Callable[[np.ndarray, T], np.ndarray]) -> Inputs:

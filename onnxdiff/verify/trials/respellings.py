@@ -20,7 +20,7 @@ from onnxdiff.reference.sampling import element_sizes
 from onnxdiff.verify.experiment import attempt
 from onnxdiff.verify.gradients.witnesses import GradientsDiffer
 from onnxdiff.verify.model_pair import ModelPair
-from onnxdiff.verify.trials.gaps import array_gap, output_gap
+from onnxdiff.verify.trials.gaps import array_gap, recorded_gap
 from onnxdiff.verify.trials.running import Trials
 from onnxdiff.verify.witnesses import RegionWitness, ResultsDiffer, WeightsDiffer
 
@@ -92,8 +92,7 @@ def _gap_left(models: ModelPair, trials: Trials) -> float | None:
     """The largest gap of any trial that rounding does not explain. None unless all agree."""
     if not trials.comparable:
         return None
-    a, b = ({x: y.capture.tensors[name] for x, name in y.capture.outputs.items()} for y in models.sides.values())
-    if not trials.is_random and output_gap(a, b, trials.paths) > tolerances.PARTED:
+    if not trials.is_random and recorded_gap(models, trials.paths) > tolerances.PARTED:
         return None
     gaps = []
     for outcome in trials.outcomes():

@@ -10,9 +10,9 @@ from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import LOSS
 from onnxdiff.core.report import SIDES, SideName
 from onnxdiff.core.trial import Arrays, Trial, TrialRun
-from onnxdiff.errors import NotEvaluable
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.sides.side import Side
+from onnxdiff.verify.experiment import Failed, attempt
 from onnxdiff.verify.model_pair import ModelPair
 from onnxdiff.verify.trials.gaps import Paths, compared_paths, gradient_gap, has_nan, output_gap
 from onnxdiff.verify.trials.variations import GIVEN, Variation, Variations
@@ -93,11 +93,10 @@ class Trials:
     def wide_gap(self, variation: Variation) -> float | None:
         """The outputs' gap in float64. None if a model does not run so."""
         if variation not in self._wide:
-            try:
-                a, b = (self._run(side, [variation], float64=True)[1] for side in SIDES)
-                self._wide[variation] = output_gap(a.outputs, b.outputs, self._paths(variation))
-            except NotEvaluable:
-                self._wide[variation] = None
+            b = attempt(self._run, "b", [variation], float64=True)
+            a = b and attempt(self._run, "a", [variation], float64=True)
+            paths = self._paths(variation)
+            self._wide[variation] = output_gap(a[1].outputs, b[1].outputs, paths) if a and b else None
         return self._wide[variation]
 
     def is_rounding(self, outcome: Outcome) -> bool:
@@ -122,19 +121,17 @@ class Trials:
     def _first(self, options: Sequence[Variation]) -> Outcome | None:
         self._progress("Running both models on other inputs")
         while options:
-            try:
-                position, b = self._run("b", options)
-            except NotEvaluable:
+            if not (taken := attempt(self._run, "b", options)):
                 return None
+            position, b = taken
             variation, options = options[position], options[position + 1 :]
             if not self._is_valid(b):
                 continue
-            try:
-                a = self._run("a", [variation])[1]
-            except NotEvaluable as error:
-                self.refusals[variation] = str(error)
+            if isinstance(taken := attempt(self._run, "a", [variation]), Failed):
+                self.refusals[variation] = taken.reason
                 options = [each for each in options if each.shapes is None]
                 continue
+            a = taken[1]
             gaps = output_gap(a.outputs, b.outputs, self._paths(variation)), gradient_gap(a, b, self._models.weights)
             self.ran[variation] = Outcome(variation, {"a": a.outputs, "b": b.outputs}, *gaps)
             return self.ran[variation]

@@ -1,7 +1,6 @@
 """The trials of a capture: run them when it is made, and hold the other side against them later."""
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -12,11 +11,11 @@ from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.report import OTHER_SHAPES, Fault, Finding, SideName, opposite
 from onnxdiff.core.result import Result, claimed, doubted
 from onnxdiff.core.trial import Arrays, StoredTrial
-from onnxdiff.errors import NotEvaluable
 from onnxdiff.reference import tolerances
 from onnxdiff.sides.side import Side
+from onnxdiff.verify.experiment import attempt
 from onnxdiff.verify.model_pair import ModelPair
-from onnxdiff.verify.trials.gaps import Paths, compared_paths, has_nan, output_gap
+from onnxdiff.verify.trials.gaps import Paths, compared_paths, has_nan, output_gap, recorded_gap
 from onnxdiff.verify.trials.inputs import shapes_of
 from onnxdiff.verify.trials.variations import Variations, same_arrays
 
@@ -28,16 +27,15 @@ def with_trials(side: Side, capture: Capture, inputs: Inputs) -> Capture:
     variations, found = Variations(inputs, [capture]), []
     for options in () if any(call.random for call in capture.calls) else variations.rounds():
         trials = [variations.trial(each if side.live else replace(each, second_call=False)) for each in options]
-        try:
-            position, run = side.run_first(trials)
-        except NotEvaluable:
+        if not (taken := attempt(side.run_first, trials)):
             continue
+        position, run = taken
         trial, rounding = trials[position], None
         size = sum(array.nbytes for array in (*trial.inputs.arrays(), *run.outputs.values()))
         if size > _MOST_BYTES or has_nan(*run.outputs.values()):
             continue
-        with suppress(NotEvaluable):
-            wide = side.run_first([replace(trial, float64=True)])[1].outputs
+        if taken := attempt(side.run_first, [replace(trial, float64=True)]):
+            wide = taken[1].outputs
             rounding = min(output_gap(run.outputs, wide, [Paths(path, path) for path in wide]), 1.0)
         found.append(StoredTrial(variations.name(options[position]), trial, run.outputs, rounding))
     return replace(capture, trials=tuple(found))
@@ -50,7 +48,7 @@ def verify_stored_trials(
     own: SideName = "b" if models.sides["b"].capture.trials else "a"
     other, paths, result = opposite(own), compared_paths(models), Result()
     capture, tried = models.sides[own].capture, []
-    for stored in capture.trials if paths else ():
+    for stored in capture.trials if paths and recorded_gap(models, paths) <= tolerances.PARTED else ():
         if (outputs := _outputs(stored, sides.get(other), models.sides[other].capture)) is None:
             continue
         a, b = (stored.outputs, outputs) if own == "a" else (outputs, stored.outputs)
@@ -72,9 +70,8 @@ def verify_stored_trials(
 
 def _outputs(stored: StoredTrial, side: Side | None, capture: Capture) -> Arrays | None:
     if side and side.replays and (side.live or not stored.trial.earlier):
-        with suppress(NotEvaluable):
-            return side.run_first([stored.trial])[1].outputs
-        return None
+        taken = attempt(side.run_first, [stored.trial])
+        return taken[1].outputs if taken else None
     alike = (x for x in capture.trials if x.name == stored.name and same_arrays(x.trial.inputs, stored.trial.inputs))
     return next((each.outputs for each in alike), None)
 

@@ -1,8 +1,10 @@
 """Other values for the weights that are zero or constant, as freshly built ones are."""
 
+from collections.abc import Container
+
 import numpy as np
 
-from onnxdiff.core.arrays import is_float
+from onnxdiff.core.arrays import is_constant, is_float
 from onnxdiff.core.draws import around
 from onnxdiff.core.layout import squeezed
 from onnxdiff.core.report import SIDES, SideName
@@ -11,16 +13,19 @@ from onnxdiff.core.views import view_of
 from onnxdiff.verify.fresh_values import FreshExperiments
 
 
-def constant_weights(fresh: FreshExperiments) -> dict[SideName, Arrays]:
-    """Alike where they pair. A matrix of zeros that only one side uses, such as an adapter's, gets its own."""
+def constant_weights(fresh: FreshExperiments, folded: Container[str]) -> dict[SideName, Arrays]:
+    """Alike where they pair, and else each on its own. `folded` has those that the sync has computed others from."""
     models, random, found = fresh.models, np.random.default_rng(0), dict[SideName, Arrays]()
     for side in SIDES:
         graph, drawn = models.graphs[side], dict(fresh.weights[side])
         for name, value in graph.capture.values.items():
-            lone = value.kind == "parameter" and name not in models.paired[side] and graph.consumers.get(name)
-            matrix = value.requires_grad and is_float(value.dtype) and len(squeezed(value.shape)) > 1
-            if lone and matrix and not models.absorbed and not view_of(graph.capture.tensors, name).computed(np.any):
-                drawn[name] = around(np.zeros(value.shape, value.dtype), random)
+            trained = value.kind == "parameter" and value.requires_grad and is_float(value.dtype)
+            if not trained or name in models.paired[side] or name in folded or not graph.consumers.get(name):
+                continue
+            # A spare bias in the port stays zero, since no checkpoint of B has a value for it.
+            counts = side == "b" or len(squeezed(value.shape)) > 1
+            if counts and (view := view_of(graph.capture.tensors, name)).computed(is_constant):
+                drawn[name] = around(view.read(), random)
         found[side] = drawn
     # What no checkpoint holds is the model's own work, and cannot be loaded.
     if any(name in models.graphs[side].capture.unsaved for side in SIDES for name in found[side]):
