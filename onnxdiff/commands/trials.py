@@ -35,11 +35,10 @@ def followed_up(
         return given
     # A difference that only other shapes show must not stand in for one that the given shapes show too.
     apart = trials.outcomes(other_shapes=False) if OTHER_SHAPES in request.options.allow else ()
-    for outcome in chain(apart, trials.outcomes()) if trials.comparable else ():
-        if not trials.is_suspect(outcome):
-            continue
-        # Behind a waived difference every trial differs, and its parts tell nothing.
-        outcome = outcome if finished.result.differs else trials.plainest(outcome)
+    differing = filter(trials.is_suspect, chain(apart, trials.outcomes()) if trials.comparable else ())
+    # Behind a waived difference every trial differs, and its parts tell nothing.
+    whole = given.result.differs or request.options.ignore
+    for outcome in differing if whole else chain.from_iterable(map(trials.suspects, differing)):
         if outcome.variation in seen:
             continue
         seen.add(outcome.variation)
@@ -59,7 +58,7 @@ def _with_trial(
 ) -> Finished:
     name = trials.variations.name(outcome.variation)
     request.progress(f"Recording both models with {name}")
-    options = replace(request.options, steps=0, repeat=0, exact=False, details=False, where=_where(request, outcome))
+    options = replace(request.options, steps=0, repeat=0, exact=False, where=_where(request, outcome))
     mode = Mode(request.mode.train, request.mode.differentiates)
     try:
         with ExitStack() as stack:
@@ -97,7 +96,10 @@ def _with_trial(
         else x
         for x in given.result.claims
     )
-    return replace(given, result=replace(given.result, claims=earlier) + added, with_reproducers=with_reproducers)
+    # As where several inputs are joined, the page shows the sources, and no single run's tensors.
+    sources = {key: x for each in (given, found) for key, x in (each.result.details or {}).get("sources", {}).items()}
+    result = replace(given.result, claims=earlier, details={"sources": sources} if sources else None) + added
+    return replace(given, result=result, with_reproducers=with_reproducers)
 
 
 def _where(request: Request, outcome: Outcome) -> str | None:

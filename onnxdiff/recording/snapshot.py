@@ -55,7 +55,8 @@ class Attributes:
     def __init__(self, converter: Converter, model: Model) -> None:
         self._saved: list[tuple[Any, Any]] = []
         for layer in converter.modules(model).values():
-            for container in (vars(layer), *vars(layer).values()):
+            helpers = [vars(each) for each in vars(layer).values() if _is_helper(converter, each)]
+            for container in (x for held in (vars(layer), *helpers) for x in (held, *held.values())):
                 if isinstance(container, dict):
                     self._saved.append((container, dict(container)))
                 elif isinstance(container, list | set):
@@ -72,6 +73,13 @@ class Attributes:
             if list(container) != list(contents):
                 container.clear()
             container.update(contents)
+
+
+def _is_helper(converter: Converter, held: Any) -> bool:
+    """A plain object that a layer holds, such as a cache."""
+    return hasattr(held, "__dict__") and not (
+        converter.is_tensor(held) or converter.is_model(held) or isinstance(held, type | ModuleType)
+    )
 
 
 def _identities(container: Any) -> list[int]:
@@ -137,8 +145,7 @@ def attribute_tensors(converter: Converter, model: Model, parameters: dict[str, 
     for path, layer in converter.modules(model).items():
         # Most of a layer's attributes are empty tables of hooks.
         for name, leaf in leaves({k: x for k, x in vars(layer).items() if not isinstance(x, dict) or x}, path):
-            plain = not (converter.is_tensor(leaf) or converter.is_model(leaf) or isinstance(leaf, type | ModuleType))
-            held = {f"{name}.{key}": each for key, each in getattr(leaf, "__dict__", {}).items()} if plain else {}
+            held = {f"{name}.{key}": each for key, each in vars(leaf).items()} if _is_helper(converter, leaf) else {}
             for full_name, each in {name: leaf, **held}.items():
                 if converter.is_tensor(each) and id(each) not in seen and full_name not in parameters:
                     seen.add(id(each))

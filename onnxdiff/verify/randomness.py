@@ -65,7 +65,8 @@ def _verify_distributions(plain: Experiment, region: Region) -> Status:
     a, b = (models.recorded(region, side).astype(np.float64).ravel() for side in SIDES)
     moments = (a, (a - a.mean()) ** 2), (b, (b - b.mean()) ** 2)
     if a.size == b.size and all(map(_same_mean, *moments)) and _same_shape(a, b):
-        if a.size < _TELLING_DRAWS and not _same_call(models, region, drawing["a"][-1], drawing["b"][-1]):
+        known = all(is_known(call.place.op) for side in SIDES for call in drawing[side])
+        if known or (a.size < _TELLING_DRAWS and not _same_call(models, region, drawing["a"][-1], drawing["b"][-1])):
             return _verify_on_same_draws(plain, region, drawing)
         return Agrees("the draws follow one distribution")
     figures = {side: (x.size, x.mean(), x.std()) for side, x in zip(SIDES, (a, b), strict=True)}

@@ -70,6 +70,7 @@ def test_a_trial_shows_what_the_given_input_hides(trial):
     assert report.verdict == "mismatch"
     assert [(x.cause, x.trial) for x in report.findings] == [("definition", trial)]
     assert report.regions[report.findings[0].region].result == "definition"
+    assert "It shows with" in report.to_html()
     assert json.loads(report.to_json())["findings"][0]["trial"] == trial
 
 
@@ -164,6 +165,30 @@ def test_models_that_batch_differently_match_unless_they_differ():
     assert compare(guided, guided_at_once(3.001)).verdict == "mismatch"
 
 
+@pytest.mark.parametrize(
+    ("a", "b"),
+    [
+        (lambda m, x: m.last(F.layer_norm(x, [8], eps=1e-5)), lambda m, x: m.last(F.layer_norm(x, [8], eps=1e-6))),
+        (lambda m, x: plain(m, x + 1e-3 * (x >= X[0, 0, 0])), lambda m, x: plain(m, x + 1e-3 * (x > X[0, 0, 0]))),
+    ],
+    ids=["an epsilon", "a tie in the given input"],
+)
+def test_trials_that_agree_do_not_clear_a_small_fault(a, b):
+    assert compare(a, b).verdict == "mismatch"
+
+
+def test_a_harmless_part_of_a_trial_does_not_hide_the_rest():
+    def filled(value, window):
+        def forward(m, x, mask):
+            seen = torch.arange(x.shape[1])[:, None] < window
+            return (plain(m, x) * seen).masked_fill(mask[..., None] == 0, value)
+
+        return forward
+
+    a, b = Net(filled(0.0, 1000)), Net(filled(1.0, 16))
+    assert onnxdiff.compare(a, b, (X, ONES), where="1").verdict == "mismatch"
+
+
 def noisy(draw):
     return lambda m, x: m.last(m.first(x) + 0.3 * draw(x))
 
@@ -218,3 +243,6 @@ def test_varied_inputs_stay_valid():
     assert (np.diff(padding) <= 0).all()
     assert ((ids == 1) == (padding == 0)).all()
     assert ids.max() < 7
+    logs, empty = np.log(np.array([[0.2, 0.8], [0.6, 0.4]])), np.zeros((2, 0), "int64")
+    varied = vary.with_other_values(Inputs((logs, empty)), [Role(), Role(rows=7)], 1).args
+    assert np.allclose(np.exp(varied[0]).sum(1), 1)

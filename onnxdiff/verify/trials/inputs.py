@@ -1,6 +1,7 @@
 """Vary a model's inputs, and keep them valid: what ties their axes and their values together stays."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import product
 from typing import TypeVar
 
@@ -17,7 +18,7 @@ Shapes = tuple[tuple[int, ...], ...]
 _SMALL_BATCH = 3
 _ROOM = 1 << 17  # elements, up to which an input may grow to any length
 _LONG = 37
-_MOST_SHAPES = 24
+_MOST_SHAPES = 48
 _FEW_NUMBERS = 16
 
 
@@ -44,7 +45,12 @@ def other_sizes(inputs: Inputs, shapes: Shapes, limit: int) -> list[Shapes]:
     def longer(size: int) -> int:
         return max(2 * size + 1, long)
 
-    growths: list[Callable[[int], int]] = [longer, lambda size: 8 * size, lambda size: size + 1, lambda size: 2 * size]
+    growths: list[Callable[[int], int]] = [
+        longer,
+        # Where an axis is cut into frames or patches, the smallest step that fits gives an odd number of them.
+        *(partial(_grown, 8, step) for step in (2, 4, 8, 16, 32, 64)),
+        *(partial(_grown, times, step) for times, step in ((8, 0), (1, 1), (1, 32), (2, 0))),
+    ]
     if all(is_float(array.dtype) for array in arrays):  # Lengths and indices would point past a shorter axis.
         growths.append(lambda size: size - 1)
     found = []
@@ -70,6 +76,10 @@ def other_lengths(shapes: Shapes, declared: Mapping[str, Sequence[tuple[int, int
         if size and length
     ]
     return list(dict.fromkeys(found))
+
+
+def _grown(times: int, step: int, size: int) -> int:
+    return times * size + step
 
 
 def _elements(shapes: Shapes) -> int:
@@ -107,8 +117,8 @@ def resized(inputs: Inputs, shapes: Shapes) -> Inputs:
     """Stretched, so that a mask's padding stays at its end, and inputs that belong together stay so."""
 
     def stretched(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        if array.shape == shape:
-            return array
+        if array.shape == shape or not array.size:
+            return array if array.size or all(shape) else np.zeros(shape, array.dtype)
         places = [
             np.rint(np.linspace(0, old - 1, new)).astype(int) for old, new in zip(array.shape, shape, strict=True)
         ]
@@ -127,7 +137,7 @@ def with_other_values(inputs: Inputs, roles: Sequence[Role], seed: int) -> Input
     random = np.random.default_rng(seed)
 
     def other(array: np.ndarray, role: Role) -> np.ndarray:
-        if role.rows and not is_mask(array):
+        if role.rows and array.size and not is_mask(array):
             ordinary = np.setdiff1d(np.arange(role.rows), [0, *role.special])
             kept = np.isin(array, [0, *role.special]) | (not ordinary.size)
             return np.where(kept, array, random.choice(np.append(ordinary, array.max()), array.shape)).astype(
@@ -140,7 +150,9 @@ def with_other_values(inputs: Inputs, roles: Sequence[Role], seed: int) -> Input
         symmetric = array.ndim > 1 and array.shape[-1] == array.shape[-2] and (array == array.swapaxes(-1, -2)).all()
         if symmetric:
             return array
-        if array.min() < 0:
+        if _is_normalised(array):
+            drawn = random.permutation(array.reshape(-1, array.shape[-1])).reshape(array.shape)
+        elif array.min() < 0:
             drawn = real(redrawn(array, random)) + 0.6 * real(array).std() * random.standard_normal(array.shape)
             drawn = np.clip(drawn, real(array).min(), real(array).max())
         else:  # Boxes and probabilities stay what they are if whole rows are mixed.
@@ -155,7 +167,7 @@ def with_other_values(inputs: Inputs, roles: Sequence[Role], seed: int) -> Input
 
 def scaled(inputs: Inputs, roles: Sequence[Role], factor: float) -> Inputs:
     def scale(array: np.ndarray, role: Role) -> np.ndarray:
-        scales = _is_data(array) and is_float(array.dtype) and not role.is_label
+        scales = _is_data(array) and is_float(array.dtype) and not (role.is_label or _is_normalised(array))
         return (real(array) * factor).astype(array.dtype) if scales else array
 
     return _each(inputs, roles, scale)
@@ -196,6 +208,13 @@ def _is_data(array: np.ndarray) -> bool:
     if not np.isfinite(array).all() or is_mask(array) or is_constant(array):
         return False
     return not _is_whole(array) or (array.ndim > 1 and len(np.unique(array)) > _FEW_NUMBERS)
+
+
+def _is_normalised(array: np.ndarray) -> bool:
+    """Whether its rows are probabilities, their logarithms, or of length one."""
+    rows = real(array)
+    with np.errstate(over="ignore"):
+        return any(np.allclose(each.sum(-1), 1, atol=1e-3) for each in (rows, np.exp(rows), rows * rows))
 
 
 def _is_whole(array: np.ndarray) -> bool:

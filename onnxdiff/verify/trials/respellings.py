@@ -6,6 +6,7 @@ recorded run. If that moves an output, and the real outputs still agree, the res
 
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 
 import numpy as np
 
@@ -39,10 +40,10 @@ def cleared(result: Result, models: ModelPair, trials: Trials) -> Result:
         return _gap_left(models, trials)
 
     @cache
-    def shows(index: int) -> bool:
+    def shows(index: int, differs: bool) -> bool:
         if (least := left()) is None:
             return False
-        moved = attempt(_moved, models, models.regions[index], trials)
+        moved = attempt(_moved, models, models.regions[index], trials, differs)
         return isinstance(moved, float) and moved > tolerances.CLEARED * least
 
     def judged(claim: Claim) -> Claim:
@@ -58,11 +59,11 @@ def cleared(result: Result, models: ModelPair, trials: Trials) -> Result:
         if index is None or any(about.kind != "output" for about in claim.about):
             return claim
         if isinstance(status, Unknown):
-            return replace(claim, status=Agrees(_EVIDENCE)) if witness is None and shows(index) else claim
+            return replace(claim, status=Agrees(_EVIDENCE)) if witness is None and shows(index, False) else claim
         if not isinstance(witness, ResultsDiffer | WeightsDiffer):
             return claim
         # What the recorded input hides, the trials may hide too. Results of other shapes were only paired badly.
-        if (witness.hidden and (not witness.divergence or witness.divergence.same_shape)) or not shows(index):
+        if (witness.hidden and (not witness.divergence or witness.divergence.same_shape)) or not shows(index, True):
             return claim
         respelled.add(index)
         return replace(claim, status=Agrees(_EVIDENCE, Respelled(witness.experiment, witness.region)))
@@ -94,22 +95,21 @@ def _gap_left(models: ModelPair, trials: Trials) -> float | None:
         return None
     if not trials.is_random and recorded_gap(models, trials.paths) > tolerances.PARTED:
         return None
-    gaps = []
-    for outcome in trials.outcomes():
-        if trials.is_suspect(outcome):
+    gaps = [tolerances.ROUNDED_CONSTANTS]
+    for outcome in chain([trials.given], trials.outcomes()):
+        if outcome is None or trials.is_suspect(outcome):
             return None
         wide = trials.wide_gap(outcome.variation)
         gaps.append(outcome.gap if wide is None else min(wide, outcome.gap))
-    given = trials.given if trials.backward else None
-    enough = len(gaps) >= _LEAST_TRIALS and not (given and trials.is_suspect(given))
-    return max(*gaps, tolerances.ROUNDED_CONSTANTS) if enough else None
+    # Beside a region that pairs badly, there may be a small fault, such as an epsilon.
+    return max(gaps) if len(trials.ran) > _LEAST_TRIALS and max(gaps) <= tolerances.LAST_BITS else None
 
 
-def _moved(models: ModelPair, region: Region, trials: Trials) -> float:
+def _moved(models: ModelPair, region: Region, trials: Trials, differs: bool) -> float:
     """How far B's outputs move, if the region gives what it gave in A."""
     side, graph, name = models.sides["b"], models.graphs["b"], region.b.output
     tensors, own, other = side.capture.tensors, models.recorded(region, "a"), models.recorded(region, "b")
-    if own.shape == region.layout.shape and array_gap(own, region.layout.to_a(other)) > tolerances.PARTED:
+    if own.shape == region.layout.shape and own.size == other.size and differs:
         value = region.layout.to_b(own, other.shape).astype(other.dtype)
     elif is_float(other.dtype):
         # There is no gap to put in. An output that follows a slight change shows any other too.

@@ -113,10 +113,11 @@ class Trials:
         large = max(tolerances.PARTED, self.faint)
         return outcome.gradient_gap > large or outcome.gap > large or not self.is_rounding(outcome)
 
-    def plainest(self, outcome: Outcome) -> Outcome:
-        """One of its variations alone, if that is enough for a difference."""
+    def suspects(self, outcome: Outcome) -> Iterator[Outcome]:
+        """Each of its variations that differs alone, and then itself. An earlier one may prove harmless."""
         parts = (self.first([part]) for part in dict.fromkeys(outcome.variation.parts()) if part != GIVEN)
-        return next((each for each in parts if each and self.is_suspect(each)), outcome)
+        yield from (each for each in parts if each and self.is_suspect(each))
+        yield outcome
 
     def _first(self, options: Sequence[Variation]) -> Outcome | None:
         self._progress("Running both models on other inputs")

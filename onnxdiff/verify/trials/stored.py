@@ -13,7 +13,7 @@ from onnxdiff.core.result import Result, claimed, doubted
 from onnxdiff.core.trial import Arrays, StoredTrial
 from onnxdiff.reference import tolerances
 from onnxdiff.sides.side import Side
-from onnxdiff.verify.experiment import attempt
+from onnxdiff.verify.experiment import Failed, attempt
 from onnxdiff.verify.model_pair import ModelPair
 from onnxdiff.verify.trials.gaps import Paths, compared_paths, has_nan, output_gap, recorded_gap
 from onnxdiff.verify.trials.inputs import shapes_of
@@ -25,7 +25,9 @@ _MOST_BYTES = 8 << 20  # for one trial, since captures are committed and sent
 def with_trials(side: Side, capture: Capture, inputs: Inputs) -> Capture:
     """A random model gets none: nothing would tell later whether the other side's draws can be made equal."""
     variations, found = Variations(inputs, [capture]), []
-    for options in () if any(call.random for call in capture.calls) else variations.rounds():
+    # One keeps the given shapes, so that `--allow other-shapes` does not waive what padding shows.
+    rounds = [variations.rounds(other_shapes=False)[0], *variations.rounds()]
+    for options in () if any(call.random for call in capture.calls) else rounds:
         trials = [variations.trial(each if side.live else replace(each, second_call=False)) for each in options]
         if not (taken := attempt(side.run_first, trials)):
             continue
@@ -49,7 +51,11 @@ def verify_stored_trials(
     other, paths, result = opposite(own), compared_paths(models), Result()
     capture, tried = models.sides[own].capture, []
     for stored in capture.trials if paths and recorded_gap(models, paths) <= tolerances.PARTED else ():
-        if (outputs := _outputs(stored, sides.get(other), models.sides[other].capture)) is None:
+        outputs = attempt(_outputs, stored, sides.get(other), models.sides[other].capture)
+        if isinstance(outputs, Failed) and not result.notes:
+            message = f"Side {other} refuses an input that side {own} took, with {stored.name}: {outputs.reason}"
+            result += Result(notes=(Finding("definition", message, side=other, trial=stored.name),))
+        if outputs is None or isinstance(outputs, Failed):
             continue
         a, b = (stored.outputs, outputs) if own == "a" else (outputs, stored.outputs)
         gap = output_gap(a, b, [x.of_call(n) for n in (0, 1) for x in paths] if stored.trial.earlier else paths)
@@ -70,8 +76,7 @@ def verify_stored_trials(
 
 def _outputs(stored: StoredTrial, side: Side | None, capture: Capture) -> Arrays | None:
     if side and side.replays and (side.live or not stored.trial.earlier):
-        taken = attempt(side.run_first, [stored.trial])
-        return taken[1].outputs if taken else None
+        return side.run_first([stored.trial])[1].outputs
     alike = (x for x in capture.trials if x.name == stored.name and same_arrays(x.trial.inputs, stored.trial.inputs))
     return next((each.outputs for each in alike), None)
 

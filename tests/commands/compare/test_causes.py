@@ -165,8 +165,8 @@ def test_an_overflow_on_one_side_is_a_finding():
     only_finding(report)
 
 
-def test_definitions_that_this_input_does_not_tell_apart_are_a_note():
-    report = compare(function(lambda kit, x: kit.F.relu(x) if kit.is_paddle else kit.F.relu6(x)))
+def test_without_trials_definitions_that_this_input_does_not_tell_apart_are_a_note():
+    report = compare(function(lambda kit, x: kit.F.relu(x) if kit.is_paddle else kit.F.relu6(x)), trials=False)
     assert_match(report)
     assert "relu6" in note_texts(report)
 
