@@ -162,7 +162,7 @@ def _against_model(request: Request, job: SideName, batch: Batch, scratch: Path)
         timeout=options.timeout,
         max_memory=options.max_memory,
     ) as (side,):
-        loaded = load_weights({name: side}, options)
+        loaded = load_weights({name: side}, options, inputs)
         request.progress("Joining the ranks")
         part = batch.joined(side.trace(), scratch)
         sides = {each: StoredSide(part.stored) if each == job else side for each in SIDES}

@@ -70,7 +70,7 @@ def test_a_trial_shows_what_the_given_input_hides(trial):
     assert report.verdict == "mismatch"
     assert [(x.cause, x.trial) for x in report.findings] == [("definition", trial)]
     assert report.regions[report.findings[0].region].result == "definition"
-    assert "It shows with" in report.to_html()
+    assert "It shows with" in report._repr_html_()
     assert json.loads(report.to_json())["findings"][0]["trial"] == trial
 
 
@@ -169,12 +169,12 @@ def test_models_that_batch_differently_match_unless_they_differ():
     ("a", "b"),
     [
         (lambda m, x: m.last(F.layer_norm(x, [8], eps=1e-5)), lambda m, x: m.last(F.layer_norm(x, [8], eps=1e-6))),
-        (lambda m, x: plain(m, x + 1e-3 * (x >= X[0, 0, 0])), lambda m, x: plain(m, x + 1e-3 * (x > X[0, 0, 0]))),
+        (lambda m, x: plain(m, x + 1e-3 * (x >= 0.5)), lambda m, x: plain(m, x + 1e-3 * (x > 0.5))),
     ],
     ids=["an epsilon", "a tie in the given input"],
 )
 def test_trials_that_agree_do_not_clear_a_small_fault(a, b):
-    assert compare(a, b).verdict == "mismatch"
+    assert compare(a, b, np.where(X == X.max(), np.float32(0.5), X)).verdict == "mismatch"
 
 
 def test_a_harmless_part_of_a_trial_does_not_hide_the_rest():

@@ -112,7 +112,7 @@ def test_no_failure_turns_a_fault_into_a_match(fault):
 @pytest.mark.parametrize(
     "run",
     [
-        comparing(tanh, {"steps": 2, "optimizer": optimizers(0.1), "repeat": 2}),
+        comparing(tanh, {"steps": 2, "optimizer": optimizers(0.1), "repeat": 2, "trials": False}),
         lambda: onnxdiff.check(network(PADDLE, tanh), X, backward=True, repeat=2),
     ],
     ids=["compare", "check"],
