@@ -15,6 +15,7 @@ from onnxdiff.verify.experiment import Experiment, Failed, attempt
 from onnxdiff.verify.region_claims import RegionStatus
 from onnxdiff.verify.witnesses import RegionWitness
 
+_SPECIAL_IDS = ("padding_idx", "ignore_index")
 _SCALES = (1.0, 30.0, 1e-3)
 
 
@@ -60,7 +61,8 @@ def _plainly_differ(aligned: AlignedCalls) -> bool:
     """One operation has another number or flag on each side. An axis or a shape may be spelt in many ways."""
     return (
         any(
-            type(each.a.value) is type(each.b.value) and isinstance(each.a.value, bool | float)
+            each.meaning in _SPECIAL_IDS
+            or (type(each.a.value) is type(each.b.value) and isinstance(each.a.value, bool | float))
             for pair in aligned.differing
             if not (pair.a.follows_readout or pair.b.follows_readout)
             for each in pair.differences

@@ -96,6 +96,15 @@ def test_a_trials_finding_has_a_reproducer(tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["1"]
 
 
+def test_an_id_that_only_the_port_pads_gets_a_note():
+    def looking_up(**options):
+        return lambda m, ids: m.last(F.embedding(ids, m.first.weight, **options))
+
+    report = compare(looking_up(padding_idx=3), looking_up(), np.array([[1, 2, 5]]))
+    assert report.verdict == "match"
+    assert ["padding_idx=3" in note.message for note in report.notes] == [True]
+
+
 def test_the_models_are_left_as_they_were():
     a, b = (Net(each) for each in HIDDEN["other values in the constant weights"][:2])
     assert onnxdiff.compare(a, b, X).verdict == "mismatch"
@@ -174,7 +183,7 @@ def test_models_that_batch_differently_match_unless_they_differ():
     ids=["an epsilon", "a tie in the given input"],
 )
 def test_trials_that_agree_do_not_clear_a_small_fault(a, b):
-    assert compare(a, b, np.where(X == X.max(), np.float32(0.5), X)).verdict == "mismatch"
+    assert compare(a, b, np.where(X.max() == X, np.float32(0.5), X)).verdict == "mismatch"
 
 
 def test_a_harmless_part_of_a_trial_does_not_hide_the_rest():

@@ -138,8 +138,8 @@ def with_other_values(inputs: Inputs, roles: Sequence[Role], seed: int) -> Input
 
     def other(array: np.ndarray, role: Role) -> np.ndarray:
         if role.rows and array.size and not is_mask(array):
-            ordinary = np.setdiff1d(np.arange(role.rows), [0, *role.special])
-            kept = np.isin(array, [0, *role.special]) | (not ordinary.size)
+            ordinary = np.setdiff1d(np.arange(role.rows), [*role.unused, *role.special])
+            kept = np.isin(array, [*role.unused, *role.special]) | (not ordinary.size)
             return np.where(kept, array, random.choice(np.append(ordinary, array.max()), array.shape)).astype(
                 array.dtype
             )

@@ -27,10 +27,12 @@ class Role:
     special: tuple[int, ...] = ()
     """Values that some call treats apart, such as a padding id."""
     is_label: bool = False
+    unused: tuple[int, ...] = (0,)
+    """Ids that are not drawn. Zero is padding in most vocabularies, whether or not a call says so."""
 
 
 def roles_of(inputs: Inputs, captures: Sequence[Capture]) -> list[Role]:
-    """One for each of `inputs.arrays()`."""
+    """One for each of `inputs.arrays()`. The last capture is B's."""
     paths = [
         path for path, leaf in (*leaves(inputs.args), *leaves(dict(inputs.kwargs))) if isinstance(leaf, np.ndarray)
     ]
@@ -46,7 +48,7 @@ def largest_limit(captures: Sequence[Capture]) -> int:
 
 
 def _role(path: str, array: np.ndarray, captures: Sequence[Capture]) -> Role:
-    rows, special = list[int](), set[int]()
+    rows, special, unused = list[int](), set[int](), {0}
     for capture in captures if not is_float(array.dtype) else ():
         carriers = {capture.inputs[path]} if path in capture.inputs else set()
         carriers |= _carried(capture, carriers)
@@ -55,12 +57,13 @@ def _role(path: str, array: np.ndarray, captures: Sequence[Capture]) -> Role:
                 tables = [capture.values[x] for x in call.inputs if capture.values[x].kind == "parameter"]
                 rows += [table.shape[0] for table in tables[:1]]
             if isinstance(at := call.arguments.get("padding_idx"), int) and rows:
-                special.add(at % rows[-1])
+                # What is padding only to the port is no input that B's users give. The argument gets a note.
+                (special if capture is captures[-1] else unused).add(at % rows[-1])
             if isinstance(at := call.arguments.get("ignore_index"), int) and at != _UNSET_IGNORE_INDEX:
                 special.add(at)
             if name in _COMPARISONS:
                 special.update(_numbers(call))
-    return Role(min(rows, default=None), tuple(sorted(special)), path.startswith(LABEL))
+    return Role(min(rows, default=None), tuple(sorted(special)), path.startswith(LABEL), tuple(unused))
 
 
 def _carried(capture: Capture, start: set[str]) -> set[str]:
