@@ -30,7 +30,7 @@ def verify_latent(plain: Experiment, agreeing: Sequence[Region]) -> Iterator[Reg
     scales: dict[Hashable, float | None] = {}
     for region in agreeing:
         aligned = align_calls(plain.models, region)
-        if aligned.only_moves or (aligned.same_spelling and not aligned.differing):
+        if (aligned.only_moves and not _plainly_differ(aligned)) or (aligned.same_spelling and not aligned.differing):
             continue
         key = tuple((call.place.op, repr(call.arguments)) for side in SIDES for call in aligned.calls(side))
         if key not in scales:
