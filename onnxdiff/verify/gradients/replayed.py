@@ -3,6 +3,9 @@
 A difference counts only where a gradient really flows on at least one side: from an output, to an input or a trained
 parameter. So `no_grad` around a block on one side equals a `detach` after it on the other. Neighbouring regions that
 differ are tried as a whole too, since a straight-through estimator can be spelt in several calls or in one.
+
+A region that differs forward has other gradients anyway. That fault may be waived, so it is still compared which of the
+region's sources and parameters get a gradient at all.
 """
 
 from collections import defaultdict
@@ -25,7 +28,7 @@ from onnxdiff.verify.gradients.kinks import gradient_claim
 from onnxdiff.verify.gradients.own_pass import OwnPass
 from onnxdiff.verify.gradients.repeated_blocks import repeat_key
 from onnxdiff.verify.gradients.whole_pass import behind_a_gradient, confirmed_regions
-from onnxdiff.verify.gradients.witnesses import LoneParameter, SharedWeight
+from onnxdiff.verify.gradients.witnesses import GradientsDiffer, LoneParameter, SharedWeight
 from onnxdiff.verify.model_pair import ModelPair
 from onnxdiff.verify.randomness import draws_freely
 from onnxdiff.verify.region_claims import RegionClaims
@@ -52,6 +55,10 @@ class _GroupGradients:
     excess: float | None = None
     lone: bool = False
     """It trains a parameter that has no partner."""
+    one_sided: list[tuple[SideName, Target]] = field(default_factory=list)
+    """Where the group differs forward: what gets a gradient on this side alone."""
+    failure: Failed | None = None
+    """Why that is not known."""
 
 
 def verify_replayed(
@@ -99,6 +106,17 @@ def verify_replayed(
             gradients.reason = status.reason
         else:
             claims.append(Claim((GRADIENTS,), status, "backward", max(group.indices)))
+    for gradients in all_gradients:
+        flowing = [
+            target
+            for side, target in gradients.one_sided
+            if reached[side] & gradients.indices and (target.pair or target.sources & live[side])
+        ]
+        beside: Status | None = gradients.failure if flows(gradients, set()) else None
+        if flowing:
+            beside = attempt(_cut_or_frozen, Group(context, gradients.indices, gradients.live), flowing)
+        if beside is not None:
+            claims.append(Claim((GRADIENTS,), beside, "backward", max(gradients.indices)))
     excess, unjudged = dict[int, float](), dict[int, str]()
     for gradients in all_gradients:
         if gradients.excess is not None and flows(gradients, set()):
@@ -121,6 +139,15 @@ def _claim(group: Group, targets: Sequence[Target], passes_differ: bool) -> Stat
     if lone := _lone_parameters(group):
         return Differs(lone[0])
     return Agrees("only gradients that reach nothing differ")
+
+
+def _cut_or_frozen(group: Group, targets: Sequence[Target]) -> Status | None:
+    """None where the forward fault itself leaves no gradient, as a threshold does in the place of a sigmoid."""
+    found = disagreements(group, targets)
+    status = gradient_claim(group, found, passes_differ=True) if found else None
+    if status and isinstance(witness := status.witness, GradientsDiffer):
+        return status if witness.cut or any(map(witness.frozen, SIDES)) else None
+    return None
 
 
 def _lone_parameters(group: Group) -> list[LoneParameter]:
@@ -196,6 +223,8 @@ def _group_gradients(
         failure = attempt(_replay, group, gradients, trains)
         if isinstance(failure, Failed):
             gradients.reason = failure.reason
+    elif needed and not known.faults.keys().isdisjoint(group.indices):
+        gradients.failure = attempt(_replay_arrivals, group, gradients, trains)
     if key and gradients.excess is not None and not (gradients.differing or gradients.reason or gradients.lone):
         agreed[key] = {side: [*map(group.sources.index, gradients.passes[side])] for side in SIDES}, trains
     for side in SIDES:
@@ -206,11 +235,8 @@ def _group_gradients(
 
 def _replay(group: Group, gradients: _GroupGradients, trains: dict[SideName, bool]) -> None:
     """Fills in what both sides' backward pass through the group shows."""
-    context, arrived = group.context, group.arrived
-    if not any(takes_gradient(call) for side in SIDES for call in group.calls(side)):
-        for side in SIDES:
-            gradients.passes[side] = {key for key in arrived[side] if isinstance(key, int)}
-            trains[side] = any(isinstance(key, str) for key in arrived[side])
+    context = group.context
+    _note_arrivals(group, gradients, trains)
     comparable = [t for t in group.targets if context.plain.same_weights or t.pair not in context.unequal]
     if len(comparable) < len(group.targets):
         gradients.reason = "the two sides' weights differ here"
@@ -221,6 +247,24 @@ def _replay(group: Group, gradients: _GroupGradients, trains: dict[SideName, boo
             gradients.live, gradients.excess = strict.live, excess
     gradients.differing = [each.target.sources for each in found]
     gradients.lone = bool(_lone_parameters(group))
+
+
+def _replay_arrivals(group: Group, gradients: _GroupGradients, trains: dict[SideName, bool]) -> None:
+    """Fills in only where gradients arrive. What one side does not read at all belongs to the forward fault."""
+    _note_arrivals(group, gradients, trains)
+    for target in group.targets:
+        read = all(group.passes[side].leaves.keys() & target.keys[side] for side in SIDES)
+        getting = [side for side in SIDES if group.arrived[side].keys() & target.keys[side]]
+        if read and len(getting) == 1:
+            gradients.one_sided.append((getting[0], target))
+
+
+def _note_arrivals(group: Group, gradients: _GroupGradients, trains: dict[SideName, bool]) -> None:
+    arrived = group.arrived
+    if not any(takes_gradient(call) for side in SIDES for call in group.calls(side)):
+        for side in SIDES:
+            gradients.passes[side] = {key for key in arrived[side] if isinstance(key, int)}
+            trains[side] = any(isinstance(key, str) for key in arrived[side])
 
 
 def _as_recorded(group: Group) -> Group | None:
