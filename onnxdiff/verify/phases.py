@@ -51,10 +51,7 @@ def verify_training(
         result += Result(errors={"gradient drift": drift_by_region(models, own.whole)})
     if mode.train or any(side.capture.state for side in models.sides.values()):
         progress("Judging the buffers")
-        settled = {
-            claim.region for claim in result.claims if claim.differs and claim.region is not None
-        } | known.ignored
-        result += verify_state(forward.fresh.plain, settled, selection, train=mode.train)
+        result += verify_state(forward.fresh.plain, known, selection, train=mode.train)
     if mode.steps and not stored:
         progress("Training both models")
         faulty = bool(known.ignored) or any(claim.differs and changes_gradients(claim) for claim in result.claims)

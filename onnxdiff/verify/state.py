@@ -4,7 +4,7 @@ Both sides' updates are evaluated on the same input and the same old value. A ru
 value, so two more evaluations give the share that it keeps and the statistic that it takes in.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from onnxdiff.core.arrays import is_float, relative_gap
 from onnxdiff.core.capture import Call
-from onnxdiff.core.claims import STATE, Agrees, Claim, Differs, Witness
+from onnxdiff.core.claims import STATE, Agrees, Claim, Differs, Status, Unknown, Witness
 from onnxdiff.core.graph import Edge, calls_behind
 from onnxdiff.core.layout import Layout
 from onnxdiff.core.patterns import covers
@@ -22,10 +22,12 @@ from onnxdiff.core.result import Result, claimed
 from onnxdiff.reference import tolerances
 from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.sampling import typical_size
+from onnxdiff.verify.alignment import align_calls
 from onnxdiff.verify.changes import Carried
 from onnxdiff.verify.experiment import Experiment, Failed, attempt
 from onnxdiff.verify.model_pair import ModelPair
 from onnxdiff.verify.outcome import Divergence, outcome_of
+from onnxdiff.verify.region_claims import RegionClaims
 from onnxdiff.verify.selection import Selection
 
 _OLD = -1  # stands among a subgraph's feeds for the buffer's old value
@@ -59,8 +61,8 @@ class BufferDiffers(Witness):
         return self.divergence.excess if self.divergence and self.aspect == "other values" else None
 
 
-def verify_state(plain: Experiment, settled: Container[int], selection: Selection, *, train: bool) -> Result:
-    """`settled` holds the regions that differ already, or are ignored."""
+def verify_state(plain: Experiment, known: RegionClaims, selection: Selection, *, train: bool) -> Result:
+    """A region that differs forward has its buffers judged too, since that fault may be waived."""
     result, state = Result(), _State(plain)
     for names in state.pairs(train=train):
         regions = state.regions_of(names)
@@ -68,7 +70,10 @@ def verify_state(plain: Experiment, settled: Container[int], selection: Selectio
         ignored = any(covers(pattern, place) for pattern in selection.ignore for place in places)
         if ignored or (places and all(map(selection.leaves_out_place, places))):
             continue
-        if any(index in settled for index in (*regions, *state.covering_regions(names))):
+        around = {*regions, *state.covering_regions(names)}
+        faulty = [plain.models.regions[index] for index in sorted(around & known.faults.keys())]
+        # Where the run reads the new value, the forward claim is about the update itself.
+        if around & known.ignored or (faulty and state.is_read_back(names)):
             continue
         found, region = attempt(state.differences, names), min(regions, default=None)
         if isinstance(found, Failed):
@@ -77,9 +82,38 @@ def verify_state(plain: Experiment, settled: Container[int], selection: Selectio
             unjudged = dict.fromkeys(regions, f"its buffers: {found.reason}")
             result += Result((Claim((STATE,), found, "state", region),), notes=notes, unjudged=unjudged)
         else:
-            result += claimed(*(Claim((STATE,), Differs(witness), "state", region) for witness in found))
+            statuses = (_beside_faults(witness, faulty) for witness in found)
+            result += claimed(*(Claim((STATE,), status, "state", region) for status in statuses if status))
     rest = Claim((STATE,), Agrees("the other buffers get equal values from equal input"), "state")
     return result + Result((rest,), errors={"state excess": state.excess})
+
+
+def _beside_faults(witness: BufferDiffers, faulty: Sequence[Region]) -> Status | None:
+    """`faulty` holds the update's regions that differ forward. None where the buffers only show that fault again."""
+    if not faulty or witness.aspect in ("momentum", "biased variance"):
+        return Differs(witness)
+    if witness.aspect == "start":  # The region's weights have that claim.
+        return None
+    aligned = [align_calls(witness.models, region) for region in faulty]
+    arguments = [x for each in aligned for pair in each.differing for x in pair.differences]
+    # Another mode, axis or operand changes the statistics along with the result. Another epsilon does not.
+    if {normalises_by_batch(call) for call in witness.writers.values() if call} >= {True, False}:
+        return None
+    if any(map(witness.models.has_other_sources, faulty)) or any(not isinstance(x.a.value, float) for x in arguments):
+        return None
+    if all(each.same_spelling for each in aligned):
+        return Differs(witness)
+    if witness.aspect == "one side keeps it":
+        return None
+    return Unknown("the buffers differ where the results do, and that may be a second fault")
+
+
+def normalises_by_batch(call: Call) -> bool | None:
+    """None for a call that is no batch normalisation."""
+    for node in call.fragment.model.graph.node if call.fragment else ():
+        if node.op_type == "BatchNormalization":
+            return any(attribute.name == "training_mode" and attribute.i for attribute in node.attribute)
+    return None
 
 
 def changes_gradients(claim: Claim) -> bool:
@@ -144,6 +178,15 @@ class _State:
         """If every call of the update lies in a region, as where the run then reads the new value, those regions."""
         homes = [self._homes[side].get(x.index) for side in names for x in self._subgraph(side, names[side]).calls]
         return set() if None in homes else {index for index in homes if index is not None}
+
+    def is_read_back(self, names: Names) -> bool:
+        """Whether an output depends on the buffer's new value."""
+        for side, name in names.items():
+            new = self._captures[side].state.get(name)
+            readers = self._models.graphs[side].consumers[new] if new else ()
+            if new in self._known[side] or any(call.index in self._homes[side] for call in readers):
+                return True
+        return False
 
     def differences(self, names: Names) -> list[BufferDiffers]:
         writers = {side: self.writer(side, names[side]) if side in names else None for side in SIDES}
