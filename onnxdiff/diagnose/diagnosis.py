@@ -14,6 +14,7 @@ from onnxdiff.diagnose.region_context import RegionContext
 from onnxdiff.diagnose.weight_changes import describe_weights
 from onnxdiff.verify.experiment import attempt
 from onnxdiff.verify.forward import Forward
+from onnxdiff.verify.weights import pair_one_to_one
 from onnxdiff.verify.witnesses import RegionWitness, ResultsDiffer, WeightsDiffer
 
 
@@ -49,8 +50,10 @@ def _explain(context: Context[Witness]) -> Explanation | None:
 
 
 def _with_other_weights(context: RegionContext, explanation: Explanation) -> Explanation:
-    """Calls that are spelt in other ways may well need other weights, so that is no fault of its own."""
+    """Unequal weights that do not pair one to one have no claim of their own, and are only mentioned."""
     if not context.witness.weights_too or not context.aligned.call_pairs or context.aligned.same_spelling:
+        return explanation
+    if pair_one_to_one(context.models, context.region):
         return explanation
     also = describe_weights(context.shared.weight_changes, context.models.unequal_weights(context.region))
     return replace(explanation, message=f"{explanation.message} The weights differ too. {also.message}", kind=None)

@@ -9,6 +9,7 @@ import numpy as np
 
 from onnxdiff.core.arrays import is_constant, real
 from onnxdiff.core.claims import Agrees, Differs, Witness
+from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, SideName, opposite
 from onnxdiff.match.transfer import both_pieces, differing
 from onnxdiff.match.weights import WeightPair, fingerprint, fingerprint_of
@@ -16,7 +17,7 @@ from onnxdiff.verify.alignment import align_calls
 from onnxdiff.verify.experiment import Experiment
 from onnxdiff.verify.model_pair import ModelPair
 from onnxdiff.verify.region_claims import RegionClaims, RegionStatus
-from onnxdiff.verify.witnesses import WeightsDiffer
+from onnxdiff.verify.witnesses import ResultsDiffer, WeightsDiffer
 
 _SAMPLE = 1 << 16
 
@@ -63,19 +64,33 @@ def independent_start(models: ModelPair) -> IndependentStart | None:
 
 
 def verify_weights(plain: Experiment, known: RegionClaims) -> Iterator[RegionStatus]:
-    """Unequal weights in calls that the sides spell alike, where the results have not made a claim of them.
+    """Unequal weights where the results have not made a claim of them.
 
-    In a region that differs anyway they are a second fault, which waiving the first must leave.
+    In a region that differs anyway they are a second fault, which waiving the first must leave. Calls that are spelt
+    in other ways may need other weights, so there they count only if equal weights leave a difference too.
     """
     models = plain.models
     for region in () if plain.same_weights else models.regions:
-        if not (models.unequal_weights(region) and align_calls(models, region).same_spelling):
+        if not models.unequal_weights(region):
             continue
         fault = known.faults.get(region.index)
+        weights_too = isinstance(fault, ResultsDiffer) and fault.weights_too
+        if not (align_calls(models, region).same_spelling or (weights_too and pair_one_to_one(models, region))):
+            continue
         if fault and not isinstance(fault, WeightsDiffer):
             yield region.index, Differs(WeightsDiffer(plain, region))
         elif not fault and known.agreeing.get(region.index):
             yield region.index, Agrees("this input does not show it", WeightsDiffer(plain, region))
+
+
+def pair_one_to_one(models: ModelPair, region: Region) -> bool:
+    """Whether each of the region's unequal weights has one partner, which fits it and is read in this region."""
+    pairs, calls = models.unequal_weights(region), {call.index for call in region.b.calls}
+    if not all(pair.layout and pair.b.call.index in calls for pair in pairs):
+        return False
+    # The parts of a packed weight count as a weight each.
+    names = {tuple((pair[x].piece.parameter, id(pair[x].piece.offsets)) for x in SIDES) for pair in pairs}
+    return len(names) == len({a for a, _ in names}) == len({b for _, b in names})
 
 
 def one_sided_tie(models: ModelPair, pair: WeightPair) -> OneSidedTie | None:
