@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -38,7 +39,10 @@ def checkpoint_file(path: Path) -> Path:
 def is_pretrained(path: Path) -> bool:
     """Whether it is a folder of `save_pretrained`, or the file that `from_pretrained` reads in one."""
     folder = path if path.is_dir() else path.parent
-    return (folder / _CONFIG).is_file() and _library_file(folder) == checkpoint_file(path)
+    if not (folder / _CONFIG).is_file():
+        return False
+    file = checkpoint_file(path)
+    return file == _library_file(folder, [name for name in _LIBRARY_FILES if _is_paddle(name) == _is_paddle(file.name)])
 
 
 def _in_folder(folder: Path) -> Path:
@@ -55,13 +59,19 @@ def _in_folder(folder: Path) -> Path:
         # The same name in another format is the same weights, and shards belong to their index.
         stem = chosen.name.removesuffix(INDEX).rpartition(".")[0]
         rivals = [file for file in files if file.stem != stem and not _SHARD.search(file.name)]
+    # The two frameworks store matrices the other way round, and a square one fits either way.
+    rivals += [file for file in files if _is_paddle(file.name) != _is_paddle(chosen.name)]
     if rival := next((file for file in rivals if file != chosen), None):
         raise Refused(f"it holds both {chosen.name} and {rival.name}. Name one file")
     return chosen
 
 
-def _library_file(folder: Path) -> Path | None:
+def _is_paddle(name: str) -> bool:
+    return name.removesuffix(INDEX).endswith(".pdparams")
+
+
+def _library_file(folder: Path, names: Sequence[str] = _LIBRARY_FILES) -> Path | None:
     with suppress(OSError, ValueError, LookupError, TypeError):  # Any program may have left a file of this name.
         return folder / Path(json.loads((folder / _CONFIG).read_bytes())["transformers_weights"]).name
-    files = (folder / (name + ending) for name in _LIBRARY_FILES for ending in ("", INDEX))
+    files = (folder / (name + ending) for name in names for ending in ("", INDEX))
     return next((file for file in files if file.is_file()), None)

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 
 import onnxdiff
 from onnxdiff.cli import app
+from onnxdiff.storage.checkpoint_names import is_pretrained
 
 X = np.random.default_rng(0).standard_normal((4, 3), "float32")
 # As the first release wrote it.
@@ -149,6 +150,18 @@ def test_a_trainers_folder(name):
     Path("a.pdparams").unlink()
     torch.save(OTHER.state_dict(), "run/model_ema.pt")
     assert re.search(f"holds both (?=.*{name})(?=.*model_ema.pt)", convert("run"))
+
+
+@pytest.mark.parametrize("names", [("pytorch_model.bin", "model_state.pdparams"), ("net.pt", "net.pdparams")])
+def test_a_folder_with_both_frameworks_files_is_refused(names):
+    Path("run").mkdir()
+    Path("run/config.json").write_text("{}", "utf-8")
+    torch.save(STATE, f"run/{names[0]}")
+    paddle.save({key: x.numpy().T for key, x in STATE.items()}, f"run/{names[1]}")
+    with pytest.raises(onnxdiff.OnnxdiffError, match=f"holds both (?=.*{names[0]})(?=.*{names[1]})"):
+        onnxdiff.compare(network(), network(), X, weights_b="run")
+    assert onnxdiff.compare(TRAINED, network(), X, weights_b=f"run/{names[0]}").verdict == "match"
+    assert is_pretrained(Path("run", names[0])) == (names[0] == "pytorch_model.bin")
 
 
 def test_a_folder_with_one_shard_is_refused():
