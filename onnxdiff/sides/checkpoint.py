@@ -127,7 +127,7 @@ def _check_fit(path: Path, checkpoint: Tensors, targets: Mapping[str, Tensor], s
         given, wanted = checkpoint[name], side.converter.traits(tensor)
         if given.shape != wanted.shape and (squeezed(given.shape) or squeezed(wanted.shape)):
             misfits.append(f"{name} is {list(given.shape)} for {list(wanted.shape)}")
-        if wanted.requires_grad and given.dtype.kind in "iu":
+        if np.dtype(wanted.dtype).kind not in "iub" and given.dtype.kind in "iu":
             raise OnnxdiffError(
                 f"{path} holds {name} as {given.dtype}, and the model as {wanted.dtype}. "
                 "Save quantised or 8-bit weights as floats first."
