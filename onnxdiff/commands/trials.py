@@ -1,6 +1,6 @@
 """Follow up the trials of a comparison. Where one differs, both models are recorded on it and its regions judged."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
@@ -36,9 +36,12 @@ def followed_up(
     # A difference that only other shapes show must not stand in for one that the given shapes show too.
     apart = trials.outcomes(other_shapes=False) if OTHER_SHAPES in request.options.allow else ()
     differing = filter(trials.is_suspect, chain(apart, trials.outcomes()) if trials.comparable else ())
-    # Behind a waived difference every trial differs, and its parts tell nothing.
-    whole = given.result.differs or request.options.ignore
-    for outcome in differing if whole else chain.from_iterable(map(trials.suspects, differing)):
+    if given.result.differs or request.options.ignore:
+        # Behind a waived difference every trial differs, so its parts tell nothing. A second call starts apart.
+        suspects: Iterable[Outcome] = (each for each in differing if not each.variation.second_call)
+    else:
+        suspects = chain.from_iterable(map(trials.suspects, differing))
+    for outcome in suspects:
         if outcome.variation in seen:
             continue
         seen.add(outcome.variation)
@@ -81,7 +84,9 @@ def _with_trial(
     claims = tuple(_shown_by(claim, name, outcome, request) for claim in new)
     # Only the regions at fault join the report. The rest would repeat those of the given input.
     kept = sorted({claim.region for claim in claims if claim.region is not None})
-    added = Result(claims, regions=tuple(found.result.regions[index] for index in kept)).renumbered(kept.index)
+    added = Result(claims, regions=tuple(found.result.regions[index] for index in kept)).renumbered(
+        {index: at for at, index in enumerate(kept)}.get
+    )
     first, known_places = len(given.result.regions), {(x.a, x.b) for x in added.findings}
 
     def with_reproducers(result: Result, folder: Path) -> Result:

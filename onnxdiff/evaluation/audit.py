@@ -64,6 +64,8 @@ def audit_call(capture: Capture, call: Call, replay: Replay | None) -> Audit:
     outcome = _compare(native, reference)
     if call.random and not outcome.agrees:
         return Audit("opaque", detail="The call draws random numbers, which its ONNX form does not repeat.")
+    if not outcome.agrees and outcome.comparable and not inputs and all(map(_is_same_table, native, reference)):
+        return Audit("opaque", detail="Its ONNX form holds the same table, with other last bits.")
     if not outcome.agrees:
         return _emulated(fragment, inputs, native, outcome) or _blame(
             outcome, _on_random_inputs(capture, call, fragment, replay)
@@ -77,6 +79,12 @@ def audit_call(capture: Capture, call: Call, replay: Replay | None) -> Audit:
             detail = f"The call agrees with the float64 reference, and ONNX Runtime on {device} does not."
             return Audit("runtime", outcome.excess, f"{detail} {second.description}")
     return Audit("clean", outcome.excess)
+
+
+def _is_same_table(native: np.ndarray, reference: Bounded) -> bool:
+    """A window is a difference of numbers near its peak, so each element carries the rounding of that."""
+    room = tolerances.LAST_BITS / 2 * np.abs(reference.value).max(initial=0) if is_float(native.dtype) else 0
+    return bool(np.allclose(native, reference.value, rtol=0, atol=room))
 
 
 def _runtime_results(fragment: Fragment, inputs: Arrays, device: str) -> dict[str, Arrays]:

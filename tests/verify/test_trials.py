@@ -255,3 +255,15 @@ def test_varied_inputs_stay_valid():
     logs, empty = np.log(np.array([[0.2, 0.8], [0.6, 0.4]])), np.zeros((2, 0), "int64")
     varied = vary.with_other_values(Inputs((logs, empty)), [Role(), Role(rows=7)], 1).args
     assert np.allclose(np.exp(varied[0]).sum(1), 1)
+
+
+def test_a_waived_difference_stays_waived_in_the_trials():
+    def normalised(eps):
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8, eps))
+
+    assert onnxdiff.compare(normalised(1e-3), normalised(1e-5), X[0], train=True, allow="definition").verdict == "match"
+
+
+def test_a_window_whose_export_differs_in_its_last_bits_is_no_finding():
+    assert onnxdiff.check(Net(lambda m, x: x.flatten() * torch.hann_window(40)), X).verdict == "match"
