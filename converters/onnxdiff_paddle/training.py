@@ -241,4 +241,5 @@ def _length(scheduler: Any) -> int | None:
     if isinstance(scheduler, LinearWarmup):
         last = _length(scheduler.learning_rate)
         return last and last + scheduler.warmup_steps
-    return getattr(scheduler, "T_max", getattr(scheduler, "total_steps", None))
+    # The step at `T_max` counts, since there a restart parts from a plain cosine.
+    return scheduler.T_max + 1 if hasattr(scheduler, "T_max") else getattr(scheduler, "total_steps", None)

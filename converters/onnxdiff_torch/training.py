@@ -145,7 +145,8 @@ def _length(scheduler: Any) -> int | None:
     if isinstance(scheduler, torch.optim.lr_scheduler.SequentialLR):
         last = _length(scheduler._schedulers[-1])
         return last and last + max(scheduler._milestones, default=0)
-    return getattr(scheduler, "T_max", getattr(scheduler, "total_steps", None))
+    # The step at `T_max` counts, since there a restart parts from a plain cosine.
+    return scheduler.T_max + 1 if hasattr(scheduler, "T_max") else getattr(scheduler, "total_steps", None)
 
 
 def _settings(group: Mapping[str, Any]) -> dict[str, Setting]:

@@ -126,7 +126,7 @@ def with_deployment(result: Result, deployed: Result) -> Result:
 
 def _quantises(capture: Capture) -> bool:
     names = (label(call.place.op) for call in capture.calls)
-    return any("quant" in name or name == "matmulnbits" for name in names)
+    return any("quantize" in name or name == "matmulnbits" for name in names)
 
 
 def _ceilings(file: Capture, model: Capture) -> dict[str, float]:

@@ -43,8 +43,12 @@ def record_command(command: Sequence[str], folder: Path, model: str | None, opti
         try:
             status = process.wait()
         except KeyboardInterrupt:
-            process.terminate()
-            process.wait()
+            # The terminal has interrupted the script too, and it may be saving a checkpoint. A second Ctrl-C ends it.
+            try:
+                process.wait()
+            finally:
+                process.terminate()
+                process.wait()
             raise
         if status:
             return status if status > 0 else 128 - status

@@ -19,6 +19,7 @@ from onnxdiff.verify.updates.following import Updates
 from onnxdiff.verify.updates.settings import SettingDifference
 
 _MOST_STEPS = 100_000
+_RESTART = 0.3  # of the peak, in one step. A cosine that merely goes on rises more slowly.
 _HUGE_NORM = 1e6  # above any limit that is meant to act
 
 
@@ -60,8 +61,9 @@ def _parting(meaning: str, a: Setting, b: Setting, partners: Mapping[str, str]) 
         length = min(len(each) for each in values[key] if isinstance(each, list))
         x, y = (np.resize(each, length) for each in values[key])
         peak = np.maximum.accumulate(np.maximum(x, y))
-        # A schedule that has come down to zero is over, whatever its formula gives after that.
-        over = np.logical_or.accumulate((peak > 0) & (np.maximum(x, y) <= 0))
+        # A schedule that has come down to zero is over, whatever its formula gives after that, unless it restarts.
+        restarts = np.append(np.maximum(x, y)[1:], 0) > _RESTART * peak
+        over = np.logical_or.accumulate((peak > 0) & (np.maximum(x, y) <= 0) & ~restarts)
         for step in np.flatnonzero(~over & (np.abs(x - y) > tolerances.SCHEDULED * peak[-1]))[:1]:
             parted[int(step), float(x[step]), float(y[step])] += names
     for (step, own, other), names in parted.items():

@@ -84,7 +84,23 @@ def cosine(model):
     return sgd, torch.optim.lr_scheduler.CosineAnnealingLR(sgd, 50)
 
 
+def scheduled(schedule, length):
+    def make(model):
+        sgd = torch.optim.SGD(model.parameters(), 0.01)
+        return sgd, schedule(sgd, length)
+
+    return make
+
+
 HIDDEN = {
+    "from step 11 of the schedule": (
+        lambda x: of_paddle("SGD", paddle.optimizer.lr.CosineAnnealingDecay(0.01, 10))(x),
+        scheduled(torch.optim.lr_scheduler.CosineAnnealingWarmRestarts, 10),
+    ),
+    "from step 14 of the schedule": (
+        lambda x: of_paddle("SGD", paddle.optimizer.lr.PolynomialDecay(0.01, 12, end_lr=0, cycle=True))(x),
+        scheduled(torch.optim.lr_scheduler.PolynomialLR, 12),
+    ),
     "from step 21 of the schedule": (
         lambda x: of_paddle("SGD", paddle.optimizer.lr.StepDecay(0.01, 20))(x),
         of_torch("SGD"),
