@@ -81,7 +81,8 @@ def deployment(sides: Mapping[SideName, Side], captures: Mapping[SideName, Captu
             found, outputs = verify_deployed(sides[name], name, capture, selection)
             result += found.diagnosed(diagnose(found))
             rounds = any(ROUNDED in claim.about for claim in found.claims)
-            if request.options.trials and verdict_of(found) == "match":
+            # Beside a capture, the inputs are the stored ones, and nothing could run on others.
+            if request.options.trials and request.inputs.arrays() and verdict_of(found) == "match":
                 result += _at_other_lengths(sides, name, capture, request, rounds=rounds)
             if outputs and (found.differs or rounds):
                 returned = sides[name].with_file(methodcaller("returned", outputs), "running the script")

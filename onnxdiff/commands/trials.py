@@ -36,7 +36,8 @@ def followed_up(
     # A difference that only other shapes show must not stand in for one that the given shapes show too.
     apart = trials.outcomes(other_shapes=False) if OTHER_SHAPES in request.options.allow else ()
     differing = filter(trials.is_suspect, chain(apart, trials.outcomes()) if trials.comparable else ())
-    if given.result.differs or request.options.ignore:
+    in_padding = request.options.where and trials.given and trials.is_suspect(trials.given)
+    if given.result.differs or request.options.ignore or in_padding:
         # Behind a waived difference every trial differs, so its parts tell nothing. A second call starts apart.
         suspects: Iterable[Outcome] = (each for each in differing if not each.variation.second_call)
     else:

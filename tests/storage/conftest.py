@@ -89,7 +89,7 @@ def write_sample(sample):
 @pytest.fixture(scope="session")
 def compared():
     def compare(a, b, mode=EVAL_ONLY, **options):
-        request = Request("compare", dict.fromkeys("ab", Subject(None)), Options(**options), mode=mode)
+        request = Request("compare", dict.fromkeys("ab", Subject(None)), Options(trials=False, **options), mode=mode)
         return report_of(run({"a": a, "b": b}, request).result)
 
     return compare

@@ -48,9 +48,9 @@ def test_two_captures_give_the_live_findings_with_no_framework(tmp_path):
     live = onnxdiff.compare(a, b, BATCHES[0])
     script = """
 import sys
-sys.modules.update(torch=None, paddle=None)
 import onnxdiff
 report = onnxdiff.compare(*sys.argv[1:])
+assert not {"torch", "paddle"} & sys.modules.keys()
 print([(each.cause, each.a, each.b, each.message) for each in report.findings])
 """
     folders = capture(a, BATCHES[0], tmp_path / "a"), capture(b, BATCHES[0], tmp_path / "b")

@@ -54,7 +54,9 @@ def cleared(result: Result, models: ModelPair, trials: Trials) -> Result:
             whole = index is not None or MODEL_GRADIENTS in claim.about
             doubted = isinstance(status, Unknown) or index in respelled or _is_cut_on_the_way(models, witness)
             spoken_for = trials.backward and whole and doubted and left() is not None
-            agree = spoken_for and all(each.gradient_gap <= tolerances.VISIBLE for each in trials.ran.values())
+            agree = spoken_for and all(
+                each.has_gradients and each.gradient_gap <= tolerances.VISIBLE for each in trials.ran.values()
+            )
             return replace(claim, status=Agrees(_EVIDENCE)) if agree else claim
         if index is None or any(about.kind != "output" for about in claim.about):
             return claim

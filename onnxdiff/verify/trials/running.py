@@ -24,6 +24,7 @@ class Outcome:
     outputs: Mapping[SideName, Arrays]
     gap: float
     gradient_gap: float
+    has_gradients: bool
 
 
 class Trials:
@@ -134,7 +135,9 @@ class Trials:
                 continue
             a = taken[1]
             gaps = output_gap(a.outputs, b.outputs, self._paths(variation)), gradient_gap(a, b, self._models.weights)
-            self.ran[variation] = Outcome(variation, {"a": a.outputs, "b": b.outputs}, *gaps)
+            self.ran[variation] = Outcome(
+                variation, {"a": a.outputs, "b": b.outputs}, *gaps, bool(a.gradients and b.gradients)
+            )
             return self.ran[variation]
         return None
 

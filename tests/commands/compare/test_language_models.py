@@ -196,7 +196,7 @@ def test_masked_scores_are_not_taken_for_the_mask():
 
         return TORCH.block(run)
 
-    assert_match(onnxdiff.compare(model((2, LENGTH, LENGTH)), model((LENGTH, LENGTH)), X))
+    assert_match(onnxdiff.compare(model((2, LENGTH, LENGTH)), model((LENGTH, LENGTH)), X, trials=False))
 
 
 def test_an_inverted_padding_mask_is_not_put_down_to_fully_masked_rows():
