@@ -180,7 +180,8 @@ def padded(inputs: Inputs, roles: Sequence[Role]) -> Inputs:
         if array.size < 2 and (not array.size or not array.ndim or is_float(array.dtype)):
             return array
         result, last = array.copy(), (-1,) * (array.ndim - 1) if array.ndim < 3 else (-1, ...)
-        tail = (*last, slice(array.shape[-1] - max(1, array.shape[-1] // 3), None))
+        count = max(1, array.shape[-1] // 3)
+        tail = (*last, slice(count) if role.grows else slice(array.shape[-1] - count, None))
         if role.special and not is_mask(array) and array.shape[-1] > 1:
             result[tail] = np.resize(role.special, result[tail].shape[-1])
         elif role.rows or role.is_label or not is_constant(array):

@@ -111,10 +111,10 @@ def _moved(models: ModelPair, region: Region, trials: Trials, differs: bool) -> 
     """How far B's outputs move, if the region gives what it gave in A."""
     side, graph, name = models.sides["b"], models.graphs["b"], region.b.output
     tensors, own, other = side.capture.tensors, models.recorded(region, "a"), models.recorded(region, "b")
-    if own.shape == region.layout.shape and own.size == other.size and differs:
+    if own.shape == region.layout.shape and own.size == other.size and differs and not models.has_other_sources(region):
         value = region.layout.to_b(own, other.shape).astype(other.dtype)
     elif is_float(other.dtype):
-        # There is no gap to put in. An output that follows a slight change shows any other too.
+        # There is no gap of its own to put in. An output that follows a slight change shows any other too.
         value = perturbed(other, tolerances.PARTED * element_sizes(real(other)), 0)
     else:
         value = np.roll(other, 1)

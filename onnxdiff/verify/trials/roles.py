@@ -27,6 +27,8 @@ class Role:
     special: tuple[int, ...] = ()
     """Values that some call treats apart, such as a padding id."""
     is_label: bool = False
+    grows: bool = False
+    """The model appends to it, as one that generates does. Its padding then belongs at the start."""
     unused: tuple[int, ...] = (0,)
     """Ids that are not drawn. Zero is padding in most vocabularies, whether or not a call says so."""
 
@@ -49,6 +51,7 @@ def largest_limit(captures: Sequence[Capture]) -> int:
 
 def _role(path: str, array: np.ndarray, captures: Sequence[Capture]) -> Role:
     rows, special, unused = list[int](), set[int](), {0}
+    grows = False
     for capture in captures if not is_float(array.dtype) else ():
         carriers = {capture.inputs[path]} if path in capture.inputs else set()
         carriers |= _carried(capture, carriers)
@@ -61,9 +64,10 @@ def _role(path: str, array: np.ndarray, captures: Sequence[Capture]) -> Role:
                 (special if capture is captures[-1] else unused).add(at % rows[-1])
             if isinstance(at := call.arguments.get("ignore_index"), int) and at != _UNSET_IGNORE_INDEX:
                 special.add(at)
+            grows |= name == "concat" and call.inputs[0] in carriers and not carriers.issuperset(call.inputs)
             if name in _COMPARISONS:
                 special.update(_numbers(call))
-    return Role(min(rows, default=None), tuple(sorted(special)), path.startswith(LABEL), tuple(unused))
+    return Role(min(rows, default=None), tuple(sorted(special)), path.startswith(LABEL), grows, tuple(unused))
 
 
 def _carried(capture: Capture, start: set[str]) -> set[str]:

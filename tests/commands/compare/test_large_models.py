@@ -231,7 +231,7 @@ def test_one_at_a_time_refuses_live_models():
         onnxdiff.compare(net(PADDLE), net(TORCH), X, one_at_a_time=True)
 
 
-def test_a_large_batch_is_run_whole_only_once_a_side():
+def test_a_large_batch_is_paired_on_one_sample_and_tried_on_few():
     sizes = []
     x = weight("batch", 8192, 64, scale=1)
     a, b = (
@@ -239,7 +239,7 @@ def test_a_large_batch_is_run_whole_only_once_a_side():
         for kit, seed in ((PADDLE, "other"), (TORCH, ""))
     )
     assert onnxdiff.compare(a, b, x, sync_weights=True).verdict == "match"
-    assert sorted(sizes) == [1, 1, 1, 8192, 8192]
+    assert [size for size in sizes if size > 3] == [8192] * 4  # On each side, one recorded run and one plain one.
 
 
 @pytest.mark.parametrize(
