@@ -8,15 +8,25 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 SUPPORTED := import sys, ensurepip; sys.exit(not (3, 10) <= sys.version_info[:2] <= (3, 12))
 
-.PHONY: demo test test-gpu test-pretrained lint bench install gpu
+# One thread each, since the pools of two processes would spin for the same cores.
+PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+# The tests that start many processes, or run many or large models.
+SLOW_0 := tests/test_examples.py tests/commands/compare/test_mutants.py
+SLOW_1 := tests/ranks/test_jobs.py tests/commands/compare/test_operators.py tests/reproducers
+SLOW_2 := tests/commands/compare/test_large_models.py tests/sides/test_workers.py tests/testing/test_plugin.py
+
+.PHONY: demo test test-slow test-gpu test-pretrained lint bench install gpu
 
 # The demo's port has faults on purpose, so the right status is 1, for a mismatch.
 demo: $(INSTALLED)
 	cd examples/port && ../../$(BIN)/onnxdiff compare model_paddle model_torch --input x.npy --sync-weights; test $$? -eq 1
 
-# One thread each, since the pools of two processes would spin for the same cores.
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(PYTEST) $(addprefix --ignore=,$(SLOW_0) $(SLOW_1) $(SLOW_2))
+
+# TURN=0, 1 or 2 runs a third of them.
+test-slow: $(INSTALLED)
+	$(PYTEST) $(foreach turn,$(or $(TURN),0 1 2),$(SLOW_$(turn)))
 
 # In each environment that `make gpu` has made, or with the Pythons in GPU_PYTHON. DEVICE=cpu tries the tests themselves.
 test-gpu:
