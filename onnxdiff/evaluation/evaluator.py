@@ -142,7 +142,9 @@ class Evaluator:
             else:
                 if method == "native":
                     return [replace(got, error=bound.error) for got, bound in zip(native(), expected, strict=True)]
-                if all(deviation(got, bound).agrees for got, bound in zip(native(), expected, strict=True)):
+                # A result whose size follows the data, as that of NMS does, can differ in its shape.
+                pairs = zip(native(), expected, strict=True)
+                if all(got.shape == bound.shape and deviation(got, bound).agrees for got, bound in pairs):
                     return evaluate(fragment, inputs, native=against_native)
         dtypes = [self.capture.values[name].dtype for name in call.inputs]
         return bound_opaque(lambda arrays: tuple(self.native(call, arrays, each.overrides)), inputs, dtypes)

@@ -202,7 +202,7 @@ def test_paddle_builds_the_model_on_the_sides_gpu_if_it_has_that(monkeypatch, tm
     file = tmp_path / f"built_with_{gpus}.py"
     file.write_text("import paddle\nmodel = paddle.nn.ReLU()\nmodel.built_on = paddle.get_device()\n")
     with ExitStack() as held:
-        _, model, _ = loading.load_with_recipe(find_model(f"{file}:model"), "cuda:1", held, lambda: None)
+        _, model, _ = loading.load_with_recipe(find_model(f"{file}:model"), "cuda:1", held, lambda: None, tmp_path)
     assert (model.built_on, current[-1]) == (built_on, "gpu:0")
 
 
