@@ -4,6 +4,7 @@ Equal outputs alone prove nothing: an argmax, a threshold or a zero hides much. 
 recorded run. If that moves an output, and the real outputs still agree, the rest of A makes up for it.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import chain
@@ -15,6 +16,7 @@ from onnxdiff.core.claims import MODEL_GRADIENTS, Agrees, Claim, Differs, Unknow
 from onnxdiff.core.draws import perturbed
 from onnxdiff.core.program import Program
 from onnxdiff.core.regions import Region
+from onnxdiff.core.report import SideName
 from onnxdiff.core.result import Result
 from onnxdiff.reference import tolerances
 from onnxdiff.reference.sampling import element_sizes
@@ -51,7 +53,11 @@ def cleared(result: Result, models: ModelPair, trials: Trials) -> Result:
         if not isinstance(status, Differs | Unknown) or claim.phase not in ("forward", "backward"):
             return claim
         if claim.phase == "backward":
-            whole = index is not None or MODEL_GRADIENTS in claim.about
+            whole = (
+                MODEL_GRADIENTS in claim.about
+                if index is None
+                else _leads_to_weights(models, "b", [models.regions[index].b.output])
+            )
             doubted = isinstance(status, Unknown) or index in respelled or _is_cut_on_the_way(models, witness)
             spoken_for = trials.backward and whole and doubted and left() is not None
             agree = spoken_for and all(
@@ -86,8 +92,13 @@ def _is_cut_on_the_way(models: ModelPair, witness: Witness | None) -> bool:
     if not (isinstance(witness, GradientsDiffer) and witness.cut):
         return False
     side, call = witness.cut
+    return _leads_to_weights(models, side, call.inputs)
+
+
+def _leads_to_weights(models: ModelPair, side: SideName, values: Sequence[str]) -> bool:
+    """A trial sees only the parameters' gradients."""
     graph = models.graphs[side]
-    read = {*call.inputs, *(name for each in graph.behind(call.inputs) for name in each.inputs)}
+    read = {*values, *(name for each in graph.behind(values) for name in each.inputs)}
     return any(graph.capture.values[name].requires_grad for name in read & models.paired[side])
 
 

@@ -243,7 +243,7 @@ def test_a_loop_over_a_cell_against_the_fused_layer():
             lambda s, x: s.mix(s.gru(x)[0]), gru=kit.nn.GRU(8, 8, batch_first=True), mix=kit.nn.Linear(8, 3)
         )
 
-    assert_match(compare(unrolled, TOKENS[:, :6], fused, sync_weights=True))
+    assert_match(compare(unrolled, TOKENS[:, :6], fused, sync_weights=True, allow="other-shapes"))
 
 
 def test_different_branches_on_data_are_said():
