@@ -88,6 +88,10 @@ def pair_one_to_one(models: ModelPair, region: Region) -> bool:
     pairs, calls = models.unequal_weights(region), {call.index for call in region.b.calls}
     if not all(pair.layout and pair.b.call.index in calls for pair in pairs):
         return False
+    for side in SIDES:  # A weight with no partner may have been folded into the other side's.
+        values, read = models.graphs[side].capture.values, region.subgraph(side).program.leaves
+        if any(isinstance(x, str) and values[x].kind == "parameter" and x not in models.paired[side] for x in read):
+            return False
     # The parts of a packed weight count as a weight each.
     names = {tuple((pair[x].piece.parameter, id(pair[x].piece.offsets)) for x in SIDES) for pair in pairs}
     return len(names) == len({a for a, _ in names}) == len({b for _, b in names})

@@ -243,10 +243,12 @@ def test_only_excuses_no_gap(tmp_path):
 
 def test_a_map_may_not_drop_a_weight_that_training_would_change(tmp_path):
     a, b = pn.LayerNorm(8, bias_attr=False), tn.LayerNorm(8)
-    report = onnxdiff.compare(a, b, ROWS, sync_weights=True, save_map=tmp_path / "map.toml")
+    assert onnxdiff.compare(a, b, ROWS, sync_weights=True).findings[0].trial == "other values in the constant weights"
+    options = {"sync_weights": True, "trials": False}
+    report = onnxdiff.compare(a, b, ROWS, save_map=tmp_path / "map.toml", **options)
     assert report.verdict == "inconclusive" and "b's bias" in said(report) and not list(tmp_path.iterdir())
     assert a.weight.tolist() == b.weight.tolist() == [1] * 8 and not b.bias.any()
-    assert onnxdiff.compare(a, b, ROWS, sync_weights=True, save_weights=tmp_path / "a.pdparams").verdict == "match"
+    assert onnxdiff.compare(a, b, ROWS, save_weights=tmp_path / "a.pdparams", **options).verdict == "match"
 
 
 def test_a_map_for_tied_weights_refuses_a_checkpoint_in_which_they_differ(tmp_path):

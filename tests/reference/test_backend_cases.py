@@ -72,4 +72,4 @@ def test_each_case_of_tensors_agrees_or_is_refused_for_a_known_reason():
     assert {x: found for x, found in outcomes.items() if found not in ("agrees", "refused")} == {
         READ_AS_INT8: "differs"
     }
-    assert (len(outcomes), list(outcomes.values()).count("agrees")) == (1227, 1166)
+    assert (len(outcomes), list(outcomes.values()).count("agrees")) == (1227, 1162)
