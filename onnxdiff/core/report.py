@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Generic, Literal, TypeVar
 
+from onnxdiff.core.edits import Edit
 from onnxdiff.core.place import Place
 
 Cause = Literal["weights", "definition", "kernel", "precision", "exporter", "runtime", "rounding", "unexplained"]
@@ -49,6 +50,8 @@ class Finding:
     """One for each different fault that this finding stands for, as where a line runs in a loop."""
     trial: str | None = None
     """Which trial showed it, where the given input did not."""
+    edits: tuple[Edit, ...] = field(default=(), compare=False, repr=False, metadata={"private": True})
+    """What `--patch` may try, the likeliest first. No stored report holds them."""
 
     def at(self, side: SideName) -> Place | None:
         return self.a if side == "a" else self.b

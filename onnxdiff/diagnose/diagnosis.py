@@ -75,6 +75,7 @@ def _finding(claim: Claim, explanation: Explanation) -> Finding:
         explanation.kind,
         claim.region,
         explanation.rule,
+        edits=explanation.edits,
     )
     if not isinstance(witness, RegionWitness):
         return finding

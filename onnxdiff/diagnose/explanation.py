@@ -3,6 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
+from onnxdiff.core.edits import Edit
 from onnxdiff.core.place import Place
 from onnxdiff.core.report import Cause, SideName
 
@@ -27,6 +28,8 @@ class Explanation:
     """For a position table that differs."""
     blamed: tuple[SideName, int] | None = None
     """For a gradient, the call at fault."""
+    edits: tuple[Edit, ...] = ()
+    """The fix as data, for `--patch`. Those that a region's own calls suggest are added to these."""
 
     def at(self, side: SideName) -> Place | None:
         return self.a if side == "a" else self.b

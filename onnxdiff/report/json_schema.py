@@ -25,6 +25,7 @@ def schema_text() -> str:
     schema = TypeAdapter[Any](dataclass(frozen=True)(described)).json_schema(schema_generator=_Generator)
     schema["properties"]["format"] = {"const": FORMAT}
     schema["required"].append("format")
+    del schema["$defs"]["Edit"], schema["$defs"]["Finding"]["properties"]["edits"]
     # The types give these a default, and every release has written them.
     schema["$defs"]["Finding"]["required"] += ["phase", "side", "a", "b", "fix"]
     schema["$defs"]["Coverage"]["required"] = ["regions", "judged", "not_judged", "ignored"]

@@ -31,7 +31,7 @@ def _plain(item: Any) -> Any:
     if isinstance(item, Place) and item.file:
         item = replace(item, file=shown_path(item.file))
     if is_dataclass(item):
-        return {field.name: _plain(getattr(item, field.name)) for field in fields(item)}
+        return {x.name: _plain(getattr(item, x.name)) for x in fields(item) if not x.metadata.get("private")}
     if isinstance(item, Mapping):
         return {key: _plain(value) for key, value in item.items()}
     if isinstance(item, tuple | list):
