@@ -2,8 +2,9 @@
 
 import functools
 import inspect
+import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from onnxdiff_paddle import names
 from onnxdiff_paddle.functions import STOP_GRADIENT, describe_function, initialised
 from onnxdiff_paddle.layers import describe_layer
 from onnxdiff_paddle.listener import current_listener, listened_to_by, loop_recorder
-from onnxdiff_paddle.patches import diverted, replaced
+from onnxdiff_paddle.patches import Patch, applied, diversion, replacement
 from onnxdiff_paddle.tensors import is_tensor
 
 Function = Callable[..., Any]
@@ -31,12 +32,14 @@ class Hooks:
         self._lock = threading.Lock()
         self._holders = 0
         self._installed = ExitStack()
+        self._patches: list[Patch] = []
+        self._made_from: list[object] = []
 
     @contextmanager
     def held(self) -> Iterator[None]:
         with self._lock:
             if not self._holders:
-                self._installed = _install()
+                self._install()
             self._holders += 1
         try:
             yield
@@ -56,7 +59,15 @@ class Hooks:
         finally:
             with self._lock:
                 if self._holders:
-                    self._installed = _install()
+                    self._install()
+
+    def _install(self) -> None:
+        """Making the hooks takes far longer than putting them in, so they are kept while Paddle stays as it was."""
+        now = _contents(self._patches)
+        if len(now) != len(self._made_from) or not all(map(operator.is_, now, self._made_from)):
+            self._patches = list(_patches())
+            self._made_from = _contents(self._patches)
+        self._installed.enter_context(applied(self._patches))
 
 
 @contextmanager
@@ -76,36 +87,43 @@ def static_enabled(enabled: bool) -> Iterator[None]:
         paddle.jit.enable_to_static(before)
 
 
-def _install() -> ExitStack:
+def _patches() -> Iterator[Patch]:
     tensor = paddle.Tensor
-    with ExitStack() as stack:
-        enter = stack.enter_context
-        for name in names.tensor_methods():
-            enter(replaced(tensor, name, _call_hook(f"paddle.Tensor.{name}", vars(tensor)[name])))
-        for name in names.COMPUTING_PROPERTIES:
-            if (descriptor := vars(tensor).get(name)) is not None:
-                getter = _call_hook(f"paddle.Tensor.{name}", _getter(descriptor))
-                enter(replaced(tensor, name, property(getter, _setter(name, descriptor))))
-        flag = vars(tensor)["stop_gradient"]
-        enter(replaced(tensor, "stop_gradient", property(flag.__get__, _stop_gradient_hook(flag.__set__))))
-        for methods, make_hook in (
-            (names.ARRAY_READS, partial(_read_hook, "array")),
-            (names.NUMBER_READS, partial(_read_hook, "number")),
-            (names.ADDRESS_READS, partial(_read_hook, "address")),
-            (names.UNRECORDED_METHODS, _unrecorded_hook),
-        ):
-            for name in vars(tensor).keys() & set(methods):
-                enter(replaced(tensor, name, make_hook(vars(tensor)[name])))
-        for function, name in names.public_functions().items():
-            enter(diverted(function, partial(_call_hook, name)))
-        for module, attribute, name in list(names.kernels()):
-            enter(replaced(module, attribute, _call_hook(name, vars(module)[attribute])))
-        for forward in names.leaf_forwards():
-            enter(diverted(forward, _leaf_hook))
-        enter(diverted(paddle.nn.Layer.__call__, _module_hook))
-        enter(diverted(recompute, _recompute_hook))
-        enter(replaced(paddle.autograd.PyLayer, "apply", classmethod(_apply_py_layer)))
-        return stack.pop_all()
+    for name in names.tensor_methods():
+        yield replacement(tensor, name, _call_hook(f"paddle.Tensor.{name}", vars(tensor)[name]))
+    for name in names.COMPUTING_PROPERTIES:
+        if (descriptor := vars(tensor).get(name)) is not None:
+            getter = _call_hook(f"paddle.Tensor.{name}", _getter(descriptor))
+            yield replacement(tensor, name, property(getter, _setter(name, descriptor)))
+    flag = vars(tensor)["stop_gradient"]
+    yield replacement(tensor, "stop_gradient", property(flag.__get__, _stop_gradient_hook(flag.__set__)))
+    for methods, make_hook in (
+        (names.ARRAY_READS, partial(_read_hook, "array")),
+        (names.NUMBER_READS, partial(_read_hook, "number")),
+        (names.ADDRESS_READS, partial(_read_hook, "address")),
+        (names.UNRECORDED_METHODS, _unrecorded_hook),
+    ):
+        for name in vars(tensor).keys() & set(methods):
+            yield replacement(tensor, name, make_hook(vars(tensor)[name]))
+    for function, name in names.public_functions().items():
+        yield from diversion(function, partial(_call_hook, name))
+    for module, attribute, name in names.kernels():
+        yield replacement(module, attribute, _call_hook(name, vars(module)[attribute]))
+    for forward in names.leaf_forwards():
+        yield from diversion(forward, _leaf_hook)
+    yield from diversion(paddle.nn.Layer.__call__, _module_hook)
+    yield from diversion(recompute, _recompute_hook)
+    yield replacement(paddle.autograd.PyLayer, "apply", classmethod(_apply_py_layer))
+
+
+def _contents(patches: Sequence[Patch]) -> list[object]:
+    """All that the patches were made from. It changes when someone patches Paddle, or imports more of it."""
+    found: list[object] = []
+    for namespace in names.namespaces():
+        found += vars(namespace).values()
+    for function in (patch.owner for patch in patches if patch.name == "__code__"):
+        found += function.__code__, function.__defaults__, function.__kwdefaults__
+    return found
 
 
 def _getter(descriptor: Any) -> Function:

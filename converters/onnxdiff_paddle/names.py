@@ -26,6 +26,7 @@ _NAMESPACES = (
     "paddle.incubate",
     "paddle.incubate.nn.memory_efficient_attention",
 )
+_LAYER_NAMESPACES = ("paddle.nn", "paddle.compat.nn")
 _COMPUTING_MODULES = (
     "paddle.tensor.",
     "paddle.nn.functional.",
@@ -111,11 +112,21 @@ def kernels() -> Iterator[tuple[ModuleType, str, str]]:
         for name, value in vars(paddle._C_ops).items()
         if isinstance(value, BuiltinFunctionType) and not name.startswith("_")
     }
-    for module_name, module in list(sys.modules.items()):
-        if module_name.startswith(("paddle._C_ops", "paddle.tensor", "paddle.nn.", "paddle.linalg", "paddle.vision.")):
-            for name in [name for name, value in vars(module).items() if id(value) in compiled]:
-                public = module is not paddle._C_ops and hasattr(paddle, name)
-                yield module, name, f"paddle.{name}" if public else f"paddle._C_ops.{name}"
+    for module in _modules_with_kernels():
+        for name in [name for name, value in vars(module).items() if id(value) in compiled]:
+            public = module is not paddle._C_ops and hasattr(paddle, name)
+            yield module, name, f"paddle.{name}" if public else f"paddle._C_ops.{name}"
+
+
+def _modules_with_kernels() -> list[ModuleType]:
+    homes = ("paddle._C_ops", "paddle.tensor", "paddle.nn.", "paddle.linalg", "paddle.vision.")
+    return [sys.modules[name] for name in list(sys.modules) if name.startswith(homes)]
+
+
+def namespaces() -> list[ModuleType | type]:
+    """The modules and classes in which the functions here look."""
+    public = [sys.modules[name] for name in (*_NAMESPACES, *_LAYER_NAMESPACES) if name in sys.modules]
+    return [paddle.Tensor, paddle.autograd.PyLayer, *public, *_modules_with_kernels(), *_layer_classes()]
 
 
 def tensor_methods() -> list[str]:
@@ -136,10 +147,9 @@ def is_builtin_leaf(layer_class: type) -> bool:
 
 def leaf_forwards() -> set[FunctionType]:
     """The `forward` of each built-in layer that is one call."""
-    exported = [x for home in ("paddle.nn", "paddle.compat.nn") for x in _members(home).values() if isinstance(x, type)]
-    return {
-        vars(base)["forward"]
-        for c in exported
-        for base in c.__mro__
-        if is_builtin_leaf(base) and "forward" in vars(base)
-    }
+    return {vars(each)["forward"] for each in _layer_classes() if is_builtin_leaf(each) and "forward" in vars(each)}
+
+
+def _layer_classes() -> list[type]:
+    exported = [x for home in _LAYER_NAMESPACES for x in _members(home).values() if isinstance(x, type)]
+    return list(dict.fromkeys(base for each in exported for base in each.__mro__))

@@ -1,12 +1,13 @@
 """Two reversible ways to put a hook in front of Paddle's code."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from types import CodeType, FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
+MakeHook = Callable[[FunctionType], Callable[..., Any]]
 _ABSENT = object()
 
 _TRAMPOLINE = """
@@ -18,40 +19,59 @@ def enclose({cells}):
 """
 
 
+class Patch(NamedTuple):
+    """An attribute of a class, a module or a function, as it is and as it is to be."""
+
+    owner: Any
+    name: str
+    before: Any
+    after: Any
+
+
 @contextmanager
-def replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    """Set an attribute of a class or module."""
-    before = vars(owner).get(name, _ABSENT)
-    setattr(owner, name, replacement)
+def applied(patches: Sequence[Patch]) -> Iterator[None]:
+    done = 0
     try:
+        for owner, name, _, after in patches:
+            setattr(owner, name, after)
+            done += 1
         yield
     finally:
-        if before is _ABSENT:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
+        for owner, name, before, _ in reversed(patches[:done]):
+            if before is _ABSENT:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, before)
 
 
-@contextmanager
-def diverted(function: FunctionType, make_hook: Callable[[FunctionType], Callable[..., Any]]) -> Iterator[None]:
+def replacement(owner: Any, name: str, value: Any) -> Patch:
+    return Patch(owner, name, vars(owner).get(name, _ABSENT), value)
+
+
+def diversion(function: FunctionType, make_hook: MakeHook) -> list[Patch]:
     """Send every call of a Python function to a hook, which is made from an undiverted copy of the function.
 
     The function's code is swapped and its identity kept. Replacing a module's attribute would miss the references
     that were taken earlier: `from paddle import concat`, `self.act = F.relu`, a `partial`, a default argument.
     """
-    code, keyword_defaults = function.__code__, function.__kwdefaults__
+    code, defaults = function.__code__, function.__kwdefaults__
     original = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, function.__closure__)
-    original.__kwdefaults__ = keyword_defaults
+    original.__kwdefaults__ = defaults
     original.__dict__.update(function.__dict__)
-    hook = make_hook(original)
-    # `inspect` follows `__wrapped__`, and `paddle.jit` reads signatures and source through it.
-    with replaced(function, "__wrapped__", original):
-        function.__kwdefaults__ = {**(keyword_defaults or {}), "_onnxdiff_hook": hook}
-        function.__code__ = _trampoline(len(code.co_freevars))
-        try:
-            yield
-        finally:
-            function.__code__, function.__kwdefaults__ = code, keyword_defaults
+    return [
+        # `inspect` follows `__wrapped__`, and `paddle.jit` reads signatures and source through it.
+        replacement(function, "__wrapped__", original),
+        Patch(function, "__kwdefaults__", defaults, {**(defaults or {}), "_onnxdiff_hook": make_hook(original)}),
+        Patch(function, "__code__", code, _trampoline(len(code.co_freevars))),
+    ]
+
+
+def replaced(owner: Any, name: str, value: Any) -> AbstractContextManager[None]:
+    return applied([replacement(owner, name, value)])
+
+
+def diverted(function: FunctionType, make_hook: MakeHook) -> AbstractContextManager[None]:
+    return applied(diversion(function, make_hook))
 
 
 @cache

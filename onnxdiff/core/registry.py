@@ -1,8 +1,9 @@
 """Find converters through the `onnxdiff.converters` entry points, each named as its framework is imported."""
 
 import sys
-from functools import cache
-from importlib.metadata import entry_points
+from collections.abc import Callable
+from functools import cache, lru_cache
+from importlib.metadata import EntryPoints, entry_points
 
 from onnxdiff.core.converter import Converter, Model
 from onnxdiff.core.framework import Framework
@@ -11,8 +12,19 @@ from onnxdiff.errors import OnnxdiffError
 _GROUP = "onnxdiff.converters"
 
 
+def installed(group: str) -> EntryPoints:
+    return _scan(tuple(sys.path))(group)
+
+
+@lru_cache(maxsize=1)
+def _scan(search_path: tuple[str, ...]) -> Callable[[str], EntryPoints]:
+    """A scan reads a file of every installed package, so it is repeated only for another search path."""
+    found = entry_points()
+    return cache(lambda group: found.select(group=group))
+
+
 def converter_names() -> tuple[str, ...]:
-    return tuple(sorted(entry_points(group=_GROUP).names))
+    return tuple(sorted(installed(_GROUP).names))
 
 
 def load_converter(name: str) -> Converter:
@@ -20,7 +32,7 @@ def load_converter(name: str) -> Converter:
     if name not in converter_names():
         raise OnnxdiffError(f"There is no converter for {name!r}. There are: {', '.join(converter_names())}.")
     try:
-        return entry_points(group=_GROUP)[name].load()
+        return installed(_GROUP)[name].load()
     except ModuleNotFoundError as error:
         raise not_installed(error.name or name, name) from error
 
@@ -46,7 +58,7 @@ def not_installed(package: str, framework: str) -> OnnxdiffError:
 @cache
 def frameworks() -> dict[str, Framework]:
     """The descriptions in the `onnxdiff.frameworks` entry points. Loading one imports no framework."""
-    return {entry.name: entry.load() for entry in entry_points(group="onnxdiff.frameworks")}
+    return {entry.name: entry.load() for entry in installed("onnxdiff.frameworks")}
 
 
 def framework_named(name: str) -> Framework:

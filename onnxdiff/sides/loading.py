@@ -5,7 +5,6 @@ import inspect
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from importlib.metadata import entry_points
 from importlib.util import module_from_spec, spec_from_file_location
 from itertools import takewhile
 from pathlib import Path
@@ -14,7 +13,7 @@ from typing import Any
 
 from onnxdiff.core.converter import Converter, Model, Served
 from onnxdiff.core.mode import Recipe
-from onnxdiff.core.registry import converter_names, load_converter, not_installed
+from onnxdiff.core.registry import converter_names, installed, load_converter, not_installed
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.recording.failures import missing_kernel, user_error
 from onnxdiff.sides.import_hook import after_import
@@ -50,7 +49,7 @@ def load_with_recipe(
     sys.argv = [str(source.file or source.module)]
     try:
         if source.file is not None and source.file.suffix != ".py":
-            load_archive = entry_points(group=ARCHIVES)[source.file.suffix[1:].lower()].load()
+            load_archive = installed(ARCHIVES)[source.file.suffix[1:].lower()].load()
             for framework in sys.modules.keys() & converter_names():
                 prepare(framework)
             module, model = ModuleType(source.file.stem), load_archive(source.file)

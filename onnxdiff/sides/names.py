@@ -4,7 +4,6 @@ import re
 import sys
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
-from importlib.metadata import entry_points
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal
@@ -55,7 +54,7 @@ def find_source(name: str) -> ModelSource | StoredSource:
     if path.suffix == ".py" or (not path.is_file() and Path(f"{path}.py").exists()):
         return find_model(name)
     # The descriptions bring onnx along, which a model file need not wait for.
-    from onnxdiff.core.registry import frameworks
+    from onnxdiff.core.registry import frameworks, installed
 
     for framework in frameworks().values():
         if framework.program and framework.program.files(path):
@@ -65,7 +64,7 @@ def find_source(name: str) -> ModelSource | StoredSource:
         return StoredSource(name, path, "onnx")
     if suffix in (".npy", ".npz"):
         return StoredSource(name, path, "log")
-    if suffix[1:] in entry_points(group=ARCHIVES).names:
+    if suffix[1:] in installed(ARCHIVES).names:
         return ModelSource(name, path.absolute(), None, None)
     return find_model(name)
 

@@ -106,7 +106,7 @@ def _local_side(
     from onnxdiff.sides.local import LocalSide  # It needs onnx, as the registry does.
 
     converter = converter_for(subject.model)
-    # Preparing takes a tenth of a second unless it is held already, and a run makes hundreds of requests.
+    # Preparing takes milliseconds unless it is held already, and a run makes hundreds of requests.
     stack.enter_context(converter.prepare())
     side = LocalSide(
         converter, subject.model, inputs, device=subject.device, folder=folder, mode=mode, recipe=subject.recipe

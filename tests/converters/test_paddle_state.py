@@ -125,3 +125,14 @@ def test_the_environment_has_the_settings_that_change_results(monkeypatch):
     environment = converter.environment()
     assert (environment["version"], environment["NVIDIA_TF32_OVERRIDE"]) == (paddle.__version__, "0")
     assert {"paddle2onnx", "FLAGS_use_accuracy_compatible_kernel"} <= environment.keys()
+
+
+def test_the_hooks_are_made_again_only_after_paddle_was_patched(monkeypatch):
+    def installed():
+        with converter.prepare():
+            return vars(paddle.Tensor)["tanh"]
+
+    assert installed() is installed()
+    monkeypatch.setattr(paddle.Tensor, "tanh", paddle.sin)
+    x = paddle.ones([2])
+    assert installed()(x).tolist() == x.tanh().tolist() == paddle.sin(x).tolist()
