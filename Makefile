@@ -15,17 +15,17 @@ SLOW_0 := tests/test_examples.py tests/commands/compare/test_mutants.py
 SLOW_1 := tests/ranks/test_jobs.py tests/commands/compare/test_operators.py tests/reproducers
 SLOW_2 := tests/commands/compare/test_large_models.py tests/sides/test_workers.py tests/testing/test_plugin.py
 
-.PHONY: demo test test-slow test-gpu test-pretrained lint bench install gpu
+.PHONY: demo test test-slow test-gpu test-pretrained lint bench bytecode install gpu
 
 # The demo's port has faults on purpose, so the right status is 1, for a mismatch.
 demo: $(INSTALLED)
 	cd examples/port && ../../$(BIN)/onnxdiff compare model_paddle model_torch --input x.npy --sync-weights; test $$? -eq 1
 
-test: $(INSTALLED)
+test: bytecode
 	$(PYTEST) $(addprefix --ignore=,$(SLOW_0) $(SLOW_1) $(SLOW_2))
 
 # TURN=0, 1 or 2 runs a third of them.
-test-slow: $(INSTALLED)
+test-slow: bytecode
 	$(PYTEST) $(foreach turn,$(or $(TURN),0 1 2),$(SLOW_$(turn)))
 
 # In each environment that `make gpu` has made, or with the Pythons in GPU_PYTHON. DEVICE=cpu tries the tests themselves.
@@ -50,10 +50,8 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 # The real ports bring PaddleFormers, and the module that lets it import beside transformers.
-# An installed package has its bytecode, as PaDiff does here. An editable one may not.
-bench: $(INSTALLED)
+bench: bytecode
 	$(BIN)/python -m pip install --quiet padiff==0.2.0 pyyaml
-	$(BIN)/python -m compileall -q onnxdiff converters
 ifneq ($(wildcard $(PORTS)/run),)
 	$(PORTS)/run llama
 	PYTHONPATH="$(abspath $(PORTS))/support:$(CURDIR)/.venv/ports" $(BIN)/python benchmarks/language.py
@@ -64,6 +62,10 @@ endif
 	$(BIN)/python benchmarks/scale.py
 
 install: $(INSTALLED)
+
+# An installed package has its bytecode. An editable one may not, and each worker would then compile it again.
+bytecode: $(INSTALLED)
+	$(BIN)/python -m compileall -q onnxdiff converters
 
 # torch's and Paddle's GPU builds bring different releases of NVIDIA's libraries, under the same file names.
 # Paddle's CPU build brings none, so it can stand beside torch.

@@ -1,7 +1,7 @@
 """Say from their values how two versions of an image or a signal differ."""
 
 import numpy as np
-from scipy import ndimage, signal
+import scipy  # It loads a submodule at its first use. These two take over a second.
 
 from onnxdiff.core.arrays import real, rms
 
@@ -69,7 +69,7 @@ def _moved(x: np.ndarray, y: np.ndarray, port: str) -> tuple[str, str] | None:
     own, other = x[0, 0], y[0, 0]
 
     def sums(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        return signal.correlate(second, first, method="fft")
+        return scipy.signal.correlate(second, first, method="fft")
 
     ones, other_ones = np.ones_like(own), np.ones_like(other)
     overlap = sums(ones, other_ones)
@@ -98,8 +98,8 @@ def _resized(x: np.ndarray, y: np.ndarray, port: str) -> tuple[str, str] | None:
     """Two ways to resize differ in the fine detail, and blurring removes most of that."""
     if x.shape[1] != y.shape[1] or min(*x.shape[2:], *y.shape[2:]) < _SMALLEST_PICTURE:
         return None
-    fitted = ndimage.zoom(x, np.divide(y.shape, x.shape), order=1, mode="nearest", grid_mode=True)
-    own, other = (ndimage.gaussian_filter(each, (0, 0, 2, 2)) for each in (fitted, y))
+    fitted = scipy.ndimage.zoom(x, np.divide(y.shape, x.shape), order=1, mode="nearest", grid_mode=True)
+    own, other = (scipy.ndimage.gaussian_filter(each, (0, 0, 2, 2)) for each in (fitted, y))
     centred = [(each - each.mean((2, 3), keepdims=True)).ravel() for each in (own, other)]
     in_detail = x.shape != y.shape or rms(own - other) < rms(x - y) / 2
     if not (in_detail and all(map(np.any, centred)) and np.corrcoef(centred)[0, 1] > _ALIKE):
