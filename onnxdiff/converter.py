@@ -22,7 +22,7 @@ from onnxdiff.core.fragment import OPSET
 from onnxdiff.core.framework import Framework, LayerSyntax, SavedProgram, Spelling, Syntax
 from onnxdiff.core.nested import leaves, map_leaves, select
 from onnxdiff.core.registry import not_installed
-from onnxdiff.errors import NotEvaluable, OnnxdiffError, short_reason
+from onnxdiff.errors import ExportFailure, NotEvaluable, OnnxdiffError, short_reason
 from onnxdiff.reference.runtime import provider
 
 __all__ = [
@@ -31,6 +31,7 @@ __all__ = [
     "Compiler",
     "Converter",
     "Example",
+    "ExportFailure",
     "Framework",
     "LayerSyntax",
     "Listener",

@@ -1,5 +1,6 @@
 """The errors that cross module and process boundaries."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -36,6 +37,27 @@ class NotEvaluable(Exception):
 def short_reason(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {first_line[:200]}"
+
+
+class ExportFailure(str):
+    """The reason for a refusal that an exception gave. Unlike a plain one, it may say nothing about the call."""
+
+    passing: bool
+    """A package, a file or memory was lacking, so the next run may do better."""
+
+    def __new__(cls, reason: str, error: BaseException | None = None) -> "ExportFailure":
+        failure = super().__new__(cls, reason)
+        failure.passing = any(isinstance(each, ImportError | OSError | MemoryError) for each in chain_of(error))
+        return failure
+
+
+def chain_of(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, and those that a handler turned into it."""
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
 
 
 class Crashed(NotEvaluable):

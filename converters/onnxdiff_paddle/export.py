@@ -14,7 +14,7 @@ from pathlib import Path
 import onnx
 from paddle.base import libpaddle
 
-from onnxdiff.converter import OPSET, Example, OnnxdiffError, short_reason
+from onnxdiff.converter import OPSET, Example, ExportFailure, OnnxdiffError, short_reason
 from onnxdiff_paddle import translate
 from onnxdiff_paddle.autocast import Amp
 from onnxdiff_paddle.program import save_program
@@ -53,7 +53,7 @@ def _save(example: Example, program: Path) -> str | None:
         save_program(example, program)
     except Exception as error:
         program.unlink(missing_ok=True)
-        return f"Paddle cannot write it as a static program ({short_reason(error)})"
+        return ExportFailure(f"Paddle cannot write it as a static program ({short_reason(error)})", error)
     return None
 
 
@@ -80,4 +80,8 @@ def _collect(program: Path) -> onnx.ModelProto | str:
     if "unsupported operators" in log:
         return "paddle2onnx does not know this operator"
     complaint = re.search(r"\[ERROR\](?:\s*\[.*?\])*\s*(.{1,200})", log)
-    return f"paddle2onnx refuses it: {complaint[1].strip()}" if complaint else "paddle2onnx crashes on it"
+    if complaint:
+        return ExportFailure(f"paddle2onnx refuses it: {complaint[1].strip()}")
+    if (program.parent / translate.STOPPED).exists():
+        return ExportFailure("paddle2onnx was stopped, for time or for memory", TimeoutError())
+    return ExportFailure("paddle2onnx crashes on it")

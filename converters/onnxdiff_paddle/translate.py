@@ -13,6 +13,8 @@ from importlib.util import module_from_spec
 from pathlib import Path
 from typing import Any
 
+STOPPED = "stopped"
+"""A file of this name says that a translation was ended from outside."""
 _SECONDS_PER_PROGRAM = 60
 
 
@@ -64,7 +66,8 @@ def main(folder: Path, opset: int, paddle_library: str, exporter_folder: str) ->
                 signal.alarm(_SECONDS_PER_PROGRAM)
                 _translate(exporter, program, opset)
             os._exit(0)
-        os.wait()
+        if os.waitstatus_to_exitcode(os.wait()[1]) in (-signal.SIGALRM, -signal.SIGKILL):
+            (folder / STOPPED).touch()
         if untried(folder) == programs:
             break
     os._exit(0)

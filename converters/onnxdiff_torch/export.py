@@ -15,7 +15,7 @@ import onnx
 import torch
 from torch.onnx._internal.exporter import _core, _registration
 
-from onnxdiff.converter import OPSET, Example, short_reason
+from onnxdiff.converter import OPSET, Example, ExportFailure, short_reason
 from onnxdiff_torch.autocast import autocasting, computing_dtypes
 from onnxdiff_torch.functions import exporting, ran_under_autocast
 from onnxdiff_torch.split import Splitter
@@ -77,7 +77,7 @@ class _Program(torch.nn.Module):
                 if len(results) != len(example.results):
                     raise ValueError("the number of its results depends on the data")
             except Exception as error:
-                self.refuse(index, f"torch.export cannot trace it ({short_reason(error)})")
+                self.refuse(index, ExportFailure(f"torch.export cannot trace it ({short_reason(error)})", error))
             else:
                 outputs += results
         return outputs
@@ -110,7 +110,7 @@ def _export_or_halve(examples: Sequence[Example]) -> list[onnx.ModelProto | str]
         return _export_together(examples)
     except Exception as error:
         if len(examples) == 1:
-            return [f"torch.onnx.export refused it ({short_reason(error.__cause__ or error)})"]
+            return [ExportFailure(f"torch.onnx.export refused it ({short_reason(error.__cause__ or error)})", error)]
     middle = len(examples) // 2
     return _export_or_halve(examples[:middle]) + _export_or_halve(examples[middle:])
 

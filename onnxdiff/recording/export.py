@@ -15,7 +15,7 @@ from onnxdiff.core.converter import Converter, Example, Traits
 from onnxdiff.core.fragment import Fragment
 from onnxdiff.core.patterns import in_or_near
 from onnxdiff.core.place import Place
-from onnxdiff.errors import NotEvaluable
+from onnxdiff.errors import ExportFailure, NotEvaluable
 from onnxdiff.recording.aliases import AliasWrite
 from onnxdiff.recording.batch_statistics import measured, statistics_model
 from onnxdiff.recording.cache import FragmentCache
@@ -76,9 +76,13 @@ def _export(converter: Converter, examples: Mapping[str, Example]) -> dict[str, 
     found = {key: entry for key in examples if (entry := disk.get(key)) is not None}
     missing = {key: example for key, example in examples.items() if key not in found}
     if missing:
-        for key, entry in _export_by_family(converter, missing).items():
+        exported = _export_by_family(converter, missing)
+        # An exception speaks against a call only if the exporter was seen to work.
+        works = any(isinstance(entry, Fragment) for entry in exported.values())
+        for key, entry in exported.items():
             found[key] = entry
-            disk.put(key, entry)
+            if not isinstance(entry, ExportFailure) or (works and not entry.passing):
+                disk.put(key, entry)
         disk.trim()
     return found
 
@@ -109,7 +113,9 @@ def _normalised(model: onnx.ModelProto, inputs: Sequence[Traits], outputs: Seque
 
 
 def _attach(call: Call, outcome: Fragment | str) -> Call:
-    return replace(call, fragment=outcome) if isinstance(outcome, Fragment) else replace(call, opaque_reason=outcome)
+    return (
+        replace(call, fragment=outcome) if isinstance(outcome, Fragment) else replace(call, opaque_reason=str(outcome))
+    )
 
 
 def _types(tensors: Sequence[Traits]) -> list[tuple[tuple[int, ...], str]]:

@@ -1,8 +1,11 @@
 import os
+from unittest.mock import Mock
 
+import pytest
 import torch
 
 from onnxdiff.core.fragment import Fragment
+from onnxdiff.errors import ExportFailure
 from onnxdiff.recording.cache import FragmentCache
 from onnxdiff_torch.adapter import TorchConverter
 
@@ -51,3 +54,27 @@ def test_distinct_calls_are_exported_in_one_batch_and_only_once(run, layer, x):
     for operand in (x, x + 1, x[:2]):
         assert {call.opaque_reason for call in run(model, operand, converter=Counting()).capture.calls} == {"refused"}
     assert batches == [["torch.sin", "torch.Tensor.mul", "torch.Tensor.mul"]] * 2
+
+
+@pytest.mark.parametrize("error", [ImportError("no onnxscript"), AttributeError("another version")])
+def test_an_exporter_that_failed_once_is_asked_again(run, layer, x, monkeypatch, error):
+    model = layer(lambda _, x: torch.cos(x))
+    with monkeypatch.context() as broken:
+        broken.setattr(torch.onnx, "export", Mock(side_effect=error))
+        assert str(error) in run(model, x, converter=TorchConverter()).capture.calls[0].opaque_reason
+    assert run(model, x, converter=TorchConverter()).capture.calls[0].fragment is not None
+
+
+@pytest.mark.parametrize(("error", "asked"), [(ValueError(), 1), (OSError(), 2)])
+def test_beside_an_export_that_works_only_a_lasting_failure_is_kept(run, layer, x, error, asked):
+    names = []
+
+    class Failing(TorchConverter):
+        def export(self, examples):
+            names.extend(example.operation.name for example in examples)
+            outcomes = zip(examples, super().export(examples), strict=True)
+            return [ExportFailure("no", error) if each.operation.name == "torch.sin" else y for each, y in outcomes]
+
+    for _ in range(2):
+        run(layer(lambda _, x: torch.sin(torch.cos(x))), x, converter=Failing())
+    assert names.count("torch.sin") == asked
