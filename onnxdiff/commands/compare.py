@@ -20,12 +20,13 @@ from onnxdiff.conversion.plan import Plan, plan_for
 from onnxdiff.conversion.stated import stated_formulas
 from onnxdiff.conversion.unsynced import without_blame
 from onnxdiff.core.capture import Capture
+from onnxdiff.core.files import shown_path
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.mode import LOSS, Mode
-from onnxdiff.core.report import OTHER_SHAPES, SIDES, SideName, SideSummary
+from onnxdiff.core.report import OTHER_SHAPES, SIDES, Finding, SideName, SideSummary
 from onnxdiff.core.result import Result, claimed
 from onnxdiff.diagnose.coverage import coverage_of, crossed_names
-from onnxdiff.diagnose.details import region_details
+from onnxdiff.diagnose.details import region_details, source_lines
 from onnxdiff.diagnose.diagnosis import diagnose
 from onnxdiff.diagnose.gaps import measured_gaps
 from onnxdiff.diagnose.kernel_names import with_kernel_names
@@ -34,13 +35,15 @@ from onnxdiff.diagnose.notes.forward import forward_notes
 from onnxdiff.diagnose.notes.settings import mode_notes, setting_notes
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.evaluation.evaluator import Evaluator
+from onnxdiff.match.failure import loose_ends
 from onnxdiff.match.outputs import OutputPair, pair_outputs
 from onnxdiff.match.readouts import pair_readouts
 from onnxdiff.match.walk import find_regions
 from onnxdiff.reference.whole_graph import save_whole_graph
 from onnxdiff.reproducers.writing import write_reproducers
-from onnxdiff.sides.auditing import audited, narrow
+from onnxdiff.sides.auditing import allow_raising, audited, narrow
 from onnxdiff.sides.side import Side, both
+from onnxdiff.verify.failure import Stop, stop_of, verify_stop
 from onnxdiff.verify.forward import Forward, verify_forward
 from onnxdiff.verify.gradients.capturing import with_gradients_like
 from onnxdiff.verify.literals import verify_literals
@@ -63,7 +66,12 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     for each_side in (b, a) if options.only else ():
         # A sync pairs all the weights, by the exports of the calls around them.
         narrow(each_side, () if options.sync_weights or options.save_onnx else options.only)
-    first_of_a, run_b = partial(a.trace, briefly=True) if options.sync_weights else a.capture, None
+
+    def first_of_a() -> Capture:
+        allow_raising(a)
+        return a.trace(briefly=True) if options.sync_weights else a.capture()
+
+    run_b = None
     if options.one_at_a_time:
         progress("Running and auditing side b")
         b.spill()
@@ -73,7 +81,10 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     else:
         progress("Running and exporting both models")
         capture_a, capture_b = both(first_of_a, b.capture)
-    if (LOSS in capture_a.outputs) != (LOSS in capture_b.outputs):
+    has_loss = (
+        capture_a.failure.in_loss or LOSS in capture_b.outputs if capture_a.failure else LOSS in capture_a.outputs
+    )
+    if has_loss != (LOSS in capture_b.outputs):
         raise OnnxdiffError("Only one side has a loss. Give both a loss(output, label), or neither.")
     mode, selection = request.mode, Selection(options.ignore, options.only)
     check_selection(capture_a, capture_b, options.pairs, selection)
@@ -87,7 +98,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
 
     capture_a, capture_b = in_float(sides, capture_a, capture_b, plan_of)
     initial, plan = Result(), Plan()
-    if options.init:
+    if options.init and not capture_a.failure:
         unfolded = plan_of(capture_a, capture_b, fold=False)
         initial = compare_initialisation((a, b), capture_a, capture_b, unfolded, selection)
 
@@ -97,6 +108,8 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         a.load_weights(_with_progress(plan.weights(trace, capture_b), progress))
         progress("Running side a with the new weights")
         capture = a.capture()
+        if capture.failure or trace.failure:  # With the new weights it may get further.
+            return synced(capture) if trace.failure and len(capture.calls) > len(trace.calls) else capture
         # One sample can take another path than the batch, and reach other weights.
         other_path = _input_shapes(trace) != _input_shapes(capture) and trace.places != capture.places
         return synced(capture) if other_path else capture
@@ -106,7 +119,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     def evaluated(own: Capture, other: Capture, run_b: Evaluator | None = None) -> tuple[Evaluator, Evaluator]:
         progress("Auditing every call against ONNX Runtime")
         runs = both(lambda: audit(a, own), lambda: run_b or audit(b, other))
-        if not mode.differentiates:
+        if not mode.differentiates or own.failure:
             return runs
         return with_gradients_like(a, runs[0], runs[1].capture), with_gradients_like(b, runs[1], runs[0].capture)
 
@@ -122,6 +135,9 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         found = compare_runs(*evaluated(own, other), changed, sides, again)
         return replace(found, result=without_blame(found.result, *again.unsynced)) if again else found
 
+    if capture_a.failure:
+        finished = compare_runs(*evaluated(capture_a, capture_b, run_b), request, plan=plan)
+        return replace(finished, result=plan.added_to(finished.result) + _not_written(request))
     deployed = deployment(sides, {"a": capture_a, "b": capture_b}, request)
     runs = evaluated(capture_a, capture_b, run_b)
     finished = compare_runs(*runs, request, sides, plan, compare_again)
@@ -135,6 +151,13 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         for side, each in zip(SIDES, runs, strict=True):
             save_whole_graph(each.capture, options.save_onnx / f"{side}.onnx")
     return replace(finished, result=plan.added_to(finished.result) + initial + Result(notes=tuple(notes)))
+
+
+def _not_written(request: Request) -> Result:
+    options = request.options
+    paths = [shown_path(path) for path in (options.save_weights, options.save_map, options.save_onnx) if path]
+    notes = (Finding("unexplained", f"{path} was not written, since side a raises.") for path in paths)
+    return Result(notes=tuple(notes))
 
 
 def compare_runs(
@@ -169,11 +192,15 @@ def compare_runs(
         )
 
     models = matched({})
-    if cuts := selection.borders(models):
+    if stop := stop_of(models):
+        outputs = stop.compared(models)
+    if (cuts := selection.borders(models)) or (stop and outputs):
         models = matched(cuts)
 
     where = None if options.where is None else named_padding(b.capture, options.where)
     forward = verify_forward(models, selection, progress, where)
+    if stop:
+        return _up_to_the_error(forward, stop, request)
     trials = None
     # Two models that do not fit in memory together leave no room for more runs.
     wanted = options.trials and not (options.only or options.one_at_a_time)
@@ -194,8 +221,7 @@ def compare_runs(
         progress("Looking for causes")
         result = _described(forward, result, request) + measured_gaps(models, where, trials)
     result = with_kernel_names(result, sides, {"a": a.assuming("opaque"), "b": b.assuming("opaque")})
-    if options.details:
-        result = replace(result, details=region_details(forward, result))
+    result = _with_details(forward, result, request)
     finished = Finished(result, lambda left, folder: write_reproducers(forward, left, folder, progress, sides))
     if trials and compare_again:
         return followed_up(finished, trials, sides, request, compare_again)
@@ -204,6 +230,20 @@ def compare_runs(
     other_shapes = OTHER_SHAPES not in options.allow
     kept = verify_stored_trials(models, on_trial or sides, synced=options.sync_weights, other_shapes=other_shapes)
     return replace(finished, result=result + kept)
+
+
+def _up_to_the_error(forward: Forward, stop: Stop, request: Request) -> Finished:
+    """A run that raised has no outputs, and so no gradients and no trials."""
+    result = _described(forward, forward.result + verify_stop(forward, stop), request)
+    result = _with_details(forward, result + measured_gaps(forward.models, None), request)
+    return Finished(result, lambda left, folder: write_reproducers(forward, left, folder, request.progress, {}))
+
+
+def _with_details(forward: Forward, result: Result, request: Request) -> Result:
+    """The terminal needs only the source lines."""
+    if request.options.details:
+        return replace(result, details=region_details(forward, result))
+    return replace(result, details={"sources": source_lines(result, forward.models.sides)})
 
 
 def _described(forward: Forward, result: Result, request: Request) -> Result:
@@ -240,10 +280,14 @@ def _input_shapes(capture: Capture) -> list[tuple[int, ...]]:
 
 
 def _graphs(a: Capture, b: Capture, outputs: Sequence[OutputPair]) -> tuple[Graph, Graph]:
+    if a.failure:
+        return Graph(a, loose_ends(a)), Graph(b, b.outputs.values())
     shared = [(pair.a, pair.b) for pair in outputs if pair.a is not None and pair.b is not None]
     return Graph(a, (value for value, _ in shared)), Graph(b, (value for _, value in shared))
 
 
 def _compared(a: Capture, b: Capture) -> list[OutputPair]:
+    if a.failure:
+        return []
     outputs = pair_outputs(a, b)
     return [*outputs, *pair_readouts(a, b, outputs)]

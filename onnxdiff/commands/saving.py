@@ -81,7 +81,7 @@ class Saving:
         idle = IdleLayers(conversion, InputSearch(self._sides, conversion.b, b), self._trace)
         self._complete(conversion, idle)
         # The notes below account for every entry.
-        result = replace(result, coverage=replace(result.coverage, unpaired_parameters={}))
+        result = replace(result, coverage=replace(result.coverage, unpaired_parameters={}, idle_parameters={}))
         if missing := self._not_ignored(conversion.missing):
             spare = f" b has these to spare: {listed(conversion.left_over, 8)}." * bool(conversion.left_over)
             why = f"no source in b was found for {counted(len(missing), 'trained weight')} of a: {listed(missing, 12)}."

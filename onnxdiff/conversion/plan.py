@@ -219,7 +219,8 @@ def _fold(plan: Plan, a: Graph, b: Graph, pinned: Pinned) -> None:
     done: list[tuple[Block, Block]] = []
     for pair in outlines:
         own, other = blocks[0].get(pair.a.piece.parameter), blocks[1].get(pair.b.piece.parameter)
-        if not (own and other):
+        # The rest of the last layer that ran, such as its BatchNorm, may have been still to come.
+        if not (own and other) or (a.capture.failure and pair is outlines[-1]):
             continue
         try:
             formulas = folded(own, other, unpaired)

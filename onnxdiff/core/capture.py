@@ -75,6 +75,22 @@ class Remark:
 
 
 @dataclass(frozen=True)
+class Failure:
+    """The exception that ended a run."""
+
+    error: str
+    call: Call
+    """It has no results. Where Python code raised, it is named after the exception, and reads the line's tensors."""
+    replays: bool = False
+    """It is a native call, and can be tried again under its index."""
+    words: tuple[str, ...] = ()
+    """The names on a line of Python that raised."""
+    in_loss: bool = False
+    advice: str | None = None
+    """About the inputs, where the model runs on others."""
+
+
+@dataclass(frozen=True)
 class Clipping:
     """A call that clipped the gradients, in the loop or inside the optimizer."""
 
@@ -166,6 +182,8 @@ class Capture:
     """Only a capture that is stored has them."""
     replaced: Mapping[str, np.ndarray] = field(default_factory=dict)
     """The weights that the calls ran with, where `tensors` has since been given another run's."""
+    failure: Failure | None = None
+    """The run raised after its last call, and has no outputs. Such a capture is never stored."""
 
     @property
     def places(self) -> list[Place]:

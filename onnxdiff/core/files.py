@@ -5,6 +5,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 from onnxdiff.core.scratch import scratch_folder
@@ -77,6 +78,18 @@ def shown_path(file: str | Path) -> str:
     """A path as the user would type it: relative where it lies under the working directory."""
     path, here = Path(file), Path.cwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+
+def short_path(file: str) -> str:
+    """An installed library's file goes by its package, wherever pip has put that."""
+    path = Path(file)
+    folder = next(filter(_holds_libraries, path.parents), None)
+    return shown_path(file) if folder is None else path.relative_to(folder).as_posix()
+
+
+@cache
+def _holds_libraries(folder: Path) -> bool:
+    return folder.name in ("site-packages", "dist-packages") or any(folder.glob("*.dist-info"))
 
 
 def _overwrites(path: Path) -> OnnxdiffError:

@@ -16,6 +16,7 @@ T = TypeVar("T")
 Edge = tuple[int | None, str]
 """A value where one call reads it, or with None where it is a result of the whole."""
 _LEARNED = re.compile(r"(weight|bias|mean|var|variance)$")  # in a frozen model too
+_FROM_ARRAYS = {"numpy", "totensor", "tensor", "astensor", "fromnumpy", "asarray"}
 _SELECTING = {"maskedselect", "nonzero", "argwhere"}
 _WRITING_BACK = {
     "setitem",
@@ -159,6 +160,17 @@ def casts(call: Call) -> bool:
 
 def passes_on(call: Call) -> bool:
     return bool(call.inputs) and (moves(call) or casts(call))
+
+
+def imports_data(call: Call) -> bool:
+    """Whether it makes a tensor of a list or an array. Code outside the framework is named after such a call too."""
+    return label(call.place.op) in _FROM_ARRAYS
+
+
+def writes_in_place(call: Call) -> bool:
+    name = call.place.op.rpartition(".")[2]
+    augmented = name.startswith("__i") and label(name) != name.strip("_")
+    return augmented or (name.endswith("_") and not name.endswith("__")) or call.arguments.get("inplace") is True
 
 
 def alike(a: Call, b: Call) -> bool:

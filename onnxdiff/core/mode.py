@@ -16,6 +16,8 @@ OBJECT = "<object>"
 """Ends the path of a literal that marks where the result holds an object other than a container."""
 READ = "<read>"
 """Starts the path of a value that Python reads, among the compared values."""
+OPERAND = "<operand>"
+"""Starts the path of an operand of the call that raised, among the compared values."""
 
 
 @dataclass(frozen=True)
@@ -60,4 +62,6 @@ def output_name(path: str) -> str:
         return f"the attribute {path.removeprefix(READ + ATTRIBUTE)}"
     if path.startswith(READ):
         return f"the value that Python reads at {path.removeprefix(READ)}"
+    if path.startswith(OPERAND):
+        return f"operand {path.removeprefix(OPERAND)} of the call that raises"
     return "loss" if path == LOSS else f"output.{path}" if path else "output"

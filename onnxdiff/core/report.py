@@ -83,6 +83,10 @@ class Coverage:
     unused_calls: Mapping[SideName, int] = field(default_factory=dict)
     """Calls whose results reach no compared output."""
     unpaired_parameters: Mapping[SideName, tuple[str, ...]] = field(default_factory=dict)
+    idle_parameters: Mapping[SideName, tuple[str, ...]] = field(default_factory=dict)
+    """Those of them that a sync left out only because they did not run."""
+    raised: bool = False
+    """Side a raised. The regions cover what it did until then."""
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,9 @@ from onnxdiff.diagnose.causes import (
     cut_gradient,
     definition,
     dropped_argument,
+    dropped_result,
     experts,
+    extra_index,
     failed_audit,
     file_rounding,
     frozen,
@@ -42,9 +44,11 @@ from onnxdiff.diagnose.causes import (
     not_shown,
     optimiser_pass,
     optimizer,
+    other_constant,
     other_gradient,
     other_loss,
     outside_code,
+    raises,
     random_draws,
     reduced_precision,
     reduction,
@@ -65,6 +69,7 @@ from onnxdiff.verify.casts import NarrowCast, NarrowTable
 from onnxdiff.verify.deployed.axes import AxisFrozen
 from onnxdiff.verify.deployed.claims import FileRounds
 from onnxdiff.verify.deployed.session import SessionDiffers
+from onnxdiff.verify.failure import Raises
 from onnxdiff.verify.forward import OneSidedNonfinite
 from onnxdiff.verify.gradients.given import GivenDiffer, SameSamples
 from onnxdiff.verify.gradients.whole_pass import BackwardCrash, UnrecordedGradient
@@ -85,6 +90,7 @@ from onnxdiff.verify.witnesses import Cancelled, DrawsDiffer, KernelOff, Results
 
 CAUSES: list[tuple[type[Witness] | UnionType, Callable[[Any], Explanation | None]]] = [
     (IndependentStart, independent_start.recognise),
+    (WeightsDiffer, other_constant.recognise),
     (WeightsDiffer, weights.recognise),
     (OneSidedTie | SharedWeight, tied_weights.recognise),
     (DrawsDiffer, random_draws.recognise),
@@ -92,10 +98,13 @@ CAUSES: list[tuple[type[Witness] | UnionType, Callable[[Any], Explanation | None
     (ResultsDiffer, masked_rows.recognise),
     (ResultsDiffer, magnified.recognise),
     (ResultsDiffer, half_overflow.recognise),
+    (ResultsDiffer, dropped_result.recognise),
+    (ResultsDiffer, extra_index.recognise),
     (ResultsDiffer, in_place.recognise),
     (ResultsDiffer, wiring.recognise),
     (ResultsDiffer, layout.recognise),
     (ResultsDiffer, inverted_mask.recognise),
+    (ResultsDiffer, other_constant.recognise),
     (ResultsDiffer, table.recognise),
     (ResultsDiffer, known_difference.recognise),
     (ResultsDiffer, train_mode.recognise),
@@ -114,6 +123,7 @@ CAUSES: list[tuple[type[Witness] | UnionType, Callable[[Any], Explanation | None
     (Cancelled | Latent | Respelled, not_shown.recognise),
     (OneSidedNonfinite, nonfinite.recognise),
     (LoneOutputs | LiteralsDiffer, returned_values.recognise),
+    (Raises, raises.recognise),
     # An exported file as it is really run.
     (FileRounds, file_rounding.recognise),
     (AxisFrozen, frozen_axis.recognise),

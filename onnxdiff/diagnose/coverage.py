@@ -12,13 +12,17 @@ def coverage_of(forward: Forward, selection: Selection, *, synced: bool) -> Cove
     models = forward.models
     unwanted = sum(not (x.a and x.b) and selection.leaves_out_output(x.path) for x in models.outputs)
     calls = {side: len(models.sides[side].capture.calls) for side in SIDES}
+    raised = models.sides["a"].capture.failure is not None
+    idle = {side: _idle(models, side) if synced and not raised else () for side in SIDES}
     return Coverage(
         regions=unwanted,
         ignored=unwanted,
         calls=calls,
         opaque_calls={side: _opaque(models, side, forward.known.ignored if selection.only else ()) for side in SIDES},
         unused_calls={side: calls[side] - len(models.graphs[side].calls) for side in SIDES},
-        unpaired_parameters={side: _unpaired(models, side, used_only=not synced) for side in SIDES},
+        unpaired_parameters={side: _unpaired(models, side) + idle[side] for side in SIDES},
+        idle_parameters=idle,
+        raised=raised,
     )
 
 
@@ -27,14 +31,25 @@ def _opaque(models: ModelPair, side: SideName, left_out: Container[int]) -> int:
     return sum(not models.sides[side].trusts(x) for x in (calls.values() if left_out else models.graphs[side].calls))
 
 
-def _unpaired(models: ModelPair, side: SideName, *, used_only: bool) -> tuple[str, ...]:
-    graph, paired = models.graphs[side], models.paired[side]
-    return tuple(
-        name
-        for name, value in graph.capture.values.items()
-        if value.kind == "parameter" and name not in paired and not name.endswith("num_batches_tracked")
-        if graph.consumers[name] or (value.requires_grad and not used_only)
-    )
+def _unpaired(models: ModelPair, side: SideName) -> tuple[str, ...]:
+    """Where A raised, the weights past the regions have had no chance of a partner."""
+    graph = models.graphs[side]
+    calls = graph.calls
+    if models.sides["a"].capture.failure:
+        calls = tuple(call for region in models.regions for call in region.subgraph(side).calls)
+    read = {name for call in calls for name in call.inputs}
+    return tuple(name for name in _lone(models, side) if name in read)
+
+
+def _idle(models: ModelPair, side: SideName) -> tuple[str, ...]:
+    graph = models.graphs[side]
+    return tuple(x for x in _lone(models, side) if not graph.consumers[x] and graph.capture.values[x].requires_grad)
+
+
+def _lone(models: ModelPair, side: SideName) -> Iterator[str]:
+    for name, value in models.graphs[side].capture.values.items():
+        if value.kind == "parameter" and name not in models.paired[side] and not name.endswith("num_batches_tracked"):
+            yield name
 
 
 def crossed_names(models: ModelPair) -> Iterator[Finding]:

@@ -7,12 +7,14 @@ from onnxdiff.core.claims import Claim, Witness
 from onnxdiff.core.report import Finding
 from onnxdiff.core.result import Result
 from onnxdiff.diagnose.cause_list import CAUSES
+from onnxdiff.diagnose.causes.raises import as_effect
 from onnxdiff.diagnose.context import Context, Shared
 from onnxdiff.diagnose.effects import with_effects
 from onnxdiff.diagnose.explanation import Explanation
 from onnxdiff.diagnose.region_context import RegionContext
 from onnxdiff.diagnose.weight_changes import describe_weights
 from onnxdiff.verify.experiment import attempt
+from onnxdiff.verify.failure import Raises
 from onnxdiff.verify.forward import Forward
 from onnxdiff.verify.weights import pair_one_to_one
 from onnxdiff.verify.witnesses import RegionWitness, ResultsDiffer, WeightsDiffer
@@ -31,8 +33,21 @@ def diagnose(result: Result, forward: Forward | None = None) -> dict[Claim, Find
     origins: Mapping[Claim, Claim] = {}
     if forward:
         explained, origins = with_effects(forward.models, explained)
+        origins = _with_the_error(explained, origins)
     findings = {claim: _finding(claim, explanation) for claim, explanation in explained.items()}
     return findings | {effect: findings[origin] for effect, origin in origins.items()}
+
+
+def _with_the_error(explained: dict[Claim, Explanation], origins: Mapping[Claim, Claim]) -> dict[Claim, Claim]:
+    """An error that follows from an earlier difference is told in that one's finding."""
+    for claim in list(explained):
+        if isinstance(witness := claim.status.witness, Raises) and witness.origin is not None:
+            for first in (x for x in (*explained, *origins) if x.differs and x.region == witness.origin):
+                origin = origins.get(first, first)
+                explained[origin] = as_effect(witness, explained[origin])
+                del explained[claim]
+                return {**origins, claim: origin}
+    return dict(origins)
 
 
 def _context(witness: Witness, shared: Shared, differs: bool) -> Context[Witness]:

@@ -5,7 +5,7 @@ import re
 import numpy as np
 
 from onnxdiff.core.arrays import blocks, gap, is_float, real
-from onnxdiff.core.mode import READ, output_name
+from onnxdiff.core.mode import OPERAND, READ, output_name
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, Gap
 from onnxdiff.core.result import Result
@@ -33,7 +33,8 @@ def measured_gaps(models: ModelPair, where: Padding | None, trials: Trials | Non
         kept = where.kept if a.ndim == 3 and a.shape[:2] == where.kept.shape else where.counted(a.shape)
         return a[kept], b[kept]
 
-    paired = [(output_name(x.path), *counted(end)) for x, end in models.ends() if not x.path.startswith(READ)]
+    ends = [(x.path, end) for x, end in models.ends() if not x.path.startswith((READ, OPERAND))]
+    paired = [(output_name(path), *counted(end)) for path, end in ends]
     layers = [gap_between(name, *counted(region)) for name, region in _last_regions(models).items()]
     return Result(output_gaps=tuple(gap_between(*each, choices=True) for each in paired), layer_gaps=tuple(layers))
 

@@ -5,6 +5,7 @@ Reports get attached to bug reports, so nothing around those statements is quote
 
 import ast
 import linecache
+import math
 import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -18,6 +19,7 @@ from onnxdiff.core.text import cut
 
 _LONGEST_STATEMENT, _MOST_CONSTRUCTORS = 12, 3
 _LONGEST_LINE = 240
+_MOST_FOLLOWED = 12
 # A statement that builds a layer may also download it.
 _CREDENTIAL = re.compile(r"""((?:token|secret|password|_key)\s*=\s*)(["']).*?\2""", re.IGNORECASE)
 
@@ -47,6 +49,52 @@ def is_in_loop(place: Place) -> bool:
     spanning = [node for node in statements if place.line in _span(node)]
     listing = bool(spanning) and any(isinstance(node, ast.comprehension) for node in ast.walk(spanning[-1]))
     return listing or any(isinstance(node, ast.For | ast.While) for node in spanning)
+
+
+def line_that_made(place: Place, attribute: str | None, numbers: Sequence[float]) -> tuple[str, int] | None:
+    """The name and the line of the assignment behind a constant that the call at this place reads or makes.
+
+    Names are followed back from its statement, and one that spells out one of the `numbers` is the answer. Failing
+    that, it is the only assignment to the `attribute`.
+    """
+    statements = _statements("".join(linecache.getlines(place.file or "")))
+    around = [node for node in statements if place.line in _span(node)]
+    if not around:
+        return None
+
+    def assignments(name: str, reader: ast.stmt) -> list[ast.stmt]:
+        """An attribute is set anywhere in its class, and a variable earlier in its function, or else in the file."""
+        scopes = [x for x in statements if isinstance(x, ast.ClassDef | ast.FunctionDef) and reader.lineno in _span(x)]
+        found = [node for node in statements if name in _assigned(node) and node is not reader]
+        if name.startswith("self."):
+            return [x for x in found if scopes and x.lineno in _span(scopes[0])] or found
+        local = [x for x in found if scopes and scopes[-1].lineno < x.lineno < reader.lineno]
+        return local[-1:] or [x for x in found if not x.col_offset][-1:]
+
+    direct = assignments(f"self.{attribute}", around[-1]) if attribute else []
+    reached = [*direct] or around[-1:]
+    for node in reached:  # The list grows by what each statement reads.
+        if any(_spells(node, number) for number in numbers) and (node is not around[-1] or _assigned(node)):
+            return _assigned(node)[0].removeprefix("self."), node.lineno
+        names = [ast.unparse(x) for x in ast.walk(node) if isinstance(x, ast.Name | ast.Attribute)]
+        if len(reached) < _MOST_FOLLOWED:
+            reached += dict.fromkeys(x for name in names for x in assignments(name, node) if x not in reached)
+    return (attribute, direct[0].lineno) if attribute and len(direct) == 1 else None
+
+
+def _assigned(node: ast.stmt) -> list[str]:
+    if isinstance(node, ast.Assign | ast.AnnAssign):
+        stored = (x for x in ast.walk(node) if isinstance(x, ast.Name | ast.Attribute) and isinstance(x.ctx, ast.Store))
+        return [*map(ast.unparse, stored)]
+    buffer = isinstance(node, ast.Expr) and re.match(r"self\.register_buffer\((?:name=)?'(\w+)'", ast.unparse(node))
+    return [f"self.{buffer[1]}"] if buffer else []
+
+
+def _spells(node: ast.stmt, number: float) -> bool:
+    """Whether the number stands in the statement, other than as an index."""
+    indices = {id(x) for each in ast.walk(node) if isinstance(each, ast.Subscript) for x in ast.walk(each.slice)}
+    literals = (x.value for x in ast.walk(node) if isinstance(x, ast.Constant) and id(x) not in indices)
+    return any(isinstance(x, int | float) and math.isclose(x, abs(number), rel_tol=1e-6) for x in literals)
 
 
 def _quote(place: Place) -> list[tuple[int, str]]:
@@ -94,7 +142,7 @@ def _text_of(statement: ast.stmt, lines: Sequence[str], numbers: Iterable[int]) 
 def _constructors(place: Place, lines: Sequence[str]) -> list[ast.stmt]:
     """A layer's arguments stand where its class builds it or its container, which is where a fix goes.
 
-    The source does not say which branch of a constructor ran, so each is quoted.
+    Of a constructor's branches, the layer's class may tell which one ran. Else each is quoted.
     """
     line = place.line or 0
     classes = [node for node in _statements("".join(lines)) if isinstance(node, ast.ClassDef)]
@@ -107,7 +155,8 @@ def _constructors(place: Place, lines: Sequence[str]) -> list[ast.stmt]:
     for name in names or (outer[-1:] if last.isdigit() and place.op.rpartition(".")[2][:1].isupper() else []):
         for owner in owners:
             if found := [node for node in ast.walk(owner) if _builds(node, f"self.{name}")]:
-                return found[:_MOST_CONSTRUCTORS]
+                named = [node for node in found if f"{place.op.rpartition('.')[2]}(" in ast.unparse(node)]
+                return (named or found)[:_MOST_CONSTRUCTORS]
     return []
 
 

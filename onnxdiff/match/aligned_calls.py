@@ -8,6 +8,7 @@ from onnxdiff.match.similarity import near
 from onnxdiff.match.unmatched import MOST_ATTEMPTS, Unmatched, carried
 
 _ACTIVATION_NODES = {"Relu", "Clip", "Sigmoid", "Tanh", "HardSwish", "HardSigmoid", "LeakyRelu", "Erf", "Softmax"}
+_ARITHMETIC = {"add", "sub", "mul", "div", "pow", "neg", "matmul", "concat"}
 
 
 def join_aligned(unmatched: Unmatched) -> bool:
@@ -24,6 +25,12 @@ def join_aligned(unmatched: Unmatched) -> bool:
         if _ends_alike(unmatched, a, b) and _same_operands(unmatched, a, b)
     ]
     return any(_join(unmatched, a, b) for a, b in sorted(candidates, key=newest_source, reverse=True))
+
+
+def join_last(unmatched: Unmatched) -> bool:
+    """Where A raised, nothing follows two calls. Arithmetic may start another spelling, so it stays open."""
+    pairs = [(a, b) for a, b in unmatched.aligned if alike(a, b) and label(a.place.op) not in _ARITHMETIC]
+    return any(_same_operands(unmatched, a, b) and _join(unmatched, a, b) for a, b in pairs[:MOST_ATTEMPTS])
 
 
 def _ends_alike(unmatched: Unmatched, a: Call, b: Call) -> bool:

@@ -13,8 +13,9 @@ from onnxdiff.core.layout import Layout, natural_layouts
 from onnxdiff.core.place import is_inside
 from onnxdiff.core.regions import Region
 from onnxdiff.evaluation.evaluator import Evaluator
-from onnxdiff.match.aligned_calls import join_aligned, join_anchors
+from onnxdiff.match.aligned_calls import join_aligned, join_anchors, join_last
 from onnxdiff.match.blocks import join_attention_operands, join_experts, join_tables
+from onnxdiff.match.failure import next_calls
 from onnxdiff.match.outputs import OutputPair, cached_values
 from onnxdiff.match.similarity import SAME, nearest
 from onnxdiff.match.state import Matching
@@ -68,7 +69,21 @@ def find_regions(
         region = None if known is None else matching.links.regions[known]
         if not (region and region.b.output == other and region.layout == layout):
             matching.links.add(value, other, layout, pair.path)
+    if a.capture.failure:
+        _repair_loose_ends(matching)
     return tuple(matching.links.regions)
+
+
+def _repair_loose_ends(matching: Matching) -> None:
+    """No anchor and no output follows the last calls before an error, so nothing else would notice a fault there."""
+    links = matching.links
+    while calls := links.a.open_calls((None, value) for value in matching.a.outputs)[0]:
+        ahead = next_calls(matching.b, links.regions, len(calls))
+        unmatched = Unmatched(matching, matching.a.outputs, [value for call in ahead for value in call.outputs])
+        if not join_last(unmatched):
+            return
+        for call in calls:
+            _link_by_value(matching, call)
 
 
 def _link_by_value(matching: Matching, call: Call) -> None:

@@ -5,6 +5,8 @@
 3. Where structure pairs the branches of a concatenation against their names, follow the names.
 4. Where it pairs two parallel branches against both their values and their names or order, follow the values.
 5. Pair what is left with the nearest fitting use that is left on the other side.
+
+A run that raised has only a part of its structure. Then the uses are listed as they ran, and B's end soon after A's.
 """
 
 from collections import Counter, defaultdict
@@ -25,11 +27,14 @@ from onnxdiff.core.report import Both
 from onnxdiff.match.alignment import align
 from onnxdiff.match.complex_weights import lone_complex, pair_parts
 from onnxdiff.match.experts import Experts
+from onnxdiff.match.failure import as_far_as
 from onnxdiff.match.order import ordered_uses, structural_order
 from onnxdiff.match.packing import Packing, find_packing, matrix_sizes
 from onnxdiff.match.uses import Use, as_matrix, exact_uses
 
 _MOST_DISPLACEMENT = 48  # uses between a leftover and its partner: a few layers
+_MOST_SWAPPED = 8
+_PULL = 0.05  # what a pair loses for each place that it lies ahead, where nothing holds the end of A's list
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,8 +78,11 @@ def pair_weights(a: Graph, b: Graph, pinned_modules: Sequence[tuple[str, str]] =
     experts_b.keep_shared(experts_a)
     found_a, found_b = experts_a.uses(), experts_b.uses()
     sizes_a, sizes_b = matrix_sizes(a, found_a), matrix_sizes(b, found_b)
-    uses_a, rank_a = _listed(a, found_a, find_packing(a, found_a, sizes_a, sizes_b))
-    uses_b, rank_b = _listed(b, found_b, find_packing(b, found_b, sizes_b, sizes_a))
+    if raised := a.capture.failure is not None:
+        sizes_b = matrix_sizes(b, as_far_as(found_a, found_b, spare=False))
+        found_b = as_far_as(found_a, found_b, spare=True)
+    uses_a, rank_a = _listed(a, found_a, find_packing(a, found_a, sizes_a, sizes_b), as_run=raised)
+    uses_b, rank_b = _listed(b, found_b, find_packing(b, found_b, sizes_b, sizes_a), as_run=raised)
     pairs: list[WeightPair] = []
     for module_a, module_b in pinned_modules:
         pinned_a = [use for use in uses_a if is_inside(use.call.place.module, module_a)]
@@ -111,8 +119,12 @@ def fingerprint(array: np.ndarray) -> Hashable | None:
     return array.size, int(bits.sum(dtype=np.uint64))
 
 
-def _listed(graph: Graph, uses: Mapping[int, list[Use]], packing: Packing) -> tuple[list[Use], dict[int, int]]:
+def _listed(
+    graph: Graph, uses: Mapping[int, list[Use]], packing: Packing, *, as_run: bool
+) -> tuple[list[Use], dict[int, int]]:
     order = structural_order(graph, uses, packing)
+    if as_run:
+        order.sort(key=lambda each: (each[0].index, each[1] or ()))
     ranks = {call.index: rank for rank, (call, _) in reversed(list(enumerate(order)))}
     return ordered_uses(order, uses, packing), ranks
 
@@ -135,15 +147,41 @@ def _pair(a: Graph, uses_a: list[Use], b: Graph, uses_b: list[Use], *, movable: 
     def scores(row: int, columns: slice) -> np.ndarray:
         size, kind, values, operation, result, following, module = (features_b[columns] == features_a[row]).T
         hints = operation + result + 0.5 * following + 0.75 * module
-        return np.where(size, 2 + 4 * kind + 3 * values + hints, kind * operation * (0.5 + hints / 4))
+        found = np.where(size, 2 + 4 * kind + 3 * values + hints, kind * operation * (0.5 + hints / 4))
+        if not a.capture.failure:
+            return found
+        # B's later layers are all free, so a layer of the wrong size would find one that fits it.
+        found = found + 8 * module * kind + 5 * ~size * kind * operation
+        return found / (1 + _PULL * np.abs(np.arange(len(uses_b))[columns] - row))
 
     partner = dict(align(len(uses_a), len(uses_b), scores))
+    if a.capture.failure:
+        return _by_leaves(partner, uses_a, uses_b)
     if movable:
         # Equal values confirm a pair, whatever it is called.
         confirmed = {row for row, column in partner.items() if prints_a[row] and prints_a[row] == prints_b[column]}
         _follow_names(partner, a, uses_a, b, uses_b, confirmed)
         _follow_values(partner, uses_a, prints_a, uses_b, prints_b)
     _pair_leftovers(partner, uses_a, uses_b)
+    return [WeightPair(uses_a[row], uses_b[column]) for row, column in sorted(partner.items())]
+
+
+def _by_leaves(partner: dict[int, int], uses_a: list[Use], uses_b: list[Use]) -> list[WeightPair]:
+    """Parallel layers may run in any order. Where the order is all that paired them, a name nearby goes before it."""
+    settled = {row for row, column in partner.items() if _same_name(uses_a[row], uses_b[column])}
+    expected = 0
+    for row, use in enumerate(uses_a):
+        expected = partner.get(row, expected)
+        if row in settled or _leaf(use).isdigit():
+            continue
+        holder = {column: each for each, column in partner.items()}
+        free = (column for column in range(len(uses_b)) if holder.get(column) not in settled)
+        named = [x for x in free if _same_name(use, uses_b[x]) and use.kind == uses_b[x].kind and _fit(use, uses_b[x])]
+        if named and abs((column := min(named, key=lambda x: abs(x - expected))) - expected) <= _MOST_SWAPPED:
+            partner.pop(holder.get(column, row), None)
+            partner[row] = column
+            settled.add(row)
+    _pair_leftovers(partner, uses_a, uses_b, misfits=False)
     return [WeightPair(uses_a[row], uses_b[column]) for row, column in sorted(partner.items())]
 
 
@@ -257,9 +295,9 @@ def _move(partner: dict[int, int], moved: Mapping[int, int], uses_a: list[Use], 
     partner.update(moves)
 
 
-def _pair_leftovers(partner: dict[int, int], uses_a: list[Use], uses_b: list[Use]) -> None:
+def _pair_leftovers(partner: dict[int, int], uses_a: list[Use], uses_b: list[Use], *, misfits: bool = True) -> None:
     """Uses that the two sides list in another order fall out of the alignment, or into a pair that does not fit."""
-    fitting = {row: column for row, column in partner.items() if _fit(uses_a[row], uses_b[column])}
+    fitting = {row: column for row, column in partner.items() if not misfits or _fit(uses_a[row], uses_b[column])}
     free: dict[tuple[str, int], list[int]] = defaultdict(list)
     for column in sorted(set(range(len(uses_b))) - set(fitting.values())):
         free[uses_b[column].kind, uses_b[column].piece.size].append(column)

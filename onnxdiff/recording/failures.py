@@ -5,7 +5,7 @@ import os
 import re
 import sysconfig
 import traceback
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
 
@@ -17,6 +17,7 @@ _LONGEST_CAUSE = 600
 _SITE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _NO_MODELS = PLUMBING | {"onnx", "onnxruntime", "onnxscript", "onnx_ir", "paddle2onnx", "sympy"}
 """The exporters run in a worker too."""
+_NO_MEMORY = r"(?i)out of memory|can.t allocate memory|ResourceExhausted"
 _NO_KERNEL = (
     r"kernel.* is not registered",  # Paddle
     r"\" not implemented for '",  # torch, for a dtype
@@ -51,6 +52,13 @@ def missing_kernel(error: BaseException) -> str | None:
     if not any(re.search(words, str(error)) for words in _NO_KERNEL):
         return None
     return "The framework has no kernel for that call in this dtype on this device. Choose another dtype or device."
+
+
+def is_of_the_machine(error: BaseException, dtypes: Iterable[str]) -> bool:
+    """Whether the same code may well run elsewhere: with more memory, another package, or a GPU for these dtypes."""
+    if isinstance(error, ImportError | OSError | MemoryError | SystemExit) or re.search(_NO_MEMORY, str(error)):
+        return True
+    return missing_kernel(error) is not None and any(re.match("b?float(16|8)", dtype) for dtype in dtypes)
 
 
 def user_line(stack: Sequence[tuple[str, int | None]], words: str = "at") -> list[str]:

@@ -39,11 +39,13 @@ def fitted(inputs: Inputs, parameters: Iterable[Traits]) -> list[Inputs]:
     return list({tuple(array.dtype for array in form.arrays()): form for form in (wide, cast, inputs)}.values())
 
 
-def advice_on(inputs: Inputs, runs: Callable[[Inputs], bool]) -> str:
-    """What to do about inputs that the model refuses. A repair is offered only after the model has run with it."""
-    for advice, repair in _REPAIRS.items():
-        if runs(inputs.map_arrays(repair)):
-            return advice
+def repair_of(inputs: Inputs, runs: Callable[[Inputs], bool]) -> str | None:
+    """A change to inputs that the model refuses. It is offered only after the model has run with it."""
+    return next((advice for advice, repair in _REPAIRS.items() if runs(inputs.map_arrays(repair))), None)
+
+
+def advice_on(inputs: Inputs) -> str:
+    """What to do about inputs that the model refuses, where no repair helps."""
     if any(array.dtype == np.uint8 and array.ndim == 3 for array in inputs.arrays()):
         return "An image arrives as uint8 [height, width, 3]. Prepare it in the file's call_model(model, image)."
     return "Check that the inputs' number, names, shapes and dtypes are what forward() expects."

@@ -16,11 +16,14 @@ def user_line(framework: str, outermost: CodeType) -> tuple[str | None, int | No
     """The innermost frame of model code, not looking past `outermost`. A model zoo's files count as model code."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code is not outermost:
-        file = frame.f_code.co_filename
-        if _is_model_code(file, frame.f_globals.get("__name__") or "", framework):
-            return file, frame.f_lineno
+        if is_model_frame(frame, framework):
+            return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
     return None, None
+
+
+def is_model_frame(frame: FrameType, framework: str) -> bool:
+    return _is_model_code(frame.f_code.co_filename, frame.f_globals.get("__name__") or "", framework)
 
 
 @cache

@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from onnxdiff.core.capture import Readout, Remark
+from onnxdiff.core.capture import Call, Readout, Remark
 from onnxdiff.core.converter import Converter, Model, Operation, ReadInto, Tensor, Traits
 from onnxdiff.core.nested import map_leaves, select
 from onnxdiff.core.place import Place
+from onnxdiff.errors import chain_of
 from onnxdiff.recording.aliases import AliasWrite
 from onnxdiff.recording.derivative import with_its_path
 from onnxdiff.recording.hidden_inputs import Guess, guess_inputs
 from onnxdiff.recording.places import user_line
+from onnxdiff.recording.raising import Raised
 from onnxdiff.recording.replay import NativeStep
 from onnxdiff.recording.rerun import BaseListener, Invocation, LayerStep, Read, Stored
 from onnxdiff.recording.snapshot import RandomState, Snapshot
@@ -38,6 +40,8 @@ class Recorder(BaseListener):
         self.accessed: list[str] = []
         """The value of each access."""
         self.gave_addresses = False
+        self.raised: Raised | None = None
+        """The last exception, which the model may have caught."""
         self._converter = converter
         self._tape = tape
         self._parameters = before.parameters
@@ -60,7 +64,14 @@ class Recorder(BaseListener):
             generators = self._converter.random_state()
             for position in _may_write(operation, len(operands)):
                 self._in_place.copy_before_writing(operands[position])
-            result = proceed()
+            try:
+                result = proceed()
+            except Exception as error:
+                place = self._place(operation.name)
+                call = Call(len(self._tape.calls), place, operation.arguments, inputs, operation.roles, ())
+                step = NativeStep(self._converter, operation, traits, (), (), (), None)
+                self.raised = Raised(error, place.module, call, step)
+                raise
             returned = select(result, self._converter.is_tensor)
             if operation.imports and self._reader().has_arrays:
                 for tensor in returned:
@@ -122,8 +133,17 @@ class Recorder(BaseListener):
                 if outer and (not tensors or select(result, _is_array)):
                     outer.reads |= current.reads
             return result
+        except Exception as error:
+            if self.raised is None or not self._ends_with(error, self.raised):
+                self.raised = Raised(error, path)
+            raise
         finally:
             self._stack.pop()
+
+    def _ends_with(self, error: Exception, raised: Raised) -> bool:
+        """Whether the error is that one, or a handler made it of that one and no call came between."""
+        is_last = raised.call is None or raised.call.index == len(self._tape.calls)
+        return raised.error is error or (is_last and raised.error in chain_of(error))
 
     def _see(self, tensor: Tensor, occasion: str, *, verify: bool = True) -> str:
         """The value that the tensor holds, with a call added first if hidden code made or changed it."""

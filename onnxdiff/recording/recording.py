@@ -56,6 +56,7 @@ def record(
     spent: Path | None = None,
     in_place: bool = False,
     only: Sequence[str] = (),
+    raising: bool = False,
 ) -> Recording:
     """Run the model plainly and recorded, from the same state, and leave it and the inputs as they were.
 
@@ -66,21 +67,26 @@ def record(
     after `on_export` has started other work, and a capture that is not to be judged needs none. `spent` is the file
     of an earlier capture that nobody will read again. `in_place` leaves a large model's weights where they are. They
     must then stay as they are while the capture is read, and the recorded run comes first, since it sees writes coming.
+    A model that is known to raise is recorded up to there with `raising`, and gets no plain run.
     """
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / f"{uuid.uuid4().hex}.tensors"
     runs = Runs(converter, model, (tuple(args), dict(kwargs)), device, path, recipe, spent, in_place=in_place)
-    plain, run = None, None if plain_run == "before" and not runs.holds_weights else runs.unprepared()
+    plain, run = None, None
+    if raising:
+        plain_run, run = "none", runs.recorded(raising=True)
+    elif plain_run != "before" or runs.holds_weights:
+        run = runs.unprepared()
     if run is None:
         plain, run = runs.first(), runs.recorded()
     elif run.recorder.gave_addresses:
         # A kernel may tune itself at its first launch, with accesses that no later run makes.
-        run = runs.recorded()
+        run = runs.recorded(raising=raising)
     if run.recorder.unknown_tensors:
         # One that outlives its run may be older than the run, as a global is. Then the next run meets it again.
         gc.collect()
         if survivors := [tensor for reference in run.recorder.unknown_tensors if (tensor := reference()) is not None]:
-            run = runs.recorded(survivors)
+            run = runs.recorded(survivors, raising=raising)
     capture, tape = run.capture, run.tape
     for guess in run.recorder.guesses:
         settle(guess, tape)
@@ -96,9 +102,9 @@ def record(
         runs.remarks.append(Remark(f"{message} What it was before was not judged.", hides_results=True))
     capture = replace(capture, remarks=(*runs.remarks, *capture.remarks, *changes))
     steps = tuple(tape.steps)
-    return Recording(
-        capture, Replayer(steps), Differentiator(converter, capture, steps), run.recorder.accessed, runs.mode
-    )
+    raised = run.recorder.raised if capture.failure else None
+    replay = Replayer((*steps, raised.step) if raised and raised.step else steps)
+    return Recording(capture, replay, Differentiator(converter, capture, steps), run.recorder.accessed, runs.mode)
 
 
 def _changes(runs: Runs, plain: Mapping[str, np.ndarray], capture: Capture) -> tuple[Remark, ...]:
@@ -128,6 +134,7 @@ def _without_idle_constants(capture: Capture, stored: StoredTensors) -> Capture:
         *capture.state,
         *capture.state.values(),
         *(each.value for each in capture.readouts),
+        *(capture.failure.call.inputs if capture.failure else ()),
     }
     values = {name: value for name, value in capture.values.items() if value.kind != "constant" or name in used}
     return replace(capture, values=values, tensors=stored.only(values))

@@ -16,6 +16,7 @@ from onnxdiff.core.mode import ATTRIBUTE, LABEL, LOSS, NO_RECIPE, Recipe
 from onnxdiff.core.nested import leaves, map_leaves
 from onnxdiff.errors import OnnxdiffError, OutOfSpace, short_reason
 from onnxdiff.recording.in_place import large_weights
+from onnxdiff.recording.raising import failure_of
 from onnxdiff.recording.recorder import Recorder
 from onnxdiff.recording.results import closed_objects, literals_in, opened, with_tensors
 from onnxdiff.recording.snapshot import Snapshot, attribute_tensors
@@ -130,8 +131,8 @@ class Runs:
             )
         return outputs
 
-    def recorded(self, older: Sequence[Tensor] = ()) -> RecordedRun:
-        """A recorded run, in which the `older` tensors count as constants."""
+    def recorded(self, older: Sequence[Tensor] = (), *, raising: bool = False) -> RecordedRun:
+        """A recorded run, in which the `older` tensors count as constants. `raising`, it may end in an exception."""
         tape = Tape(self._converter, self._store, self.before.in_place)
         for name, tensor in self.before.parameters.items():
             tape.declare(tensor, "parameter", name)
@@ -145,9 +146,15 @@ class Runs:
             for path, tensor in (self._tensors(args) | self._tensors(kwargs)).items()
         }
         recorder = Recorder(self._converter, self._model, tape, self.before)
+        result = failure = None
         try:
-            with self.mode():
-                result = recorder.run(self._model, self._entry, args, kwargs)
+            try:
+                with nullcontext() if raising else self.mode():
+                    result = recorder.run(self._model, self._entry, args, kwargs)
+            except Exception as error:
+                if not raising or recorder.raised is None or isinstance(error, OnnxdiffError):
+                    raise
+                failure = failure_of(error, recorder.raised, tape, self._converter)
             outputs = {path: value for path, leaf in leaves(result) if (value := tape.value_of(leaf))}
             literals = literals_in(result) | self.before.changed_attributes()
             attributes = attribute_tensors(self._converter, self._model, self.before.parameters)
@@ -164,9 +171,10 @@ class Runs:
             environment={"framework": self._converter.name, **self._converter.environment(), **placement(self._device)},
             readouts=(*recorder.readouts, *kept),
             remarks=(*recorder.remarks, *closed_objects(result, self._converter.is_tensor)),
-            state=state,
+            state={} if failure else state,
             literals=literals,
             unsaved=tuple(sorted(self._converter.unsaved(self._model) or ())),
+            failure=failure,
         )
         return RecordedRun(capture, tape, recorder, grew)
 

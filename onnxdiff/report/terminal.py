@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from rich.cells import cell_len
@@ -15,8 +15,19 @@ from onnxdiff.core.grouping import grouped, numbered
 from onnxdiff.core.place import Place
 from onnxdiff.core.report import Finding, RegionResult, ReportData, StepResult
 from onnxdiff.core.text import counted, listed, printable
+from onnxdiff.report.quotes import SEVERAL_BRANCHES, Quote, quotes_of
 from onnxdiff.report.tables import gap_sentence
-from onnxdiff.report.wording import doubts, headline, location, main_place, place_name, port_remark, rule_remark, tried
+from onnxdiff.report.wording import (
+    doubts,
+    headline,
+    location,
+    lone_parameters,
+    main_place,
+    place_name,
+    port_remark,
+    rule_remark,
+    tried,
+)
 
 _VERDICT_STYLE = {"match": "bold green", "mismatch": "bold red", "inconclusive": "bold yellow"}
 _MOST_LISTED = 6
@@ -48,9 +59,9 @@ def print_report(report: ReportData, *, every_region: bool = False) -> None:
 def _lines(report: ReportData, every_region: bool) -> Iterator[_Line]:
     yield from _head(report)
     for number, group in numbered(report.findings):
-        yield from _entry(f"{number}.", group, "bold red")
+        yield from _entry(f"{number}.", group, "bold red", quotes_of(report, group[0]))
     for group in grouped(report.notes):
-        yield from _entry("Note:", group, "bold cyan")
+        yield from _entry("Note:", group, "bold cyan", {})
     if report.steps:
         yield from [_line(), *_steps(report.steps)]
     if closing := list(_closing(report)):
@@ -70,13 +81,14 @@ def _head(report: ReportData) -> Iterator[_Line]:
         yield _line((line, "dim"))
 
 
-def _entry(label: str, group: Sequence[Finding], style: str) -> Iterator[_Line]:
+def _entry(label: str, group: Sequence[Finding], style: str, quotes: Mapping[str, Quote]) -> Iterator[_Line]:
     first, *others = group
     remarks: list[str] = [first.phase] if first.phase != "forward" else []
     remarks += [f"side {first.side}"] if first.side else []
     cause = f"{first.cause} ({', '.join(remarks)})" if remarks else first.cause
     yield _line()
     yield _line((f"{label} {cause:<12}", style), " ", (f"{_subject(first):<28}", "bold"), "   ", _locations(first))
+    yield from _source(quotes)
     for paragraph in filter(None, [first.message, first.evidence]):
         yield from (_line(text, indent=3) for text in paragraph.split("\n"))
     if first.fix:
@@ -89,6 +101,17 @@ def _entry(label: str, group: Sequence[Finding], style: str) -> Iterator[_Line]:
             yield _line((f"{_subject(other):<39}   {_locations(other)}", "dim"), indent=5)
         if len(others) > _MOST_LISTED:
             yield _line((f"and {len(others) - _MOST_LISTED} more, which the JSON report lists", "dim"), indent=5)
+
+
+def _source(quotes: Mapping[str, Quote]) -> Iterator[_Line]:
+    """Each side's own line, after the one that builds its layer."""
+    width = max((len(str(number)) for quote in quotes.values() for number, _ in quote.lines), default=0)
+    for side, quote in quotes.items():
+        for number, text in quote.lines:
+            if number == quote.place.line or number in quote.builders:
+                yield _line((f"{side} {number:>{width}} | ", "dim"), (text.strip().expandtabs(1), "cyan"), indent=3)
+        if len(quote.builders) > 1:
+            yield _line((f"{side} {'':>{width}} | {SEVERAL_BRANCHES}", "dim"), indent=3)
 
 
 def _closing(report: ReportData) -> Iterator[_Line]:
@@ -111,9 +134,8 @@ def _closing(report: ReportData) -> Iterator[_Line]:
         yield _line(("Not judged: ", "yellow"), f"{listed(names)}: {reason}")
     if ignored := [_region_name(region) for region in report.regions if region.result == "ignored"]:
         yield _line(("Ignored: ", "yellow"), listed(ignored))
-    for side, parameters in report.coverage.unpaired_parameters.items():
-        if parameters:
-            yield _line((f"Parameters of {side} with no partner: ", "yellow"), listed(parameters))
+    for title, parameters in lone_parameters(report):
+        yield _line((f"{title}: ", "yellow"), listed(parameters))
     if report.verdict == "inconclusive":
         yield _line("Nothing was found, but what could not be judged may hide a difference.")
         yield from (_line(line, indent=3) for line in doubts(report))

@@ -1,16 +1,23 @@
 """Phrases that the views share."""
 
-from onnxdiff.core.files import shown_path
+from collections.abc import Iterator
+
+from onnxdiff.core.files import short_path
+from onnxdiff.core.grouping import grouped
 from onnxdiff.core.place import Place
 from onnxdiff.core.report import Finding, ReportData
 from onnxdiff.core.text import counted, listed
 
 
 def headline(report: ReportData) -> str:
-    coverage, count = report.coverage, len(report.findings)
+    coverage, count, places = report.coverage, len(grouped(report.findings)), len(report.findings)
     left_out = [f"{n} {what}" for n, what in [(coverage.not_judged, "not judged"), (coverage.ignored, "ignored")] if n]
     found = counted(count, "finding") if count else "no finding"
+    if places > count:
+        found += f" at {places} places"
     reach = ", on this input only" if report.trials == () and not count else ""
+    if coverage.raised:
+        reach = ", up to where side a raises"
     return f"{found} in {counted(coverage.regions, 'region')}, {', '.join(left_out) or 'all judged'}{reach}"
 
 
@@ -35,7 +42,7 @@ def main_place(finding: Finding) -> Place | None:
 
 def location(place: Place) -> str:
     """A library's file goes by its package, wherever that is installed. An exported file has no lines."""
-    file = shown_path(place.file).rpartition("site-packages/")[2] if place.file else ""
+    file = short_path(place.file) if place.file else ""
     return f"{file}:{place.line}" if file and place.line else file
 
 
@@ -64,6 +71,16 @@ def port_remark(report: ReportData) -> str | None:
     if len(report.sides) < 2 or files or not any(each.fix and not each.side for each in report.findings):
         return None
     return "Fixes take a as the port, and b as the reference. For the other direction, swap the two."
+
+
+def lone_parameters(report: ReportData) -> Iterator[tuple[str, list[str]]]:
+    """With a title for each list. One that did not run may well have a partner."""
+    for side, names in report.coverage.unpaired_parameters.items():
+        idle = report.coverage.idle_parameters.get(side, ())
+        if ran := [name for name in names if name not in idle]:
+            yield f"Parameters of {side} with no partner", ran
+        if skipped := [name for name in names if name in idle]:
+            yield f"Parameters of {side} that did not run, and were not synced", skipped
 
 
 def unknown_by_reason(report: ReportData) -> dict[str, list[str]]:

@@ -21,6 +21,12 @@ def narrow(side: Side, exported: Sequence[str]) -> None:
         side.perform(methodcaller("narrow", exported), "taking --only")
 
 
+def allow_raising(side: Side) -> None:
+    """Before the captures of a port. One that raises is then captured up to there, with its `failure`."""
+    with suppress(NotEvaluable):  # A file that fails has no calls to show.
+        side.perform(methodcaller("allow_raising"), "getting ready")
+
+
 def audited(side: Side, capture: Capture, *, on_demand: bool = False) -> Evaluator:
     def audit(index: int) -> Audit:
         try:

@@ -22,8 +22,8 @@ from onnxdiff.core.trial import Trial, TrialRun
 from onnxdiff.core.views import view_of
 from onnxdiff.errors import DeviceLost, NotEvaluable, OnnxdiffError, OutOfSpace
 from onnxdiff.evaluation.background_audit import BackgroundAudit
-from onnxdiff.recording.failures import cause_of, missing_kernel, stack_of, user_error, user_line
-from onnxdiff.recording.fitting import advice_on, fitted
+from onnxdiff.recording.failures import cause_of, is_of_the_machine, missing_kernel, stack_of, user_error, user_line
+from onnxdiff.recording.fitting import advice_on, fitted, repair_of
 from onnxdiff.recording.in_place import large_weights
 from onnxdiff.recording.index_guard import IndexGuard
 from onnxdiff.recording.recording import Recording, record
@@ -72,6 +72,7 @@ class LocalSide(Side):
         self._only: Sequence[str] | None = None
         self._usual: tuple[Inputs, Recipe] | None = None
         """What a trial that is being recorded has put aside."""
+        self._may_raise = False
 
     @property
     def recording(self) -> Recording:
@@ -120,7 +121,7 @@ class LocalSide(Side):
                 pass  # The model may take no other size of batch.
             finally:
                 self._inputs = whole
-        return self._capture(judged=False)
+        return self._capture(judged=False, may_raise=self._may_raise)
 
     def trace_variant(self, variant: Variant) -> Capture:
         usual = self._inputs, self._mode, self._recipe
@@ -153,7 +154,11 @@ class LocalSide(Side):
             self._recipe, self._inputs = as_one_call(self.converter, self._recipe, self._fitted(trial))
 
     def capture(self) -> Capture:
-        return self._capture(judged=True)
+        return self._capture(judged=True, may_raise=self._may_raise and not self._usual)
+
+    def allow_raising(self) -> None:
+        """From now on, a run that raises on the given inputs is captured up to there."""
+        self._may_raise = True
 
     def audit(self, replay: Replay | None = None) -> tuple[Audit, ...]:
         with self._request():
@@ -305,14 +310,14 @@ class LocalSide(Side):
         if self._recording:
             self._recording.tensors.copies.drop()
 
-    def _capture(self, *, judged: bool) -> Capture:
+    def _capture(self, *, judged: bool, may_raise: bool = False) -> Capture:
         with self._request() as device:
             self._stop_auditing()
             self._parameters = self.converter.parameters(self.model)
             traits = [self.converter.traits(each) for each in self._parameters.values()]
             self._devices.update(each.device for each in traits)
             forms = fitted(self._inputs, traits)
-            self._recording = self._record(forms, device, judged=judged)
+            self._recording = self._record(forms, device, judged=judged, may_raise=may_raise)
             capture = self._recording.capture
             mixed = device != "cpu" and overwritten_packages()
             return replace(capture, remarks=(*capture.remarks, Remark(mixed))) if mixed else capture
@@ -329,26 +334,30 @@ class LocalSide(Side):
             self._background.stop()
             self._background = None
 
-    def _record(self, forms: Sequence[Inputs], device: str, *, judged: bool) -> Recording:
+    def _record(self, forms: Sequence[Inputs], device: str, *, judged: bool, may_raise: bool) -> Recording:
+        def recorded(inputs: Inputs, *, raising: bool = False) -> Recording:
+            native = self._native(inputs, device)
+            with _random_state_kept():
+                return record(
+                    self.converter,
+                    self.model,
+                    native.args,
+                    native.kwargs,
+                    device=device,
+                    folder=self._folder,
+                    recipe=self._recipe,
+                    plain_run="none" if not judged else "after" if self._recording else "before",
+                    on_export=self._start_auditing if judged and self._only is None else lambda capture: None,
+                    spent=self._recording.tensors.path if self._recording and not self._usual else None,
+                    in_place=not self._mode.steps,
+                    only=self._only or (),
+                    raising=raising,
+                )
+
         refusals = []
         for inputs in forms:
-            native = self._native(inputs, device)
             try:
-                with _random_state_kept():
-                    recording = record(
-                        self.converter,
-                        self.model,
-                        native.args,
-                        native.kwargs,
-                        device=device,
-                        folder=self._folder,
-                        recipe=self._recipe,
-                        plain_run="none" if not judged else "after" if self._recording else "before",
-                        on_export=self._start_auditing if judged and self._only is None else lambda capture: None,
-                        spent=self._recording.tensors.path if self._recording and not self._usual else None,
-                        in_place=not self._mode.steps,
-                        only=self._only or (),
-                    )
+                recording = recorded(inputs)
                 self._inputs = inputs
                 return recording
             except OutOfSpace as error:
@@ -359,15 +368,37 @@ class LocalSide(Side):
                 if refusal is None:
                     raise
                 refusals.append(refusal)
-        if self._recipe.loss and self._failure_of_plain_run(forms[0], device) is None:
-            advice = "Check the label's shape and dtype." if LABEL in forms[0].kwargs else "Give a label with --label."
-            raise user_error("loss(output, label) fails", refusals[0], advice) from refusals[0]
-        advice = missing_kernel(refusals[0]) or advice_on(
-            forms[0], lambda other: self._failure_of_plain_run(other, device) is None
-        )
-        if device != "cpu" and (mixed := overwritten_packages()):
+        return self._refused(forms[0], device, refusals[0], partial(recorded, raising=True) if may_raise else None)
+
+    def _refused(
+        self, inputs: Inputs, device: str, error: BaseException, recorded: Callable[[Inputs], Recording] | None
+    ) -> Recording:
+        """The run up to its error, where that is wanted and the model's own code is at fault. Else this raises."""
+
+        def runs(other: Inputs) -> bool:
+            return self._failure_of_plain_run(other, device) is None
+
+        in_loss = self._recipe.loss is not None and runs(inputs)
+        repair = None if in_loss or missing_kernel(error) else repair_of(inputs, runs)
+        if in_loss and LABEL not in inputs.kwargs:
+            repair = "Give a label with --label."
+        mixed = device != "cpu" and overwritten_packages()
+        if recorded and not mixed and not is_of_the_machine(error, ()):
+            recording = recorded(inputs)
+            capture, failure = recording.capture, recording.capture.failure
+            # Inputs that forward() does not even take have started none of the model's code.
+            started = failure and (capture.calls or failure.replays or failure.call.place.file)
+            dtypes = [capture.values[name].dtype for name in failure.call.inputs] if failure else []
+            if failure and started and not is_of_the_machine(error, dtypes):
+                self._inputs, failure = inputs, replace(failure, in_loss=in_loss, advice=repair)
+                return replace(recording, capture=replace(capture, failure=failure))
+        if in_loss:
+            advice = repair or "Check the label's shape and dtype."
+            raise user_error("loss(output, label) fails", error, advice) from error
+        advice = missing_kernel(error) or repair or advice_on(inputs)
+        if mixed:
             advice = f"{advice}\n{mixed}"
-        raise user_error(f"The model fails on its input ({forms[0]})", refusals[0], advice) from refusals[0]
+        raise user_error(f"The model fails on its input ({inputs})", error, advice) from error
 
     def _failure_of_plain_run(self, inputs: Inputs, device: str, *, with_loss: bool = False) -> BaseException | None:
         """What the model raises without onnxdiff's patches. A failure of our own code around it passes through."""

@@ -172,7 +172,7 @@ class Server:
                 self._spilled.release()
 
     def _kept(self, capture: Capture) -> Capture:
-        self._calls = capture.calls
+        self._calls = (*capture.calls, capture.failure.call) if capture.failure else capture.calls
         return capture
 
 

@@ -155,9 +155,10 @@ class WorkerSide(Side):
     def perform(self, job: Callable[[Any], T], doing: str) -> T:
         if not self.live:
             return super().perform(job, doing)
+        answer = self._ask("perform", job, doing)
         if self._capture is None:
             self._setup.append((job, doing))
-        return self._ask("perform", job, doing)
+        return answer
 
     def with_file(self, job: Callable[[Any], T], doing: str) -> T:
         return self._ask("with_file", job, doing)

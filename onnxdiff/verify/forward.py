@@ -95,7 +95,7 @@ def verify_forward(
 def _outputs_differ(models: ModelPair, drifts: Drifts) -> bool:
     """Weights with nothing in common can still be one model, with its channels in another order."""
     ends = [drifts[region.index] for region in models.regions if region.a.output in models.graphs["a"].outputs]
-    return any(gap is None or gap > tolerances.VISIBLE for gap in ends)
+    return models.sides["a"].capture.failure is not None or any(gap is None or gap > tolerances.VISIBLE for gap in ends)
 
 
 def _beside_ignored(models: ModelPair, selection: Selection, known: RegionClaims) -> RegionClaims:
@@ -146,9 +146,8 @@ def _of_whole_models(models: ModelPair, known: RegionClaims, independent: Indepe
 
 def _nonfinite_side(models: ModelPair) -> SideName | None:
     """The side whose outputs are NaN or Inf where the other's are not, if any."""
-    captures = [models.sides[side].capture for side in SIDES]
-    for values in zip(models.graphs["a"].outputs, models.graphs["b"].outputs, strict=True):
-        a, b = (real(capture.tensors[value]) for capture, value in zip(captures, values, strict=True))
+    for pair in (pair for pair in models.outputs if pair.a and pair.b):
+        a, b = (real(models.sides[side].capture.tensors[pair[side] or ""]) for side in SIDES)
         if a.shape == b.shape:
             if (np.isnan(a) & ~np.isnan(b) | np.isinf(a) & np.isfinite(b)).any():
                 return "a"

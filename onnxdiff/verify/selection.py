@@ -99,6 +99,8 @@ def _ends(graph: Graph, calls: Sequence[Call]) -> tuple[str | None, str]:
 
 def check_selection(a: Capture, b: Capture, pairs: Sequence[tuple[str, str]], selection: Selection) -> None:
     """A typing error in `--pair`, `--ignore` or `--only` must not pass for a hint that was taken."""
+    if a.failure:
+        return  # A name may be that of a layer which the run did not reach, and such a run never matches.
     for pair in pairs:
         for side, module, capture in zip("ab", pair, (a, b), strict=True):
             if module not in _modules(capture):

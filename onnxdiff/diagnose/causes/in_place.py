@@ -1,6 +1,7 @@
 """Find a write in place that only one side makes, and that a later call sees under another name."""
 
 from onnxdiff.core.capture import Call
+from onnxdiff.core.graph import writes_in_place
 from onnxdiff.core.operations import label, short_name
 from onnxdiff.core.place import short_location
 from onnxdiff.core.report import SIDES, SideName, opposite
@@ -21,7 +22,7 @@ def recognise(context: RegionContext) -> Explanation | None:
         for (reader, value), source in region.subgraph(side).feeds.items():
             writer = _writer(models, side, value, theirs)
             counterpart = models.graphs[other].producer.get(models.regions[source].subgraph(other).output)
-            if writer is None or (counterpart and _writes(counterpart)):
+            if writer is None or (counterpart and writes_in_place(counterpart)):
                 continue
             call = None if reader is None else models.sides[side].capture.calls[reader]
             seen = f"{short_name(call.place.op)} at {short_location(call.place)}" if call else "output"
@@ -43,15 +44,9 @@ def recognise(context: RegionContext) -> Explanation | None:
     return None
 
 
-def _writes(call: Call) -> bool:
-    name = call.place.op.rpartition(".")[2]
-    augmented = name.startswith("__i") and label(name) != name.strip("_")
-    return augmented or (name.endswith("_") and not name.endswith("__")) or call.arguments.get("inplace") is True
-
-
 def _writer(models: ModelPair, side: SideName, value: str, older: set[str]) -> Call | None:
     """The call that turned one of the older values into this one, by writes in place alone."""
-    while (call := models.graphs[side].producer.get(value)) and call.inputs and _writes(call):
+    while (call := models.graphs[side].producer.get(value)) and call.inputs and writes_in_place(call):
         if (value := call.inputs[0]) in older:
             return call
     return None

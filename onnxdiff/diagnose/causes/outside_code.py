@@ -3,15 +3,13 @@
 from dataclasses import replace
 
 from onnxdiff.core.capture import Call
+from onnxdiff.core.graph import imports_data
 from onnxdiff.core.layout import squeezed
-from onnxdiff.core.operations import label
 from onnxdiff.core.report import SIDES
 from onnxdiff.core.text import sentence
 from onnxdiff.diagnose.explanation import Explanation
 from onnxdiff.diagnose.region_context import RegionContext
 from onnxdiff.diagnose.resemblance import resemblance
-
-_FROM_ARRAYS = {"numpy", "totensor", "tensor", "astensor", "fromnumpy", "asarray"}
 
 
 def recognise(context: RegionContext) -> Explanation | None:
@@ -40,5 +38,4 @@ def recognise(context: RegionContext) -> Explanation | None:
 
 
 def _is_outside(call: Call) -> bool:
-    """The recorder names such code after the call that makes a tensor of its result."""
-    return call.fragment is None and bool(call.inputs) and label(call.place.op) in _FROM_ARRAYS
+    return call.fragment is None and bool(call.inputs) and imports_data(call)

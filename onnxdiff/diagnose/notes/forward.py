@@ -20,6 +20,8 @@ def forward_notes(forward: Forward, result: Result) -> tuple[Finding, ...]:
     models, known, drifts = forward.models, forward.known, forward.drifts
     statuses = [claim.status for claim in result.claims if claim.phase == "forward"]
     found = {status.witness.side for status in statuses if isinstance(status.witness, OneSidedNonfinite)}
+    if models.sides["a"].capture.failure:
+        found.add("a")  # It has no outputs for a NaN to reach.
     notes = [
         x for side in SIDES if side not in found for x in nonfinite_notes(models.graphs[side], side, models.name(side))
     ]
@@ -27,7 +29,7 @@ def forward_notes(forward: Forward, result: Result) -> tuple[Finding, ...]:
         # The fill values of two masks are infinitely far apart, which magnifies nothing.
         if region.index not in known.unjudged and isfinite(drifts[region.index] or 0):
             notes.append(amplifier_note(models, region, drifts))
-    if not any(isinstance(claim.status, Unknown) for claim in forward.result.claims):
+    if not models.sides["a"].capture.failure and not any(isinstance(x.status, Unknown) for x in forward.result.claims):
         notes += output_notes(models, forward.sound)
     notes += magnitude_notes(models.graphs["b"], "b")
     blamed = {(side, call.index) for index in known.faults for side, call in off_calls(models, models.regions[index])}

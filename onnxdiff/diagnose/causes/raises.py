@@ -1,0 +1,77 @@
+"""The port raises where the reference runs."""
+
+from dataclasses import replace
+
+from onnxdiff.core.arguments import IRRELEVANT
+from onnxdiff.core.capture import Call
+from onnxdiff.core.edits import SetArguments
+from onnxdiff.core.operations import short_name
+from onnxdiff.core.place import short_location
+from onnxdiff.core.report import SideName
+from onnxdiff.core.text import cut, listed, sentence
+from onnxdiff.diagnose.context import Context
+from onnxdiff.diagnose.explanation import Explanation
+from onnxdiff.diagnose.fixes import as_keywords
+from onnxdiff.diagnose.operands import value_name
+from onnxdiff.verify.alignment import place_of
+from onnxdiff.verify.failure import Raises
+from onnxdiff.verify.model_pair import ModelPair
+
+_LONGEST_CALL = 400
+
+
+def recognise(context: Context[Raises]) -> Explanation | None:
+    witness, models, stop = context.witness, context.witness.models, context.witness.stop
+    own, other, cure = stop.failure.call, stop.meeting.call, stop.cure
+    port, reference = models.name("a"), models.name("b")
+    lines = [sentence(f"{port} raises here, where {reference} runs: {stop.failure.error}")]
+    if stop.failure.replays:
+        lines.append(sentence(f"{port} calls {_call_words(models, 'a', own)}."))
+    elif own.inputs:
+        lines.append(f"The line reads {listed(_operand_words(models, 'a', own))}.")
+    if other:
+        verb = "calls" if stop.meeting.same_operation else "goes on with"
+        lines.append(sentence(f"{reference} {verb} {_call_words(models, 'b', other)}."))
+    if witness.suspect is not None and (calls := models.regions[witness.suspect].a.calls):
+        lines.append(f"This may be an effect of the difference at {short_location(calls[-1].place)}.")
+    fix = f"Make {port} do here what {reference} does, and compare again."
+    if stop.failure.advice and not any(models.computing(region, "a") for region in models.regions):
+        fix += f" Or the two take other inputs: {stop.failure.advice}"
+    found = Explanation("\n".join(lines), own.place, place_of(other), fix=fix)
+    if cure is None:
+        return found
+    changes = [_with_operand(models, own.inputs[at], stop.meeting.operands[at]) for at in cure.operands]
+    if cure.arguments:
+        changes.append(as_keywords(cure.arguments))
+        old = {name: own.arguments.get(name) for name in cure.arguments}
+        found = replace(found, edits=(SetArguments(own.place, old, cure.arguments),))
+    return replace(found, fix=f"The call runs with {' and '.join(changes)}.")
+
+
+def as_effect(witness: Raises, origin: Explanation) -> Explanation:
+    """The explanation of the earlier difference, with the error that it leads to."""
+    failure, models = witness.stop.failure, witness.models
+    call = f"{short_name(failure.call.place.op)} at {short_location(failure.call.place)}"
+    effect = f"As an effect, {models.name('a')}'s {call} raises {failure.error}"
+    return replace(origin, message=f"{origin.message}\n{effect}", a=origin.a or failure.call.place)
+
+
+def _with_operand(models: ModelPair, own: str, other: str) -> str:
+    return f"{models.name('b')}'s operand, {_form(models, 'b', other)}, in place of {value_name(models, 'a', own)}"
+
+
+def _call_words(models: ModelPair, side: SideName, call: Call) -> str:
+    stated = {name: x for name, x in call.arguments.items() if x is not None and name not in IRRELEVANT}
+    # A list of tensors leaves a list of their places among the arguments.
+    stated = {name: x for name, x in stated.items() if f"{name}.0" not in call.roles and not name.startswith("_")}
+    parts = [*_operand_words(models, side, call), as_keywords(stated)]
+    return cut(f"{short_name(call.place.op)}({', '.join(filter(None, parts))})", _LONGEST_CALL)
+
+
+def _operand_words(models: ModelPair, side: SideName, call: Call) -> list[str]:
+    return [f"{role}: {_form(models, side, name)}" for role, name in zip(call.roles, call.inputs, strict=False)]
+
+
+def _form(models: ModelPair, side: SideName, name: str) -> str:
+    value = models.sides[side].capture.values[name]
+    return f"{value.dtype} {list(value.shape)}"
