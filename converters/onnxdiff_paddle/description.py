@@ -72,6 +72,7 @@ FRAMEWORK = Framework(
         properties=frozenset({"T", "mT", "data"}),
         as_written=lambda op, roles: ("paddle.Tensor.detach" if op == "paddle.Tensor.stop_gradient" else op, roles),
         always_names_device=True,  # It would take a GPU if it saw one.
+        strided="paddle.as_strided({}, {shape}, {strides}, {bytes}).detach()",
         layers=LayerSyntax(
             re.compile(r"_?(weight|bias|mean|scale|pos_weight)(_\w+)?|_variance"),
             lambda layer: _FORWARD_ARGUMENTS | ({"output_size"} if "Transpose" in layer else set()),

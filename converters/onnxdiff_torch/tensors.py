@@ -17,6 +17,8 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
     tensor = _dense(local(tensor).detach()).cpu().resolve_conj().resolve_neg()
+    if tensor._is_zerotensor():  # Some gradients of zero have no memory, and DLPack would show other data.
+        tensor = tensor.clone()
     name = dtype_name(tensor.dtype)
     if _numpy_lacks(name):
         return tensor.view(_SAME_WIDTH[tensor.element_size()][0]).numpy(force=True).view(name)

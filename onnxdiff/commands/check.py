@@ -11,7 +11,7 @@ from onnxdiff.commands.golden import with_golden
 from onnxdiff.commands.golden_file import write_golden
 from onnxdiff.commands.options import Finished, Request
 from onnxdiff.core.capture import Capture
-from onnxdiff.core.claims import REPEATS, Claim
+from onnxdiff.core.claims import REPEATS, Claim, Differs, Witness
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.report import Finding, SideName
 from onnxdiff.core.result import Result
@@ -20,8 +20,7 @@ from onnxdiff.diagnose.diagnosis import diagnose
 from onnxdiff.diagnose.kernel_names import with_kernel_names
 from onnxdiff.diagnose.notes.nonfinite import nonfinite_notes
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.evaluation.evaluator import Evaluator
-from onnxdiff.reproducers.writing import write_check_reproducers
+from onnxdiff.reproducers.writing import write_call_reproducers
 from onnxdiff.sides.auditing import audited, narrow
 from onnxdiff.sides.side import Side
 from onnxdiff.verify.gradients.capturing import with_gradients, with_gradients_like
@@ -30,6 +29,7 @@ from onnxdiff.verify.selection import Selection, check_selection
 from onnxdiff.verify.single.backward import check_gradients, check_model_gradients
 from onnxdiff.verify.single.compiled import check_compiled
 from onnxdiff.verify.single.forward import check_forward, summary
+from onnxdiff.verify.single.invariants import broken_invariants
 from onnxdiff.verify.trials.stored import with_trials
 from onnxdiff.verify.verdict import expected
 
@@ -46,7 +46,8 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     evaluator = audited(side, capture, on_demand=narrowed)
 
     result = expected(options.mode, repeats=bool(options.repeat), compiled=options.compiled)
-    result += check_forward(evaluator, selection) + summary(evaluator, name, selection)
+    result += check_forward(evaluator, selection, broken_invariants(side, evaluator, selection))
+    result += summary(evaluator, name, selection)
     deployed = deployment({"a": side}, {"a": capture}, request)
     evaluator = evaluator.assuming("opaque")
     if options.backward:
@@ -56,6 +57,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     if options.repeat:
         progress("Repeating the calls")
         result += verify_repeats(side, evaluator, "a", options.repeat, selection)
+    witnesses = [x.status.witness for x in result.claims if isinstance(x.status, Differs)]
     nonfinite = nonfinite_notes(Graph(capture, capture.outputs.values()), "a", evaluator.framework.title)
     result = Result(notes=tuple(nonfinite)) + _at_their_calls(result.diagnosed(diagnose(result)), capture)
     compiled = check_compiled(side, evaluator, options.backend, progress) if options.compiled else Result()
@@ -76,7 +78,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     result = with_kernel_names(result, {"a": side}, {"a": evaluator}) + compiled.diagnosed(diagnose(compiled))
     result += deployed
     result = replace(result, details={"sources": source_lines(result, {"a": evaluator})})
-    return Finished(result, partial(_with_reproducers, evaluator, progress))
+    return Finished(result, partial(_with_reproducers, capture, witnesses, progress))
 
 
 def _at_their_calls(result: Result, capture: Capture) -> Result:
@@ -92,10 +94,12 @@ def _at_their_calls(result: Result, capture: Capture) -> Result:
     return replace(result, claims=tuple(map(placed, result.claims)))
 
 
-def _with_reproducers(side: Evaluator, progress: Callable[[str], None], result: Result, folder: Path) -> Result:
+def _with_reproducers(
+    capture: Capture, witnesses: list[Witness], progress: Callable[[str], None], result: Result, folder: Path
+) -> Result:
     """The findings at single calls come first, so they keep their numbers."""
-    at_calls = tuple(x for x in result.claims if x.region is not None and x.region < len(side.capture.calls))
-    notes = write_check_reproducers(side, replace(result, claims=at_calls), folder, progress).notes
+    at_calls = tuple(x for x in result.claims if x.region is not None and x.region < len(capture.calls))
+    notes = write_call_reproducers(replace(result, claims=at_calls), witnesses, folder, progress).notes
     if any(claim.differs and claim not in at_calls for claim in result.claims):
         message = "Only the audit's findings have reproducers: a reference or a compiled model is no call to repeat."
         notes = (*notes, Finding("unexplained", message))

@@ -69,6 +69,8 @@ class Syntax:
     as_written: Callable[[str, list[str]], tuple[str, list[str]]]
     """From a recorded operation and its operands' roles to the function that a script calls, and its roles."""
     always_names_device: bool = False
+    strided: str = "{}.as_strided({shape}, {strides}, {offset})"
+    """A view of a flat tensor. It may also use `bytes`, the offset in bytes."""
     layers: LayerSyntax | None = None
     nested_results: Mapping[str, str] = field(default_factory=dict)
     operator_methods: Mapping[str, Mapping[str, int | None]] = field(default_factory=dict)

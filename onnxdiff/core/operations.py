@@ -36,6 +36,7 @@ _FAMILIES = {
 _FAMILY_OF = {member: name for name, members in _FAMILIES.items() for member in members.split()}
 
 LOOKUPS = frozenset({"getitem", "indexselect", "gather"})
+CUTTERS = ("detach", "stopgradient", "data")
 COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum"})
 
 

@@ -47,4 +47,6 @@ def narrow_gradient_words(owner: str, side: Evaluator, call: Call, audit: Gradie
 def wrong_gradient_words(owner: str, call: Call, audit: GradientAudit) -> tuple[str, str]:
     name = short_name(call.place.op)
     message = f"{owner}'s {name} gives a wrong gradient for its {audit.operand}: not the derivative of its result."
+    if audit.missing:
+        message = f"{owner}'s {name} gives no gradient for its {audit.operand}, though its result depends on that."
     return message, WRITE_OUT.format(name)

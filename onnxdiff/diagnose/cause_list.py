@@ -27,6 +27,7 @@ from onnxdiff.diagnose.causes import (
     gradient_kernel,
     half_overflow,
     in_place,
+    inconsistent_call,
     independent_start,
     inner_gradient,
     inverted_mask,
@@ -81,6 +82,7 @@ from onnxdiff.verify.repeats import Unsteady
 from onnxdiff.verify.single.backward import GradientAuditFails
 from onnxdiff.verify.single.compiled import CompiledDiffers
 from onnxdiff.verify.single.forward import AuditFails
+from onnxdiff.verify.single.invariants import Inconsistent
 from onnxdiff.verify.state import BufferDiffers
 from onnxdiff.verify.trials.respellings import Respelled
 from onnxdiff.verify.updates.later import LaterPassDiffers
@@ -151,6 +153,7 @@ CAUSES: list[tuple[type[Witness] | UnionType, Callable[[Any], Explanation | None
     (GivenDiffer, reduction.recognise),
     # One model alone.
     (AuditFails | GradientAuditFails, failed_audit.recognise),
+    (Inconsistent, inconsistent_call.recognise),
     (CompiledDiffers, compiler.recognise),
     (Unsteady, unsteady.recognise),
 ]

@@ -67,8 +67,10 @@ def audit_call(capture: Capture, call: Call, replay: Replay | None) -> Audit:
     if not outcome.agrees and outcome.comparable and not inputs and all(map(_is_same_table, native, reference)):
         return Audit("opaque", detail="Its ONNX form holds the same table, with other last bits.")
     if not outcome.agrees:
-        return _emulated(fragment, inputs, native, outcome) or _blame(
-            outcome, _on_random_inputs(capture, call, fragment, replay)
+        return (
+            _emulated(fragment, inputs, native, outcome)
+            or _misread_view(call, inputs, reference, replay, outcome)
+            or _blame(outcome, _on_random_inputs(capture, call, fragment, replay))
         )
     if outcome.vacuous:
         on_random = _on_random_inputs(capture, call, fragment, replay)
@@ -154,6 +156,16 @@ def _stored_in(x: Bounded, name: str) -> Bounded:
     return Bounded(
         x.value, x.radius + tolerances.HALF_RESULT * formats.unit_roundoff(name) * size + formats.underflow(name)
     )
+
+
+def _misread_view(
+    call: Call, inputs: Arrays, reference: Sequence[Bounded], replay: Replay | None, outcome: _Outcome
+) -> Audit | None:
+    with suppress(NotEvaluable):
+        if replay and _compare(replay(call.index, inputs, contiguous=True), reference).agrees:
+            detail = "The call agrees with the float64 reference when it is made again on dense copies of its operands."
+            return Audit("kernel", outcome.excess, f"{detail} {outcome.description}")
+    return None
 
 
 def _on_random_inputs(capture: Capture, call: Call, fragment: Fragment, replay: Replay | None) -> _Outcome | None:

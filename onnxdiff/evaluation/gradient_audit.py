@@ -4,18 +4,20 @@ The derivative is a central difference in float64 along a random direction, of t
 it, and otherwise of the call itself. Results that lie at a kink or a tie are given no upstream gradient.
 """
 
+import re
 from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Literal
 
 import numpy as np
 
-from onnxdiff.core.arrays import blocks, is_float, real, rms
+from onnxdiff.core.arrays import blocks, is_float, real, rms, same_values
 from onnxdiff.core.capture import Call, Capture
 from onnxdiff.core.draws import seeded
 from onnxdiff.core.mode import LABEL
+from onnxdiff.core.operations import CUTTERS, label
 from onnxdiff.core.program import BackwardPass, Instruction, Key, Program, without_dropout
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
@@ -26,6 +28,8 @@ from onnxdiff.reference.evaluate import evaluate
 from onnxdiff.reference.sampling import typical_size
 
 _BENDING = ("padding_idx", "scale_grad_by_freq", "max_norm")
+_GIVEN = re.compile(r"label|target|mean$|var(iance)?$")
+"""Roles that both frameworks may take as constants: a loss's labels, and running statistics."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class GradientAudit:
     detail: str = ""
     precision: str | None = None
     """The format whose emulation reproduces the gradient."""
+    missing: bool = False
+    """No gradient arrives at an operand that the result depends on."""
 
 
 def gradient_carriers(capture: Capture) -> set[str]:
@@ -44,9 +50,35 @@ def gradient_carriers(capture: Capture) -> set[str]:
     found = {name for name, value in capture.values.items() if value.requires_grad}
     found |= {v for path, v in capture.inputs.items() if path != LABEL and carries_gradient(capture.tensors[v])}
     for call in capture.calls:
-        if not found.isdisjoint(call.inputs):
+        if not found.isdisjoint(call.inputs) and not _cuts(capture, call):
             found.update(name for name in call.outputs if is_float(capture.values[name].dtype))
     return found
+
+
+def _cuts(capture: Capture, call: Call) -> bool:
+    takes, gives = (any(capture.values[x].requires_grad for x in names) for names in (call.inputs, call.outputs))
+    return label(call.place.op) in CUTTERS or (takes and not gives)
+
+
+def role_of(call: Call, position: int) -> str:
+    return call.roles[position] if position < len(call.roles) else "input"
+
+
+def differentiable_results(capture: Capture, call: Call) -> list[int]:
+    """The positions of the floats among its results, less the running statistics."""
+    floats = [i for i, name in enumerate(call.outputs) if is_float(capture.values[name].dtype)]
+    return [i for i in floats if call.outputs[i] not in capture.state.values()]
+
+
+def backward_pass(
+    capture: Capture, call: Call, positions: Container[int], upstream: Mapping[int, np.ndarray]
+) -> BackwardPass:
+    """Of one call on its recorded operands. Those and the results go by their positions."""
+    each = Instruction(call, tuple(range(len(call.inputs))), call.outputs, without_dropout(call))
+    program = Program((each,), tuple(call.outputs[end] for end in upstream))
+    return BackwardPass.of(
+        program, lambda at: capture.tensors[call.inputs[at]], positions.__contains__, upstream.values()
+    )
 
 
 def is_custom(call: Call) -> bool:
@@ -71,24 +103,23 @@ def audit_gradient(side: Evaluator, call: Call, wanted: Container[str]) -> Gradi
         return GradientAudit("not judged", detail=str(error))
 
 
-def _audit(side: Evaluator, call: Call, wanted: Container[str]) -> GradientAudit:
+def _audit(side: Evaluator, call: Call, wanted: Container[str], mirrored: Container[int] = ()) -> GradientAudit:
+    """The `mirrored` operands move in a symmetric direction."""
     inputs = [np.asarray(side.capture.tensors[name]) for name in call.inputs]
     positions = [i for i, name in enumerate(call.inputs) if name in wanted and is_float(inputs[i].dtype)]
-    ends = [i for i, name in enumerate(call.outputs) if is_float(side.capture.values[name].dtype)]
-    ends = [i for i in ends if call.outputs[i] not in side.capture.state.values()]
+    ends = differentiable_results(side.capture, call)
     if not positions or not ends:
         return GradientAudit("clean")
     wide = [x.astype(np.float64) if is_float(x.dtype) else x for x in inputs]
-    directions = {position: _direction(position, wide[position]) for position in positions}
+    directions = {position: _direction(position, wide[position], position in mirrored) for position in positions}
     centre = _forward(side, call, wide)
     upstream = {end: seeded(end, centre[end].shape).astype(np.float64) for end in ends}
     slopes = {}
     is_smooth = all(np.isfinite(x).all() for x in wide if is_float(x.dtype))
     for position, direction in directions.items():
-        up, down = (
-            _forward(side, call, [*wide[:position], wide[position] + step * direction, *wide[position + 1 :]])
-            for step in (tolerances.STEP, -tolerances.STEP)
-        )
+        up, down = (_moved(side, call, wide, position, x * direction) for x in (tolerances.STEP, -tolerances.STEP))
+        if any(each[end].shape != centre[end].shape for each in (up, down) for end in ends):
+            raise NotEvaluable("the size of its result follows the values")
         for end in ends:
             first, second = up[end] - down[end], up[end] + down[end] - 2 * centre[end]
             smooth = np.abs(second) <= tolerances.KINK * np.abs(first) + tolerances.SATURATED * np.abs(centre[end])
@@ -97,39 +128,102 @@ def _audit(side: Evaluator, call: Call, wanted: Container[str]) -> GradientAudit
             is_smooth = is_smooth and bool((smooth | flat).all())
             upstream[end] = np.where(smooth, upstream[end], 0.0)
             slopes[position, end] = np.where(smooth, first, 0.0) / (2 * tolerances.STEP)
-    each = Instruction(call, tuple(range(len(inputs))), call.outputs, without_dropout(call))
-    program = Program((each,), tuple(call.outputs[end] for end in ends))
-    request = BackwardPass.of(program, inputs.__getitem__, positions.__contains__, upstream.values())
+    request = backward_pass(side.capture, call, positions, upstream)
     found, bounds, outcome = side.gradients(request), None, GradientAudit("clean")
     widely = cache(partial(_in_float64, side, request))
     products = call.fragment is not None and can_emulate(call.fragment)
     unit = formats.unit_of([*inputs, *(side.capture.tensors[name] for name in call.outputs)])
     size = sum(_norm(upstream[end] * centre[end]) for end in ends)
     for position, direction in directions.items():
-        if (gradient := found.arrays.get(position)) is None:
-            continue  # a cut is part of the definition
+        missing, role = position not in found.arrays, role_of(call, position)
+        if missing and (found.cuts or is_custom(call)):
+            continue  # A cut is part of the definition.
+        gradient = np.zeros_like(inputs[position]) if missing else found.arrays[position]
         expected = sum(float(np.vdot(upstream[end], slopes[position, end])) for end in ends)
         terms = gradient.astype(np.float64) * direction
         miss = abs(float(terms.sum()) - expected) - tolerances.SATURATED / tolerances.STEP * size
-        role = call.roles[position] if position < len(call.roles) else "input"
+        slope = partial(_slope, side, call, wide, position, upstream)
         if np.isfinite(expected + size) and not np.isfinite(gradient).all() and is_smooth:
+            _require_derivative(slope, direction, _direction(position + len(wide), wide[position]), abs(expected))
             detail = f"Its gradient has NaN or Inf; along a random direction the derivative is {expected:.7g}."
             return GradientAudit("custom" if is_custom(call) else "kernel", role, detail)
         if not np.isfinite(miss):
             raise NotEvaluable("its gradient or its derivative is NaN or infinite here")
         if miss <= tolerances.GRADIENT_SCREEN * unit * _norm(terms):
             continue
-        if products and unit == formats.unit_of([]) and (emulation := _reproducing(gradient, position, widely)):
+        if missing and (
+            _GIVEN.search(role) or (position and not side.capture.values[call.inputs[position]].requires_grad)
+        ):
+            outcome = replace(outcome, missing=True)
+            continue
+        if (
+            products
+            and not missing
+            and unit == formats.unit_of([])
+            and (emulation := _reproducing(gradient, position, widely))
+        ):
             # That excuses the gradient only if the same kernel gives the derivative in float64.
             left = abs(float(np.vdot(widely(None)[position], direction)) - expected)
             if left - tolerances.SATURATED / tolerances.STEP * size <= tolerances.GRADIENT_SCREEN * unit * _norm(terms):
                 outcome = GradientAudit("precision", role, f"{emulation} reproduces the gradient.", emulation.format)
                 continue
         bounds = bounds or side.bounded_gradients(request)
-        if miss > tolerances.SIGMAS * _norm(bounds[position].radius * direction):
-            detail = f"Along a random direction its gradient gives {terms.sum():.7g}; the derivative is {expected:.7g}."
-            return GradientAudit("custom" if is_custom(call) else "kernel", role, detail)
+        if not miss > tolerances.SIGMAS * _norm(bounds[position].radius * direction):
+            continue
+        if not mirrored and (halves := [at for at in positions if _reads_one_triangle(side, call, wide, at)]):
+            return _audit(side, call, wanted, halves)
+        other = _direction(position + len(wide), wide[position], position in mirrored)
+        _require_derivative(slope, direction, other, miss)
+        given = "no gradient arrives" if missing else f"its gradient gives {terms.sum():.7g}"
+        detail = f"Along a random direction {given}; the derivative is {expected:.7g}."
+        return GradientAudit("custom" if is_custom(call) else "kernel", role, detail, missing=missing)
     return outcome
+
+
+def _moved(
+    side: Evaluator, call: Call, inputs: Sequence[np.ndarray], position: int, offset: np.ndarray
+) -> list[np.ndarray]:
+    return _forward(side, call, [*inputs[:position], inputs[position] + offset, *inputs[position + 1 :]])
+
+
+def _slope(
+    side: Evaluator,
+    call: Call,
+    inputs: Sequence[np.ndarray],
+    position: int,
+    upstream: Mapping[int, np.ndarray],
+    direction: np.ndarray,
+    step: float = tolerances.STEP,
+) -> float:
+    up, down = (_moved(side, call, inputs, position, each * direction) for each in (step, -step))
+    if any(each[end].shape != upstream[end].shape for each in (up, down) for end in upstream):
+        raise NotEvaluable("the size of its result follows the values")
+    return sum(float(np.where(x == 0, 0.0, x * (up[end] - down[end])).sum()) for end, x in upstream.items()) / (
+        2 * step
+    )
+
+
+def _require_derivative(slope: Callable[..., float], first: np.ndarray, second: np.ndarray, miss: float) -> None:
+    """A derivative is linear in the direction, and the same over a longer step.
+
+    The second difference cannot see a jump or a tie that is symmetric, as of `sign` at zero or a median of equal
+    numbers. Nor can it see a float64 kernel that rounds to float32 inside.
+    """
+    own = slope(first)
+    uneven = slope(first + second) - own - slope(second)
+    unsteady = slope(first, tolerances.LONGER_STEP) - own
+    if not (abs(uneven) <= tolerances.KINK * miss and abs(unsteady) * tolerances.FIX_GAIN <= miss):
+        raise NotEvaluable("it has no derivative on these values")
+
+
+def _reads_one_triangle(side: Evaluator, call: Call, inputs: Sequence[np.ndarray], position: int) -> bool:
+    """As `cholesky` and `eigh` do. Their gradient is defined for symmetric matrices alone."""
+    x = inputs[position]
+    if x.ndim < 2 or not x.shape[-1] == x.shape[-2] > 1:
+        return False
+    centre, offset = _forward(side, call, inputs), tolerances.STEP * _direction(position, x)
+    halves = (_moved(side, call, inputs, position, half) for half in (np.triu(offset, 1), np.tril(offset, -1)))
+    return sum(all(map(same_values, moved, centre)) for moved in halves) == 1
 
 
 def _in_float64(side: Evaluator, request: BackwardPass, emulation: Emulation | None) -> Mapping[Key, np.ndarray]:
@@ -153,20 +247,24 @@ def _norm(array: np.ndarray) -> float:
     return rms(array) * float(np.sqrt(array.size))
 
 
-def _direction(seed: int, x: np.ndarray) -> np.ndarray:
+def _direction(seed: int, x: np.ndarray, symmetric: bool = False) -> np.ndarray:
     """Each element moves by its own size, but no more than the values' spread, which a normalisation divides by."""
     finite = x[np.isfinite(x)]
     usual = typical_size(x) or 1.0
     reach = min(float(finite.std()), 4 * usual) if finite.size > 1 and finite.std() > 0 else usual
     size = np.where(np.isfinite(x), np.minimum(np.where(x == 0, usual, np.abs(x)), reach), 0.0)
-    return np.random.default_rng([1, seed]).standard_normal(x.shape) * size
+    direction = np.random.default_rng([1, seed]).standard_normal(x.shape) * size
+    return (direction + direction.swapaxes(-1, -2)) / 2 if symmetric else direction
 
 
 def _forward(side: Evaluator, call: Call, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
     inputs = [np.asarray(x) for x in inputs]
-    # A fragment that casts to 16 bits is a staircase with no slope. Autocast leaves a float64 replay alone.
-    halved = any(side.capture.values[name].dtype in ("float16", "bfloat16") for name in call.outputs)
-    if (fragment := side.fragment_for(call, inputs)) is not None and not (halved and "Cast" in fragment.op_types):
+    # A fragment that casts to fewer bits is a staircase with no slope. Autocast leaves a float64 replay alone.
+    # paddle2onnx writes some float64 calls in float32.
+    values = side.capture.values
+    narrows = any(values[name].dtype in ("float16", "bfloat16") for name in call.outputs)
+    narrows |= any(values[name].dtype == "float64" for name in call.inputs)
+    if (fragment := side.fragment_for(call, inputs)) is not None and not (narrows and "Cast" in fragment.op_types):
         with suppress(NotEvaluable):  # The step is lost in the rounding of a node that runs in float32.
             return [x.value for x in evaluate(fragment, [Bounded(x) for x in inputs], native=False, estimates=False)]
     results = list(side.native(call, inputs, without_dropout(call)))

@@ -62,7 +62,7 @@ class Recorder(BaseListener):
             inputs = tuple(self._see(operand, operation.name) for operand in operands)
             traits = tuple(self._converter.traits(operand) for operand in operands)
             generators = self._converter.random_state()
-            for position in _may_write(operation, len(operands)):
+            for position in may_write(operation, len(operands)):
                 self._in_place.copy_before_writing(operands[position])
             try:
                 result = proceed()
@@ -259,7 +259,7 @@ class Recorder(BaseListener):
         return Place(self._stack[-1].path, op, *user_line(self._converter.name, Recorder.run.__code__))
 
 
-def _may_write(operation: Operation, operands: int) -> Sequence[int]:
+def may_write(operation: Operation, operands: int) -> Sequence[int]:
     if operation.arguments.get("max_norm"):  # Such an embedding rescales its table, and says so by no name.
         return range(operands)
     return [*operation.writes, *(at for at, role in enumerate(operation.roles) if role in ("out", "output"))]

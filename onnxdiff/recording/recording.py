@@ -23,6 +23,7 @@ from onnxdiff.recording.hidden_inputs import settle
 from onnxdiff.recording.replay import Replayer
 from onnxdiff.recording.runs import Runs
 from onnxdiff.recording.store import StoredTensors
+from onnxdiff.recording.tape import Step
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.sampling import typical_size
 
@@ -36,6 +37,10 @@ class Recording:
     """The value of each access, as `AccessListener` numbers them."""
     gradient_mode: Callable[[], AbstractContextManager[None]] = nullcontext
     """The one in which the model's forward pass was found to run."""
+
+    @property
+    def steps(self) -> Sequence[Step]:
+        return cast(Replayer, self.replay).steps
 
     @property
     def tensors(self) -> StoredTensors:

@@ -84,6 +84,8 @@ LOPSIDED = 64.0
 
 STEP = 2.0**-20
 """A central difference in float64 over this relative step is good to 1e-9."""
+LONGER_STEP = 2.0**-16
+"""Over this one a derivative stays the same, while the slope of a jump or of float32's rounding falls to 1/16."""
 SHORT_STEP = 2.0**-28
 """The same, good to 1e-7, where all elements move at once and hardly one may cross a kink."""
 KINK = 2.0**-8

@@ -70,9 +70,12 @@ class Body:
         if leaf.arrangement:
             source += f"{leaf.arrangement.source(array.shape)}.copy()"
         source = syntax.tensor.format(f"~{source}" if leaf.inverted else source)
-        if storable(array).dtype.name == leaf.dtype:
-            return source
-        return syntax.cast.format(source, syntax.dtype.format(identifier(leaf.dtype)))
+        if storable(array).dtype.name != leaf.dtype:
+            source = syntax.cast.format(source, syntax.dtype.format(identifier(leaf.dtype)))
+        if view := leaf.view:
+            layout = {"shape": list(view.shape), "strides": list(view.strides), "offset": view.offset}
+            return syntax.strided.format(source, **layout, bytes=view.offset * np.dtype(leaf.dtype).itemsize)
+        return source
 
     def _array(self, tensor: str, dtype: str) -> str:
         if np.dtype(dtype).isbuiltin == 2:

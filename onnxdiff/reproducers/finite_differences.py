@@ -1,25 +1,16 @@
 """A reproducer for one model's wrong gradient: it holds the backward pass against central differences in float64."""
 
-from dataclasses import replace
-
 import numpy as np
 
-from onnxdiff.core.arrays import is_float
-from onnxdiff.core.capture import Call
-from onnxdiff.core.draws import seeded
-from onnxdiff.core.regions import Subgraph
-from onnxdiff.core.report import Finding
-from onnxdiff.evaluation.evaluator import Evaluator
-from onnxdiff.evaluation.gradient_audit import audit_gradient, gradient_carriers
+from onnxdiff.evaluation.gradient_audit import differentiable_results
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.sampling import typical_size
 from onnxdiff.reproducers.body import Body
-from onnxdiff.reproducers.forward import SceneBuilder, why_not
-from onnxdiff.reproducers.scene import Backward, Leaf, NoReproducer
+from onnxdiff.reproducers.one_call import CallScript
 from onnxdiff.reproducers.script import Draft, function
+from onnxdiff.verify.single.backward import GradientAuditFails
 
 _ELEMENTS = 16
-_SEED = 104729  # Not one that an input is drawn with: a normalisation has no gradient along its own input.
 _DIFFERENCES = """\
 slopes = []
 for position in data["positions"]:
@@ -33,29 +24,19 @@ a, b = run_a().ravel()[data["positions"]], run_b()
 tolerance = {share:.1g} * np.abs(b).max()  # Well above the rounding of either."""
 
 
-def of_derivative(side: Evaluator, call: Call, finding: Finding) -> Draft:
-    values, subgraph = side.capture.values, Subgraph(call.outputs[0], (call,), {})
-    if reason := why_not(side, subgraph):
-        raise NoReproducer(reason)
-    carriers, builder = gradient_carriers(side.capture), SceneBuilder()
-    upstream = Leaf(
-        builder.store("upstream", seeded(_SEED, values[subgraph.output].shape)), values[subgraph.output].dtype
-    )
-    scripted = builder.scripted(side, subgraph, {}, "", {})
-    operands = dict(zip(call.roles, call.inputs, strict=True))
-    operand = operands.get(audit_gradient(side, call, carriers).operand, call.inputs[0])
-    flagged = {key: replace(leaf, takes_gradient=key in carriers) for key, leaf in scripted.leaves.items()}
-    wide = {
-        key: replace(leaf, dtype="float64") if is_float(leaf.dtype) else leaf for key, leaf in scripted.leaves.items()
-    }
+def of_derivative(witness: GradientAuditFails) -> Draft:
+    side, call = witness.side, witness.call
+    script = CallScript(side, call, differentiable_results(side.capture, call)[0])
+    builder, scripted = script.builder, script.plain
+    operand = dict(zip(call.roles, call.inputs, strict=True)).get(witness.audit.operand, call.inputs[0])
     name = scripted.leaves[operand].array
     array = builder.arrays[name]
     positions = np.sort(np.random.default_rng(0).permutation(array.size)[:_ELEMENTS])
     step = tolerances.STEP * (float(array.std()) or typical_size(array) or 1.0)
-    backward = replace(scripted, leaves=flagged, backward=Backward(upstream, operand))
+    backward = script.with_gradient(script.on_views(witness.traits), witness.trained, operand)
     bodies = {
         "run_a()": Body(backward, builder.arrays).text(),
-        "forward(data)": Body(replace(scripted, leaves=wide), builder.arrays).text(),
+        "forward(data)": Body(script.in_float64(), builder.arrays).text(),
         "run_b()": _DIFFERENCES.format(array=name, step=step),
     }
     return Draft(

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from onnxdiff.core.converter import Traits
 from onnxdiff.core.framework import Framework, Syntax
 from onnxdiff.core.program import Instruction, Program
 from onnxdiff.evaluation.evaluator import Evaluator
@@ -28,6 +29,8 @@ class Leaf:
     inverted: bool = False
     origin: str = ""
     """A parameter's name in the model."""
+    view: Traits | None = None
+    """Makes the array the flat memory of a tensor that lies so."""
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,26 @@
 """The pipeline of `--reproducers`: set up, shrink, write, run, and keep what shows its finding."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from onnxdiff.core.claims import Witness
 from onnxdiff.core.files import shown_path
+from onnxdiff.core.place import Place
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import Finding, SideName
 from onnxdiff.core.result import Result
 from onnxdiff.errors import NotEvaluable, short_reason
-from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.reproducers.bug_report import BUG_REPORT, bug_report
 from onnxdiff.reproducers.drafting import first_that_shows
 from onnxdiff.reproducers.finite_differences import of_derivative
 from onnxdiff.reproducers.folder import is_taken, publish, retire_earlier, scratch_in
 from onnxdiff.reproducers.forward import of_call, of_regions
+from onnxdiff.reproducers.one_call import of_inconsistency
 from onnxdiff.reproducers.optimizers import of_steps
 from onnxdiff.reproducers.random_calls import of_draws
 from onnxdiff.reproducers.scene import NoReproducer, Scene
@@ -32,6 +34,9 @@ from onnxdiff.verify.forward import Forward
 from onnxdiff.verify.gradients.groups import GradientContext
 from onnxdiff.verify.model_pair import ModelPair
 from onnxdiff.verify.randomness import differing_dropout, draws_freely
+from onnxdiff.verify.single.backward import GradientAuditFails
+from onnxdiff.verify.single.forward import AuditFails
+from onnxdiff.verify.single.invariants import Inconsistent
 
 Progress = Callable[[str], None]
 Drafter = Callable[[Finding, int], Draft]
@@ -76,18 +81,24 @@ def write_reproducers(
     return _write(result, draft, folder, progress)
 
 
-def write_check_reproducers(evaluator: Evaluator, result: Result, folder: Path, progress: Progress) -> Result:
-    """For `check`: the call at fault against stored float64 values, its export or its derivative."""
+def write_call_reproducers(result: Result, witnesses: Iterable[Witness], folder: Path, progress: Progress) -> Result:
+    """For `check` and `search`: the call at fault against itself, float64 values, its export or its derivative."""
+    at_calls: dict[tuple[Place | None, str], AuditFails | GradientAuditFails | Inconsistent] = {}
+    for each in witnesses:
+        if isinstance(each, AuditFails | GradientAuditFails | Inconsistent):
+            at_calls.setdefault((each.call.place, each.fault), each)
 
     def draft(finding: Finding, attempts: int) -> Draft:
         if finding.cause == "runtime":
             raise NoReproducer("only ONNX Runtime shows it, and a reproducer imports only NumPy and the framework")
-        call = next((each for each in evaluator.capture.calls if each.index == finding.region), None)
-        if call is None or call.place != finding.a:
-            raise NoReproducer("it lies in no single call of the model")
-        if finding.phase == "backward":
-            return of_derivative(evaluator, call, finding)
-        return first_that_shows(finding, of_call(evaluator, call), attempts)
+        match at_calls.get((finding.a, finding.faults[0].name)) if finding.faults else None:
+            case GradientAuditFails() as witness:
+                return of_derivative(witness)
+            case Inconsistent() as witness:
+                return of_inconsistency(witness)
+            case AuditFails(side, call):
+                return first_that_shows(finding, of_call(side, call), attempts)
+        raise NoReproducer("it lies in no single call of the model")
 
     return _write(result, draft, folder, progress)
 

@@ -2,14 +2,13 @@
 
 from onnxdiff.core.capture import Call
 from onnxdiff.core.graph import Graph
-from onnxdiff.core.operations import label, short_name
+from onnxdiff.core.operations import CUTTERS, label, short_name
 from onnxdiff.core.place import short_location
 from onnxdiff.core.report import SideName, opposite
 from onnxdiff.diagnose.context import Context
 from onnxdiff.diagnose.explanation import Explanation
 from onnxdiff.diagnose.gradients import at_call
 from onnxdiff.diagnose.operands import value_name
-from onnxdiff.verify.gradients.stored import CUTTERS
 from onnxdiff.verify.gradients.witnesses import GradientsDiffer
 
 

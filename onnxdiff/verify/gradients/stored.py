@@ -15,7 +15,7 @@ import numpy as np
 from onnxdiff.core.arrays import gap, real, relative_gap, rms
 from onnxdiff.core.capture import Call
 from onnxdiff.core.claims import GRADIENTS, MODEL_GRADIENTS, Agrees, Claim, Differs, Unknown
-from onnxdiff.core.operations import label
+from onnxdiff.core.operations import CUTTERS, label
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, Finding, SideName, opposite
 from onnxdiff.core.result import Result, claimed
@@ -35,7 +35,6 @@ from onnxdiff.verify.gradients.witnesses import (
 from onnxdiff.verify.model_pair import ModelPair
 from onnxdiff.verify.selection import Selection
 
-CUTTERS = ("detach", "stopgradient", "data")
 _ABOUT = (GRADIENTS, MODEL_GRADIENTS)
 
 

@@ -14,6 +14,7 @@ from onnxdiff.core.result import Result, claimed, unknown
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.verify.outputs import recording_remarks
 from onnxdiff.verify.selection import Selection
+from onnxdiff.verify.single.invariants import Inconsistent
 
 _ONLY_NAN = "its input is all NaN, which tests nothing"
 
@@ -36,7 +37,8 @@ class AuditFails(Witness):
         return self.audit.excess if self.audit.excess > 1 else None
 
 
-def check_forward(side: Evaluator, selection: Selection) -> Result:
+def check_forward(side: Evaluator, selection: Selection, broken: Sequence[Inconsistent] = ()) -> Result:
+    """A call that is `broken` contradicts itself, so its export is not to blame for a failed audit."""
     capture = side.capture
     regions = tuple(
         RegionResult((call.place,), (), "ignored")
@@ -45,6 +47,8 @@ def check_forward(side: Evaluator, selection: Selection) -> Result:
         for call in capture.calls
     )
     claims = [x for x in audit_claims(side.assuming("opaque")) if regions[x.region or 0].result != "ignored"]
+    own = {each.call.index: Claim((CALLS,), Differs(each), region=each.call.index) for each in broken}
+    claims = [*(claim for claim in claims if claim.region not in own), *own.values()]
     result = Result(tuple(claims), notes=recording_remarks(capture, "a").notes, regions=regions)
     if doubt := _doubt(capture, regions):
         return result + unknown(CALLS, doubt)

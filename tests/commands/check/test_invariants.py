@@ -1,0 +1,90 @@
+"""The tests that need no reference, on defects that Paddle 3.3.1 really has, and on calls that only look wrong."""
+
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+import torch
+
+import onnxdiff
+from onnxdiff.reproducers import verification
+from onnxdiff.reproducers.script_runner import run_script
+
+X = np.random.default_rng(0).standard_normal((3, 4), dtype=np.float32)
+
+
+def found(report):
+    return [(x.cause, x.phase, x.a.op.rpartition(".")[2], x.faults[0].name) for x in report.findings]
+
+
+@pytest.fixture
+def scripts(monkeypatch, tmp_path):
+    monkeypatch.setattr(verification, "run_scripts", lambda paths: [*map(run_script, paths)])
+    return tmp_path
+
+
+def test_a_misread_view_is_the_kernels_fault_and_not_the_exporters(net, check, scripts):
+    report = check(net(lambda x: paddle.tile(x.t()[:, [1, 0]], [1, 2])), X, reproducers=scripts)
+    assert found(report) == [("kernel", "forward", "__getitem__", "fails the test 'view'")]
+    assert "as_strided" in (scripts / "1" / "reproduce.py").read_text(encoding="utf-8")
+
+
+def test_a_call_with_no_onnx_form_is_tested_on_its_view(net, check):
+    class FirstInMemory(paddle.autograd.PyLayer):
+        @staticmethod
+        def forward(context, x):
+            return paddle.as_strided(x, x.shape, [4, 1]).clone()
+
+        @staticmethod
+        def backward(context, upstream):
+            return upstream
+
+    assert check(net(lambda x: FirstInMemory.apply(x[0])), X[None].repeat(2, 0)).findings == ()
+    report = check(net(lambda x: FirstInMemory.apply(x[0].t())), np.stack([X[[0, 1, 2, 0]]] * 2))
+    assert found(report) == [("kernel", "forward", "apply", "fails the test 'view'")]
+
+
+def test_a_missing_gradient_is_not_taken_as_meant(net, check, scripts):
+    model = net(paddle.nn.BatchNorm1D(4))
+    assert check(model, X, backward=True).verdict == "match"
+    model.middle.bias.stop_gradient = True
+    [finding] = check(model, X, backward=True, reproducers=scripts).findings
+    assert (finding.cause, finding.phase, finding.a.module) == ("kernel", "backward", "middle")
+    assert "no gradient for its weight" in finding.message
+    assert (scripts / "1" / "bug_report.md").exists()
+
+
+def test_a_call_that_overwrites_its_operand(net, check, scripts):
+    def reflect(x):
+        return paddle.linalg.householder_product(x.detach().t() * 1, paddle.full([3], 0.5)).t()
+
+    report = check(net(reflect), X, reproducers=scripts)
+    assert found(report) == [("kernel", "forward", "householder_product", "fails the test 'operand'")]
+    assert (scripts / "1" / "reproduce.py").exists()
+
+
+def test_a_call_that_broadcasts_wrongly(net, check, scripts):
+    model = net(lambda x: paddle.gammainc(x.abs() + 1, paddle.full([1], 2.5)))
+    report = check(model, X, reproducers=scripts)
+    assert found(report) == [("kernel", "forward", "gammainc", "fails the test 'broadcast'")]
+    assert (scripts / "1" / "reproduce.py").exists()
+
+
+def test_calls_that_only_look_wrong_raise_no_alarm(net, check):
+    def awkward(x):
+        covariance = x.t() @ x + paddle.eye(4)
+        factors = paddle.linalg.cholesky(covariance).sum(0) + paddle.linalg.eigvalsh(covariance)
+        filled = paddle.masked_fill(x.detach(), x > 0, x.mean())
+        ties = paddle.sign(x * 0) + paddle.median(F.relu(x - 9).reshape([4, 3]), axis=1)
+        return factors + filled + ties + (x.astype("float64") * 3).astype("float32")
+
+    report = check(net(awkward), X, backward=True)
+    assert report.verdict == "match", report
+
+
+def test_a_gradient_of_zero_that_torch_keeps_in_no_memory():
+    class Signed(torch.nn.Linear):
+        def forward(self, x):
+            return torch.sgn(super().forward(x))
+
+    assert onnxdiff.check(Signed(4, 4), X, backward=True).findings == ()
