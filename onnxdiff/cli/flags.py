@@ -100,6 +100,7 @@ _FLAGS = (
     Flag(_REPORTING, "--junit FILE", Path, "Write the report as JUnit XML."),
     Flag(_REPORTING, "--markdown FILE", Path, "Write a summary for a pull request."),
     Flag(_JUDGING, "--reproducers DIR", Path, "Write a small script for each finding."),
+    Flag("compare", "--patch FILE", Path, "Write the fixes as a unified diff of A's source. No file is edited."),
     Flag("compare", "--save-weights FILE", Path, "Write A's synced checkpoint, if it is complete and reproduces B."),
     Flag("compare", "--save-map FILE", Path, "Write how A's weights are made of B's, for `onnxdiff convert`."),
     Flag("compare", "--save-onnx DIR", Path, "Write both models' ONNX graphs."),

@@ -61,6 +61,7 @@ def compare(
     save_onnx: Name | None = None,
     save_weights: Name | None = None,
     save_map: Name | None = None,
+    patch: Name | None = None,
     reproducers: Name | None = None,
     timeout: float | None = None,
     max_memory: float | None = None,
@@ -89,6 +90,9 @@ def compare(
     The models run in eval mode unless `train`. `backward` also compares their gradients, and `steps` that many
     optimizer steps too. For live models, `loss` is a pair of functions `loss(output, label)`, one for each side, and
     `optimizer` a pair of functions `optimizer(model)`. A model file has its own.
+
+    `patch` is a file for the fixes, as a unified diff of A's source, and `report.patch` says what they achieve. It
+    takes models by name, since A is built again for each edit.
 
     The other arguments are the command's options of the same names. `python_a`, `python_b`, `timeout`,
     `max_memory` and `one_at_a_time` apply to models that are given by name, since only those run in a process of their

@@ -13,6 +13,7 @@ from onnxdiff.core.mode import EVAL_ONLY, NO_RECIPE, Mode, Recipe
 from onnxdiff.core.report import SideName
 from onnxdiff.core.result import Result
 from onnxdiff.sides.names import StoredSource
+from onnxdiff.sides.side import Side
 from onnxdiff.sides.subject import Subject, subject
 
 
@@ -53,6 +54,7 @@ class Options:
     save_weights: Path | None = None
     save_map: Path | None = None
     reproducers: Path | None = None
+    patch: Path | None = None
     timeout: float | None = None
     max_memory: float | None = None
     one_at_a_time: bool = False
@@ -108,6 +110,8 @@ class Request:
     mode: Mode = EVAL_ONLY
     """How the models run: the options' mode, with what a capture adds to it."""
     progress: Callable[[str], None] = lambda step: None
+    look_at: Callable[[Mapping[SideName, Side]], None] = lambda sides: None
+    """Called once the pipeline has run, while the sides are still open."""
 
     @property
     def names(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from importlib import import_module
 
 from onnxdiff.commands.acceptance.policy import Policy, read_policy
@@ -25,6 +26,14 @@ from onnxdiff.verify.verdict import observations, verdict_of
 def execute(request: Request) -> Result:
     policy = read_policy(request.options.allow, request.options.accept)
     validate(request)
+    if request.options.patch:
+        from onnxdiff.commands.patch import with_patch  # It needs libcst.
+
+        return with_patch(request, partial(_run_within_memory, policy=policy), report_of)
+    return _run_within_memory(request, policy)
+
+
+def _run_within_memory(request: Request, policy: Policy) -> Result:
     with suppress(BothDoNotFit):
         return _run(request, policy)
     request.progress("Both models do not fit in memory: starting again, with one at a time")
@@ -49,7 +58,8 @@ def report_of(result: Result) -> Report:
         ignored=ignored + more.ignored,
     )
     said = result.findings, result.all_notes, coverage, tuple(regions), result.sides, result.steps, result.details
-    return Report(verdict_of(result), *said, observations(result), result.output_gaps, result.layer_gaps, result.trials)
+    gaps = result.output_gaps, result.layer_gaps
+    return Report(verdict_of(result), *said, observations(result), *gaps, result.trials, result.patch)
 
 
 def _run(request: Request, policy: Policy) -> Result:
@@ -85,6 +95,7 @@ def _run(request: Request, policy: Policy) -> Result:
         last = next(reversed(runs.values())) if runs else pipeline(sides, request)
         result = joined({name: x.result for name, x in runs.items()}, "input") if runs else last.result
         result = policy.apply(result + loaded)
+        request.look_at(sides)
         result = last.with_reproducers(result, options.reproducers) if options.reproducers else result
         return last.with_saved_weights(result)
 

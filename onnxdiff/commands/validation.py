@@ -1,5 +1,6 @@
 """Refuse before the long work what would otherwise fail after it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from onnxdiff.core.files import check_outputs, check_unread
 from onnxdiff.core.mode import LABEL
 from onnxdiff.core.report import SIDES
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.sides.names import ModelSource
 from onnxdiff.sides.opening import are_two_workers
 from onnxdiff.sides.subject import Subject, mode_for
 from onnxdiff.storage.steps import check_series_destination
@@ -33,6 +35,9 @@ def validate(request: Request) -> None:
         "Syncing would overwrite --weights-a. Leave one of them out.": options.sync_weights and options.weights_a,
         "Only a live model takes other weights, and this one is stored. Name the model's file.": (
             (options.weights_a and first.kind) or ((options.weights_b or options.random_weights) and subjects[-1].kind)
+        ),
+        "--patch edits A's source and builds A again. Name A's Python file, and give B by its name too.": (
+            options.patch and not _can_be_patched(subjects)
         ),
         f"--repeat {options.repeat} is out of range. Give 1 or more.": options.repeat < 0,
         f"--timeout {options.timeout or 0:g} is out of range. Give a positive number of seconds.": (
@@ -74,6 +79,12 @@ def validate(request: Request) -> None:
     _check_files(request)
 
 
+def _can_be_patched(subjects: Sequence[Subject]) -> bool:
+    port, reference = subjects[0].model, subjects[-1]
+    has_source = isinstance(port, ModelSource) and (port.file is None or port.file.suffix == ".py")
+    return has_source and (isinstance(reference.model, ModelSource) or reference.kind is not None)
+
+
 def recorded_kind(request: Request) -> str | None:
     """For two series, two logs, or a distributed job and anything else. Each has a pipeline of its own."""
     kinds = [each.kind for each in request.subjects.values()]
@@ -99,7 +110,8 @@ def _output_files(request: Request) -> list[Path]:
     if golden and golden.kind == "onnx" and options.update_reference:
         graphs.append(golden.model.path)
     external_data = [Path(f"{path.resolve()}.data") for path in graphs]
-    return [*request.reports, *graphs, *external_data, *filter(None, [options.save_weights, options.save_map])]
+    saved = filter(None, [options.save_weights, options.save_map, options.patch])
+    return [*request.reports, *graphs, *external_data, *saved]
 
 
 def _checkpoint_files(checkpoint: Path) -> list[Path]:
@@ -168,6 +180,7 @@ def _refuse_live_options(request: Request, kind: str) -> None:
         "--save-map": options.save_map,
         "--save-onnx": options.save_onnx,
         "--reproducers": options.reproducers,
+        "--patch": options.patch,
         "--repeat": options.repeat,
         "--backward": is_log and options.mode.differentiates,
         "--exact": options.exact,

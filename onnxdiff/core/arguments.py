@@ -56,6 +56,8 @@ _EXTRAS = ("cudnn_enable", "cudnn_enabled", "name", "need_weights", "return_indi
 IRRELEVANT = frozenset({*_PLACEMENT, *_EXTRAS, "momentum", "requires_grad", "sparse"})
 SCALARS = frozenset({"other", "y", "exponent"})
 """The names of an operator's second operand, where that is a plain number."""
+SIZES = frozenset({"shape", "size", "output_size", "repeat_times", "repeats", "kernel_size"})
+"""Arguments that code often computes from a tensor's shape."""
 OPTIONAL = frozenset({"padding_idx", "max_norm"})
 """Arguments that None switches off."""
 _SYNONYMS = {"bilinear": "linear", "trilinear": "linear", "bicubic": "cubic", "prod": "mul", "multiply": "mul"}
@@ -98,10 +100,8 @@ def meanings(call: Call) -> dict[str, Stated]:
     """What the call's arguments state, and what its framework has built in, by names that all frameworks share."""
     framework, operation = framework_named(call.place.op.partition(".")[0]), label(call.place.op)
     stated = {name: Stated(value, value, None) for name, value in framework.built_in.get(operation, {}).items()}
-    spellings = [row for row in (*SPELLINGS, *framework.spellings) if row.operation in (None, operation)]
     for name, value in call.arguments.items():
-        rows = [row for row in spellings if row.name == name]
-        spelling = rows[-1] if rows else Spelling(name, name)
+        spelling = spelling_of(call.place.op, name)
         # Of two arguments for one thing, as `unbiased` and `correction` are, the one that turns it off counts.
         is_off = (known := stated.get(spelling.meaning)) and known.spelling and known.value is False
         if (value is not None and not is_off) or not known:
@@ -109,6 +109,12 @@ def meanings(call: Call) -> dict[str, Stated]:
     if "kernel_size" in stated and "stride" in stated and not stated["stride"].value:
         stated["stride"] = Stated(stated["kernel_size"].value, stated["stride"].written, stated["stride"].spelling)
     return stated
+
+
+def spelling_of(op: str, name: str) -> Spelling:
+    rows = (*SPELLINGS, *framework_named(op.partition(".")[0]).spellings)
+    fitting = [row for row in rows if row.name == name and row.operation in (None, label(op))]
+    return fitting[-1] if fitting else Spelling(name, name)
 
 
 def aliases(name: str) -> list[str]:
@@ -120,7 +126,7 @@ def built_in_elsewhere(call: Call) -> Arguments:
     """The call's arguments that another framework has built in with another value, and those values."""
     framework, operation = call.place.op.partition(".")[0], label(call.place.op)
     rows = (other.built_in.get(operation, {}) for name, other in frameworks().items() if name != framework)
-    return {name: x for row in rows for name, x in row.items() if not _equal(call.arguments.get(name, x), x, 0)}
+    return {name: x for row in rows for name, x in row.items() if not same_argument(call.arguments.get(name, x), x, 0)}
 
 
 def differences(a: Call, b: Call, rank: int, skipped: frozenset[str] = IRRELEVANT) -> list[Difference]:
@@ -130,17 +136,18 @@ def differences(a: Call, b: Call, rank: int, skipped: frozenset[str] = IRRELEVAN
         Difference(meaning, own, stated_b[meaning])
         for meaning, own in stated_a.items()
         if meaning in stated_b and meaning not in skipped
-        if not _equal(own.value, stated_b[meaning].value, rank if meaning.endswith("axis") else 0)
+        if not same_argument(own.value, stated_b[meaning].value, rank if meaning.endswith("axis") else 0)
     ]
 
 
-def _equal(a: Any, b: Any, rank: int) -> bool:
+def same_argument(a: Any, b: Any, rank: int = 0) -> bool:
+    """A number equals a list of that number, and with a `rank` a negative axis equals its positive one."""
     if isinstance(a, list) and isinstance(b, list) and len(a) == len(b):
-        return all(_equal(x, y, rank) for x, y in zip(a, b, strict=True))
+        return all(same_argument(x, y, rank) for x, y in zip(a, b, strict=True))
     if isinstance(a, list) and a:
-        return all(_equal(x, b, rank) for x in a)
+        return all(same_argument(x, b, rank) for x in a)
     if isinstance(b, list) and b:
-        return all(_equal(a, y, rank) for y in b)
+        return all(same_argument(a, y, rank) for y in b)
     if rank and isinstance(a, int) and isinstance(b, int):
         return a % rank == b % rank
     if isinstance(a, int | float) and isinstance(b, int | float):

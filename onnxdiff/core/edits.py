@@ -44,6 +44,25 @@ class SwapOperands(Edit):
 
 
 @dataclass(frozen=True)
+class OtherOperand(Edit):
+    """Give the call another variable."""
+
+    made_at: Place | None = None
+    """The call that made the right tensor, where that is known."""
+
+
+@dataclass(frozen=True)
+class AddOperand(Edit):
+    """Join the call's result with a variable, as the reference's operator `op` does with a residual or a mask."""
+
+    op: str
+    made_at: Place | None = None
+    """As in `OtherOperand`."""
+    before: bool = False
+    """As in `AddCall`."""
+
+
+@dataclass(frozen=True)
 class RemoveCall(Edit):
     """Put the call's operand in its place."""
 

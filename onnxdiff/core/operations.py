@@ -57,6 +57,10 @@ def short_name(op: str) -> str:
     return op.rpartition(".")[2].strip("_")
 
 
+def is_layer(op: str) -> bool:
+    return short_name(op)[:1].isupper()
+
+
 def is_collective(op: str) -> bool:
     """Whether the call exchanges tensors between ranks, so that it cannot be run alone."""
     return op.rpartition(".")[0].endswith(".distributed")

@@ -137,6 +137,23 @@ class Observation:
     """Why a part of it could not be judged."""
 
 
+@dataclass(frozen=True)
+class Patch:
+    """What `--patch` wrote, and what a comparison of the patched port gave."""
+
+    file: str
+    folder: str
+    """Where to apply it."""
+    edits: int
+    verdict: Verdict
+    left: tuple[Finding, ...]
+    """The patched port's findings, with the lines of the patched files."""
+    shared: tuple[str, ...] = ()
+    """The files that were not edited because the reference loads them too."""
+    exhausted: bool = False
+    """The search stopped at its limit."""
+
+
 @dataclass(frozen=True, repr=False)
 class ReportData:
     verdict: Verdict
@@ -154,6 +171,7 @@ class ReportData:
     layer_gaps: tuple[Gap, ...] = ()
     trials: tuple[str, ...] | None = None
     """What the whole models were tried on. Empty if no trial could run, and null if none was due."""
+    patch: Patch | None = None
 
 
 OTHER_SHAPES = "other-shapes"

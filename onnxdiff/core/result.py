@@ -7,7 +7,18 @@ from typing import Any
 
 from onnxdiff.core.claims import Agrees, Claim, Differs, Observable, Unknown, Witness
 from onnxdiff.core.grouping import once_for_each_place
-from onnxdiff.core.report import Coverage, Fault, Finding, Gap, Phase, RegionResult, SideName, SideSummary, StepResult
+from onnxdiff.core.report import (
+    Coverage,
+    Fault,
+    Finding,
+    Gap,
+    Patch,
+    Phase,
+    RegionResult,
+    SideName,
+    SideSummary,
+    StepResult,
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +41,8 @@ class Result:
     output_gaps: tuple[Gap, ...] = ()
     layer_gaps: tuple[Gap, ...] = ()
     trials: tuple[str, ...] | None = None
+    patch: Patch | None = None
+    """Set last of all, so no sum has one."""
 
     def __add__(self, later: "Result") -> "Result":
         """A later phase's claims index its own regions if it has any, and else these."""

@@ -30,8 +30,9 @@ def describe(
     divergence: Divergence,
     fix: Fix | None,
     search: Search | None = None,
+    doubt: str | None = None,
 ) -> Explanation:
-    """Without a `fix`, `search` tells whether the arguments that differ matter at all."""
+    """Without a `fix`, `search` tells whether the arguments that differ matter at all. `doubt` is about the fix."""
     calls = dict(zip(SIDES, aligned.suspects(), strict=True))
     partial, tried = partial_fix(search, aligned) if search and not fix else (None, False)
     helping = fix or partial
@@ -60,7 +61,7 @@ def describe(
         calls["b"], fix = fix.call, None
     if fix:
         calls[fix.side] = fix.call
-        advice = describe_fix(models, aligned, fix)
+        advice = describe_fix(models, aligned, fix) + (f" {doubt}" if doubt and not from_data else "")
         if not call_pair and aligned.same_spelling:
             name, was = short_name(fix.call.place.op), as_keywords(_recorded(fix))
             message = f"The two sides' {name} give other results, and {models.name(fix.side)}'s {was} accounts for it."
@@ -68,7 +69,8 @@ def describe(
     kind = f"{message} {advice}"
     # One call with other arguments is said best by those arguments.
     plain = aligned.same_spelling and aligned.differing and len(aligned.call_pairs) == 1
-    if not (fix or shapes or plain) and (rewritten := rewriting(models, region, aligned)):
+    in_port = fix is not None and fix.side == "a"
+    if not (in_port or from_data or shapes or plain) and (rewritten := rewriting(models, region, aligned)):
         lone = [call for side in SIDES for call in aligned.unmatched(side) if not aligned.only_moves]
         advice, kind = rewritten, f"{kind} {[_scalars(call) for call in lone]}"
     if not divergence.same_shape:
@@ -82,7 +84,7 @@ def describe(
         places["b"],
         cause="definition" if any(places.values()) else "unexplained",
         fix=advice,
-        verified=fix is not None and not from_data,
+        verified=in_port and not from_data and not doubt,
         kind=kind,
     )
 
@@ -96,26 +98,23 @@ def differing_arguments(models: ModelPair, call_pair: CallPair, fix: Fix | None 
 
 
 def describe_fix(models: ModelPair, aligned: AlignedCalls, fix: Fix) -> str:
-    """What to change in the port. A change to the reference, to a library or to data is only told as evidence."""
+    """What to change in the port. A change to a library or to data is only told as evidence."""
     name, owner, port = short_name(fix.call.place.op), models.name(fix.side), models.name("a")
     if is_from_data(aligned, fix):
         return f"Python computes this number from a tensor. Make {port} compute it as {models.name('b')} does."
+    if fix.side == "b":
+        return f"No argument of {port}'s was found to fix it, so write out in {port} what {owner}'s {name} computes."
     if not fix.arguments.keys() <= SCALARS or None in _recorded(fix).values():
         change = f"pass {as_keywords(fix.arguments)} to {owner}'s {name}"
     else:
         ((argument, value),) = fix.arguments.items()
         change = f"use {value:.8g} for the {fix.call.arguments[argument]:.8g} in {owner}'s {name}"
-        if fix.side == "a" and "site-packages" in (fix.call.place.file or ""):
+        if "site-packages" in (fix.call.place.file or ""):
             return (
                 f"The difference goes away if you {change}. That line is an installed library's, so change the "
                 "setting that it computes the constant from."
             )
-    if fix.side == "a":
-        return sentence(f"{change}.")
-    return (
-        f"No argument of {port}'s was found to fix it, so write out in {port} what {owner}'s {name} computes. "
-        f"The difference also goes away if you {change}, but that changes the reference."
-    )
+    return sentence(f"{change}.")
 
 
 def _as_written(models: ModelPair, calls: Mapping[SideName, Call | None], text: str) -> str:

@@ -11,6 +11,7 @@ from onnxdiff.diagnose.causes.raises import as_effect
 from onnxdiff.diagnose.context import Context, Shared
 from onnxdiff.diagnose.effects import with_effects
 from onnxdiff.diagnose.explanation import Explanation
+from onnxdiff.diagnose.proposals import proposed_edits
 from onnxdiff.diagnose.region_context import RegionContext
 from onnxdiff.diagnose.weight_changes import describe_weights
 from onnxdiff.verify.experiment import attempt
@@ -60,7 +61,10 @@ def _explain(context: Context[Witness]) -> Explanation | None:
     """A cause whose experiments fail has recognised nothing."""
     for takes, recognise in CAUSES:
         if isinstance(context.witness, takes) and (explanation := attempt(recognise, context)):
-            return _with_other_weights(context, explanation) if isinstance(context, RegionContext) else explanation
+            if not isinstance(context, RegionContext):
+                return explanation
+            edits = (*explanation.edits, *proposed_edits(context))
+            return replace(_with_other_weights(context, explanation), edits=edits)
     return None
 
 

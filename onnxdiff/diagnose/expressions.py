@@ -6,7 +6,7 @@ from typing import Any
 
 from onnxdiff.core.arguments import IRRELEVANT, SCALARS
 from onnxdiff.core.capture import Call
-from onnxdiff.core.operations import short_name
+from onnxdiff.core.operations import COMMUTATIVE, short_name
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, SideName
 from onnxdiff.diagnose.from_data import takes_data
@@ -24,12 +24,12 @@ _TRUE_BY_DEFAULT = ("unbiased", "align_corners", "exclusive", "count_include_pad
 def rewriting(models: ModelPair, region: Region, aligned: AlignedCalls) -> str | None:
     """The advice to compute B's expression in place of A's.
 
-    None where that is too long to read, tells nothing, or holds a number that came from the data.
+    None where that is too long to read, tells nothing, or holds hidden code or a number that came from the data.
     """
     sources = {models.regions[index].b.output for index in region.sources}
     if len(sources) > len(_LETTERS) or any(len(region.subgraph(side).calls) > _MOST_CALLS for side in SIDES):
         return None
-    if any(map(takes_data, region.b.calls)):
+    if any(map(takes_data, region.b.calls)) or any(map(_is_hidden, (*region.a.calls, *region.b.calls))):
         return None
     named: dict[str, tuple[str, Region]] = {}
 
@@ -85,6 +85,11 @@ def _expression(
     return _bare(operand(None, subgraph.output))
 
 
+def _is_hidden(call: Call) -> bool:
+    """Code that the recorder could not see is no function that anyone could call."""
+    return call.fragment is None and ("." not in call.place.op or bool(call.inputs and not call.roles))
+
+
 def _tells(name: str, value: Any) -> bool:
     if value is None or name.startswith("_") or (name in IRRELEVANT and name != "dtype"):
         return False
@@ -98,7 +103,9 @@ def _call(call: Call, operands: Mapping[str, str], arguments: Mapping[str, Any])
     name, texts = short_name(call.place.op), list(operands.values())
     operator = re.fullmatch(f"([ri]?)({'|'.join(_SIGNS)})", name)
     if operator and len(texts) + len(arguments) == 2 and arguments.keys() <= SCALARS:
-        left, right = [*texts, *map(_literal, arguments.values())][:: -1 if operator[1] == "r" else 1]
+        # `1 * x` and `x * 1` are one thing, and must not look like a difference.
+        reflected = operator[1] == "r" and operator[2] not in COMMUTATIVE
+        left, right = [*texts, *map(_literal, arguments.values())][:: -1 if reflected else 1]
         return f"({left} {_SIGNS[operator[2]]} {right})"
     if name == "getitem" and texts:
         index = arguments.get("index")

@@ -9,19 +9,24 @@ from itertools import chain, islice
 
 import numpy as np
 
-from onnxdiff.core.arguments import IRRELEVANT, OPTIONAL, built_in_elsewhere
-from onnxdiff.core.arrays import is_float
+from onnxdiff.core.arguments import IRRELEVANT, OPTIONAL, Difference, built_in_elsewhere
+from onnxdiff.core.arrays import is_float, same_values
 from onnxdiff.core.capture import Arguments, Call
 from onnxdiff.core.draws import redrawn
+from onnxdiff.core.operations import label
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, SideName
+from onnxdiff.diagnose.fix_doubts import scaled
 from onnxdiff.reference import tolerances
-from onnxdiff.verify.alignment import AlignedCalls
-from onnxdiff.verify.changes import DataOf, OtherValues
-from onnxdiff.verify.experiment import Experiment
+from onnxdiff.reference.bounded import Bounded
+from onnxdiff.reference.sampling import element_sizes
+from onnxdiff.verify.alignment import AlignedCalls, CallPair
+from onnxdiff.verify.changes import DataOf, OtherArguments, OtherValues
+from onnxdiff.verify.experiment import Experiment, Failed, attempt
 from onnxdiff.verify.fresh_values import FreshExperiments
-from onnxdiff.verify.outcome import Divergence
+from onnxdiff.verify.outcome import Divergence, outcome_of
 from onnxdiff.verify.replacements import Fix, Search, numbers_in, suggested_fixes
+from onnxdiff.verify.trials.variations import SMALLER
 
 _MOST_FLAGS = 8
 
@@ -46,10 +51,32 @@ def find_fix(
     for side in sorted(SIDES, key=lambda each: any(map(is_node, aligned.calls(each)))):
         proposals = [*suggested_fixes(aligned, side), *islice(_switches(aligned, side), _MOST_FLAGS * searched)]
         numbers = numbers_in(aligned, side) if before.same_shape and searched else []
-        fitted = (fix for number in numbers for fix in search.fitted(side, *number))
-        if fix := next(filter(is_verified, chain(proposals, fitted)), None):
+        fitted = (fix for number in numbers for fix in _numbers_for(search, side, *number))
+        exact = (fix for fix in filter(is_verified, fitted) if _is_exact(experiment, region, fix))
+        if fix := next(chain(filter(is_verified, proposals), exact), None):
             return fix
     return None
+
+
+def _numbers_for(search: Search, side: SideName, call: Call, name: str) -> Iterator[Fix]:
+    """A fit only comes ever closer to 0, so for a term that is tried first."""
+    if label(call.place.op) in ("add", "sub"):
+        yield Fix(side, call, {name: 0.0})
+    yield from search.fitted(side, call, name)
+
+
+def _is_exact(experiment: Experiment, region: Region, fix: Fix) -> bool:
+    """Float32 hides a fitted number that is only near. The verdict would not, since it works in float64."""
+    for each in filter(None, (experiment, scaled(experiment, region, SMALLER))):
+        wide = each.by("float64").changed(OtherArguments(fix.side, fix.call.index, fix.arguments))
+        a, b = (attempt(wide.result, region, side) for side in SIDES)
+        if isinstance(a, Failed) or isinstance(b, Failed) or not is_float(b.value.dtype):
+            continue
+        tight = Bounded(b.value, tolerances.LAST_BITS * element_sizes(b.value))
+        outcome = attempt(outcome_of, experiment.models, region, Bounded(a.value), tight)
+        if not isinstance(outcome, Failed) and not outcome.agrees:
+            return False
+    return True
 
 
 def partial_fix(search: Search, aligned: AlignedCalls) -> tuple[Fix | None, bool]:
@@ -61,6 +88,16 @@ def partial_fix(search: Search, aligned: AlignedCalls) -> tuple[Fix | None, bool
             if after.relative * tolerances.HELPS < search.before.relative:
                 return fix, True
     return None, tried
+
+
+def matters(experiment: Experiment, region: Region, pair: CallPair, difference: Difference) -> bool:
+    """Whether the port's result changes with the reference's value of this argument. Without a replay, it may."""
+    correction, bare = difference.correction("a"), experiment.by("bare")
+    changed = bare.changed(OtherArguments("a", pair.a.index, correction))
+    before, after = (attempt(each.result, region, "a") for each in (bare, changed))
+    if not correction or isinstance(before, Failed) or isinstance(after, Failed):
+        return True
+    return not same_values(before.value, after.value)
 
 
 def is_node(call: Call) -> bool:

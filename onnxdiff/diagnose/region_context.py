@@ -1,13 +1,15 @@
 """The context of a region whose results differ, with the searches that several causes share."""
 
+from dataclasses import replace
 from functools import cached_property
 
 from onnxdiff.core.regions import Region
 from onnxdiff.diagnose.context import Context
 from onnxdiff.diagnose.definitions import describe
 from onnxdiff.diagnose.explanation import Explanation
-from onnxdiff.diagnose.fixes import find_fix
-from onnxdiff.verify.alignment import AlignedCalls, align_calls
+from onnxdiff.diagnose.fix_doubts import doubt_about
+from onnxdiff.diagnose.fixes import find_fix, matters
+from onnxdiff.verify.alignment import AlignedCalls, CallPair, align_calls
 from onnxdiff.verify.experiment import Experiment
 from onnxdiff.verify.model_pair import ModelPair
 from onnxdiff.verify.replacements import Fix, Search
@@ -44,4 +46,18 @@ class RegionContext(Context[ResultsDiffer]):
     @cached_property
     def plain(self) -> Explanation:
         """The calls and arguments that differ, where nothing more is known."""
-        return describe(self.models, self.region, self.aligned, self.witness.divergence, self.fix, self.search)
+        fix, forward, divergence = self.fix, self.shared.forward, self.witness.divergence
+        assert forward is not None
+        doubt = doubt_about(fix, forward, self.experiment, self.region, divergence) if fix and fix.side == "a" else None
+        return describe(self.models, self.region, self._blamable(), divergence, fix, self.search, doubt)
+
+    def _blamable(self) -> AlignedCalls:
+        """Without the arguments that differ and change nothing here."""
+
+        def trimmed(pair: CallPair) -> CallPair:
+            fixed = self.fix.arguments.keys() if self.fix and self.fix.call is pair[self.fix.side] else set()
+            needed = [x for x in pair.differences if self.fix and x.correction(self.fix.side).keys() & fixed]
+            kept = needed or [x for x in pair.differences if matters(self.experiment, self.region, pair, x)]
+            return replace(pair, differences=tuple(kept))
+
+        return replace(self.aligned, call_pairs=tuple(map(trimmed, self.aligned.call_pairs)))

@@ -39,6 +39,16 @@ def written_keywords(place: Place) -> set[str]:
     return set(re.findall(r"[(,]\s*(\w+)\s*=(?!=)", text))
 
 
+def written_numbers(place: Place) -> set[float]:
+    """The literals of the call's statement. Of an `if` or a loop, those on this line."""
+    statements = _statements("".join(linecache.getlines(place.file or "")))
+    spanning = [node for node in statements if place.line in _span(node)][-1:]
+    constants = [x for node in spanning for x in ast.walk(node) if isinstance(x, ast.Constant)]
+    if spanning and hasattr(spanning[0], "body"):
+        constants = [x for x in constants if x.lineno == place.line]
+    return {x.value for x in constants if isinstance(x.value, int | float)}
+
+
 def is_condition(place: Place) -> bool:
     line = linecache.getline(place.file or "", place.line or 0)
     return re.search(r"\b(if|elif|while)\b", line.partition("#")[0]) is not None

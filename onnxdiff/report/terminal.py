@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from rich.text import Text
 
 from onnxdiff.core.grouping import grouped, numbered
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Finding, RegionResult, ReportData, StepResult
+from onnxdiff.core.report import Finding, Patch, RegionResult, ReportData, StepResult
 from onnxdiff.core.text import counted, listed, printable
 from onnxdiff.report.quotes import SEVERAL_BRANCHES, Quote, quotes_of
 from onnxdiff.report.tables import gap_sentence
@@ -66,6 +67,8 @@ def _lines(report: ReportData, every_region: bool) -> Iterator[_Line]:
         yield from [_line(), *_steps(report.steps)]
     if closing := list(_closing(report)):
         yield from [_line(), *closing]
+    if report.patch:
+        yield from [_line(), *_patch(report.patch)]
     if every_region:
         yield from [_line(), *_table(report.regions)]
 
@@ -139,6 +142,27 @@ def _closing(report: ReportData) -> Iterator[_Line]:
     if report.verdict == "inconclusive":
         yield _line("Nothing was found, but what could not be judged may hide a difference.")
         yield from (_line(line, indent=3) for line in doubts(report))
+
+
+def _patch(patch: Patch) -> Iterator[_Line]:
+    verdict = (patch.verdict.upper(), _VERDICT_STYLE[patch.verdict])
+    if patch.edits:
+        yield _line(f"{patch.file} has {counted(patch.edits, 'edit')}. With it the verdict is ", verdict, ".")
+        command = ["patch", "-p1", "--binary", "-i", patch.file]
+        if patch.folder != ".":
+            command[-1:] = [os.path.abspath(patch.file), "-d", patch.folder]
+        yield _line(f"Read it, and then apply it: {shlex.join(command)}")
+    else:
+        why = "No edit removed a finding" if patch.left else "There is nothing to fix"
+        yield _line(f"{why}, so {patch.file} is empty.")
+    if patch.left and patch.edits:
+        yield _line("Left for you, by the lines of the patched files:")
+        for first, *_ in grouped(patch.left):
+            yield _line(f"{_subject(first)}   {_locations(first)}   {first.message.splitlines()[0]}".strip(), indent=3)
+    if patch.left and patch.shared:
+        yield _line(f"Not edited, since b loads them too: {listed(patch.shared)}.")
+    if patch.exhausted:
+        yield _line("The search stopped at its limit. Apply the patch, and run --patch again for more.")
 
 
 def _steps(steps: Sequence[StepResult]) -> Iterator[_Line]:

@@ -20,6 +20,7 @@ from onnxdiff.sides.import_hook import after_import
 from onnxdiff.sides.literals import parse_call, run_call
 from onnxdiff.sides.names import ARCHIVES, ModelSource
 from onnxdiff.sides.packages import overwritten_packages
+from onnxdiff.sides.patched import importing, noting_lines
 from onnxdiff.sides.script import served_session
 
 
@@ -34,12 +35,17 @@ def load_with_recipe(
     Paddle would else build every model on the first GPU.
     """
     converters: dict[str, Converter] = {}
+    building = ExitStack()
+    if source.patched:
+        held.enter_context(importing(source.patched))
 
     def prepare(framework: str) -> None:
         if framework not in converters:
             converters[framework] = load_converter(framework)
             held.enter_context(converters[framework].prepare())
             held.enter_context(converters[framework].noting_predictors())
+            if source.patched is not None:
+                building.enter_context(noting_lines(converters[framework]))
             on_framework()
             if device:
                 # The file may import a framework that its model is not of. Running the model refuses a missing device.
@@ -54,7 +60,7 @@ def load_with_recipe(
                 prepare(framework)
             module, model = ModuleType(source.file.stem), load_archive(source.file)
         else:
-            with after_import(converter_names(), prepare):
+            with building, after_import(converter_names(), prepare):
                 module = _import(source)
                 model = _build(module, source, list(converters.values()))
     except OnnxdiffError:

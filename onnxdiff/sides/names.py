@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
@@ -28,6 +29,8 @@ class ModelSource:
     """An importable module's dotted name, where the name is not a path."""
     member: str | None
     """The class or function picked with `:Name`, or a call such as `Name(10)`."""
+    patched: Mapping[str, bytes] | None = None
+    """For `--patch`: the texts to load in place of these files', by real path."""
 
 
 @dataclass(frozen=True)

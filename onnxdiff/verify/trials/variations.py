@@ -14,7 +14,7 @@ from onnxdiff.verify.trials.inputs import Shapes
 from onnxdiff.verify.trials.roles import largest_limit, roles_of
 
 _LARGE_INPUT = 4096  # elements
-_LARGER, _SMALLER = 8.0, 1 / 32
+LARGER, SMALLER = 8.0, 1 / 32
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Variations:
         self._shapes = vary.shapes_of(given)
         self._declared = [each.dynamic_axes for each in captures if len(each.inputs) == len(self._shapes)]
         self._pads = not same_arrays(given, vary.padded(given, self._roles))
-        self._scales = not same_arrays(given, vary.scaled(given, self._roles, _LARGER))
+        self._scales = not same_arrays(given, vary.scaled(given, self._roles, LARGER))
 
     def rounds(self, *, other_shapes: bool = True) -> list[list[Variation]]:
         """Each round is one trial: the first of its variations that the model takes."""
@@ -55,7 +55,7 @@ class Variations:
         large = sum(array.size for array in self._given.arrays()) > _LARGE_INPUT
         few = small if large and (vary.batch_size(self._shapes) or 0) > (vary.batch_size(small) or 0) else self._shapes
         hidden = Variation(padding=self._pads, weights=self._has_weights)
-        larger, smaller = (_LARGER, _SMALLER) if self._scales else (1.0, 1.0)
+        larger, smaller = (LARGER, SMALLER) if self._scales else (1.0, 1.0)
         rounds: list[tuple[Variation, Sequence[Shapes | None]]] = [
             (replace(hidden, values=1), [small, None]),
             (Variation(values=2, scale=larger), [few, None]),
