@@ -30,6 +30,7 @@ _ONE_RUN_ONLY = {
     "save-onnx",
     "save-weights",
     "save-map",
+    "patch",
 }
 """As defaults, these would have the runs overwrite each other's files."""
 _UPDATE = "update-reference"

@@ -88,8 +88,8 @@ def test_users_text_stays_text(terminal, monkeypatch):
 
 def test_json_is_strict_and_has_the_documented_shape():
     document = json.loads(REPORT.to_json(), parse_constant=pytest.fail)
-    fields = "format verdict findings notes coverage regions sides steps observations output_gaps layer_gaps trials patch details"
-    assert " ".join(document) == fields
+    fields = "format verdict findings notes coverage regions sides steps observations output_gaps layer_gaps"
+    assert " ".join(document) == f"{fields} trials patch details"
     assert document["format"] == 1
     assert document["findings"] == [
         {
