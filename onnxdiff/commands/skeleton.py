@@ -11,6 +11,7 @@ from onnxdiff.commands.options import Finished, Request
 from onnxdiff.commands.validation import recorded_kind, replaced_files, validate
 from onnxdiff.commands.weights import load_weights
 from onnxdiff.core.claims import Waived
+from onnxdiff.core.grouping import place_key
 from onnxdiff.core.inputs import plain
 from onnxdiff.core.numpy_types import own_scalar_types
 from onnxdiff.core.result import Result
@@ -42,12 +43,14 @@ def _run_within_memory(request: Request, policy: Policy) -> Result:
 
 def report_of(result: Result) -> Report:
     regions = list(result.regions)
+    positions = {place_key(finding): position for position, finding in enumerate(result.findings)}
     for claim in result.claims:
         # A difference that was accepted or allowed still shows in its region.
         found = claim.differs or (isinstance(claim.status, Waived) and claim.finding)
         if found and claim.region is not None and regions[claim.region].result in ("rounding", "not judged"):
             cause = claim.finding.cause if claim.finding else "unexplained"
-            regions[claim.region] = replace(regions[claim.region], result=cause, reason=None)
+            position = positions.get(place_key(claim.finding)) if claim.finding and claim.differs else None
+            regions[claim.region] = replace(regions[claim.region], result=cause, reason=None, finding=position)
     results = [region.result for region in regions]
     unjudged, ignored, more = results.count("not judged"), results.count("ignored"), result.coverage
     coverage = replace(

@@ -12,9 +12,13 @@ def once_for_each_place(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """A line that runs many times, in a loop or on q, k and v, is reported once."""
     places: dict[object, list[Finding]] = {}
     for each in findings:
-        placed = each.a or each.b
-        places.setdefault((each.cause, each.phase, each.a, each.b, placed or each.message), []).append(each)
+        places.setdefault(place_key(each), []).append(each)
     return tuple(map(_as_one, places.values()))
+
+
+def place_key(finding: Finding) -> object:
+    """Equal for the findings that are reported as one."""
+    return finding.cause, finding.phase, finding.a, finding.b, finding.a or finding.b or finding.message
 
 
 def _as_one(findings: Sequence[Finding]) -> Finding:

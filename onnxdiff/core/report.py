@@ -69,6 +69,8 @@ class RegionResult:
     """How far the two recorded runs are apart at the region's output, relative to the values' size."""
     reason: str | None = None
     """Why it was not judged."""
+    finding: int | None = None
+    """An index into the findings: the one that accounts for it. Several regions can share one."""
 
 
 @dataclass(frozen=True)

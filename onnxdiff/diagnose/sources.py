@@ -165,6 +165,9 @@ def _constructors(place: Place, lines: Sequence[str]) -> list[ast.stmt]:
     for name in names or (outer[-1:] if last.isdigit() and place.op.rpartition(".")[2][:1].isupper() else []):
         for owner in owners:
             if found := [node for node in ast.walk(owner) if _builds(node, f"self.{name}")]:
+                # Another method may replace the layer, and is seldom called.
+                first = [x for x in owner.body if isinstance(x, ast.FunctionDef) and x.name == "__init__"]
+                found = [node for node in found if first and node.lineno in _span(first[0])] or found
                 named = [node for node in found if f"{place.op.rpartition('.')[2]}(" in ast.unparse(node)]
                 return (named or found)[:_MOST_CONSTRUCTORS]
     return []

@@ -53,11 +53,15 @@ def _entries(findings: Sequence[Finding]) -> Iterator[str]:
         yield f"The JSON report has {sum(map(len, groups[_MOST_GROUPS:]))} more."
 
 
-def _table(table: Table) -> Iterator[str]:
+def table_text(table: Table, most_rows: int | None = None) -> str:
     # A bar ends a cell even inside code.
-    rows = [(_code(name).replace("|", r"\|"), *cells) for name, *cells in table.rows[:_MOST_ROWS]]
+    rows = [(_code(name).replace("|", r"\|"), *cells) for name, *cells in table.rows[:most_rows]]
+    return "\n".join(f"| {' | '.join(row)} |" for row in [table.header, ("---",) * len(table.header), *rows])
+
+
+def _table(table: Table) -> Iterator[str]:
     yield f"**{table.title}**"
-    yield "\n".join(f"| {' | '.join(row)} |" for row in [table.header, ("---",) * len(table.header), *rows])
+    yield table_text(table, _MOST_ROWS)
     if len(table.rows) > _MOST_ROWS:
         yield f"The JSON report has {len(table.rows) - _MOST_ROWS} more rows."
 

@@ -8,7 +8,6 @@ from onnxdiff.core.encoding import source_key
 from onnxdiff.core.place import Place
 from onnxdiff.core.report import SIDES, Finding, ReportData
 
-SEVERAL_BRANCHES = "Several statements build this layer, and the source does not tell which of them ran."
 _BUILDS = re.compile(r"\s*self\.\w+\s*(:[^=]+)?=(?!=)")
 
 
@@ -19,9 +18,22 @@ class Quote:
     """The call's statement, and those that build its layer."""
 
     @property
-    def builders(self) -> list[int]:
-        """The first line of each statement that builds the layer."""
-        return [number for number, text in self.lines if number != self.place.line and _BUILDS.match(text)]
+    def builders(self) -> dict[int, str]:
+        """Each statement that builds the layer, on one line, by the number of its first."""
+        statements: dict[int, str] = {}
+        for number, text in self.lines:
+            last = next(reversed(statements), 0)
+            if number != self.place.line and _BUILDS.match(text):
+                statements[number] = text.strip()
+            elif last and statements[last].count("(") > statements[last].count(")"):
+                statements[last] += f" {text.partition('  #')[0].strip()}"
+        return {number: text.replace("( ", "(").replace(", )", ")") for number, text in statements.items()}
+
+    @property
+    def branches(self) -> str | None:
+        if len(self.builders) < 2:
+            return None
+        return f"The layer is built at line {' or '.join(map(str, self.builders))}, whichever branch ran."
 
 
 def quotes_of(report: ReportData, finding: Finding) -> dict[str, Quote]:

@@ -39,4 +39,6 @@ def from_json(text: str | bytes) -> Report:
         raise ValueError(f"at {'.'.join(map(str, first['loc']))}: {first['msg']}") from None
     if any(x.region is not None and not 0 <= x.region < len(report.regions) for x in report.findings + report.notes):
         raise ValueError("a finding refers to a region that is not there")
+    if any(x.finding is not None and not 0 <= x.finding < len(report.findings) for x in report.regions):
+        raise ValueError("a region refers to a finding that is not there")
     return report

@@ -15,8 +15,8 @@ from rich.text import Text
 from onnxdiff.core.grouping import grouped, numbered
 from onnxdiff.core.place import Place
 from onnxdiff.core.report import Finding, Patch, RegionResult, ReportData, StepResult
-from onnxdiff.core.text import counted, listed, printable
-from onnxdiff.report.quotes import SEVERAL_BRANCHES, Quote, quotes_of
+from onnxdiff.core.text import counted, cut, listed, printable
+from onnxdiff.report.quotes import Quote, quotes_of
 from onnxdiff.report.tables import gap_sentence
 from onnxdiff.report.wording import (
     doubts,
@@ -32,6 +32,7 @@ from onnxdiff.report.wording import (
 
 _VERDICT_STYLE = {"match": "bold green", "mismatch": "bold red", "inconclusive": "bold yellow"}
 _MOST_LISTED = 6
+_LONGEST_CODE = 240
 
 
 @dataclass(frozen=True)
@@ -110,11 +111,12 @@ def _source(quotes: Mapping[str, Quote]) -> Iterator[_Line]:
     """Each side's own line, after the one that builds its layer."""
     width = max((len(str(number)) for quote in quotes.values() for number, _ in quote.lines), default=0)
     for side, quote in quotes.items():
-        for number, text in quote.lines:
-            if number == quote.place.line or number in quote.builders:
-                yield _line((f"{side} {number:>{width}} | ", "dim"), (text.strip().expandtabs(1), "cyan"), indent=3)
-        if len(quote.builders) > 1:
-            yield _line((f"{side} {'':>{width}} | {SEVERAL_BRANCHES}", "dim"), indent=3)
+        if quote.branches:
+            yield _line((f"{side} {'':>{width}} | {quote.branches}", "dim"), indent=3)
+        builder = () if quote.branches else quote.builders.items()
+        for number, text in (*builder, *(line for line in quote.lines if line[0] == quote.place.line)):
+            code = cut(text.strip().expandtabs(1), _LONGEST_CODE)
+            yield _line((f"{side} {number:>{width}} | ", "dim"), (code, "cyan"), indent=3)
 
 
 def _closing(report: ReportData) -> Iterator[_Line]:

@@ -2,6 +2,7 @@
 
 import re
 from collections import OrderedDict
+from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import onnxdiff
+from onnxdiff.core.report import Gap
 from onnxdiff.report.junit import to_junit
 from onnxdiff.report.markdown import to_markdown
 
@@ -111,7 +113,9 @@ def test_the_port_is_named_once_and_a_known_difference_by_its_rule(visit, port):
 
 def test_the_output_is_marked_with_the_gap_that_it_inherits(visit, port):
     page = visit(port)
-    assert re.search(r"Differences in .*output \([\d.]+ apart", page.inner_text("#summary"))
+    assert re.search(r"output \(largest gap (\S+)\)", page.inner_text("#summary"))[1] in page.inner_text(
+        "#gaps-section"
+    )
     page.check("#troubled")
     page.focus("#tree")
     page.keyboard.press("End")
@@ -136,6 +140,103 @@ def test_a_number_in_a_search_counts_modules_and_not_lines(visit, port):
     assert page.inner_text("#count").startswith("3 of ")
 
 
+def test_a_search_finds_the_words_of_the_page_and_hides_no_fault(visit, port):
+    page = visit(port)
+    dropout = next(finding for finding in port.findings if finding.rule)
+    for query in ("dropout-downscale", f"region {dropout.region}", "upscale_in_train"):
+        page.fill("#search", query)
+        assert page.inner_text("#count").startswith("1 of "), query
+    page.fill("#search", "layer 1 attention")
+    page.keyboard.press("Enter")
+    assert text_of(page.locator("#inspector h3")).startswith("✕ layers.1.attn")
+    page.fill("#search", "layer 1 fc")
+    assert "1 hidden differs" in [text_of(each)[2:] for each in page.locator(".hiding").all() if each.is_visible()]
+
+
+def test_back_restores_the_selected_region(visit, port):
+    page = visit(port)
+    before = page.inner_text("#inspector h3")
+    card_of(page, "dropout").locator("> .link").click()
+    assert page.inner_text("#inspector h3") != before
+    page.evaluate("new Promise((done) => { addEventListener('popstate', () => setTimeout(done, 50)); history.back() })")
+    assert page.inner_text("#inspector h3") == before
+
+
+def test_the_line_to_edit_is_marked(visit, port):
+    page = visit(port)
+    assert "bias_attr=False" in text_of(card_of(page, "last").locator(".edit"))
+    assert "self.dropout = " in text_of(card_of(page, "dropout").locator(".edit"))
+
+
+class PaddleBranches(paddle.nn.Layer):
+    def __init__(self, slope):
+        super().__init__()
+        if slope is None:
+            self.act = paddle.nn.ReLU()
+        else:
+            self.act = paddle.nn.LeakyReLU(slope)
+
+    def forward(self, x):
+        for _ in range(12):
+            x = self.act(x).cos() - 0.9
+        return x
+
+
+class TorchBranches(torch.nn.Module):
+    def __init__(self, steep):
+        super().__init__()
+        if steep:
+            self.act = torch.nn.LeakyReLU(0.5)
+        else:
+            self.act = torch.nn.LeakyReLU(0.1)
+
+    def forward(self, x):
+        for _ in range(12):
+            x = self.act(x).cos() - 0.9
+        return x
+
+
+def test_every_red_region_leads_to_its_finding_and_only_branches_that_may_have_run_are_quoted(visit):
+    report = onnxdiff.compare(PaddleBranches(0.2), TorchBranches(steep=False), X)
+    page = visit(report)
+    linked = page.evaluate("regions.filter((x) => x.state === 'fault').map((x) => x.remarks.length)")
+    assert len(linked) > len(report.findings) and all(linked)
+    for text in (page.inner_text("#findings"), str(report)):
+        assert "nn.LeakyReLU(slope)" in text and "nn.ReLU()" not in text and text.count("whichever branch ran") == 1
+
+
+def test_a_near_tie_leads_with_the_first_place(visit, port):
+    regions = [
+        replace(x, excess=1e6 + index) if x.result == "definition" else x for index, x in enumerate(port.regions)
+    ]
+    card = card_of(visit(replace(port, regions=tuple(regions))), "attn")
+    assert "layers.0.attn" in text_of(card.locator("h3")) and "the first of 3 places" in text_of(card)
+
+
+def test_a_table_shows_that_it_has_more_rows_and_copies_them_all(visit, port):
+    page = visit(replace(port, output_gaps=tuple(Gap(f"output.{n}", 1.0, 0.5, 2.0) for n in range(20))))
+    table = page.locator("#gaps-section details").first
+    assert table.locator("td:first-child:visible").count() == 8
+    table.get_by_text("Copy as Markdown").click()
+    page.evaluate("document.body.append(document.createElement('textarea'))")
+    page.focus("textarea")
+    page.keyboard.press("Control+V")
+    assert page.input_value("textarea").endswith("| `output.19` | 1.00e+00 | 5.00e-01 | 2 |  |")
+    table.get_by_text("Show all 20 rows").click()
+    assert table.locator("td:first-child:visible").count() == 20
+
+
+def test_labels_stay_readable_in_a_narrow_window(visit, port):
+    page = visit(port)
+    page.set_viewport_size({"width": 1024, "height": 800})
+    try:
+        page.click("#unfold")
+        widths = page.locator(".row span.tail").evaluate_all("all => all.map((x) => x.clientWidth)")
+        assert widths and min(widths) > 100
+    finally:
+        page.set_viewport_size({"width": 1280, "height": 800})
+
+
 def test_a_long_label_keeps_its_end(visit, port):
     page = visit(port)
     page.fill("#search", "the_end")
@@ -148,7 +249,7 @@ def test_training_says_what_agrees_and_shows_the_buffers_that_differ(visit):
     a = paddle.nn.Sequential(*(paddle.nn.BatchNorm1D(6) for _ in "abc"))
     b = torch.nn.Sequential(*(torch.nn.BatchNorm1d(6) for _ in "abc"))
     page = visit(onnxdiff.compare(a, b, X, sync_weights=True, train=True, backward=True))
-    assert "The 3 findings are of one kind." in page.inner_text("#summary")
+    assert "1 finding at 3 places" in page.inner_text("header")
     assert any("gradients" in line for line in page.locator("#summary .agrees").all_inner_texts())
     assert text_of(page.locator("#inspector .opinions tr").first).startswith("their buffers ✕ differ")
 

@@ -13,11 +13,12 @@ from jinja2 import Environment, StrictUndefined
 from markupsafe import Markup
 
 from onnxdiff.core.report import ReportData
+from onnxdiff.report.markdown import table_text
 from onnxdiff.report.page.cards import cards
 from onnxdiff.report.page.data import MARKS, script_data
 from onnxdiff.report.page.summary import summary
-from onnxdiff.report.tables import gap_tables
-from onnxdiff.report.wording import headline, location, place_name, port_remark
+from onnxdiff.report.tables import gap_tables, step_table
+from onnxdiff.report.wording import headline, location, lone_parameters, place_name, port_remark
 
 __all__ = ["notebook_html", "render"]
 
@@ -36,6 +37,9 @@ def render(report: ReportData) -> str:
         notes=cards(report, report.notes),
         unjudged=Counter(x.reason or "no reason is known" for x in report.regions if x.result == "not judged"),
         tables=gap_tables(report),
+        step_table=step_table(report),
+        table_text=table_text,
+        lone_parameters=lone_parameters(report),
         port_remark=port_remark(report),
         marks=MARKS,
         location=location,

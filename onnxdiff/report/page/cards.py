@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from onnxdiff.core.encoding import source_key
 from onnxdiff.core.grouping import numbered
 from onnxdiff.core.place import Place
 from onnxdiff.core.report import SIDES, Finding, ReportData
+from onnxdiff.report.quotes import Quote, quotes_of
 from onnxdiff.report.wording import main_place, place_name
+
+_CLEARLY_WORSE = 1.5  # times the first place's error
 
 
 @dataclass(frozen=True)
@@ -26,17 +28,29 @@ class Card:
     finding: Finding
     title: str
     places: Mapping[str, Place]
-    lines: Mapping[str, Sequence[tuple[int, str]]]
+    quotes: Mapping[str, Quote]
     arguments: Sequence[Argument]
     """Those that differ come first."""
     repeats: Sequence[Finding]
     is_worst: bool
-    """Every place was measured, and `finding` has the largest error."""
+    """Every place was measured, and `finding` has clearly the largest error. Else it is the first."""
 
     def sets_argument(self, side: str, text: str) -> bool:
         """Whether a line of source sets an argument that differs. Paddle's `bias_attr` counts for `bias`."""
+        if self.quotes[side].branches:
+            return False  # The line may not have run.
         names = [row.names[side] for row in self.arguments if row.differs and side in row.names]
         return any(re.search(rf"\b{re.escape(name)}(_attr)?\s*=(?!=)", text) for name in names)
+
+    @property
+    def line_to_edit(self) -> int | None:
+        """Where the port has, or lacks, the argument that the fix changes."""
+        quote, finding = self.quotes.get("a"), self.finding
+        about_arguments = finding.verified or any(row.differs for row in self.arguments)
+        if quote is None or quote.branches or finding.cause != "definition" or not (finding.fix and about_arguments):
+            return None
+        setting = (number for number, text in quote.lines if self.sets_argument("a", text))
+        return next(setting, next(iter(quote.builders), quote.place.line))
 
 
 def cards(report: ReportData, findings: Sequence[Finding]) -> list[Card]:
@@ -73,14 +87,14 @@ def _excess(report: ReportData, finding: Finding) -> float | None:
 
 def _card(report: ReportData, number: int, group: Sequence[Finding]) -> Card:
     sizes = [size for finding in group if (size := _excess(report, finding))]
-    is_worst = len(sizes) == len(group) > 1
+    is_worst = len(sizes) == len(group) > 1 and max(sizes) > _CLEARLY_WORSE * sizes[0]
     repeats = list(group)
     finding = repeats.pop(sizes.index(max(sizes)) if is_worst else 0)
     places = {side: place for side, place in [("a", finding.a), ("b", finding.b)] if place}
-    sources = (report.details or {}).get("sources", {})
-    lines = {side: sources.get(source_key(side, place), ()) for side, place in places.items()}
     title = place_name(main_place(finding))
-    return Card(number, finding, title, places, lines, _arguments(report, finding), repeats, is_worst)
+    return Card(
+        number, finding, title, places, quotes_of(report, finding), _arguments(report, finding), repeats, is_worst
+    )
 
 
 def _arguments(report: ReportData, finding: Finding) -> list[Argument]:

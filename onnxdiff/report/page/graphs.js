@@ -35,7 +35,14 @@ function pairing(node) {
   return html("div", { class: "pairing" }, mark(node.state), words);
 }
 
-function rowElement(node, row, isActive) {
+/** An open module leaves the results to its rows, unless the search has hidden some that differ. */
+function hiddenFaults(node, wanted) {
+  const count = node.open ? regions.slice(node.start, node.end).filter((x) => x.state === "fault" && !wanted[x.index]).length : 0;
+  const title = "The search hides them. Press n for the next one.";
+  return count && html("div", { class: "pairing hiding", title }, mark("fault"), `${count} hidden differ${count === 1 ? "s" : ""}`);
+}
+
+function rowElement(node, row, isActive, wanted) {
   const attributes = {
     id: `row-${row}`,
     class: `row ${node.state}`,
@@ -46,7 +53,7 @@ function rowElement(node, row, isActive) {
     "aria-expanded": node.children ? node.open : null,
     "data-row": row,
   };
-  return html("div", attributes, nodeBox(node, "a"), pairing(node), PAIRED && nodeBox(node, "b"));
+  return html("div", attributes, nodeBox(node, "a"), hiddenFaults(node, wanted) || pairing(node), PAIRED && nodeBox(node, "b"));
 }
 
 /** An edge between neighbours is a straight line. A longer one bends round the outer edge of its graph. */
@@ -76,7 +83,8 @@ class Graphs {
     this.search.addEventListener("keydown", (event) => {
       if (event.isComposing || !["Enter", "ArrowDown"].includes(event.key) || !this.wanted.includes(true)) return;
       event.preventDefault();
-      selection.set(this.wanted.indexOf(true));
+      const found = regions.filter(({ index }) => this.wanted[index]);
+      selection.set((found.find(({ state }) => state === "fault") ?? found[0]).index);
       host.focus();
     });
     document.getElementById("fold").addEventListener("click", () => this.setOpen(this.tree.modules, false));
@@ -180,7 +188,7 @@ class Graphs {
     const [top, height] = [first * ROW, Math.max(0, last - first) * ROW];
     const frame = { width, height, viewBox: `0 ${top} ${width} ${height}`, style: `top:${top}px` };
     this.canvas.replaceChildren(
-      ...this.rows.slice(first, last).map((node, offset) => rowElement(node, first + offset, node === this.active)),
+      ...this.rows.slice(first, last).map((node, offset) => rowElement(node, first + offset, node === this.active, this.wanted)),
       svg("svg", { ...frame, class: "edges", "aria-hidden": true }, paths),
     );
     if (active >= first && active < last) this.host.setAttribute("aria-activedescendant", `row-${active}`);

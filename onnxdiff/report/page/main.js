@@ -3,13 +3,16 @@
 const byId = (id) => document.getElementById(id);
 /** What had the focus before each jump. The browser restores only the scrolling. */
 const origins = [];
-window.addEventListener("popstate", ({ state }) => origins[state?.origin]?.focus({ preventScroll: true }));
+window.addEventListener("popstate", ({ state }) => {
+  if (regions[state?.region]) selection.set(state.region);
+  origins[state?.origin]?.focus({ preventScroll: true });
+});
 
 /** Each jump is an entry of the history, so that Back returns from it. A notebook's history is not ours to fill. */
-function goTo(section, control = section) {
+function goTo(section, control = section, region = selection.index) {
   if (window === window.top) {
-    history.replaceState({ origin: origins.push(document.activeElement) - 1 }, "");
-    history.pushState(null, "");
+    history.replaceState({ origin: origins.push(document.activeElement) - 1, region: selection.index }, "");
+    history.pushState({ region }, "");
   }
   control.focus({ preventScroll: true });
   section.scrollIntoView({ block: "start" });
@@ -77,8 +80,19 @@ function explore() {
   });
 }
 
+/** Unlike `navigator.clipboard`, this also works in a notebook's frame and over plain HTTP. */
+function copy(text) {
+  const fill = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  document.addEventListener("copy", fill, { once: true });
+  return document.execCommand("copy");
+}
+
 // Buttons stand in for links, which would leave the page inside a notebook's frame.
-document.addEventListener("click", ({ target: { dataset } }) => {
+document.addEventListener("click", ({ target }) => {
+  const { dataset } = target;
   if (dataset?.section) goTo(byId(dataset.section));
   if (dataset?.card) {
     const card = byId(dataset.card);
@@ -86,8 +100,14 @@ document.addEventListener("click", ({ target: { dataset } }) => {
     goTo(card, card.querySelector("summary"));
   }
   if (dataset?.region) {
+    goTo(byId("explorer"), byId("tree"), Number(dataset.region));
     selection.set(Number(dataset.region));
-    openExplorer();
+  }
+  if (dataset?.copy) target.nextElementSibling.textContent = copy(dataset.copy) ? "Copied." : "The browser refused.";
+  if (dataset?.more !== undefined) {
+    target.closest(".folded").classList.remove("folded");
+    target.nextElementSibling.focus({ preventScroll: true });
+    target.remove();
   }
 });
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-from onnxdiff.core.grouping import grouped
 from onnxdiff.core.report import Observation, ReportData
 from onnxdiff.core.text import listed
 from onnxdiff.report.wording import doubts
@@ -10,9 +9,6 @@ from onnxdiff.report.wording import doubts
 
 def summary(report: ReportData) -> Iterator[tuple[str, str]]:
     """Each sentence with the state that marks it."""
-    count, kinds = len(report.findings), len(grouped(report.findings))
-    if kinds < count:
-        yield "fault", f"The {count} findings are of {'one kind' if kinds == 1 else f'{kinds} kinds'}."
     yield from _with_status(report, "differs", "fault", "Differences in")
     yield from (("doubt", line) for line in doubts(report))
     yield from _with_status(report, "agrees", "agrees", "No difference beyond rounding in")
@@ -29,6 +25,10 @@ def _with_status(report: ReportData, status: str, state: str, start: str) -> Ite
 
 
 def _name(report: ReportData, entry: Observation) -> str:
-    index = (report.details or {}).get("outputs", {}).get(entry.name)
-    drift = report.regions[index].drift if index is not None and entry.status == "differs" else None
-    return f"{entry.name} ({drift:.2g} apart, relative to its size)" if drift else entry.name
+    """With the figure that the table of outputs gives."""
+    gap = next((each for each in report.output_gaps if each.name == entry.name), None)
+    return (
+        f"{entry.name} (largest gap {gap.largest:.2e})"
+        if entry.status == "differs" and gap and gap.largest
+        else entry.name
+    )
