@@ -22,6 +22,8 @@ from onnxdiff.match.alignment import align
 from onnxdiff.match.outputs import OutputPair
 
 _COMPARISONS = {"Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+_OF_THE_SHAPE = ("numel", "shape")
+"""Paddle gives these as tensors. No weight goes into them, so a test for an empty cache is no test of what it holds."""
 
 
 def pair_readouts(a: Capture, b: Capture, outputs: Sequence[OutputPair]) -> list[OutputPair]:
@@ -65,7 +67,8 @@ def _described(capture: Capture, outputs: Sequence[str]) -> list[_Read]:
     behind = {value.name: 1 << position for position, value in enumerate(weights)}
     recent: dict[str, tuple[str, ...]] = {}
     for call in capture.calls:
-        behind |= dict.fromkeys(call.outputs, reduce(or_, (behind.get(name, 0) for name in call.inputs), 0))
+        read = () if label(call.place.op) in _OF_THE_SHAPE else call.inputs
+        behind |= dict.fromkeys(call.outputs, reduce(or_, (behind.get(name, 0) for name in read), 0))
         before = recent.get(call.inputs[0], ()) if call.inputs else ()
         recent |= dict.fromkeys(
             call.outputs, before if moves(call) or casts(call) else (label(call.place.op), *before[:2])

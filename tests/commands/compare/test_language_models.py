@@ -7,7 +7,7 @@ import paddle
 import pytest
 import torch
 from expectations import TOKENS, assert_match, note_texts, only_finding
-from kits import PADDLE, TORCH, weight
+from kits import PADDLE, TORCH, PaddleBlock, TorchBlock, weight
 
 import onnxdiff
 
@@ -242,3 +242,18 @@ def test_stochastic_depth_is_judged_in_any_spelling(fault, says):
     b = TORCH.block(lambda s, x: x + x.tanh() * x.new_empty(64, 1).bernoulli_(0.7).div_(0.7))
     report = onnxdiff.compare(floored(**fault), b, weight("rows", 64, 8, scale=1), train=True)
     assert says in only_finding(report).message if says else report.verdict == "match", report
+
+
+def test_a_test_for_an_empty_cache_is_not_taken_for_the_other_sides_test_for_the_end():
+    def in_paddle(s, x):
+        y = paddle.matmul(x, s.w)
+        return None if y.numel() == 0 else y
+
+    def in_torch(s, x):
+        y = x @ s.w
+        assert (y > 1e6).long().max() == 0
+        return y
+
+    parts = {"w": weight("w", 4, 4)}
+    a, b = PaddleBlock(in_paddle, parts), TorchBlock(in_torch, parts)
+    assert_match(onnxdiff.compare(a, b, weight("x", 2, 4)))
