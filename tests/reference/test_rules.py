@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+import scipy
 
 from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.deviation import deviation
@@ -132,3 +133,16 @@ def test_a_huge_weight_is_not_widened(build, draw):
     assert exact(b).value is b
     (reference,) = evaluate(fragment, [exact(a), exact(b)], native=True)
     assert deviation(exact(a @ b.T), reference).agrees
+
+
+@pytest.mark.parametrize("radius", [1e-6, 0.3, 40.0])
+def test_softmax_of_many_rows_carries_the_incoming_error(build, draw, radius):
+    x = draw(3, 70, 200)
+    error = np.full(x.shape, radius)
+    [found] = evaluate(build("y = Softmax<axis=1>(a)", [x]), [Bounded(x.astype(float), error)], native=False)
+    # The worst case for one share: its own score moves one way, and all others the other way.
+    moved = [
+        scipy.special.softmax(x + sign * (error - 2 * error * (np.arange(70) > 0)[:, None]), 1) for sign in (1, -1)
+    ]
+    assert np.allclose(found.value, scipy.special.softmax(x.astype(float), 1))
+    assert np.allclose(found.error[:, 0], np.abs(np.array(moved) - found.value).max(0)[:, 0], rtol=0.2, atol=0)

@@ -1,5 +1,7 @@
 """Softmax and its losses. Bounds are worked out on logarithms, so that the huge values of a mask cost nothing."""
 
+from operator import itemgetter
+
 import numpy as np
 
 from onnxdiff.core.arrays import gap
@@ -7,6 +9,8 @@ from onnxdiff.reference import tolerances
 from onnxdiff.reference.arithmetic import Arithmetic, monotone, scaled
 from onnxdiff.reference.bounded import Bounded
 from onnxdiff.reference.rules.step import NoRule, Rule, Step
+
+_BLOCK = 1 << 14
 
 
 def _peak(x: np.ndarray, axes: int | tuple[int, ...]) -> np.ndarray:
@@ -29,52 +33,72 @@ def _log_sum_exp_of_others(x: np.ndarray, axis: int) -> np.ndarray:
     return others
 
 
-def _sum_error(arithmetic: Arithmetic, shifted: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
+def _sum_error(arithmetic: Arithmetic, terms: np.ndarray, axes: tuple[int, ...]) -> np.ndarray:
     """The relative error of a sum of exponentials, which is the absolute error of its logarithm."""
-    terms = np.exp(shifted)
     own = arithmetic.summation_error(terms, axes) / terms.sum(axes, keepdims=True)
     return own + arithmetic.units(tolerances.FUNCTION)
 
 
 def log_sum_exp(arithmetic: Arithmetic, x: Bounded, axes: tuple[int, ...]) -> Bounded:
     y, peak = monotone(lambda array: _log_sum_exp(array, axes), x), _peak(x.value, axes)
-    own = _sum_error(arithmetic, x.value - peak, axes) + arithmetic.units(tolerances.ARITHMETIC) * (
+    own = _sum_error(arithmetic, np.exp(x.value - peak), axes) + arithmetic.units(tolerances.ARITHMETIC) * (
         np.abs(peak) + np.abs(y.value)
     )
     return arithmetic.result(y.value, own, y.radius)
 
 
-def _log_shares(arithmetic: Arithmetic, x: Bounded, axis: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Log-softmax, its lowest and highest value under the incoming error, and its own absolute error."""
-    shifted = x.value - x.value.max(axis, keepdims=True, initial=-np.inf)
-    y = shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
-    own = _sum_error(arithmetic, shifted, (axis,))
-    if x.error is None or not y.size:
-        return y, y, y, own
-    low, high = shifted - x.error, shifted + x.error
+def _log_limits(shifted: np.ndarray, error: np.ndarray, axis: int) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and the highest log-softmax under the incoming error."""
+    low, high = shifted - error, shifted + error
     lowest = -np.logaddexp(0.0, _log_sum_exp_of_others(high, axis) - low)
     highest = -np.logaddexp(0.0, _log_sum_exp_of_others(low, axis) - high)
-    unknown = np.isinf(x.error).any(axis, keepdims=True)
-    return y, np.where(unknown, -np.inf, lowest), np.where(unknown, 0.0, highest), own
+    unknown = np.isinf(error).any(axis, keepdims=True)
+    return np.where(unknown, -np.inf, lowest), np.where(unknown, 0.0, highest)
 
 
 def _log_softmax(arithmetic: Arithmetic, x: Bounded, axis: int) -> Bounded:
-    y, low, high, own = _log_shares(arithmetic, x, axis)
+    shifted = x.value - x.value.max(axis, keepdims=True, initial=-np.inf)
+    terms = np.exp(shifted)
+    y = shifted - np.log(terms.sum(axis, keepdims=True))
+    low, high = (y, y) if x.error is None or not y.size else _log_limits(shifted, x.error, axis)
     # Some kernels subtract max + log(sum) in one step, at the size of the logits.
     size = np.abs(y) + arithmetic.native * np.abs(_peak(x.value, axis))
-    own = own + arithmetic.units(tolerances.ARITHMETIC) * size
+    own = _sum_error(arithmetic, terms, (axis,)) + arithmetic.units(tolerances.ARITHMETIC) * size
     return arithmetic.result(y, own, np.maximum(gap(low, y), gap(high, y)))
 
 
 def _softmax(step: Step) -> Bounded:
-    arithmetic = step.arithmetic
-    log, low, high, relative = _log_shares(arithmetic, step.x, step.attributes.get("axis", -1))
-    y = np.exp(log)
-    own = relative * y
+    """Some rows at a time, since attention's scores grow with the square of the length."""
+    axis = step.attributes.get("axis", -1)
+    if step.x.value.size <= _BLOCK:
+        return _shares(step.arithmetic, step.x, axis)
+    last = step.x.rearranged(lambda array: np.moveaxis(array, axis, -1))
+    rows = last.rearranged(lambda array: array.reshape(-1, last.shape[-1]))
+    value, error, height = np.empty(rows.shape), np.empty(rows.shape), max(1, _BLOCK // rows.shape[1])
+    for block in (slice(start, start + height) for start in range(0, len(value), height)):
+        part = _shares(step.arithmetic, rows.rearranged(itemgetter(block)), -1)
+        value[block], error[block] = part.value, part.radius
+    return Bounded(value, error).rearranged(lambda array: np.moveaxis(array.reshape(last.shape), -1, axis))
+
+
+def _shares(arithmetic: Arithmetic, x: Bounded, axis: int) -> Bounded:
+    shifted = x.value - x.value.max(axis, keepdims=True, initial=-np.inf)
+    terms = np.exp(shifted)
+    total = terms.sum(axis, keepdims=True)
+    y = terms / total
+    own = _sum_error(arithmetic, terms, (axis,)) * y
     if arithmetic.native:
         # Kernels clamp the exponent, which shows only far below a rounding of the row's sum of 1.
+        log = shifted - np.log(total)
         own = own + arithmetic.sum_unit * (2 * tolerances.ARGUMENT * scaled(y, log) + arithmetic.sum_unit)
-    return arithmetic.result(y, own, np.maximum(gap(np.exp(low), y), gap(np.exp(high), y)))
+    if x.error is None:
+        return arithmetic.result(y, own)
+    up, down = np.exp(shifted + x.error), np.exp(shifted - x.error)
+    if up.max(initial=0) <= 2:  # No divisor is then below a half, so taking a term from its sum loses nothing.
+        low, high = down / (up.sum(axis, keepdims=True) - up + down), up / (down.sum(axis, keepdims=True) - down + up)
+    else:
+        low, high = map(np.exp, _log_limits(shifted, x.error, axis))
+    return arithmetic.result(y, own, np.maximum(gap(low, y), gap(high, y)))
 
 
 def _likelihood_loss(step: Step, log_shares: Bounded) -> Bounded:
