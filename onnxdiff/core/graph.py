@@ -100,9 +100,9 @@ class Graph:
             if is_cut(edge := waiting.pop()):
                 cuts.append(edge)
                 continue
-            for index in self.flow.pred[edge[1]].keys() - calls:
-                calls.add(index)
-                waiting.extend((index, value) for value in self.flow.pred[index])
+            if (call := self.producer.get(edge[1])) and call.index not in calls:
+                calls.add(call.index)
+                waiting += [(call.index, value) for value in dict.fromkeys(call.inputs)]
         return self._calls_among(calls), cuts
 
     def _calls_among(self, nodes: Iterable[object]) -> list[Call]:

@@ -4,12 +4,13 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import cache
 from itertools import islice
 
 import numpy as np
 
 from onnxdiff.core.capture import Call
-from onnxdiff.core.graph import Graph, alike
+from onnxdiff.core.graph import Edge, Graph, alike
 from onnxdiff.core.layout import Layout
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
@@ -24,6 +25,7 @@ from onnxdiff.match.weights import Pairing
 
 _MOST_CANDIDATES = 12
 _MOST_READERS = 64
+_MOST_STRANGERS = 16
 
 
 class Matching:
@@ -129,17 +131,14 @@ class Matching:
         if key in self._repeats.fruitless or (array := self.cross.read(None, value)) is None:
             return None
 
-        def misfit(candidate: tuple[str, Similarity]) -> tuple[bool, ...]:
-            other = self.links.b.subgraph(candidate[0])
-            return (
-                anchors != {inner.index for inner in other.calls if self.partners_b[inner.index]},
-                sources != {self.links.regions[index].b.output for index in other.feeds.values()},
-                not alike(call, self.b.producer[candidate[0]]),
-            )
+        @cache
+        def misfit(other: str) -> tuple[bool, ...]:
+            own_anchors, own_sources = self._behind(other, anchors)
+            return anchors != own_anchors, sources != own_sources, not alike(call, self.b.producer[other])
 
         if (expected := self._repeats.expected(key, start)) and self._is_open(other := expected[0]):
             same = near(array, self.b.capture.tensors[other], expected[1:])
-            if same and same.distance <= SAME and not any(misfit((other, same))[:2]):
+            if same and same.distance <= SAME and not any(misfit(other)[:2]):
                 return other, same
         found = self._search(array, start, misfit, anchored=bool(anchors), selected=value in self.a.sized_by_data)
         if found is None:
@@ -148,6 +147,22 @@ class Matching:
             self._repeats.add(key, start, found[0], found[1].layout)
         return found
 
+    def _behind(self, value: str, expected: set[int]) -> tuple[set[int], set[str]]:
+        """The anchors of B between a value and the regions, and the values of those regions.
+
+        The walk gives up after many anchors that were not expected. A later step of a decoder has all others behind it.
+        """
+        frontier, strangers = self.links.b, set[int]()
+
+        def is_cut(edge: Edge) -> bool:
+            if edge[0] is not None and edge[0] not in expected and self.partners_b[edge[0]]:
+                strangers.add(edge[0])
+            return len(strangers) > _MOST_STRANGERS or frontier.region_at(*edge) is not None
+
+        calls, cuts = self.b.between([(None, value)], is_cut)
+        regions = [self.links.regions[index] for edge in cuts if (index := frontier.region_at(*edge)) is not None]
+        return {call.index for call in calls if self.partners_b[call.index]}, {region.b.output for region in regions}
+
     def _is_open(self, value: str) -> bool:
         return value not in self._drawn[1] and not self.links.b.is_settled(value)
 
@@ -155,7 +170,7 @@ class Matching:
         self,
         array: np.ndarray,
         start: int,
-        misfit: Callable[[tuple[str, Similarity]], tuple[bool, ...]],
+        misfit: Callable[[str], tuple[bool, ...]],
         *,
         anchored: bool,
         selected: bool,
@@ -164,13 +179,13 @@ class Matching:
         nearby = (x for x in self.lookup.around(array, start) if (x in self.b.sized_by_data) == selected)
         candidates, found = filter(self._is_open, nearby), []
         for candidate in self.lookup.equal(array, islice(candidates, _MOST_CANDIDATES)):
-            if candidate[1].distance <= SAME and not any(misfit(candidate)):
+            if candidate[1].distance <= SAME and not any(misfit(candidate[0])):
                 return candidate  # No later one could be better.
             found.append(candidate)
         if is_uniform(array):
-            return next((candidate for candidate in found if not any(misfit(candidate))), None)
+            return next((candidate for candidate in found if not any(misfit(candidate[0]))), None)
         if anchored and array.dtype.kind in "biu":  # A few labels are easily equal to another step's by chance.
-            found = [candidate for candidate in found if not misfit(candidate)[0]]
+            found = [candidate for candidate in found if not misfit(candidate[0])[0]]
         least = min((similarity.distance for _, similarity in found), default=0)
         found = [candidate for candidate in found if candidate[1].distance <= max(4 * least, SAME)]
-        return min(found, key=misfit, default=None) if len(found) != 1 else found[0]
+        return min(found, key=lambda candidate: misfit(candidate[0]), default=None) if len(found) != 1 else found[0]
