@@ -13,7 +13,7 @@ PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --num
 # The tests that start many processes, or run many or large models.
 SLOW_0 := tests/commands/compare/test_patch.py tests/test_examples.py tests/commands/compare/test_mutants.py
 SLOW_1 := tests/ranks/test_jobs.py tests/commands/compare/test_operators.py tests/reproducers
-SLOW_2 := tests/commands/compare/test_large_models.py tests/sides/test_workers.py tests/testing/test_plugin.py
+SLOW_2 := tests/commands/compare/test_large_models.py tests/sides/test_workers.py tests/testing/test_plugin.py tests/cli/test_watch.py
 
 .PHONY: demo test test-slow test-gpu test-pretrained lint bench bytecode install gpu
 
@@ -49,17 +49,13 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# ROWS="edit one-call" runs only those rows, and ROUNDS=1 runs each once.
 # The real ports bring PaddleFormers, and the module that lets it import beside transformers.
 bench: bytecode
 	$(BIN)/python -m pip install --quiet padiff==0.2.0 pyyaml
-ifneq ($(wildcard $(PORTS)/run),)
-	$(PORTS)/run llama
-	PYTHONPATH="$(abspath $(PORTS))/support:$(CURDIR)/.venv/ports" $(BIN)/python benchmarks/language.py
-else
-	@echo "The language models are left out: they need the ports in $(PORTS). Name another folder with PORTS=..."
-endif
-	$(BIN)/python benchmarks/speed.py
-	$(BIN)/python benchmarks/scale.py
+	test ! -e $(PORTS)/run || test -e .venv/ports/installed || $(PORTS)/run llama
+	PYTHONPATH="$(abspath $(PORTS))/support:$(CURDIR)/.venv/ports" \
+		$(BIN)/python benchmarks/speed.py --rounds $(or $(ROUNDS),3) $(ROWS)
 
 install: $(INSTALLED)
 

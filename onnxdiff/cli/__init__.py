@@ -35,6 +35,10 @@ def _add_command(name: str) -> None:
         with reporting_errors(verbose=given["verbose"]):
             from onnxdiff.cli.run import run_command  # `--help` need not wait for NumPy.
 
+            if given.get("watch"):
+                from onnxdiff.cli.watch import watch
+
+                watch(given)
             status = run_command(name, given)
         raise typer.Exit(status)
 

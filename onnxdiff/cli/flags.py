@@ -94,6 +94,7 @@ _FLAGS = (
     Flag("check capture explain", "--python PYTHON", str, "Run the model under another environment's interpreter."),
     Flag("compare", "--python-a PYTHON", str, "Another environment's interpreter for A."),
     Flag("compare", "--python-b PYTHON", str, "Another environment's interpreter for B."),
+    Flag("compare", "--watch", bool, "Compare again after each edit, and say what it fixed. Ctrl-C ends."),
     Flag(_REPORTING, "--all", bool, "Add a table of every region."),
     Flag(_REPORTING, "--json FILE", Path, "Write the report as JSON."),
     Flag(_REPORTING, "--html FILE", Path, "Write the report as one HTML page."),

@@ -4,6 +4,7 @@ import glob
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
@@ -14,12 +15,13 @@ from onnxdiff.cli.random_input import with_random_inputs
 from onnxdiff.cli.status import EXIT_STATUS
 from onnxdiff.commands.options import Options, Request
 from onnxdiff.commands.skeleton import execute, report_of
-from onnxdiff.core.files import shown_path, write_text
+from onnxdiff.core.files import identity, shown_path, write_text
 from onnxdiff.core.inputs import Inputs, plain
-from onnxdiff.core.report import SIDES
+from onnxdiff.core.report import SIDES, ReportData
 from onnxdiff.core.text import printable
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.report.terminal import print_report
+from onnxdiff.sides.subject import subject
 from onnxdiff.storage.input_files import SUFFIXES, read_inputs, split_input_option
 from onnxdiff.storage.logs import read_recorded
 
@@ -33,12 +35,17 @@ _VIEWS = {
 
 def run_command(command: Any, given: Mapping[str, Any]) -> int:
     """`given` has the flags' values by name. Gives the exit status."""
-    request = _request(command, defaultdict(lambda: None, given))
+    report = deliver(request_of(command, given), given)
+    return 0 if report is None else EXIT_STATUS[report.verdict]
+
+
+def deliver(request: Request, given: Mapping[str, Any]) -> ReportData | None:
+    """Run it, and show and write its report. A capture has none."""
     with showing_progress(verbose=request.options.verbose) as progress:
         result = execute(replace(request, progress=progress))
-    if command == "capture":
+    if request.command == "capture":
         print(printable(result.notes[0].message))
-        return 0
+        return None
     report = report_of(result)
     try:
         for flag, view in _VIEWS.items():
@@ -48,10 +55,11 @@ def run_command(command: Any, given: Mapping[str, Any]) -> int:
         print_report(report, every_region=given["all"])
     if request.options.reproducers and report.findings:
         print(f"The reproducers are in {printable(str(request.options.reproducers))}, by finding.", file=sys.stderr)
-    return EXIT_STATUS[report.verdict]
+    return report
 
 
-def _request(command: Any, given: Mapping[str, Any]) -> Request:
+def request_of(command: Any, given: Mapping[str, Any]) -> Request:
+    given = defaultdict(lambda: None, given)
     pairs = [*map(_split_pair, given["pair"] or ())]
     details = bool(given["json"] or given["html"])
     options = Options.of({**given, "pairs": pairs, "weight_map": given["map"], "details": details})
@@ -88,6 +96,21 @@ def _request(command: Any, given: Mapping[str, Any]) -> Request:
         reports=[given[flag] for flag in _VIEWS if given[flag]],
         read=[*sources, *map(Path, samples), *filter(None, [given["observed"]])],
     )
+
+
+def named_files(given: Mapping[str, Any]) -> list[Path]:
+    """What the flags of `compare` name now, whether or not it can be read."""
+    files = [split_input_option(x)[1] for x in (*(given["input"] or ()), given["label"]) if x]
+    for path in filter(None, map(given.get, ("weights_a", "weights_b", "map", "accept"))):
+        files += [path, *path.glob("*")]
+    for option in given["each_input"] or ():
+        with suppress(OnnxdiffError):
+            files += _sample_files([option])
+    for name in (given["a"], given["b"]):
+        with suppress(OnnxdiffError):
+            files += subject(name, None).files
+    outputs = {identity(x) for x in map(given.get, (*_VIEWS, "save_weights", "save_map")) if x and x.exists()}
+    return [file for file in files if file.is_file() and identity(file) not in outputs]
 
 
 def _sample_files(options: Sequence[str]) -> list[Path]:

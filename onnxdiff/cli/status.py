@@ -27,10 +27,14 @@ def reporting_errors(*, verbose: bool) -> Iterator[None]:
         exec("")
         raise typer.Exit(INTERRUPTED) from None
     except Exception as error:
-        if verbose:
-            traceback.print_exc()
-        print("error:", "\n".join(map(printable, _message(error).splitlines())), file=sys.stderr)
+        show_error(error, verbose=verbose)
         raise typer.Exit(EXIT_STATUS["error"]) from None
+
+
+def show_error(error: Exception, *, verbose: bool) -> None:
+    if verbose:
+        traceback.print_exception(error)
+    print("error:", "\n".join(map(printable, _message(error).splitlines())), file=sys.stderr)
 
 
 def _message(error: Exception) -> str:

@@ -132,7 +132,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         if new := {name: weights[name] for name in weights if name not in reached}:
             a.load_weights(new)
             own = a.capture()
-        found = compare_runs(*evaluated(own, other), changed, sides, again)
+        found = compare_runs(*evaluated(own, other), replace(changed, settled=None), sides, again)
         return replace(found, result=without_blame(found.result, *again.unsynced)) if again else found
 
     if capture_a.failure:
@@ -174,6 +174,7 @@ def compare_runs(
     With `compare_again`, the whole models get trials too. `on_trial` has those that run a capture's, if not `sides`.
     """
     options, progress, sides = request.options, request.progress, sides or {}
+    a = request.settled.counting(a) if request.settled else a
     stored = a.capture.gradients is not None and b.capture.gradients is not None
     mode = request.mode if sides else Mode(request.mode.train, backward=stored)
     selection, outputs = Selection(options.ignore, options.only), _compared(a.capture, b.capture)
@@ -198,7 +199,7 @@ def compare_runs(
         models = matched(cuts)
 
     where = None if options.where is None else named_padding(b.capture, options.where)
-    forward = verify_forward(models, selection, progress, where)
+    forward = verify_forward(models, selection, progress, where, request.settled)
     if stop:
         return _up_to_the_error(forward, stop, request)
     trials = None

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from os import PathLike
 from pathlib import Path
-from typing import Any, Literal, get_origin
+from typing import TYPE_CHECKING, Any, Literal, get_origin
 
 import numpy as np
 
@@ -15,6 +15,10 @@ from onnxdiff.core.result import Result
 from onnxdiff.sides.names import StoredSource
 from onnxdiff.sides.side import Side
 from onnxdiff.sides.subject import Subject, subject
+
+if TYPE_CHECKING:
+    from onnxdiff.sides.keeping import Keeper
+    from onnxdiff.verify.settled import Settled
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,9 @@ class Request:
     progress: Callable[[str], None] = lambda step: None
     look_at: Callable[[Mapping[SideName, Side]], None] = lambda sides: None
     """Called once the pipeline has run, while the sides are still open."""
+    keeper: "Keeper | None" = None
+    """This and `settled` are what `--watch` keeps of the earlier runs."""
+    settled: "Settled | None" = None
 
     @property
     def names(self) -> list[str]:

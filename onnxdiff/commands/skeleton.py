@@ -81,6 +81,7 @@ def _run(request: Request, policy: Policy) -> Result:
         mode=request.mode,
         one_at_a_time=options.one_at_a_time,
         outputs=replaced_files(request),
+        keeper=request.keeper,
     ) as opened:
         request.progress("Loading the models" if len(opened) > 1 else "Loading the model")
         # The pipeline and its libraries are imported only now, while the workers import their frameworks.

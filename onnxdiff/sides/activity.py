@@ -21,6 +21,8 @@ NO_CALL = -1
 STARTING = "starting"
 DEVICE_LOST = 86
 """The exit status of a worker whose device fails every call."""
+OUTDATED = 87
+"""That of a worker whose head start does not suit the model."""
 _SECONDS_BETWEEN_SAMPLES = 0.02
 _HEADING = "(most recent call first):"
 

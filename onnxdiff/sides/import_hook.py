@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 
@@ -22,6 +22,16 @@ def after_import(names: Collection[str], action: Callable[[str], None]) -> Itera
         yield
     finally:
         sys.meta_path.remove(finder)
+
+
+def before_import(names: Collection[str], action: Callable[[str], None]) -> None:
+    """From now on, call `action` with each of these names when its module is looked for."""
+
+    def find_spec(name: str, *rest: Any) -> None:
+        if name in names:
+            action(name)
+
+    sys.meta_path.insert(0, SimpleNamespace(find_spec=find_spec))
 
 
 class _Finder:

@@ -39,6 +39,8 @@ def watching_memory(
 ) -> Iterator[None]:
     """Counts the private memory of the workers, by their process ids, and what this process adds to its own."""
     room = gibibytes * 2**30 if gibibytes else free_memory() + one_at_a_time * psutil.swap_memory().free
+    if not gibibytes:
+        room += sum(map(_private, workers()))  # One that --watch has kept holds its model already.
     limit, done = _private(None) + room - (0 if one_at_a_time else _HEADROOM), threading.Event()
     too_large = OnnxdiffError(
         f"Even one model at a time needs more than the {room / 2**30:.1f} GiB "

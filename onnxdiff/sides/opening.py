@@ -5,8 +5,9 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, Mode
@@ -15,10 +16,14 @@ from onnxdiff.core.scratch import scratch_folder
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.sides.memory import watching_memory
 from onnxdiff.sides.names import ModelSource
+from onnxdiff.sides.process import WorkerProcess
 from onnxdiff.sides.quiet import silenced
 from onnxdiff.sides.side import Side
 from onnxdiff.sides.subject import Subject, mode_for
 from onnxdiff.sides.worker import WorkerSide
+
+if TYPE_CHECKING:
+    from onnxdiff.sides.keeping import Keeper
 
 _FILE_SECONDS = 600
 """An exported file may come from anywhere, so its worker has a timeout even where none was asked for."""
@@ -35,6 +40,7 @@ def open_sides(
     mode: Mode = EVAL_ONLY,
     one_at_a_time: bool = False,
     outputs: Sequence[Path] = (),
+    keeper: "Keeper | None" = None,
 ) -> Iterator[list[Side]]:
     """The subjects' sides in order. Errors name their side, by its key in `subjects`.
 
@@ -44,6 +50,8 @@ def open_sides(
     """
     run = _Supervisor()
     sides: list[Side] = []
+    if keeper and one_at_a_time:
+        keeper.make_room()
     if any(subject.kind for subject in subjects.values()):
         from onnxdiff.sides import file_sides  # Two model files need not wait for onnx and pydantic.
         from onnxdiff.sides.capture_side import StoredSide
@@ -69,6 +77,7 @@ def open_sides(
                     python=subject.python,
                     outputs=outputs,
                     after=(lambda: sides[1].spill()) if one_at_a_time and not sides else None,
+                    start=partial(keeper.start, key) if keeper else WorkerProcess,
                 )
                 run.workers[label] = side
                 stack.callback(side.close)

@@ -59,6 +59,11 @@ class WorkerProcess:
         self.id = self._process.pid
         threading.Thread(target=self._end_orphans, daemon=True).start()
 
+    @property
+    def status(self) -> int | None:
+        """None while it runs."""
+        return self._process.returncode
+
     def ask(self, request: str, *arguments: Any, patience: float | None = None) -> Any:
         """Call a method of the worker's `Server`, and give its result."""
         assert self._process.stdin and self._process.stdout

@@ -23,13 +23,17 @@ from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, Mode
 from onnxdiff.core.numpy_types import own_scalar_types
 from onnxdiff.core.processes import cap_memory, default_memory
+from onnxdiff.core.registry import converter_names
 from onnxdiff.core.trial import Trial, TrialRun
 from onnxdiff.errors import DeviceLost, NotEvaluable, OnnxdiffError, OutOfSpace
 from onnxdiff.recording.failures import cause_of
 from onnxdiff.recording.spilling import SpilledWeights
 from onnxdiff.sides.activity import DEVICE_LOST, NO_CALL, ActivityLog
 from onnxdiff.sides.channel import Packet, receive, send, unpack
+from onnxdiff.sides.file_notes import NoteTaker
 from onnxdiff.sides.file_watch import FileWatch
+from onnxdiff.sides.head_start import Changes, HeadStart, changes_from
+from onnxdiff.sides.import_hook import before_import
 from onnxdiff.sides.loading import load_with_recipe
 from onnxdiff.sides.local import LocalSide
 from onnxdiff.sides.names import ModelSource, StoredSource
@@ -45,13 +49,21 @@ class Server:
 
     _side: "LocalSide | OnnxSide"
     _calls: Sequence[Call]
-    _watch: FileWatch
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._log = ActivityLog(folder)
         self._held = ExitStack()
+        self._watch = FileWatch(())
         self._spilled: SpilledWeights | None = None
+
+    def take_notes(self, ours: Sequence[Path], since: int, framework: tuple[str, Changes] | None) -> None:
+        """For `--watch`, even before `load`. With a framework, this worker gets a head start."""
+        notes, environment = NoteTaker(self._folder, ours, since), dict(os.environ)
+        if framework:
+            with _uncollected():
+                HeadStart(*framework)
+        before_import(converter_names(), lambda name: notes.note("imports", name, changes_from(environment)))
 
     def load(
         self,

@@ -53,13 +53,14 @@ class WorkerSide(Side):
         python: Path | None = None,
         outputs: Sequence[Path] = (),
         after: Callable[[], object] | None = None,
+        start: Callable[..., WorkerProcess] = WorkerProcess,
     ) -> None:
         """With `after`, the model is loaded only at the first request, and that function is called first."""
         self.live = isinstance(source, ModelSource)
         self._python = python
         # Our own search path would bring this environment's frameworks into another one.
         self._load = (source, [] if python else list(sys.path), inputs, device, mode, memory, outputs)
-        self._start = lambda: WorkerProcess(folder, timeout=timeout, verbose=verbose, python=python)
+        self._start = lambda: start(folder, timeout=timeout, verbose=verbose, python=python)
         self._lock = threading.RLock()
         self._stopped = False
         self._patience = _LEAST_PATIENCE

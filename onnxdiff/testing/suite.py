@@ -129,7 +129,8 @@ def _check_table(table: dict[str, Any], commands: tuple[str, ...], where: str) -
 
 def _keys(*commands: str) -> dict[str, Any]:
     """Each key's type."""
-    return {"name": str} | {flag.key: flag.kind for name in commands for flag in flags_of(name) if flag.key != _UPDATE}
+    flags = (flag for name in commands for flag in flags_of(name) if flag.key not in (_UPDATE, "watch"))
+    return {"name": str} | {flag.key: flag.kind for flag in flags}
 
 
 @cache

@@ -1,6 +1,7 @@
 """Measure every region once, on the recorded input."""
 
 from collections.abc import Callable
+from functools import partial
 
 from onnxdiff.core.claims import Agrees, Status, Unknown, Waived
 from onnxdiff.core.regions import Region
@@ -12,11 +13,14 @@ from onnxdiff.verify.randomness import draws_freely, verify_draws
 from onnxdiff.verify.region_claims import Measured, RegionClaims, RegionStatus, Unjudged
 from onnxdiff.verify.screening import is_identical
 from onnxdiff.verify.selection import Selection
+from onnxdiff.verify.settled import Recall
 
 _ON_EQUAL_INPUT = Agrees("both sides give the same on equal input")
 
 
-def first_pass(fresh: FreshExperiments, selection: Selection, progress: Callable[[str], None]) -> RegionClaims:
+def first_pass(
+    fresh: FreshExperiments, selection: Selection, progress: Callable[[str], None], recall: Recall
+) -> RegionClaims:
     """A region whose results differ gets no claim yet. `differences.py` gives it one."""
     plain, models = fresh.plain, fresh.models
     measured, statuses = dict[int, Measured](), list[RegionStatus]()
@@ -29,7 +33,7 @@ def first_pass(fresh: FreshExperiments, selection: Selection, progress: Callable
             statuses.append((region.index, _or_unjudged(fresh, region, attempt(verify_draws, plain, region))))
         if draws_freely(region):
             continue
-        found = attempt(_measure, plain, region)
+        found = attempt(recall, region, "as recorded", partial(_measure, plain, region), _agrees)
         if isinstance(found, Unknown):
             statuses.append((region.index, _or_unjudged(fresh, region, found)))
             continue
@@ -48,6 +52,10 @@ def _measure(plain: Experiment, region: Region) -> Measured | Unjudged:
     if found.vacuous > tolerances.MOSTLY:
         return Unjudged("rounding alone could change its result entirely")
     return Measured(agrees=True, excess=found.excess, loose=found.is_loose(plain.models.parting(region)))
+
+
+def _agrees(found: Measured | Unjudged) -> bool:
+    return isinstance(found, Measured) and found.agrees
 
 
 def _or_unjudged(fresh: FreshExperiments, region: Region, status: Status) -> Status:

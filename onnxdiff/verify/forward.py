@@ -28,6 +28,7 @@ from onnxdiff.verify.model_pair import ModelPair
 from onnxdiff.verify.padding import Padding, with_padding
 from onnxdiff.verify.region_claims import RegionClaims, RegionStatus, Unjudged
 from onnxdiff.verify.selection import Selection
+from onnxdiff.verify.settled import Settled, afresh
 from onnxdiff.verify.weights import IndependentStart, independent_start, silent_ties, verify_weights
 
 
@@ -62,20 +63,25 @@ class OneSidedNonfinite(Witness):
 
 
 def verify_forward(
-    models: ModelPair, selection: Selection, progress: Callable[[str], None], where: Padding | None = None
+    models: ModelPair,
+    selection: Selection,
+    progress: Callable[[str], None],
+    where: Padding | None = None,
+    settled: Settled | None = None,
 ) -> Forward:
     drifts = {region.index: drift(models, region) for region in models.regions}
     independent = independent_start(models) if _outputs_differ(models, drifts) else None
     plain = Experiment(models, changes=(SameWeights(),) if independent else ())
     fresh = FreshExperiments(plain)
+    recall = settled.recall_for(fresh) if settled else afresh
 
     def sound_in(known: RegionClaims) -> set[int]:
         return set() if independent else known.apart_by_rounding(models)
 
-    known = first_pass(fresh, selection, progress)
+    known = first_pass(fresh, selection, progress, recall)
     progress("Trying the regions on other values")
     known = known.plus(verify_differences(fresh, known))
-    known = known.plus(verify_hidden(fresh, known))
+    known = known.plus(verify_hidden(fresh, known, recall))
     known = known.plus(verify_rounding(fresh, known, sound_in(known), drifts))
     known = known.plus(verify_tables(plain, sound_in(known)))
     known = known.plus(verify_casts(plain, known))
@@ -85,7 +91,7 @@ def verify_forward(
     known = with_padding(plain, known, where)
     known = known.plus(verify_weights(plain, known))
     agreeing = [x for x in models.regions if known.agreeing.get(x.index) and x.index not in known.faults]
-    known = known.plus(verify_latent(plain, agreeing))
+    known = known.plus(verify_latent(plain, agreeing, recall))
 
     claims = [*_of_whole_models(models, known, independent), *_of_regions(models, known, drifts), *uncovered(models)]
     regions = tuple(_region_result(region, known, drifts[region.index]) for region in models.regions)

@@ -13,7 +13,6 @@ import numpy as np
 from onnxdiff.core.arrays import is_constant, is_float, real, same_values
 from onnxdiff.core.capture import Call
 from onnxdiff.core.draws import around, redrawn
-from onnxdiff.core.graph import calls_behind
 from onnxdiff.core.program import Instruction, Program
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, SideName
@@ -43,7 +42,7 @@ class FreshValues(Mapping[int, np.ndarray]):
         if not 0 <= index < len(self._regions):
             raise KeyError(index)
         wanted = self._regions[index].b.output
-        calls = calls_behind(self._side.capture, [wanted], self._known)
+        calls, _ = self._graph.between([(None, wanted)], lambda edge: edge[1] in self._known)
         # The latest values stay, since the next region that is asked for is as a rule one soon after this.
         kept, room = [wanted], _MOST_KEPT
         for name in (name for call in reversed(calls) for name in call.outputs):
@@ -104,13 +103,13 @@ class FreshExperiments:
 
     def __init__(self, plain: Experiment) -> None:
         self.plain, self.models = plain, plain.models
-        self._work_left = _MOST_SEARCHED
+        self.work_left = _MOST_SEARCHED
 
     def charge(self, regions: Iterable[Region]) -> None:
         """For one step of a search. Work is counted and not timed, so that a slow machine gives the same verdict."""
         calls = (call for region in regions for side in SIDES for call in region.subgraph(side).calls)
-        self._work_left -= sum(1 if call.fragment else _OPAQUE_WORK for call in calls)
-        if self._work_left < 0:
+        self.work_left -= sum(1 if call.fragment else _OPAQUE_WORK for call in calls)
+        if self.work_left < 0:
             raise NotEvaluable("the search for an input that shows it took too long")
 
     @cached_property

@@ -3,6 +3,8 @@
 import zlib
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
+from functools import partial
+from operator import not_
 
 from onnxdiff.core.arrays import bytes_of, is_constant, is_float
 from onnxdiff.core.claims import Unknown
@@ -19,6 +21,7 @@ from onnxdiff.verify.fresh_values import FreshExperiments
 from onnxdiff.verify.jumps import at_jump
 from onnxdiff.verify.model_pair import ModelPair
 from onnxdiff.verify.region_claims import RegionClaims, RegionStatus
+from onnxdiff.verify.settled import Recall
 
 _CHOICES = ("argmax", "argmin", "topk", "argsort")
 _JUMPS = {
@@ -36,7 +39,7 @@ _JUMPS = {
 }
 
 
-def verify_hidden(fresh: FreshExperiments, known: RegionClaims) -> Iterator[RegionStatus]:
+def verify_hidden(fresh: FreshExperiments, known: RegionClaims, recall: Recall) -> Iterator[RegionStatus]:
     """Further claims for the regions that agree on the recorded input."""
     models, search = fresh.models, CancellationSearch(fresh, known.agreeing)
     settled, cleared = {*known.faults, *known.in_groups}, set[Hashable]()
@@ -47,7 +50,7 @@ def verify_hidden(fresh: FreshExperiments, known: RegionClaims) -> Iterator[Regi
             continue  # A loop over experts holds only for the routing that it was recorded with.
         if (key := _spelling(models, region)) in cleared:  # Repeated blocks are tried once.
             continue
-        found = attempt(_showing, fresh, region)
+        found = attempt(recall, region, "on fresh values", partial(_showing, fresh, region), not_)
         if isinstance(found, Failed):
             yield region.index, Unknown(f"this input could hide a difference here, and on others: {found.reason}")
         elif found is None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from operator import not_
 
 import numpy as np
 
@@ -13,6 +15,7 @@ from onnxdiff.verify.alignment import AlignedCalls, align_calls
 from onnxdiff.verify.changes import OtherValues
 from onnxdiff.verify.experiment import Experiment, Failed, attempt
 from onnxdiff.verify.region_claims import RegionStatus
+from onnxdiff.verify.settled import Recall
 from onnxdiff.verify.witnesses import RegionWitness
 
 _SPECIAL_IDS = ("padding_idx", "ignore_index")
@@ -25,8 +28,12 @@ class Latent(RegionWitness):
     """Of the values that show it. None where only the arguments tell of it."""
 
 
-def verify_latent(plain: Experiment, agreeing: Sequence[Region]) -> Iterator[RegionStatus]:
+def verify_latent(plain: Experiment, agreeing: Sequence[Region], recall: Recall) -> Iterator[RegionStatus]:
     """Try the regions that the sides spell differently. Repeated blocks are tried once."""
+
+    def differs(region: Region, scale: float) -> bool:
+        return recall(region, scale, partial(_differs, plain, region, scale), not_)
+
     scales: dict[Hashable, float | None] = {}
     for region in agreeing:
         aligned = align_calls(plain.models, region)
@@ -34,7 +41,7 @@ def verify_latent(plain: Experiment, agreeing: Sequence[Region]) -> Iterator[Reg
             continue
         key = tuple((call.place.op, repr(call.arguments)) for side in SIDES for call in aligned.calls(side))
         if key not in scales:
-            scales[key] = next((scale for scale in _SCALES if attempt(_differs, plain, region, scale)), None)
+            scales[key] = next((scale for scale in _SCALES if attempt(differs, region, scale)), None)
         if scales[key] or _plainly_differ(aligned):
             yield region.index, Agrees("this input does not show it", Latent(plain, region, scales[key]))
 
