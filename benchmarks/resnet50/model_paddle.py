@@ -2,4 +2,5 @@ import paddle
 
 
 def build():
-    return paddle.vision.models.resnet50()
+    model = paddle.vision.models.resnet50()
+    return model
