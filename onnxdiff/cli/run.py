@@ -109,7 +109,7 @@ def named_files(given: Mapping[str, Any]) -> list[Path]:
     for name in (given["a"], given["b"]):
         with suppress(OnnxdiffError):
             files += subject(name, None).files
-    outputs = {identity(x) for x in map(given.get, (*_VIEWS, "save_weights", "save_map")) if x and x.exists()}
+    outputs = {identity(x) for x in map(given.get, (*_VIEWS, "save_weights", "save_map", "patch")) if x and x.exists()}
     return [file for file in files if file.is_file() and identity(file) not in outputs]
 
 

@@ -42,6 +42,7 @@ def with_patch(request: Request, run: Callable[[Request], Result], report_of: Ca
     request = replace(request, look_at=look_at)
     outputs: dict[str, Any] = dict.fromkeys(("reproducers", "save_onnx", "save_weights", "save_map"))
     again = replace(request, options=replace(request.options, details=False, **outputs), progress=lambda step: None)
+    again = replace(again, keeper=None, settled=None)  # What --watch keeps is of the port as it is.
     result = run(_with_texts(request, {}))
     if "a" not in surveys:  # The file opens a session, and so has no calls to edit.
         surveys["a"] = Survey("", frozenset(), {}, {})
