@@ -8,13 +8,14 @@ from operator import methodcaller
 import numpy as np
 
 from onnxdiff.commands.options import Request
+from onnxdiff.commands.trials import of_trial
 from onnxdiff.conversion.plan import Plan
 from onnxdiff.core.arrays import gap
 from onnxdiff.core.capture import Capture
 from onnxdiff.core.claims import Waived, Witness
 from onnxdiff.core.mode import output_name
 from onnxdiff.core.operations import label
-from onnxdiff.core.report import OTHER_SHAPES, SIDES, Finding, SideName, opposite
+from onnxdiff.core.report import OTHER_SHAPES, SIDES, SideName, opposite
 from onnxdiff.core.result import Result
 from onnxdiff.diagnose.diagnosis import diagnose
 from onnxdiff.diagnose.gaps import gap_between
@@ -109,15 +110,11 @@ def _at_other_lengths(
             continue
         found = verify_axis(sides[name], name, capture, request.inputs, axis, other, rounds=rounds)
         found = found.diagnosed(diagnose(found))
-        result += found.reworded(partial(_of_trial, f"another length of {axis}"), notes_too=True)
+        result += found.reworded(partial(of_trial, name=f"another length of {axis}"), notes_too=True)
     if OTHER_SHAPES not in request.options.allow:
         return result
     waived = Waived(f"--allow {OTHER_SHAPES}", Witness())
     return replace(result, claims=tuple(replace(x, status=waived) if x.differs else x for x in result.claims))
-
-
-def _of_trial(name: str, finding: Finding) -> Finding:
-    return replace(finding, message=f"{finding.message}\nIt shows with {name}.", trial=name)
 
 
 def with_deployment(result: Result, deployed: Result) -> Result:

@@ -76,12 +76,9 @@ def _with_trial(
     known = {_identity(claim) for claim in given.result.claims if claim.differs}
     new = [claim for claim in found.result.claims if claim.differs and _identity(claim) not in known]
     if not new:
-        # What --ignore leaves out may account for the gap.
-        return (
-            given
-            if options.ignore
-            else replace(given, result=given.result + _without_a_place(found.result, outcome, trials))
-        )
+        if options.ignore:  # What it leaves out may account for the gap.
+            return given
+        return replace(given, result=given.result + _without_a_place(found.result, outcome, trials))
     claims = tuple(_shown_by(claim, name, outcome, request) for claim in new)
     # Only the regions at fault join the report. The rest would repeat those of the given input.
     kept = sorted({claim.region for claim in claims if claim.region is not None})
@@ -130,10 +127,10 @@ def _shown_by(claim: Claim, name: str, outcome: Outcome, request: Request) -> Cl
         status = Waived(f"--allow {OTHER_SHAPES}", status.witness)
     elif outcome.variation.scale != 1 and finding.cause in ("kernel", "precision"):
         status = Agrees("only values of an exaggerated size show it", status.witness)
-    return replace(claim, status=status, finding=_of_trial(finding, name))
+    return replace(claim, status=status, finding=of_trial(finding, name))
 
 
-def _of_trial(finding: Finding, name: str) -> Finding:
+def of_trial(finding: Finding, name: str) -> Finding:
     message = f"{finding.message}\nIt shows with {name}."
     return replace(finding, message=message, trial=name, faults=finding.faults or (Fault(name),))
 
@@ -143,17 +140,15 @@ def _without_a_place(found: Result, outcome: Outcome, trials: Trials) -> Result:
     name, wide = trials.variations.name(outcome.variation), trials.wide_gap(outcome.variation)
     doubts = [claim.status.reason for claim in found.claims if isinstance(claim.status, Unknown)]
     # A difference that is waived, or that lies in the padding alone, accounts for the gap.
-    accounted = any(x.differs or isinstance(x.status, Waived) or x.status.witness for x in found.claims)
-    if outcome.gap <= max(tolerances.PARTED, trials.faint) or accounted or trials.is_random:
-        return Result()
-    if wide is not None and wide <= tolerances.PARTED:
+    if any(x.differs or isinstance(x.status, Waived) or x.status.witness for x in found.claims):
         return Result()
     size = f"are up to {outcome.gap:.2g} of their size apart" if outcome.gap < float("inf") else "differ"
-    finding = _of_trial(Finding("unexplained", f"The outputs {size}, and no region was found at fault."), name)
-    if wide is not None:
+    what = f"The outputs {size}" if outcome.gap > trials.faint else "The gradients differ"
+    finding = of_trial(Finding("unexplained", f"{what}, and no region was found at fault."), name)
+    if outcome.gap > trials.large and wide is not None and wide > tolerances.PARTED and not trials.is_random:
         finding = replace(finding, evidence="The gap stays in float64.")
         return claimed(Claim((TRIALS,), Differs(Witness()), finding=finding))
-    if doubts:
+    if doubts and trials.stays_apart(outcome):
         return doubted(TRIALS, replace(finding, evidence=f"Not all could be judged: {doubts[0]}."))
     return Result()  # Every region agrees, and their rounding adds up to the gap.
 
@@ -162,7 +157,7 @@ def _what_was_tried(trials: Trials) -> Result:
     ran = [each for each in trials.ran if each != GIVEN and trials.comparable]
     tried = tuple(dict.fromkeys(words for each in ran for words in trials.variations.words(each)))
     notes = [
-        _of_trial(
+        of_trial(
             Finding("definition", f"Side a refuses an input that side b takes: {reason}", side="a"),
             trials.variations.name(variation),
         )

@@ -11,6 +11,15 @@ Arrays = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
+class Watched:
+    """One call of a run. It is counted from the end, since a loop ahead of it may turn more often on other inputs."""
+
+    operation: str
+    later: int
+    """How many calls of that operation follow it."""
+
+
+@dataclass(frozen=True)
 class Trial:
     inputs: Inputs
     earlier: Inputs | None = None
@@ -22,12 +31,15 @@ class Trial:
     float64: bool = False
     backward: Sequence[str] = ()
     """The paths of the outputs from which the parameters' gradients are taken."""
+    watched: Sequence[Watched] = ()
 
 
 @dataclass(frozen=True)
 class TrialRun:
     outputs: Arrays
     gradients: Arrays = field(default_factory=dict)
+    scores: Sequence[np.ndarray] = ()
+    """The results of the watched calls, sorted, since each side may arrange them in its own way."""
 
 
 @dataclass(frozen=True)

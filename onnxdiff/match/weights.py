@@ -4,7 +4,8 @@
 2. Align the two lists by shape and kind. Equal values and equal names only tip the scales.
 3. Where structure pairs the branches of a concatenation against their names, follow the names.
 4. Where it pairs two parallel branches against both their values and their names or order, follow the values.
-5. Pair what is left with the nearest fitting use that is left on the other side.
+5. Where it pairs a scale with a shift, and that shift's neighbour with the scale, exchange them.
+6. Pair what is left with the nearest fitting use that is left on the other side.
 
 A run that raised has only a part of its structure. Then the uses are listed as they ran, and B's end soon after A's.
 """
@@ -162,6 +163,7 @@ def _pair(a: Graph, uses_a: list[Use], b: Graph, uses_b: list[Use], *, movable: 
         confirmed = {row for row, column in partner.items() if prints_a[row] and prints_a[row] == prints_b[column]}
         _follow_names(partner, a, uses_a, b, uses_b, confirmed)
         _follow_values(partner, uses_a, prints_a, uses_b, prints_b)
+    _follow_kinds(partner, uses_a, uses_b)
     _pair_leftovers(partner, uses_a, uses_b)
     return [WeightPair(uses_a[row], uses_b[column]) for row, column in sorted(partner.items())]
 
@@ -269,11 +271,12 @@ def _follow_values(
             _move(partner, moved, uses_a, uses_b)
 
 
-def _plausibility(pairs: Mapping[int, int], uses_a: list[Use], uses_b: list[Use]) -> tuple[int, bool]:
+def _plausibility(pairs: Mapping[int, int], uses_a: list[Use], uses_b: list[Use]) -> tuple[int, int, bool]:
     matched = [(uses_a[row], uses_b[column]) for row, column in pairs.items()]
     same_name = sum(_leaf(a) == _leaf(b) for a, b in matched if not _leaf(a).isdigit())
     ran = sorted((a.call.index, b.call.index) for a, b in matched)
-    return same_name, len(ran) > 1 and all(x[0] < y[0] and x[1] < y[1] for x, y in pairwise(ran))
+    same_path = sum(a.piece.parameter == b.piece.parameter and not _leaf(a).isdigit() for a, b in matched)
+    return same_name, same_path, len(ran) > 1 and all(x[0] < y[0] and x[1] < y[1] for x, y in pairwise(ran))
 
 
 def _leaf(use: Use) -> str:
@@ -293,6 +296,15 @@ def _move(partner: dict[int, int], moved: Mapping[int, int], uses_a: list[Use], 
     for row in [row for row, column in partner.items() if column in taken]:
         del partner[row]
     partner.update(moves)
+
+
+def _follow_kinds(partner: dict[int, int], uses_a: list[Use], uses_b: list[Use]) -> None:
+    """The alignment keeps the order, so it crosses two weights that the sides apply in another order."""
+    for first, second in pairwise(sorted(partner)):
+        exchanged = {first: partner[second], second: partner[first]}
+        fits = (uses_a[x].kind == uses_b[y].kind and _fit(uses_a[x], uses_b[y]) for x, y in exchanged.items())
+        if uses_a[first].kind != uses_a[second].kind and all(fits):
+            partner.update(exchanged)
 
 
 def _pair_leftovers(partner: dict[int, int], uses_a: list[Use], uses_b: list[Use], *, misfits: bool = True) -> None:

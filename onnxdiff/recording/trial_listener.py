@@ -1,14 +1,15 @@
-"""What a trial changes in a running model: its random draws, its precision, and how long it may take."""
+"""What a trial does to a running model: it sets the random draws and the precision, watches calls, and ends loops."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from onnxdiff.core.arrays import is_float
+from onnxdiff.core.arrays import is_float, real
 from onnxdiff.core.converter import Converter, Operation, ReadInto, Tensor
 from onnxdiff.core.distributions import at_quantiles, is_known, quantiles
+from onnxdiff.core.nested import select
 from onnxdiff.core.program import dropout_rates
 from onnxdiff.core.trial import Trial
 from onnxdiff.errors import NotEvaluable
@@ -23,6 +24,10 @@ class TrialListener(BaseListener):
         self._converter, self._trial = converter, trial
         self._draws: Counter[int] = Counter()
         self._reads_left = _MOST_READS + 100 * usual_reads
+        self._latest = [deque[np.ndarray](maxlen=each.later + 1) for each in trial.watched]
+
+    def scores(self) -> list[np.ndarray]:
+        return [np.sort(real(results[0]), axis=None) if results else np.zeros(0) for results in self._latest]
 
     def call(self, operation: Operation, operands: Sequence[Tensor], proceed: Callable[[], Any]) -> Any:
         with self.paused():
@@ -35,6 +40,7 @@ class TrialListener(BaseListener):
             result = operation.run(operands, overrides) if overrides or self._trial.float64 else proceed()
             if self._trial.same_draws and self._converter.is_tensor(result):
                 self._redraw(operation, operands, result)
+            self._watch(operation, result)
             if self._trial.float64 and not operation.writes:
                 return self._cast("float64", result) if self._converter.is_tensor(result) else result
             return result
@@ -45,6 +51,12 @@ class TrialListener(BaseListener):
         if self._reads_left < 0:
             raise NotEvaluable("a loop in the model does not end")
         return super().read(tensor, into, proceed)
+
+    def _watch(self, operation: Operation, result: Any) -> None:
+        for watched, results in zip(self._trial.watched, self._latest, strict=True):
+            if watched.operation == operation.name:
+                tensors = list(select(result, self._converter.is_tensor))
+                results.extend(np.array(self._converter.to_array(tensor)) for tensor in tensors[:1])
 
     def _redraw(self, operation: Operation, operands: Sequence[Tensor], result: Tensor) -> None:
         if not is_known(operation.name):

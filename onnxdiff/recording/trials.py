@@ -69,7 +69,7 @@ class TrialRunner:
     def _run(self, trial: Trial) -> TrialRun:
         converter, capture = self.converter, self.recording.capture
         recipe, inputs = as_one_call(converter, self.recipe, trial)
-        native = self.native(inputs)
+        native, listener = self.native(inputs), TrialListener(converter, trial, len(capture.readouts))
         with ExitStack() as stack:
             if trial.backward:
                 stack.enter_context(converter.with_backward(self.model))
@@ -79,13 +79,13 @@ class TrialRunner:
                 random.seed(0)
                 np.random.seed(0)
             # A listener turns a framework's fast paths off, so there is one only where it is needed.
-            if trial.same_draws or trial.float64 or capture.readouts or self.device != "cpu":
-                stack.enter_context(converter.listening(TrialListener(converter, trial, len(capture.readouts))))
+            if trial.same_draws or trial.float64 or trial.watched or capture.readouts or self.device != "cpu":
+                stack.enter_context(converter.listening(listener))
             result = run_with_loss(converter, self.model, recipe, native.args, native.kwargs)
         tensors = {x: y for x, y in leaves(with_tensors(result, converter, self.device)) if converter.is_tensor(y)}
         outputs = {path: np.array(converter.to_array(tensor)) for path, tensor in tensors.items()}
         ends = [(tensors[x], seeded(seed, outputs[x].shape)) for seed, x in enumerate(trial.backward) if x in tensors]
-        return TrialRun(outputs, self._gradients(ends) if ends else {})
+        return TrialRun(outputs, self._gradients(ends) if ends else {}, listener.scores())
 
     def _gradients(self, ends: Sequence[tuple[Tensor, np.ndarray]]) -> Arrays:
         converter = self.converter

@@ -10,7 +10,7 @@ import numpy as np
 from onnxdiff.core.arrays import is_constant, is_float, real
 from onnxdiff.core.draws import is_mask, redrawn
 from onnxdiff.core.inputs import Inputs
-from onnxdiff.verify.trials.roles import Role
+from onnxdiff.verify.trials.roles import Limit, Role
 
 T = TypeVar("T")
 Shapes = tuple[tuple[int, ...], ...]
@@ -20,6 +20,7 @@ _ROOM = 1 << 17  # elements, up to which an input may grow to any length
 _LONG = 37
 _MOST_SHAPES = 48
 _FEW_NUMBERS = 16
+_LEAST_SAMPLES = 256
 
 
 def shapes_of(inputs: Inputs) -> Shapes:
@@ -37,16 +38,25 @@ def with_batch(shapes: Shapes, size: int | None = None) -> Shapes:
     return tuple((new, *shape[1:]) if shape and shape[0] == old else shape for shape in shapes)
 
 
-def other_sizes(inputs: Inputs, shapes: Shapes, limit: int) -> list[Shapes]:
-    """Guesses at other sizes that a model takes, the most telling first. `limit` is a length worth passing."""
+def other_sizes(inputs: Inputs, shapes: Shapes, limits: Sequence[Limit]) -> list[Shapes]:
+    """Guesses at other sizes that a model takes, the most telling first."""
     arrays = inputs.arrays()
-    long = max(_LONG, limit + 5) | 1
+    long = max(_LONG, *(limit.value + 5 for limit in limits), 0) | 1
 
     def longer(size: int) -> int:
         return max(2 * size + 1, long)
 
+    def in_frames(count: int, size: int) -> int:
+        return size * longer(count) // count
+
+    # Sound is cut into frames. A window that is not reached yet counts those, and so does a mask beside the sound.
+    sounds = [array for array in arrays if is_float(array.dtype) and not is_mask(array)]
+    windows = {x.length for x in limits if sounds and x.length and 1 < x.length <= x.value + 1}
+    masks = {x.shape[1] for x in arrays if sounds and x.ndim == 2 and x.shape[1] > 1 and is_mask(x)}
     growths: list[Callable[[int], int]] = [
+        *(partial(in_frames, count) for count in sorted(windows, reverse=True)[:2]),
         longer,
+        *(partial(in_frames, count) for count in sorted(masks)[:1]),
         # Where an axis is cut into frames or patches, the smallest step that fits gives an odd number of them.
         *(partial(_grown, 8, step) for step in (2, 4, 8, 16, 32, 64)),
         *(partial(_grown, times, step) for times, step in ((8, 0), (1, 1), (1, 32), (2, 0))),
@@ -174,7 +184,7 @@ def scaled(inputs: Inputs, roles: Sequence[Role], factor: float) -> Inputs:
 
 
 def padded(inputs: Inputs, roles: Sequence[Role]) -> Inputs:
-    """The last sample ends early: in each mask that has no padding, in each list of lengths, and in the ids."""
+    """The last sample ends early: in each mask that has no padding, in each list of lengths, in ids and in sound."""
 
     def pad(array: np.ndarray, role: Role) -> np.ndarray:
         if array.size < 2 and (not array.size or not array.ndim or is_float(array.dtype)):
@@ -184,6 +194,8 @@ def padded(inputs: Inputs, roles: Sequence[Role]) -> Inputs:
         tail = (*last, slice(count) if role.grows else slice(array.shape[-1] - count, None))
         if role.special and not is_mask(array) and array.shape[-1] > 1:
             result[tail] = np.resize(role.special, result[tail].shape[-1])
+        elif _is_sound(array) and not role.is_label:
+            result[tail] = 0
         elif role.rows or role.is_label or not is_constant(array):
             return array
         elif array.ndim > 1 and array.shape[-1] > 1 and (array.flat[0] == 1 or array.dtype == bool):
@@ -209,6 +221,13 @@ def _is_data(array: np.ndarray) -> bool:
     if not np.isfinite(array).all() or is_mask(array) or is_constant(array):
         return False
     return not _is_whole(array) or (array.ndim > 1 and len(np.unique(array)) > _FEW_NUMBERS)
+
+
+def _is_sound(array: np.ndarray) -> bool:
+    """Long rows around zero, in one or two channels. Silence shows the floor under a logarithm or a norm."""
+    if not 0 < array.ndim <= 3 or array.shape[-1] < _LEAST_SAMPLES or max(array.shape[1:-1], default=1) > 2:
+        return False
+    return _is_data(array) and array.min() < 0 and not _is_normalised(array)
 
 
 def _is_normalised(array: np.ndarray) -> bool:

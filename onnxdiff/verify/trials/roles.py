@@ -43,10 +43,25 @@ def roles_of(inputs: Inputs, captures: Sequence[Capture]) -> list[Role]:
     return [_role(path, array, captures) for path, array in zip(paths, inputs.arrays(), strict=True)]
 
 
-def largest_limit(captures: Sequence[Capture]) -> int:
-    """The largest whole number that a call compares with or cuts at, as a sliding window does."""
-    calls = (x for each in captures for x in each.calls if label(x.place.op) in _LIMITS | {"triu", "tril"})
-    return max((abs(x) for call in calls for x in _numbers(call) if abs(x) <= _LONGEST_LIMIT), default=0)
+@dataclass(frozen=True)
+class Limit:
+    """A whole number that a call compares with or cuts at, as a sliding window does."""
+
+    value: int
+    length: int | None
+    """Of the positions that it applies to, if it does. They may be frames, and so fewer than the input's."""
+
+
+def limits_of(captures: Sequence[Capture]) -> list[Limit]:
+    found = []
+    for capture in captures:
+        for call in (x for x in capture.calls if x.inputs and label(x.place.op) in _LIMITS | {"triu", "tril"}):
+            operand = capture.values[call.inputs[0]]
+            shape = operand.shape
+            of_positions = shape and (not is_float(operand.dtype) or shape[-1:] == shape[-2:-1])
+            length = shape[-1] if of_positions else None
+            found += [Limit(abs(x), length) for x in _numbers(call) if abs(x) <= _LONGEST_LIMIT]
+    return found
 
 
 def _role(path: str, array: np.ndarray, captures: Sequence[Capture]) -> Role:

@@ -14,7 +14,8 @@ from onnxdiff.reference import formats, tolerances
 from onnxdiff.sides.side import Side
 from onnxdiff.verify.experiment import Failed, attempt
 from onnxdiff.verify.model_pair import ModelPair
-from onnxdiff.verify.trials.gaps import Paths, compared_paths, gradient_gap, has_nan, output_gap
+from onnxdiff.verify.trials.gaps import Paths, array_gap, compared_paths, gradient_gap, has_nan, output_gap
+from onnxdiff.verify.trials.scores import watched_calls
 from onnxdiff.verify.trials.variations import GIVEN, Variation, Variations
 
 
@@ -25,6 +26,7 @@ class Outcome:
     gap: float
     gradient_gap: float
     has_gradients: bool
+    score_gap: float
 
 
 class Trials:
@@ -50,10 +52,12 @@ class Trials:
         }
         self.variations = Variations(inputs, captures, has_weights=any(self._weights.values()))
         self.paths = compared_paths(models)
+        self._watched = watched_calls(models) if self._live else {}
         self.is_random = any(call.random for capture in captures for call in capture.calls)
         unit = formats.unit_of(value for capture in captures for value in capture.values.values())
         self.faint = max(tolerances.TRIAL, tolerances.PARTED_IN_16_BITS * unit)
         """Up to this gap nobody looks further."""
+        self.large = max(tolerances.PARTED, self.faint)
         self.refusals: dict[Variation, str] = {}
         """What only A refuses."""
         self.ran: dict[Variation, Outcome] = {}
@@ -89,6 +93,7 @@ class Trials:
             same_draws=self.is_random,
             float64=float64,
             backward=[path for path in paths if path.endswith(LOSS)] or paths,
+            watched=self._watched.get(side, ()),
         )
 
     def wide_gap(self, variation: Variation) -> float | None:
@@ -111,8 +116,17 @@ class Trials:
 
     def is_suspect(self, outcome: Outcome) -> bool:
         """Whether its regions need judging. A kernel's fault is large, and may be gone in float64 too."""
-        large = max(tolerances.PARTED, self.faint)
-        return outcome.gradient_gap > large or outcome.gap > large or not self.is_rounding(outcome)
+        return outcome.gap > self.large or self.stays_apart(outcome) or self._scores_differ(outcome)
+
+    def stays_apart(self, outcome: Outcome) -> bool:
+        """Whether the gradients differ, or the outputs do by more than rounding."""
+        return outcome.gradient_gap > self.large or not self.is_rounding(outcome)
+
+    def _scores_differ(self, outcome: Outcome) -> bool:
+        """The given input, whose regions were judged, tells how far apart they may be."""
+        if outcome.score_gap <= self.faint or self.given is None:
+            return False
+        return outcome.score_gap > tolerances.OWN_ROUNDING * self.given.score_gap
 
     def suspects(self, outcome: Outcome) -> Iterator[Outcome]:
         """Each of its variations that differs alone, and then itself. An earlier one may prove harmless."""
@@ -135,8 +149,9 @@ class Trials:
                 continue
             a = taken[1]
             gaps = output_gap(a.outputs, b.outputs, self._paths(variation)), gradient_gap(a, b, self._models.weights)
+            score_gap = max(map(array_gap, a.scores, b.scores), default=0.0)
             self.ran[variation] = Outcome(
-                variation, {"a": a.outputs, "b": b.outputs}, *gaps, bool(a.gradients and b.gradients)
+                variation, {"a": a.outputs, "b": b.outputs}, *gaps, bool(a.gradients and b.gradients), score_gap
             )
             return self.ran[variation]
         return None

@@ -11,7 +11,7 @@ from onnxdiff.core.text import listed
 from onnxdiff.core.trial import Trial
 from onnxdiff.verify.trials import inputs as vary
 from onnxdiff.verify.trials.inputs import Shapes
-from onnxdiff.verify.trials.roles import largest_limit, roles_of
+from onnxdiff.verify.trials.roles import limits_of, roles_of
 
 _LARGE_INPUT = 4096  # elements
 LARGER, SMALLER = 8.0, 1 / 32
@@ -42,7 +42,7 @@ class Variations:
 
     def __init__(self, given: Inputs, captures: Sequence[Capture], *, has_weights: bool = False) -> None:
         self._given, self._has_weights = given, has_weights
-        self._roles, self._limit = roles_of(given, captures), largest_limit(captures)
+        self._roles, self._limits = roles_of(given, captures), limits_of(captures)
         self._shapes = vary.shapes_of(given)
         self._declared = [each.dynamic_axes for each in captures if len(each.inputs) == len(self._shapes)]
         self._pads = not same_arrays(given, vary.padded(given, self._roles))
@@ -60,7 +60,7 @@ class Variations:
             (replace(hidden, values=1), [small, None]),
             (Variation(values=2, scale=larger), [few, None]),
             (replace(hidden, values=3, scale=smaller, second_call=True, padding=False), [single, None]),
-            (Variation(values=4, padding=self._pads), vary.other_sizes(self._given, few, self._limit)),
+            (Variation(values=4, padding=self._pads), vary.other_sizes(self._given, few, self._limits)),
         ]
         for declared in self._declared if other_shapes else ():
             rounds += [(Variation(values=5), vary.other_lengths(self._shapes, declared, name)) for name in declared]
