@@ -16,6 +16,8 @@ from onnxdiff.commands.options import Finished, Request
 from onnxdiff.commands.saving import Saving
 from onnxdiff.commands.trials import Compare, followed_up
 from onnxdiff.conversion.entries import entries_of
+from onnxdiff.conversion.further_runs import output_gaps
+from onnxdiff.conversion.namesakes import namesakes
 from onnxdiff.conversion.plan import Plan, plan_for
 from onnxdiff.conversion.stated import stated_formulas
 from onnxdiff.conversion.unsynced import without_blame
@@ -39,6 +41,7 @@ from onnxdiff.match.failure import loose_ends
 from onnxdiff.match.outputs import OutputPair, pair_outputs
 from onnxdiff.match.readouts import pair_readouts
 from onnxdiff.match.walk import find_regions
+from onnxdiff.reference import tolerances
 from onnxdiff.reference.whole_graph import save_whole_graph
 from onnxdiff.reproducers.writing import write_reproducers
 from onnxdiff.sides.auditing import allow_raising, audited, narrow
@@ -114,7 +117,23 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         other_path = _input_shapes(trace) != _input_shapes(capture) and trace.places != capture.places
         return synced(capture) if other_path else capture
 
-    capture_a = synced(capture_a) if options.sync_weights else capture_a
+    def synced_by_name(capture: Capture) -> Capture:
+        """The structure cannot tell two like branches apart. Where it fails, the names get a try, and a run decides."""
+        nonlocal stated
+        if stated or options.pairs or capture.failure or (before := _gap(capture, capture_b)) <= tolerances.TRIAL:
+            return capture
+        alike = capture.environment.get("framework") == capture_b.environment.get("framework")
+        named = namesakes(entries_of(a, capture), entries_of(b, capture_b), capture, alike=alike)
+        if named.items() <= plan.formulas(capture, capture_b).items():
+            return capture
+        stated = named
+        capture = synced(capture)
+        if not capture.failure and _gap(capture, capture_b) < before / tolerances.CLEARED:
+            return capture
+        stated = None
+        return synced(capture)
+
+    capture_a = synced_by_name(synced(capture_a)) if options.sync_weights else capture_a
 
     def evaluated(own: Capture, other: Capture, run_b: Evaluator | None = None) -> tuple[Evaluator, Evaluator]:
         progress("Auditing every call against ONNX Runtime")
@@ -207,7 +226,7 @@ def compare_runs(
     wanted = options.trials and not (options.only or options.one_at_a_time)
     if compare_again and wanted and all(side.replays for side in sides.values()):
         weights = constant_weights(forward.fresh, plan.apart[0] | plan.apart[1])
-        trials = Trials(sides, models, request.inputs, weights, backward=mode.differentiates, progress=progress)
+        trials = Trials(sides, forward, request.inputs, weights, backward=mode.differentiates, progress=progress)
     with tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True) as scratch:
         result = expected(mode, repeats=bool(options.repeat and sides))
         result += verify_training(forward, sides, mode, selection, Path(scratch), progress)
@@ -274,6 +293,10 @@ def _with_progress(weights: Mapping[str, np.ndarray], progress: Callable[[str], 
                 yield name
 
     return Counted(cast(Any, weights))
+
+
+def _gap(a: Capture, b: Capture) -> float:
+    return max(output_gaps(a, b).sizes.values(), default=0.0)
 
 
 def _input_shapes(capture: Capture) -> list[tuple[int, ...]]:

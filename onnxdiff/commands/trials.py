@@ -16,7 +16,7 @@ from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.reference import tolerances
 from onnxdiff.sides.side import Side
 from onnxdiff.verify.trials.running import Outcome, Trials
-from onnxdiff.verify.trials.variations import GIVEN
+from onnxdiff.verify.trials.variations import GIVEN, WIDER
 
 Compare = Callable[[Request], Finished]
 """Records both sides as they stand, and judges their regions."""
@@ -42,7 +42,7 @@ def followed_up(
         suspects: Iterable[Outcome] = (each for each in differing if not each.variation.second_call)
     else:
         suspects = chain.from_iterable(map(trials.suspects, differing))
-    for outcome in suspects:
+    for outcome in chain(suspects, trials.wider()):
         if outcome.variation in seen:
             continue
         seen.add(outcome.variation)
@@ -75,8 +75,10 @@ def _with_trial(
         found = Finished(claimed(Claim((TRIALS,), Unknown(str(error)))))
     known = {_identity(claim) for claim in given.result.claims if claim.differs}
     new = [claim for claim in found.result.claims if claim.differs and _identity(claim) not in known]
+    if outcome.variation in WIDER:  # So far out, much may differ that no user would meet. It only confirms a note.
+        new = [x for x in new if x.finding and trials.latent & {x.finding.a, x.finding.b}]
     if not new:
-        if options.ignore:  # What it leaves out may account for the gap.
+        if options.ignore or outcome.variation in WIDER:  # What is left out may account for the gap.
             return given
         return replace(given, result=given.result + _without_a_place(found.result, outcome, trials))
     claims = tuple(_shown_by(claim, name, outcome, request) for claim in new)
@@ -85,24 +87,27 @@ def _with_trial(
     added = Result(claims, regions=tuple(found.result.regions[index] for index in kept)).renumbered(
         {index: at for at, index in enumerate(kept)}.get
     )
-    first, known_places = len(given.result.regions), {(x.a, x.b) for x in added.findings}
+    first = len(given.result.regions)
 
     def with_reproducers(result: Result, folder: Path) -> Result:
         own = replace(result, claims=tuple(x for x in result.claims if x.differs), notes=())
         written = found.with_reproducers(own.renumbered(lambda index: kept[index - first]), folder)
         return result + Result(notes=written.notes)
 
-    # The note that the given input does not show it has become a finding.
-    earlier = tuple(
-        replace(x, finding=None)
-        if isinstance(x.status, Agrees) and x.finding and (x.finding.a, x.finding.b) in known_places
-        else x
-        for x in given.result.claims
-    )
+    earlier = tuple(_unless_shown(claim, given.result, added) for claim in given.result.claims)
     # As where several inputs are joined, the page shows the sources, and no single run's tensors.
     sources = {key: x for each in (given, found) for key, x in (each.result.details or {}).get("sources", {}).items()}
     result = replace(given.result, claims=earlier, details={"sources": sources} if sources else None) + added
     return replace(given, result=result, with_reproducers=with_reproducers)
+
+
+def _unless_shown(claim: Claim, given: Result, added: Result) -> Claim:
+    """A note that the given input does not show something goes, once that has become a finding."""
+    if not (isinstance(claim.status, Agrees) and claim.finding and claim.region is not None):
+        return claim
+    region = given.regions[claim.region]
+    shown = any({finding.a, finding.b} & {*region.a, *region.b} for finding in added.findings)
+    return replace(claim, finding=None) if shown else claim
 
 
 def _where(request: Request, outcome: Outcome) -> str | None:

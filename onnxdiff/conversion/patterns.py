@@ -54,7 +54,7 @@ def by_names(known: Formulas, wanted: Sequence[str], a: Entries, b: Entries, *, 
     endings: dict[Hashable, set[str]] = defaultdict(set)
     for key, source in plain.items():
         if len(a[key].shape) == 2:
-            endings[a[key].layer, b[source].layer, _leaf(key)].add(known[key].removeprefix(entry(source)))
+            endings[a[key].layer, b[source].layer, leaf_of(key)].add(known[key].removeprefix(entry(source)))
 
     def formula(key: str, source: str | None) -> Formula | None:
         if source is None:
@@ -62,7 +62,7 @@ def by_names(known: Formulas, wanted: Sequence[str], a: Entries, b: Entries, *, 
         shape, other, kind = a[key].shape, b[source].shape, (a[key].layer, b[source].layer)
         if len(shape) == len(other) == 2 and min(shape) > 1:
             same = kind[0] == kind[1] and (alike or kind[0] == "embedding")
-            if (seen := endings[(*kind, _leaf(key))] or ({""} if same else set())) in ({""}, {".T"}):
+            if (seen := endings[(*kind, leaf_of(key))] or ({""} if same else set())) in ({""}, {".T"}):
                 return entry(source) + min(seen) if shape == other[:: -1 if ".T" in seen else 1] else None
             if shape[0] == shape[1]:  # Only a precedent tells which way round.
                 return None
@@ -134,7 +134,7 @@ def renaming(a: str, b: str) -> tuple[str, str]:
 def _by_layer(keys: Sequence[str]) -> dict[str, dict[str, str]]:
     layers: dict[str, dict[str, str]] = defaultdict(dict)
     for key in keys:
-        layers[layer_of(key)][_leaf(key)] = key
+        layers[layer_of(key)][leaf_of(key)] = key
     return layers
 
 
@@ -142,6 +142,6 @@ def layer_of(key: str) -> str:
     return key.rpartition(".")[0]
 
 
-def _leaf(key: str) -> str:
+def leaf_of(key: str) -> str:
     name = key.rpartition(".")[2].strip("_")
     return _LEAVES.get(name, name)

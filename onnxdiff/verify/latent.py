@@ -1,14 +1,15 @@
 """Find definitions that agree on this input, and differ in an argument, or on wider or narrower values."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import not_
 
 import numpy as np
 
-from onnxdiff.core.claims import Agrees
+from onnxdiff.core.claims import Agrees, Claim
 from onnxdiff.core.draws import is_mask, seeded
+from onnxdiff.core.place import Place
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES
 from onnxdiff.verify.alignment import AlignedCalls, align_calls
@@ -44,6 +45,13 @@ def verify_latent(plain: Experiment, agreeing: Sequence[Region], recall: Recall)
             scales[key] = next((scale for scale in _SCALES if attempt(differs, region, scale)), None)
         if scales[key] or _plainly_differ(aligned):
             yield region.index, Agrees("this input does not show it", Latent(plain, region, scales[key]))
+
+
+def latent_places(claims: Iterable[Claim]) -> set[Place]:
+    """The calls of the regions that agree, and differ on values of their own that are not tiny."""
+    witnesses = (claim.status.witness for claim in claims)
+    regions = (each.region for each in witnesses if isinstance(each, Latent) and (each.scale or 0) >= 1)
+    return {call.place for region in regions for side in SIDES for call in region.subgraph(side).calls}
 
 
 def _differs(plain: Experiment, region: Region, scale: float) -> bool:

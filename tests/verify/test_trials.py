@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import onnxdiff
 from onnxdiff.core.inputs import Inputs
-from onnxdiff.errors import OnnxdiffError
+from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.verify.trials import inputs as vary
 from onnxdiff.verify.trials.roles import Role
 
@@ -82,6 +82,87 @@ def test_a_second_call_shows_the_state_that_the_first_left():
 def test_pixels_are_varied_though_they_are_whole_numbers():
     pixels = np.random.default_rng(0).integers(0, 256, X.shape).astype("float32")
     assert compare(*HIDDEN["a batch of 3"][:2], pixels).verdict == "mismatch"
+
+
+def test_the_scores_show_what_an_argmax_hides():
+    def labels(decay):
+        return lambda m, x: streaming(decay)(m, x).argmax(-1)
+
+    def quiet(forward):
+        return lambda m, x: (forward(m, x) + torch.tensor([9.0, 0, 0, 0])).argmax(-1)
+
+    a, b, *_ = HIDDEN["a batch of 3"]
+    assert [x.trial for x in compare(quiet(a), quiet(b)).findings] == ["a batch of 3"]
+    assert compare(labels(0.9), labels(0.9)).verdict == "match"
+
+
+def test_a_window_over_frames_of_sound_is_passed():
+    def attending(window):
+        def forward(m, sound):
+            frames = m.first(sound.reshape(1, -1, 8))
+            return m.last(frames * (torch.arange(frames.shape[1]) < window)[:, None])
+
+        return forward
+
+    assert compare(attending(100), attending(101), X.reshape(1, 40)).verdict == "mismatch"
+
+
+def test_sound_ends_in_silence():
+    def energies(floor):
+        return lambda m, sound: m.last(sound.reshape(1, -1, 8, 5).square().sum(-1).clamp(min=floor).log())
+
+    sound = np.random.default_rng(0).standard_normal((1, 400), "float32")
+    assert [x.trial for x in compare(energies(1e-10), energies(1e-12), sound).findings] == ["padding"]
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "zeros"),
+    [
+        (lambda m, x, h: m.first(x) + m.first(2 * h), lambda m, x, h: m.first(x) + m.first(h), X * 0),
+        (lambda m, x, mask: m.first(x).softmax(-1), lambda m, x, mask: (m.first(x) + mask).softmax(-1), X * 0),
+        (
+            lambda m, x, types: x + F.embedding(types * 0, m.first.weight),
+            lambda m, x, types: x + F.embedding(types, m.first.weight),
+            ONES * 0,
+        ),
+    ],
+    ids=["a state", "a mask that is added", "token types"],
+)
+def test_an_input_of_zeros_gets_other_values(a, b, zeros):
+    assert compare(a, b, X, zeros).verdict == "mismatch"
+
+
+def test_wider_values_confirm_a_note_on_a_far_clamp_and_not_an_overflow():
+    report = compare(lambda m, x: m.last(x), lambda m, x: m.last(x.clamp(max=30)))
+    assert ([x.trial for x in report.findings], report.notes) == (["values times 64"], ())
+    assert compare(lambda m, x: m.last(x.exp().log1p()), lambda m, x: m.last(F.softplus(x))).verdict == "match"
+
+
+def test_a_trial_that_differs_and_cannot_be_recorded_is_no_match(monkeypatch):
+    def refuse(*_):
+        raise NotEvaluable("out of memory")
+
+    def scaled_gradient(m, x):
+        h = m.first(x)
+        return m.last(h if len(x) == 1 else 2 * h - h.detach())
+
+    monkeypatch.setattr("onnxdiff.sides.side.Side.on_trial", refuse)
+    assert compare(scaled_gradient, plain, backward=True).verdict == "inconclusive"
+
+
+def test_names_settle_which_of_two_like_branches_is_which():
+    class Branches(nn.Module):
+        def __init__(self, forward):
+            super().__init__()
+            self.own, self.mean, self.run = nn.Linear(8, 4), nn.Linear(8, 4), forward
+
+        def forward(self, x):
+            return self.run(self, x)
+
+    a = Branches(lambda m, x: m.mean(x.flip(1)) + m.own(x.clone() * 1.0 * 1.0))
+    b = Branches(lambda m, x: m.own(x) + m.mean(x.flip(1) * 1.0 * 1.0))
+    assert onnxdiff.compare(a, b, X, sync_weights=True).verdict == "match"
+    assert torch.equal(a.own.weight, b.own.weight)
 
 
 def test_a_gradient_that_reaches_one_sides_weight_alone_is_no_respelling():

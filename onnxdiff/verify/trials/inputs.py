@@ -21,6 +21,8 @@ _LONG = 37
 _MOST_SHAPES = 48
 _FEW_NUMBERS = 16
 _LEAST_SAMPLES = 256
+_HIDING = -1e4
+_FAINTEST = -32  # as a power of two
 
 
 def shapes_of(inputs: Inputs) -> Shapes:
@@ -147,6 +149,10 @@ def with_other_values(inputs: Inputs, roles: Sequence[Role], seed: int) -> Input
     random = np.random.default_rng(seed)
 
     def other(array: np.ndarray, role: Role) -> np.ndarray:
+        if role.is_state:
+            return (0.5 * random.standard_normal(array.shape)).astype(array.dtype)
+        if role.rows and array.size > 1 and not array.any() and not role.special:  # as the types of tokens are
+            return random.integers(role.rows, size=array.shape).astype(array.dtype)
         if role.rows and array.size and not is_mask(array):
             ordinary = np.setdiff1d(np.arange(role.rows), [*role.unused, *role.special])
             kept = np.isin(array, [*role.unused, *role.special]) | (not ordinary.size)
@@ -175,10 +181,16 @@ def with_other_values(inputs: Inputs, roles: Sequence[Role], seed: int) -> Input
     return _each(inputs, roles, other)
 
 
-def scaled(inputs: Inputs, roles: Sequence[Role], factor: float) -> Inputs:
+def scaled(inputs: Inputs, roles: Sequence[Role], factor: float, *, unevenly: bool = False) -> Inputs:
+    """With `unevenly`, the rows also fade, each smaller than the one before."""
+
     def scale(array: np.ndarray, role: Role) -> np.ndarray:
         scales = _is_data(array) and is_float(array.dtype) and not (role.is_label or _is_normalised(array))
-        return (real(array) * factor).astype(array.dtype) if scales else array
+        if not scales:
+            return array
+        rows = real(array).reshape(-1, array.shape[-1])
+        fading = np.exp2(np.linspace(0, _FAINTEST * unevenly, len(rows)))[:, None]
+        return (rows * fading * factor).reshape(array.shape).astype(array.dtype)
 
     return _each(inputs, roles, scale)
 
@@ -194,6 +206,8 @@ def padded(inputs: Inputs, roles: Sequence[Role]) -> Inputs:
         tail = (*last, slice(count) if role.grows else slice(array.shape[-1] - count, None))
         if role.special and not is_mask(array) and array.shape[-1] > 1:
             result[tail] = np.resize(role.special, result[tail].shape[-1])
+        elif role.is_added_mask and array.shape[-1] > 1:
+            result[tail] = _HIDING
         elif _is_sound(array) and not role.is_label:
             result[tail] = 0
         elif role.rows or role.is_label or not is_constant(array):

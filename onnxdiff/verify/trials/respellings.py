@@ -71,7 +71,11 @@ def cleared(result: Result, models: ModelPair, trials: Trials) -> Result:
         if not isinstance(witness, ResultsDiffer | WeightsDiffer):
             return claim
         # What the recorded input hides, the trials may hide too. Results of other shapes were only paired badly.
-        if (witness.hidden and (not witness.divergence or witness.divergence.same_shape)) or not shows(index, True):
+        if witness.hidden and (not witness.divergence or witness.divergence.same_shape):
+            return claim
+        # The region that makes up for an earlier one gave the same in both runs, so it has no gap of its own.
+        makes_up = index in models.after(respelled)
+        if not (shows(index, True) or (makes_up and shows(index, False))):
             return claim
         respelled.add(index)
         return replace(claim, status=Agrees(_EVIDENCE, Respelled(witness.experiment, witness.region)))

@@ -1,6 +1,6 @@
 """What a recorded run tells of each input, so that other values for it are valid ones."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from onnxdiff.core.nested import leaves
 from onnxdiff.core.operations import label
 
 _UNSET_IGNORE_INDEX = -100
+"""Every loss has this default, and the frameworks average otherwise over it. It counts only where labels hold it."""
 _LONGEST_LIMIT = 4096
 _COMPARISONS = frozenset({"eq", "ne", "equal", "notequal"})
 _LIMITS = frozenset({"lt", "le", "gt", "ge", "lessthan", "lessequal", "greaterthan", "greaterequal", "clip"})
@@ -31,6 +32,10 @@ class Role:
     """The model appends to it, as one that generates does. Its padding then belongs at the start."""
     unused: tuple[int, ...] = (0,)
     """Ids that are not drawn. Zero is padding in most vocabularies, whether or not a call says so."""
+    is_state: bool = False
+    """It is all zeros, and meets a weight or is appended to, as the first state of a stream is."""
+    is_added_mask: bool = False
+    """It is all zeros, and is added to the scores of an attention."""
 
 
 def roles_of(inputs: Inputs, captures: Sequence[Capture]) -> list[Role]:
@@ -65,12 +70,13 @@ def limits_of(captures: Sequence[Capture]) -> list[Limit]:
 
 
 def _role(path: str, array: np.ndarray, captures: Sequence[Capture]) -> Role:
+    if is_float(array.dtype):
+        return Role(is_label=path.startswith(LABEL)) if array.any() else _role_of_zeros(path, captures)
     rows, special, unused = list[int](), set[int](), {0}
     grows = False
-    for capture in captures if not is_float(array.dtype) else ():
-        carriers = {capture.inputs[path]} if path in capture.inputs else set()
-        carriers |= _carried(capture, carriers)
-        for call in (x for x in capture.calls if not carriers.isdisjoint(x.inputs)):
+    for capture in captures:
+        carriers = _carried(capture, [capture.inputs[path]] if path in capture.inputs else [])
+        for call in _readers(capture, carriers):
             if "embedding" in (name := label(call.place.op)):
                 tables = [capture.values[x] for x in call.inputs if capture.values[x].kind == "parameter"]
                 rows += [table.shape[0] for table in tables[:1]]
@@ -85,8 +91,26 @@ def _role(path: str, array: np.ndarray, captures: Sequence[Capture]) -> Role:
     return Role(min(rows, default=None), tuple(sorted(special)), path.startswith(LABEL), grows, tuple(unused))
 
 
-def _carried(capture: Capture, start: set[str]) -> set[str]:
-    """The values that only rearrange these."""
+def _role_of_zeros(path: str, captures: Sequence[Capture]) -> Role:
+    is_state = is_added_mask = False
+    for capture in (each for each in captures if path in each.inputs):
+        carriers = _carried(capture, [capture.inputs[path]])
+        for call in _readers(capture, carriers):
+            roles = [role for role, value in zip(call.roles, call.inputs, strict=True) if value in carriers]
+            name, later = label(call.place.op), _readers(capture, _carried(capture, call.outputs))
+            to_softmax = name == "add" and any(label(each.place.op) == "softmax" for each in later)
+            is_added_mask |= to_softmax or "attn_mask" in roles
+            weighted = any(capture.values[value].kind == "parameter" for value in call.inputs)
+            is_state |= (weighted or name == "concat") and not any("mask" in role for role in roles)
+    return Role(is_label=path.startswith(LABEL), is_state=is_state and not is_added_mask, is_added_mask=is_added_mask)
+
+
+def _readers(capture: Capture, values: set[str]) -> Iterator[Call]:
+    return (call for call in capture.calls if not values.isdisjoint(call.inputs))
+
+
+def _carried(capture: Capture, start: Iterable[str]) -> set[str]:
+    """These values, and those that only rearrange them."""
     return made_of(capture.calls, start, lambda call: bool(call.inputs) and (moves(call) or casts(call)))
 
 

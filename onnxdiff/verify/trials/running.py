@@ -13,10 +13,11 @@ from onnxdiff.core.trial import Arrays, Trial, TrialRun
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.sides.side import Side
 from onnxdiff.verify.experiment import Failed, attempt
-from onnxdiff.verify.model_pair import ModelPair
+from onnxdiff.verify.forward import Forward
+from onnxdiff.verify.latent import latent_places
 from onnxdiff.verify.trials.gaps import Paths, array_gap, compared_paths, gradient_gap, has_nan, output_gap
 from onnxdiff.verify.trials.scores import watched_calls
-from onnxdiff.verify.trials.variations import GIVEN, Variation, Variations
+from onnxdiff.verify.trials.variations import GIVEN, WIDER, Variation, Variations
 
 
 @dataclass(frozen=True)
@@ -35,13 +36,14 @@ class Trials:
     def __init__(
         self,
         sides: Mapping[SideName, Side],
-        models: ModelPair,
+        forward: Forward,
         inputs: Inputs,
         weights: Mapping[SideName, Arrays],
         *,
         backward: bool,
         progress: Callable[[str], None],
     ) -> None:
+        models = forward.models
         captures = [models.sides[side].capture for side in SIDES]
         self._sides, self._models, self._progress = sides, models, progress
         self._live = all(side.live for side in sides.values())
@@ -52,6 +54,7 @@ class Trials:
         }
         self.variations = Variations(inputs, captures, has_weights=any(self._weights.values()))
         self.paths = compared_paths(models)
+        self.latent = latent_places(forward.result.claims)
         self._watched = watched_calls(models) if self._live else {}
         self.is_random = any(call.random for capture in captures for call in capture.calls)
         unit = formats.unit_of(value for capture in captures for value in capture.values.values())
@@ -77,6 +80,13 @@ class Trials:
     def outcomes(self, *, other_shapes: bool = True) -> Iterator[Outcome]:
         for options in self.variations.rounds(other_shapes=other_shapes):
             if found := self.first(options if self._live else [replace(x, second_call=False) for x in options]):
+                yield found
+
+    def wider(self) -> Iterator[Outcome]:
+        """Those that differ on far wider values. Float32 may overflow there, so only float64 counts."""
+        for variation in WIDER if self.latent and self.variations.scales and self.comparable else ():
+            found = self.first([variation])
+            if found and found.gap > self.large and (self.wide_gap(variation) or 0) > tolerances.PARTED:
                 yield found
 
     def first(self, options: Sequence[Variation]) -> Outcome | None:

@@ -14,7 +14,7 @@ from onnxdiff.verify.trials.inputs import Shapes
 from onnxdiff.verify.trials.roles import limits_of, roles_of
 
 _LARGE_INPUT = 4096  # elements
-LARGER, SMALLER = 8.0, 1 / 32
+LARGER, SMALLER, _FAR_LARGER = 8.0, 1 / 32, 64.0
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Variation:
     padding: bool = False
     weights: bool = False
     second_call: bool = False
+    uneven: bool = False
 
     def parts(self) -> Iterator["Variation"]:
         """Each of its variations alone, the plainest first."""
@@ -35,6 +36,8 @@ class Variation:
 
 
 GIVEN = Variation()
+WIDER = (Variation(scale=_FAR_LARGER), Variation(uneven=True))
+"""Only for a pair in which some region is known to differ on other values."""
 
 
 class Variations:
@@ -46,7 +49,7 @@ class Variations:
         self._shapes = vary.shapes_of(given)
         self._declared = [each.dynamic_axes for each in captures if len(each.inputs) == len(self._shapes)]
         self._pads = not same_arrays(given, vary.padded(given, self._roles))
-        self._scales = not same_arrays(given, vary.scaled(given, self._roles, LARGER))
+        self.scales = not same_arrays(given, vary.scaled(given, self._roles, LARGER))
 
     def rounds(self, *, other_shapes: bool = True) -> list[list[Variation]]:
         """Each round is one trial: the first of its variations that the model takes."""
@@ -55,7 +58,7 @@ class Variations:
         large = sum(array.size for array in self._given.arrays()) > _LARGE_INPUT
         few = small if large and (vary.batch_size(self._shapes) or 0) > (vary.batch_size(small) or 0) else self._shapes
         hidden = Variation(padding=self._pads, weights=self._has_weights)
-        larger, smaller = (LARGER, SMALLER) if self._scales else (1.0, 1.0)
+        larger, smaller = (LARGER, SMALLER) if self.scales else (1.0, 1.0)
         rounds: list[tuple[Variation, Sequence[Shapes | None]]] = [
             (replace(hidden, values=1), [small, None]),
             (Variation(values=2, scale=larger), [few, None]),
@@ -74,7 +77,9 @@ class Variations:
 
     def trial(self, variation: Variation) -> Trial:
         def made(scale: float, seed: int) -> Inputs:
-            inputs = vary.scaled(self._given, self._roles, scale) if scale != 1 else self._given
+            inputs = self._given
+            if scale != 1 or variation.uneven:
+                inputs = vary.scaled(inputs, self._roles, scale, unevenly=variation.uneven)
             inputs = vary.resized(inputs, variation.shapes) if variation.shapes else inputs
             inputs = vary.with_other_values(inputs, self._roles, seed) if seed else inputs
             return vary.padded(inputs, self._roles) if variation.padding else inputs
@@ -95,6 +100,7 @@ class Variations:
             else f"inputs of {', '.join(str(list(x)) for x in shapes or ())}": shapes,
             "other values": variation.values and scale == 1 and not shapes,
             f"values times {scale:g}" if scale > 1 else f"values divided by {1 / scale:g}": scale != 1,
+            "values of very unequal sizes": variation.uneven,
             "padding": variation.padding,
             "other values in the constant weights": variation.weights,
             "a second call": variation.second_call,
