@@ -33,13 +33,9 @@ def proposed_edits(context: RegionContext) -> tuple[Edit, ...]:
     """The likeliest first. This runs no experiment of its own."""
     if not context.models.sides["a"].live:
         return ()
-    return (
-        *_arguments(context),
-        *_other_calls(context),
-        *_of_sources(context),
-        *_other_operands(context),
-        *_swaps(context),
-    )
+    # A number can be fitted to stand for another operator, as `* 4` does for `/ 0.25`. The operator is the better edit.
+    steps = (_replacements, _arguments, _lone_calls, _of_sources, _other_operands, _swaps)
+    return tuple(edit for step in steps for edit in step(context))
 
 
 def _arguments(context: RegionContext) -> Iterator[Edit]:
@@ -52,6 +48,7 @@ def _arguments(context: RegionContext) -> Iterator[Edit]:
             yield _setting(fix.call, fix.arguments)
     for pair in aligned.call_pairs:
         yield from _of_weights(context.models, pair)
+        yield from _permutation(context.models, pair)
 
 
 def _setting(call: Call, new: Mapping[str, Any]) -> SetArguments:
@@ -77,15 +74,27 @@ def _of_weights(models: ModelPair, pair: CallPair) -> Iterator[Edit]:
                 yield SetArguments(pair.a.place, {name: width}, {name: right})
 
 
-def _other_calls(context: RegionContext) -> Iterator[Edit]:
+def _permutation(models: ModelPair, pair: CallPair) -> Iterator[Edit]:
+    """For a call that takes the order of all axes, where the other exchanges two."""
+    name = next((name for name in ("perm", "dims") if name in pair.a.arguments), None)
+    if name and pair.b.arguments.keys() >= {"dim0", "dim1"}:
+        order = list(range(len(models.graphs["b"].shape(pair.b.inputs[0]))))
+        first, second = pair.b.arguments["dim0"], pair.b.arguments["dim1"]
+        order[first], order[second] = order[second], order[first]
+        yield _setting(pair.a, {name: order})
+
+
+def _replacements(context: RegionContext) -> Iterator[Edit]:
     own, other = (context.aligned.unmatched(side) for side in SIDES)
-    if any(map(takes_data, other)):
-        return
+    if len(own) + len(other) <= _MOST_LONE_CALLS and not any(map(takes_data, other)):
+        yield from (ReplaceCall(call.place, each.place.op, _stated(each)) for call in own for each in other)
+
+
+def _lone_calls(context: RegionContext) -> Iterator[Edit]:
+    own, other = (context.aligned.unmatched(side) for side in SIDES)
     if len(own) + len(other) <= _MOST_LONE_CALLS:
-        for call in own:
-            yield from (ReplaceCall(call.place, each.place.op, _stated(each)) for each in other)
         yield from (RemoveCall(call.place) for call in own)
-    if other:
+    if other and not takes_data(other[-1]):
         yield from _missing(context, other[-1])
 
 
@@ -139,7 +148,7 @@ def _of_sources(context: RegionContext) -> Iterator[Edit]:
         aligned = align_calls(context.models, context.models.regions[source])
         for pair in aligned.differing:
             for each in pair.differences:
-                if each.meaning in ("keepdim", "perm", "axis") and (new := each.correction("a")):
+                if each.meaning in ("perm", "axis") and (new := each.correction("a")):
                     yield _setting(pair.a, new)
 
 

@@ -191,6 +191,8 @@ def _remove_call(edit: RemoveCall, port: Port) -> Iterator[Rewrite]:
             yield from (_standing_in(port, node, side) for side in kept)
         else:
             yield [(node, lambda _: cst.Pass())]
+    for index in port.at(edit.place.file, edit.place.line, cst.Subscript) if label(edit.place.op) == "getitem" else ():
+        yield _standing_in(port, index, index.value)
     if is_layer(edit.place.op):
         # The layers after it in a container keep their numbers, and so their names in a checkpoint.
         yield from rewrites(ReplaceCall(edit.place, "Identity", {}), port)

@@ -66,6 +66,7 @@ CASES = {
     "result": ("m.masked_fill(c, 0) #@", ("Tensor.masked_fill", KeepResult), "m.m", "m = m.m"),
     "swap": ("y = cat([a, b], 1) #@", ("concat", SwapOperands), "a, b", "b, a"),
     "remove": ("y = 2 * F.relu(a + b) #@", ("nn.functional.relu", RemoveCall), "F.relu", ""),
+    "extra index": ("y = x.max(1)[0] #@", ("Tensor.__getitem__", RemoveCall), "[0]", ""),
     "member": ("s = S(a, nn.ReLU()) #$", ("nn.ReLU", RemoveCall), "ReLU", "Identity"),
     "function": (
         "y = F.relu(x) #@",

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from onnxdiff.core.converter import Setting
+from onnxdiff.core.edits import Edit, SetArguments
 from onnxdiff.core.operations import short_name
 from onnxdiff.core.report import SIDES, SideName, opposite
 from onnxdiff.core.text import listed, sentence
@@ -83,6 +85,7 @@ def _of_misses(witness: StepsDiffer) -> Explanation:
         b.optimizer,
         fix=fix,
         verified=verified,
+        edits=_edits(differing, a),
         evidence=f"{len(misses)} of {len(updates.names)} parameters differ, first at step {first.step + 1}: an element "
         f"of {first.name} moves by {first.example[0]:.6g} against {first.example[1]:.6g}.",
     )
@@ -100,6 +103,7 @@ def _of_hidden(witness: StepsDiffer) -> Explanation:
     correctable = all(each.corrected is not None for each in differing)
     fix = _no_decay(witness) or _advice(differing, names[0], a) or _SAME_AGAIN
     found = Explanation(message, a.optimizer, b.optimizer, fix=fix, verified=witness.helps and correctable)
+    found = replace(found, edits=_edits(differing, a))
     rule = _rule(models, a, b, differing) if correctable else None
     return applied(rule, models, found, keep_fix=True) if rule else found
 
@@ -205,6 +209,15 @@ def _no_decay(witness: StepsDiffer) -> str | None:
         "Paddle's weight decay reaches no weight. apply_decay_param_fun is given each parameter's `name`, such as "
         "linear_0.w_0, and not its key in named_parameters()."
     )
+
+
+def _edits(differing: Sequence[SettingDifference], trajectory: Trajectory) -> tuple[Edit, ...]:
+    """For the settings that hold for all weights."""
+    own = [
+        (each.a, each.corrected) for each in differing if each.a and each.corrected is not None and not each.parameters
+    ]
+    old, new = {x.name: x.value for x, _ in own}, {x.name: corrected for x, corrected in own}
+    return (SetArguments(trajectory.optimizer, old, new),) if own else ()
 
 
 def _advice(differing: Sequence[SettingDifference], side: str, trajectory: Trajectory) -> str:

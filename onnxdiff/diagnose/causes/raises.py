@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from onnxdiff.core.arguments import IRRELEVANT
 from onnxdiff.core.capture import Call
-from onnxdiff.core.edits import SetArguments
+from onnxdiff.core.edits import OtherOperand, SetArguments
 from onnxdiff.core.operations import short_name
 from onnxdiff.core.place import short_location
 from onnxdiff.core.report import SideName
@@ -37,7 +37,7 @@ def recognise(context: Context[Raises]) -> Explanation | None:
     fix = f"Make {port} do here what {reference} does, and compare again."
     if stop.failure.advice and not any(models.computing(region, "a") for region in models.regions):
         fix += f" Or the two take other inputs: {stop.failure.advice}"
-    found = Explanation("\n".join(lines), own.place, place_of(other), fix=fix)
+    found = Explanation("\n".join(lines), own.place, place_of(other), fix=fix, edits=(OtherOperand(own.place),))
     if cure is None:
         return found
     changes = [_with_operand(models, own.inputs[at], stop.meeting.operands[at]) for at in cure.operands]
