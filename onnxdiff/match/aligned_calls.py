@@ -28,8 +28,11 @@ def join_aligned(unmatched: Unmatched) -> bool:
 
 
 def join_last(unmatched: Unmatched) -> bool:
-    """Where A raised, nothing follows two calls. Arithmetic may start another spelling, so it stays open."""
+    """Where A raised, nothing follows two calls. Arithmetic and masks may be spelt otherwise, and stay open."""
     pairs = [(a, b) for a, b in unmatched.aligned if alike(a, b) and label(a.place.op) not in _ARITHMETIC]
+    pairs = [
+        (a, b) for a, b in pairs if not unmatched.a.graph.tables.issuperset(a.inputs) or unmatched.are_anchors(a, b)
+    ]
     return any(_same_operands(unmatched, a, b) and _join(unmatched, a, b) for a, b in pairs[:MOST_ATTEMPTS])
 
 

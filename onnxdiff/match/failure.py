@@ -1,6 +1,7 @@
 """Match a run of A that raised. It has no outputs, so nothing says where in B it ends but the regions found so far."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import takewhile
 
 from onnxdiff.core.capture import Call, Capture, Failure
 from onnxdiff.core.graph import Graph, alike
@@ -43,6 +44,12 @@ def next_calls(b: Graph, regions: Sequence[Region], open_in_a: int) -> list[Call
     return [call for call in b.calls if call.index not in held and call.index <= max([*held, *later], default=-1)]
 
 
+def _shared_ending(module: str, other: str) -> int:
+    """How many names two paths end with alike. One side may wrap its model in another layer."""
+    pairs = zip(module.split(".")[::-1], other.split(".")[::-1], strict=False)
+    return len([*takewhile(lambda pair: pair[0] == pair[1], pairs)])
+
+
 class Meeting:
     """The call of B that stands where A raised, and the operands that the two have in common."""
 
@@ -52,6 +59,7 @@ class Meeting:
             self._a.by_value[region.a.output] = self._b.by_value[region.b.output] = region.index
         own = failure.call
         behind, sources = self._behind(self._a, own.inputs)
+        last_held = max((call.index for region in regions for call in region.b.calls), default=-1)
         repeats = sum(alike(call, own) for call in behind)
 
         def is_alike(call: Call) -> bool:
@@ -62,9 +70,11 @@ class Meeting:
             return (
                 not sources or not sources.isdisjoint(fed),
                 is_alike(call) and (fed <= sources or fed >= sources),
-                fed == sources,
-                call.place.module.rpartition(".")[2] == own.place.module.rpartition(".")[2],
+                fed == sources and bool(fed),
+                bool(call.inputs) or (not own.inputs and is_alike(call)),
+                _shared_ending(call.place.module, own.place.module),
                 is_alike(call) and sum(alike(each, call) for each in calls) == repeats,
+                call.index > last_held,
                 -call.index,
             )
 

@@ -113,6 +113,28 @@ def test_the_first_steps_of_another_spelling_are_no_finding():
     only_finding(raised(two_layers(port), two_layers(lambda kit, x: (x * 0.25).tanh() * x)))
 
 
+def test_a_mask_that_is_not_applied_yet_is_no_finding():
+    def port(kit, x):
+        return x.missing(paddle.ones([2, 24]))
+
+    only_finding(raised(two_layers(port), two_layers(lambda kit, x: x * torch.ones(8))))
+
+
+def test_a_dropped_result_that_leads_to_the_error():
+    def port(kit, x):
+        y = x.sum(1)
+        y.unsqueeze(1)
+        return paddle.concat([y, x], 1)
+
+    def reference(kit, x):
+        y = x.sum(1)
+        y.unsqueeze_(1)
+        return torch.cat([y, x], 1)
+
+    finding = only_finding(raised(two_layers(port), two_layers(reference)))
+    assert "drops the result of unsqueeze" in finding.message and "As an effect" in finding.message
+
+
 def test_a_dtype_that_the_call_refuses():
     def build(dtype):
         def run(kit):
