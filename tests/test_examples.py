@@ -35,7 +35,9 @@ def test_an_examples_commands(folder, tmp_path):
         assert "Not judged" not in done.stdout, done.stdout
 
 
-@pytest.mark.parametrize("page", ["README.md", "README.zh-CN.md", "docs/porting.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "README.zh-CN.md", "docs/porting.md", "docs/porting.zh-CN.md", "docs/recipes.md"]
+)
 def test_a_page_shows_only_commands_that_an_example_runs(page):
     def bare(lines):
         return {line.partition("  #")[0].strip() for line in lines if line.startswith("onnxdiff ")}

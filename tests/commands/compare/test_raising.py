@@ -8,6 +8,10 @@ from expectations import TOKENS, compare, only_finding
 from kits import PADDLE, TORCH, weight
 
 import onnxdiff
+from onnxdiff.report.junit import to_junit
+from onnxdiff.report.markdown import to_markdown
+from onnxdiff.report.page import render
+from onnxdiff.report.reading import from_json
 
 LABELS = np.arange(2) % 8
 
@@ -240,3 +244,30 @@ def test_torch_as_the_port():
         sync_weights=True,
     )
     assert "As an effect" in only_finding(report).message
+
+
+PORT = """import paddle
+class Net(paddle.nn.Layer):
+    def __init__(self):
+        super().__init__()
+        self.first = paddle.nn.Linear(8, 8)
+    def forward(self, x):
+        x = self.first(x).max(1, keepdim=True)[0]
+        return x.reshape([2, 8])
+"""
+
+
+def test_in_workers_with_every_view_and_a_patch(tmp_path):
+    (port := tmp_path / "port.py").write_text(PORT)
+    (reference := tmp_path / "reference.py").write_text(PORT.replace("paddle", "torch").replace("Layer", "Module"))
+    outputs = {"patch": tmp_path / "fix.diff", "reproducers": tmp_path / "scripts"}
+    report = onnxdiff.compare(str(port), str(reference), TOKENS, sync_weights=True, **outputs)
+    assert (only_finding(report).a.line, report.patch.verdict) == (7, "match")
+    assert from_json(report.to_json()).coverage.raised
+    assert all("ValueError" in view(report) for view in (str, render, to_markdown, to_junit))
+
+
+def test_against_a_capture(tmp_path):
+    stored = onnxdiff.capture(two_layers(lambda kit, x: x.tanh())(TORCH), TOKENS, tmp_path / "stored")
+    report = onnxdiff.compare(two_layers(lambda kit, x: x.tanh().missing())(PADDLE), stored, sync_weights=True)
+    assert only_finding(report).b.module == "last"
