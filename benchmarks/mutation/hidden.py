@@ -14,7 +14,7 @@ import onnxdiff
 from mutation.changes import pick
 from mutation.layers import LAYERS, USUAL_LENGTH, VARIANTS, WIDTH
 from mutation.sequences import SOURCES, Network
-from mutation.truth import EQUAL, gap, truth_of
+from mutation.truth import EQUAL, gap, graded, truth_of
 
 
 @dataclass(frozen=True)
@@ -104,18 +104,6 @@ def draw(seed: int) -> Hidden:
     raise AssertionError(f"no input hides '{variant}'")
 
 
-def outcome(mutant: Hidden, truth: str, report: onnxdiff.Report) -> str:
-    if report.verdict == "inconclusive":
-        return "inconclusive"
-    if report.verdict == "match":
-        return "false match" if truth == "different" else "right"
-    if truth == "equal":
-        return "false alarm"
-    if not any(map(mutant.is_named_by, report.findings)):
-        return "wrong place"
-    return "right" if len(report.findings) == 1 else "further findings"
-
-
 def trial(seed: int) -> dict[str, Any]:
     with torch.no_grad():
         mutant = draw(seed)
@@ -124,7 +112,7 @@ def trial(seed: int) -> dict[str, Any]:
     where = f"'{mutant.layer}' of {mutant.torch_side}, among {', '.join(mutant.network.layers)}"
     return {
         "seed": seed,
-        "outcome": outcome(mutant, truth, report),
+        "outcome": graded(report, truth, lambda: any(map(mutant.is_named_by, report.findings))),
         "truth": truth,
         "verdict": report.verdict,
         "pair": mutant.network.source,

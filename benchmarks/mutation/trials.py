@@ -17,7 +17,7 @@ from mutation.pairs import Pair, pair_for, pair_name, results, sequence_pair
 from mutation.planting import Site, in_float64, sites_of
 from mutation.sequences import SOURCES
 from mutation.ties import keeps_ties
-from mutation.truth import DIFFERENT, EQUAL, gap, truth_of
+from mutation.truth import DIFFERENT, EQUAL, gap, graded, truth_of
 
 FRESH_INPUTS = 4
 FAMILIES = (*["call"] * 4, *["magnitudes"] * 2, "respelled call", *["hidden"] * 6)
@@ -134,16 +134,9 @@ def _in_float64(pair: Pair, inputs: list[dict]) -> list[np.ndarray]:
 
 
 def outcome(mutant: Mutant, truth: str, report: onnxdiff.Report) -> str:
-    if report.verdict == "inconclusive":
-        return "inconclusive"
-    if report.verdict == "match":
-        return "false match" if truth == "different" else "right"
-    if truth == "equal":
-        return "false alarm"
-    if not _names_the_change(mutant, report):
-        return "wrong place"
     # Two swapped weights are two findings, and a changed weight has one for each call that reads it.
-    return "right" if len(report.findings) <= 1 + (mutant.kind in ("swapped", "weight")) else "further findings"
+    most = 1 + (mutant.kind in ("swapped", "weight"))
+    return graded(report, truth, lambda: _names_the_change(mutant, report), most)
 
 
 def _names_the_change(mutant: Mutant, report: onnxdiff.Report) -> bool:
