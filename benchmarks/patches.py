@@ -116,7 +116,7 @@ def trial(seed: int, folder: Path, patched) -> dict:
     row["line"] = line.strip()
     try:
         report = patched(folder, framework, model.input(0))
-    except onnxdiff.OnnxdiffError as error:
+    except Exception as error:  # as where the port cannot even be built
         return row | {"outcome": "not compared", "report": str(error)}
     diff = (folder / "fix.diff").read_text()
     if diff:

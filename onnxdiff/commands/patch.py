@@ -1,6 +1,7 @@
 """`compare --patch`: compare, search for the edits that remove the findings, and write those as a diff."""
 
 from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import count
 from typing import Any
@@ -13,6 +14,7 @@ from onnxdiff.core.result import Result
 from onnxdiff.core.survey import Survey
 from onnxdiff.patching.diff import folder_for, unified_diff
 from onnxdiff.patching.search import Compared, find_patch
+from onnxdiff.sides.keeping import Keeper, Outdated
 from onnxdiff.sides.names import ModelSource
 from onnxdiff.sides.patched import survey_of_side
 from onnxdiff.sides.side import Side
@@ -34,26 +36,38 @@ def with_patch(request: Request, run: Callable[[Request], Result], report_of: Ca
 
     def compare(texts: Mapping[str, bytes]) -> Compared | None:
         request.progress(f"Trying edit {next(attempts)} of the patch")
-        try:
-            return compared(run(_with_texts(again, texts)))
-        except Exception:  # An edit can break the port in any way, and is then not kept.
-            return None
+        # An edit can break the port in any way, and is then not kept.
+        with suppress(Exception):
+            return compared(_with_a_new_port(_with_texts(again, texts), run))
+        return None
 
-    request = replace(request, look_at=look_at)
-    outputs: dict[str, Any] = dict.fromkeys(("reproducers", "save_onnx", "save_weights", "save_map"))
-    again = replace(request, options=replace(request.options, details=False, **outputs), progress=lambda step: None)
-    again = replace(again, keeper=None, settled=None)  # What --watch keeps is of the port as it is.
-    result = run(_with_texts(request, {}))
-    if "a" not in surveys:  # The file opens a session, and so has no calls to edit.
-        surveys["a"] = Survey("", frozenset(), {}, {})
-    of_reference = surveys["b"].files if "b" in surveys else frozenset()
-    found = find_patch(compared(result), compare, of_reference)
+    with closing(Keeper()) as keeper:
+        # What --watch keeps is of the port as it is, so the edits have workers of their own.
+        request = replace(request, look_at=look_at, keeper=request.keeper or keeper)
+        outputs: dict[str, Any] = dict.fromkeys(("reproducers", "save_onnx", "save_weights", "save_map"))
+        options = replace(request.options, details=False, **outputs)
+        again = replace(request, options=options, progress=lambda step: None, keeper=keeper, settled=None)
+        result = run(_with_texts(request, {}))
+        if "a" not in surveys:  # The file opens a session, and so has no calls to edit.
+            surveys["a"] = Survey("", frozenset(), {}, {})
+        of_reference = surveys["b"].files if "b" in surveys else frozenset()
+        found = find_patch(compared(result), compare, of_reference)
     folder = folder_for(found.new)
     with replacing(path) as draft:
         draft.write_bytes(unified_diff(found.old, found.new, folder))
     last, shared = found.last.report, sorted(map(shown_path, found.last.survey.files & of_reference))
     patch = Patch(str(path), shown_path(folder), found.edits, last.verdict, last.findings, (*shared,), found.exhausted)
     return replace(result, patch=patch)
+
+
+def _with_a_new_port(request: Request, run: Callable[[Request], Result]) -> Result:
+    """B keeps its worker and its recording, where that is possible."""
+    assert request.keeper is not None
+    while True:
+        request.keeper.rest(spares=False)
+        request.keeper.drop_outdated(also=["a"])
+        with suppress(Outdated):
+            return run(request)
 
 
 def _with_texts(request: Request, texts: Mapping[str, bytes]) -> Request:

@@ -15,7 +15,7 @@ from onnxdiff.core.capture import Arguments, Call
 from onnxdiff.core.draws import redrawn
 from onnxdiff.core.operations import label
 from onnxdiff.core.regions import Region
-from onnxdiff.core.report import SIDES, SideName
+from onnxdiff.core.report import SIDES, SideName, opposite
 from onnxdiff.diagnose.fix_doubts import scaled
 from onnxdiff.reference import tolerances
 from onnxdiff.reference.bounded import Bounded
@@ -51,16 +51,17 @@ def find_fix(
     for side in sorted(SIDES, key=lambda each: any(map(is_node, aligned.calls(each)))):
         proposals = [*suggested_fixes(aligned, side), *islice(_switches(aligned, side), _MOST_FLAGS * searched)]
         numbers = numbers_in(aligned, side) if before.same_shape and searched else []
-        fitted = (fix for number in numbers for fix in _numbers_for(search, side, *number))
+        fitted = (fix for number in numbers for fix in _numbers_for(search, aligned, side, *number))
         exact = (fix for fix in filter(is_verified, fitted) if _is_exact(experiment, region, fix))
         if fix := next(chain(filter(is_verified, proposals), exact), None):
             return fix
     return None
 
 
-def _numbers_for(search: Search, side: SideName, call: Call, name: str) -> Iterator[Fix]:
-    """A fit only comes ever closer to 0, so for a term that is tried first."""
-    if label(call.place.op) in ("add", "sub"):
+def _numbers_for(search: Search, aligned: AlignedCalls, side: SideName, call: Call, name: str) -> Iterator[Fix]:
+    """A fit only comes ever closer to 0, so for a term that is tried first. A call that is only extra should go."""
+    is_extra = any(call is each for each in aligned.unmatched(side)) and not aligned.unmatched(opposite(side))
+    if label(call.place.op) in ("add", "sub") and not is_extra:
         yield Fix(side, call, {name: 0.0})
     yield from search.fitted(side, call, name)
 

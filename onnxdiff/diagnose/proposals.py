@@ -85,6 +85,10 @@ def _permutation(models: ModelPair, pair: CallPair) -> Iterator[Edit]:
 
 
 def _replacements(context: RegionContext) -> Iterator[Edit]:
+    for pair in context.aligned.call_pairs:
+        # A division by a number may be exported as a product, and then pairs with one.
+        if {label(call.place.op) for call in pair} == {"mul", "div"}:
+            yield ReplaceCall(pair.a.place, pair.b.place.op, _stated(pair.b))
     own, other = (context.aligned.unmatched(side) for side in SIDES)
     if len(own) + len(other) <= _MOST_LONE_CALLS and not any(map(takes_data, other)):
         yield from (ReplaceCall(call.place, each.place.op, _stated(each)) for call in own for each in other)

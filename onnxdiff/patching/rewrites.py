@@ -78,6 +78,9 @@ def _argument(site: CallSite, call: cst.Call, name: str, old: Any, new: Any) -> 
     if name not in order:
         yield from (rewrite for node in by_position for rewrite in of_literals(site.bindings, node, old, new))
     if parameters is None or name in parameters:
+        # The function around it may take this very argument, and forget to pass it on.
+        forgotten = [each.value for each in site.variables(call, None) if each.value in (name, *aliases(name))]
+        yield from (adding(call, name, cst.Name(variable)) for variable in forgotten)
         yield adding(call, name, written(new))
 
 

@@ -41,6 +41,8 @@ def of_literals(bindings: Bindings, node: cst.BaseExpression, old: Any, new: Any
             yield from of_elements(bindings, [element.value for element in each.elements], old, new)
         elif _holds(each, old):
             yield replacing(each, written(new, literal(each), like=each))
+        elif isinstance(each, cst.UnaryOperation) and isinstance(each.operator, cst.Minus) and _is_number(old):
+            yield from of_literals(bindings, each.expression, -old, -new) if _is_number(new) else ()
 
 
 def of_elements(

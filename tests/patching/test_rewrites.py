@@ -52,6 +52,8 @@ BLOCK = "class Block:\n  def __init__(self, eps=1e-5):\n    self.layer = nn.Laye
 CASES = {
     "keyword": ("a = nn.LayerNorm(8,  epsilon = 1e-5) #$", EPSILON, "1e-5", "1e-6"),
     "missing": ("a = nn.LayerNorm( #$\n  8,\n)", EPSILON, "8,", "8, epsilon=1e-6,"),
+    "not passed on": ("def f(eps):\n  return nn.LayerNorm(8) #$", EPSILON, "8", "8, epsilon=eps"),
+    "negated": ("L = 2\nx.clip(min=-L) #@", ("Tensor.clip", *setting("min", -2, -3)), "2", "3"),
     "named constant": ("EPS = 1e-5\na = nn.LayerNorm(8, EPS) #$", EPSILON, "1e-5", "1e-6"),
     "field": ("c = dict(eps=1e-5)\na = nn.LayerNorm(8, c['eps']) #$", EPSILON, "1e-5", "1e-6"),
     "default": (f"{BLOCK}Block() #$", EPSILON, "1e-5", "1e-6"),

@@ -104,3 +104,15 @@ def test_a_patch_replaces_no_source_and_takes_no_live_model(tmp_path):
         onnxdiff.compare(tmp_path / "port.py", tmp_path / "reference.py", X, patch=tmp_path / "port.py")
     with pytest.raises(onnxdiff.OnnxdiffError, match="Name A's Python file"):
         onnxdiff.compare(PADDLE.nn.ReLU(), TORCH.nn.ReLU(), X, patch=tmp_path / "fix.diff")
+
+
+def test_an_optimizers_setting_is_patched(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = (
+        "import torch\nfrom torch import nn\n"
+        "def build():\n  return nn.Linear(8, 2)\n"
+        "def optimizer(model):\n  return torch.optim.SGD(model.parameters(), 0.1{})\n"
+    )
+    saved(tmp_path, port=model.format(""), reference=model.format(", weight_decay=0.5"))
+    patch = onnxdiff.compare("port.py", "reference.py", X, sync_weights=True, steps=1, patch="fix.diff").patch
+    assert patch.verdict == "match" and "0.1, weight_decay=0.5)" in (tmp_path / "fix.diff").read_text()
