@@ -25,6 +25,7 @@ from onnxdiff.core.place import Place
 from onnxdiff.errors import NotEvaluable, OnnxdiffError, short_reason
 from onnxdiff.recording.autograd import backward
 from onnxdiff.recording.failures import user_error
+from onnxdiff.recording.in_place import MOST_COPIED
 from onnxdiff.recording.runs import run_with_loss
 from onnxdiff.recording.snapshot import Snapshot
 from onnxdiff.recording.steady import SteadyRun
@@ -232,8 +233,8 @@ def named_settings(settings: Mapping[str, Setting], parameters: Mapping[str, Any
 def leaving_no_trace(
     converter: Converter, model: Model, folder: Path, unwritten: Container[str] = ()
 ) -> Iterator[Snapshot]:
-    path = folder / f"{uuid.uuid4().hex}.tensors"
-    before = Snapshot(converter, model, TensorWriter(path), unwritten)
+    path, spent = folder / f"{uuid.uuid4().hex}.tensors", folder / "spent snapshot"
+    before = Snapshot(converter, model, TensorWriter(path, spent=spent), unwritten)
     try:
         yield before
     finally:
@@ -241,6 +242,8 @@ def leaving_no_trace(
             if converter.traits(tensor).requires_grad:
                 converter.set_gradient(tensor, None)
         before.restore()
+        if path.exists() and path.stat().st_size <= MOST_COPIED:
+            path.replace(spent)  # Each trial takes a snapshot, and new pages of a file are dear.
         path.unlink(missing_ok=True)
     if before.lost:
         raise NotEvaluable(f"the model changed {before.lost[0]}, of which there was no copy")

@@ -87,6 +87,8 @@ class ActivityLog:
         main = threading.main_thread().ident or 0
         while True:
             time.sleep(_SECONDS_BETWEEN_SAMPLES)
+            if self._current.doing == STARTING:  # It waits for a request, under --watch perhaps for hours.
+                continue
             if os.fstat(self._stack).st_size > 1 << 20:
                 os.ftruncate(self._stack, 0)
             # In faulthandler's words, but with one write where it makes hundreds.
