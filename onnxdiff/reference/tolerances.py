@@ -247,5 +247,7 @@ ROUNDED_CONSTANTS = 1e-7
 CLEARED = 100.0
 """How many times the whole models' real gap a region's gap must move an output, to be a mere respelling."""
 
+OWN_FLIPS = 4.0
+"""Times what the last bits of its input do to a model's gradients. Two ResNet-50s are 0.8 to 1.9 times that apart."""
 OWN_ROUNDING = 30.0
 """By how many times its own gap to float64 a stored trial's output may be apart from another model's."""

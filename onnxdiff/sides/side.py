@@ -25,6 +25,7 @@ if TYPE_CHECKING:  # importing onnx can wait until the workers are on their way
     from onnxdiff.sides.variant import Variant
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 class Side(ABC):
@@ -132,7 +133,7 @@ def _call(method: str, *arguments: Any) -> Any:
     return attrgetter(method)(arguments[-1])(*arguments[:-1])
 
 
-def both(first: Callable[[], T], second: Callable[[], T]) -> tuple[T, T]:
+def both(first: Callable[[], T], second: Callable[[], U]) -> tuple[T, U]:
     """Make a request of each side at once."""
     # The pool is not waited for: after an error or Ctrl-C, closing the sides is what ends the other request.
     pool = ThreadPoolExecutor(1)

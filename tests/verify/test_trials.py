@@ -138,6 +138,15 @@ def test_wider_values_confirm_a_note_on_a_far_clamp_and_not_an_overflow():
     assert compare(lambda m, x: m.last(x.exp().log1p()), lambda m, x: m.last(F.softplus(x))).verdict == "match"
 
 
+def test_a_slight_fault_in_a_trials_gradients_is_not_taken_for_rounding():
+    def scaled_gradient(m, x):
+        h = m.first(x)
+        return m.last(h if len(x) == 1 else h + 0.01 * (h - h.detach()))
+
+    [finding] = compare(scaled_gradient, plain, backward=True).findings
+    assert finding.phase == "backward" and finding.trial
+
+
 def test_a_trial_that_differs_and_cannot_be_recorded_is_no_match(monkeypatch):
     def refuse(*_):
         raise NotEvaluable("out of memory")

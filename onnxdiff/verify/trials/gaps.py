@@ -70,8 +70,7 @@ def recorded_gap(models: ModelPair, paths: Iterable[Paths]) -> float:
 
 def gradient_gap(a: TrialRun, b: TrialRun, weights: Sequence[WeightPair]) -> float:
     """The worst of any parameter, against its own size."""
-    floor = _NOISE * max((rms(real(each)) for each in b.gradients.values()), default=0.0)
-    gaps = [0.0]
+    floor, gaps = _floor(b), [0.0]
     for pair in weights:
         own, other = (
             x.piece.read(run.gradients) if x.piece.parameter in run.gradients else None
@@ -82,6 +81,16 @@ def gradient_gap(a: TrialRun, b: TrialRun, weights: Sequence[WeightPair]) -> flo
         elif (lone := other if own is None else own) is not None and pair.layout:
             gaps.append(relative_gap(lone, np.zeros_like(lone), floor))  # No gradient reaches the other side's.
     return max(gaps)
+
+
+def own_gradient_gap(first: TrialRun, second: TrialRun) -> float:
+    """The same, for two runs of one model."""
+    floor, names = _floor(second), first.gradients.keys() & second.gradients.keys()
+    return max((relative_gap(first.gradients[name], second.gradients[name], floor) for name in names), default=0.0)
+
+
+def _floor(run: TrialRun) -> float:
+    return _NOISE * max((rms(real(each)) for each in run.gradients.values()), default=0.0)
 
 
 def has_nan(*arrays: np.ndarray) -> bool:

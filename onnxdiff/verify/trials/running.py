@@ -2,22 +2,34 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import zip_longest
 
 import numpy as np
 
+from onnxdiff.core.arrays import is_float
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import LOSS
 from onnxdiff.core.report import SIDES, SideName
 from onnxdiff.core.trial import Arrays, Trial, TrialRun
 from onnxdiff.reference import formats, tolerances
-from onnxdiff.sides.side import Side
+from onnxdiff.sides.side import Side, both
 from onnxdiff.verify.experiment import Failed, attempt
 from onnxdiff.verify.forward import Forward
 from onnxdiff.verify.latent import latent_places
-from onnxdiff.verify.trials.gaps import Paths, array_gap, compared_paths, gradient_gap, has_nan, output_gap
+from onnxdiff.verify.trials.gaps import (
+    Paths,
+    array_gap,
+    compared_paths,
+    gradient_gap,
+    has_nan,
+    output_gap,
+    own_gradient_gap,
+)
 from onnxdiff.verify.trials.scores import watched_calls
 from onnxdiff.verify.trials.variations import GIVEN, WIDER, Variation, Variations
+
+_NUDGE = 1 + 2.0**-19
 
 
 @dataclass(frozen=True)
@@ -28,6 +40,8 @@ class Outcome:
     gradient_gap: float
     has_gradients: bool
     score_gap: float
+    own_gradient_gap: float
+    """What rounding alone does to B's gradients. It is measured only where it could account for `gradient_gap`."""
 
 
 class Trials:
@@ -65,6 +79,8 @@ class Trials:
         """What only A refuses."""
         self.ran: dict[Variation, Outcome] = {}
         self._firsts: dict[tuple[Variation, ...], Outcome | None] = {}
+        self._ahead: dict[tuple[Variation, ...], tuple[int, TrialRun] | Failed] = {}
+        """B's runs that A has yet to follow."""
         self._wide: dict[Variation, float | None] = {}
 
     @cached_property
@@ -78,8 +94,10 @@ class Trials:
         return bool(self.paths) and (not self.is_random or bool(self.given and self.given.gap <= tolerances.PARTED))
 
     def outcomes(self, *, other_shapes: bool = True) -> Iterator[Outcome]:
-        for options in self.variations.rounds(other_shapes=other_shapes):
-            if found := self.first(options if self._live else [replace(x, second_call=False) for x in options]):
+        rounds = self.variations.rounds(other_shapes=other_shapes)
+        rounds = [each if self._live else [replace(x, second_call=False) for x in each] for each in rounds]
+        for options, upcoming in zip_longest(rounds, rounds[1:], fillvalue=()):
+            if found := self.first(options, upcoming):
                 yield found
 
     def wider(self) -> Iterator[Outcome]:
@@ -89,10 +107,10 @@ class Trials:
             if found and found.gap > self.large and (self.wide_gap(variation) or 0) > tolerances.PARTED:
                 yield found
 
-    def first(self, options: Sequence[Variation]) -> Outcome | None:
-        """Of the first that both sides take."""
+    def first(self, options: Sequence[Variation], upcoming: Sequence[Variation] = ()) -> Outcome | None:
+        """Of the first that both sides take. B runs the `upcoming` ones while it would wait for A."""
         if (key := tuple(options)) not in self._firsts:
-            self._firsts[key] = self._first(options)
+            self._firsts[key] = self._first(options, upcoming)
         return self._firsts[key]
 
     def trial(self, variation: Variation, side: SideName, *, float64: bool = False) -> Trial:
@@ -130,7 +148,8 @@ class Trials:
 
     def stays_apart(self, outcome: Outcome) -> bool:
         """Whether the gradients differ, or the outputs do by more than rounding."""
-        return outcome.gradient_gap > self.large or not self.is_rounding(outcome)
+        room = max(self.large, tolerances.OWN_FLIPS * outcome.own_gradient_gap)
+        return outcome.gradient_gap > room or not self.is_rounding(outcome)
 
     def _scores_differ(self, outcome: Outcome) -> bool:
         """The given input, whose regions were judged, tells how far apart they may be."""
@@ -144,27 +163,49 @@ class Trials:
         yield from (each for each in parts if each and self.is_suspect(each))
         yield outcome
 
-    def _first(self, options: Sequence[Variation]) -> Outcome | None:
+    def _first(self, options: Sequence[Variation], upcoming: Sequence[Variation]) -> Outcome | None:
         self._progress("Running both models on other inputs")
+        upcoming = () if tuple(upcoming) in self._firsts else upcoming
         while options:
-            if not (taken := attempt(self._run, "b", options)):
+            self._run_b(options)
+            if not (taken := self._ahead.pop(tuple(options))):
                 return None
             position, b = taken
             variation, options = options[position], options[position + 1 :]
             if not self._is_valid(b):
                 continue
-            if isinstance(taken := attempt(self._run, "a", [variation]), Failed):
+            taken, _ = both(partial(attempt, self._run, "a", [variation]), partial(self._run_b, upcoming))
+            if isinstance(taken, Failed):
                 self.refusals[variation] = taken.reason
                 options = [each for each in options if each.shapes is None]
                 continue
             a = taken[1]
             gaps = output_gap(a.outputs, b.outputs, self._paths(variation)), gradient_gap(a, b, self._models.weights)
             score_gap = max(map(array_gap, a.scores, b.scores), default=0.0)
+            is_slight = gaps[0] <= self.large < gaps[1] <= tolerances.BEYOND_PRECISION
+            own = (attempt(self._own_gradient_gap, variation, b) or 0.0) if is_slight else 0.0
             self.ran[variation] = Outcome(
-                variation, {"a": a.outputs, "b": b.outputs}, *gaps, bool(a.gradients and b.gradients), score_gap
+                variation, {"a": a.outputs, "b": b.outputs}, *gaps, bool(a.gradients and b.gradients), score_gap, own
             )
             return self.ran[variation]
         return None
+
+    def _run_b(self, options: Sequence[Variation]) -> None:
+        if options and (key := tuple(options)) not in self._ahead:
+            self._ahead[key] = attempt(self._run, "b", options)
+
+    def _own_gradient_gap(self, variation: Variation, usual: TrialRun) -> float:
+        """How far B's gradients move when its inputs move in their last bits, and so some values pass a ReLU's zero."""
+
+        def nudged(inputs: Inputs) -> Inputs:
+            return inputs.map_arrays(lambda x: np.asarray(x * _NUDGE, x.dtype) if is_float(x.dtype) else x)
+
+        trial = self.trial(variation, "b")
+        trial = replace(trial, inputs=nudged(trial.inputs), earlier=trial.earlier and nudged(trial.earlier))
+        _, moved = self._sides["b"].run_first([trial])
+        if output_gap(moved.outputs, usual.outputs, [Paths(x, x) for x in usual.outputs]) > self.faint:
+            return 0.0  # That was more than rounding.
+        return own_gradient_gap(moved, usual)
 
     def _run(self, side: SideName, options: Sequence[Variation], *, float64: bool = False) -> tuple[int, TrialRun]:
         return self._sides[side].run_first([self.trial(each, side, float64=float64) for each in options])
