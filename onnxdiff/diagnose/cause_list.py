@@ -17,6 +17,7 @@ from onnxdiff.diagnose.causes import (
     definition,
     dropped_argument,
     dropped_result,
+    earlier_shape,
     experts,
     extra_index,
     failed_audit,
@@ -116,6 +117,7 @@ CAUSES: list[tuple[type[Witness] | UnionType, Callable[[Any], Explanation | None
     (ResultsDiffer, attention.recognise),
     (ResultsDiffer, experts.recognise),
     (ResultsDiffer, kept_axis.recognise),
+    (ResultsDiffer, earlier_shape.recognise),
     (ResultsDiffer, outside_code.recognise),
     (ResultsDiffer, definition.recognise),
     # The rest of the forward pass.

@@ -38,7 +38,8 @@ def _unpaired(models: ModelPair, side: SideName) -> tuple[str, ...]:
     if models.sides["a"].capture.failure:
         calls = tuple(call for region in models.regions for call in region.subgraph(side).calls)
     read = {name for call in calls for name in call.inputs}
-    return tuple(name for name in _lone(models, side) if name in read)
+    # A buffer that no checkpoint holds needs no partner.
+    return tuple(name for name in _lone(models, side) if name in read and name not in graph.capture.unsaved)
 
 
 def _idle(models: ModelPair, side: SideName) -> tuple[str, ...]:

@@ -17,6 +17,7 @@ from onnxdiff.diagnose.weight_changes import describe_weights
 from onnxdiff.verify.experiment import attempt
 from onnxdiff.verify.failure import Raises
 from onnxdiff.verify.forward import Forward
+from onnxdiff.verify.latent import Latent
 from onnxdiff.verify.weights import pair_one_to_one
 from onnxdiff.verify.witnesses import RegionWitness, ResultsDiffer, WeightsDiffer
 
@@ -41,7 +42,11 @@ def diagnose(result: Result, forward: Forward | None = None) -> dict[Claim, Find
 
 def _with_the_error(explained: dict[Claim, Explanation], origins: Mapping[Claim, Claim]) -> dict[Claim, Claim]:
     """An error that follows from an earlier difference is told in that one's finding."""
-    for claim in list(explained):
+    errors = [claim for claim in explained if isinstance(claim.status.witness, Raises)]
+    # An argument that changes no value, such as keepdim, may be what the error shows. Its note would deny that.
+    for claim in [x for x in explained if errors and isinstance(x.status.witness, Latent) and not x.differs]:
+        del explained[claim]
+    for claim in errors:
         if isinstance(witness := claim.status.witness, Raises) and witness.origin is not None:
             for first in (x for x in (*explained, *origins) if x.differs and x.region == witness.origin):
                 origin = origins.get(first, first)

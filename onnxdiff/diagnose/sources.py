@@ -61,11 +61,13 @@ def is_in_loop(place: Place) -> bool:
     return listing or any(isinstance(node, ast.For | ast.While) for node in spanning)
 
 
-def line_that_made(place: Place, attribute: str | None, numbers: Sequence[float]) -> tuple[str, int] | None:
-    """The name and the line of the assignment behind a constant that the call at this place reads or makes.
+def line_that_made(
+    place: Place, attribute: str | None, numbers: Sequence[float], *, makes: bool
+) -> tuple[str, int] | None:
+    """The name and the line of the assignment behind a constant that the call at this place reads, or `makes`.
 
     Names are followed back from its statement, and one that spells out one of the `numbers` is the answer. Failing
-    that, it is the only assignment to the `attribute`.
+    that, it is the only assignment to the `attribute`, or to what the call is given.
     """
     statements = _statements("".join(linecache.getlines(place.file or "")))
     around = [node for node in statements if place.line in _span(node)]
@@ -81,15 +83,27 @@ def line_that_made(place: Place, attribute: str | None, numbers: Sequence[float]
         local = [x for x in found if scopes and scopes[-1].lineno < x.lineno < reader.lineno]
         return local[-1:] or [x for x in found if not x.col_offset][-1:]
 
-    direct = assignments(f"self.{attribute}", around[-1]) if attribute else []
-    reached = [*direct] or around[-1:]
+    def behind(reader: ast.stmt, part: ast.AST) -> list[ast.stmt]:
+        names = dict.fromkeys(ast.unparse(x) for x in ast.walk(part) if isinstance(x, ast.Name | ast.Attribute))
+        return [node for name in names for node in assignments(name, reader)]
+
+    own, operation = around[-1], place.op.rpartition(".")[2]
+    calls = [x for x in ast.walk(own) if isinstance(x, ast.Call) and ast.unparse(x.func).endswith(f".{operation}")]
+    if attribute:
+        direct = assignments(f"self.{attribute}", own)
+    elif makes and len(calls) == 1:
+        direct = behind(own, calls[0])
+        if any(_spells(calls[0], number) for number in numbers):
+            direct = [own] if _assigned(own) else []
+    else:  # The line's variables hold its data, which must not be followed.
+        direct = [node for node in behind(own, own) if not node.col_offset or _assigned(node)[0].startswith("self.")]
+    reached = list(direct)
     for node in reached:  # The list grows by what each statement reads.
-        if any(_spells(node, number) for number in numbers) and (node is not around[-1] or _assigned(node)):
+        if any(_spells(node, number) for number in numbers):
             return _assigned(node)[0].removeprefix("self."), node.lineno
-        names = [ast.unparse(x) for x in ast.walk(node) if isinstance(x, ast.Name | ast.Attribute)]
         if len(reached) < _MOST_FOLLOWED:
-            reached += dict.fromkeys(x for name in names for x in assignments(name, node) if x not in reached)
-    return (attribute, direct[0].lineno) if attribute and len(direct) == 1 else None
+            reached += [each for each in behind(node, node) if each not in reached]
+    return (_assigned(direct[0])[0].removeprefix("self."), direct[0].lineno) if len(direct) == 1 else None
 
 
 def _assigned(node: ast.stmt) -> list[str]:
@@ -100,8 +114,8 @@ def _assigned(node: ast.stmt) -> list[str]:
     return [f"self.{buffer[1]}"] if buffer else []
 
 
-def _spells(node: ast.stmt, number: float) -> bool:
-    """Whether the number stands in the statement, other than as an index."""
+def _spells(node: ast.AST, number: float) -> bool:
+    """Whether the number stands in the code, other than as an index."""
     indices = {id(x) for each in ast.walk(node) if isinstance(each, ast.Subscript) for x in ast.walk(each.slice)}
     literals = (x.value for x in ast.walk(node) if isinstance(x, ast.Constant) and id(x) not in indices)
     return any(isinstance(x, int | float) and math.isclose(x, abs(number), rel_tol=1e-6) for x in literals)

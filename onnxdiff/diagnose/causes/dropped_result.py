@@ -69,9 +69,9 @@ def _keeping(models: ModelPair, region: Region, dropped: Sequence[Call]) -> Regi
 
 def _explained(context: RegionContext, calls: Sequence[Call]) -> Explanation:
     models, first = context.models, calls[0]
-    port, names = models.name("a"), " and ".join(short_name(call.place.op) for call in calls)
+    port, names = models.name("a"), " and of ".join(short_name(call.place.op) for call in calls)
     other = next((x for x in context.region.b.calls if label(x.place.op) == label(first.place.op)), None)
-    message = sentence(f"{port} drops the result of {names}: it gives a new tensor, which is never used.")
+    message = sentence(f"{port} drops the result of {names}. The call gives a new tensor, which is never used.")
     if other and writes_in_place(other):
         message += " " + sentence(f"{models.name('b')}'s {other.place.op.rpartition('.')[2]} writes in place.")
     fix = f"Assign the result of {names} to its operand."

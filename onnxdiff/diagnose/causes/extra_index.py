@@ -1,10 +1,12 @@
 """Only one side cuts a part out of a tensor, and its result has another shape from there on."""
 
+from onnxdiff.core.capture import Call
 from onnxdiff.core.edits import RemoveCall
 from onnxdiff.core.operations import label, short_name
 from onnxdiff.core.text import sentence
 from onnxdiff.diagnose.explanation import Explanation
 from onnxdiff.diagnose.region_context import RegionContext
+from onnxdiff.verify.model_pair import ModelPair
 
 
 def recognise(context: RegionContext) -> Explanation | None:
@@ -22,10 +24,13 @@ def recognise(context: RegionContext) -> Explanation | None:
             continue
         port, name = models.name("a"), short_name(own.place.op)
         shapes = " into ".join(str(list(a.shape(value))) for value in (call.inputs[0], call.outputs[0]))
-        message = sentence(
-            f"{models.name('b')}'s {short_name(other.place.op)} gives {len(other.outputs)} tensors, and {port}'s "
-            f"gives one. So {port}'s index takes a part of that tensor, and turns its shape from {shapes}."
-        )
+        message = fewer_results(models, other)
+        message += f" So {port}'s index takes a part of that tensor, and turns its shape from {shapes}."
         fix = f"Remove the index after {port}'s {name}."
         return Explanation(message, call.place, other.place, fix=fix, kind=fix, edits=(RemoveCall(call.place),))
     return None
+
+
+def fewer_results(models: ModelPair, other: Call) -> str:
+    theirs = f"{models.name('b')}'s {short_name(other.place.op)} gives {len(other.outputs)} tensors"
+    return sentence(f"{theirs}, and {models.name('a')}'s gives one.")

@@ -124,7 +124,8 @@ def _origin(models: ModelPair, side: SideName, constant: _Constant, unequal: np.
     """What to call it, and where it is made. The place of its call stands in where the source does not tell."""
     place, telling = constant.call.place, _flat(constant)[unequal[:_MOST_SHOWN]]
     attribute = constant.name and constant.name.rpartition(".")[2]
-    made = line_that_made(place, attribute, telling.tolist()) if models.sides[side].live else None
+    makes = constant.value in constant.call.outputs
+    made = line_that_made(place, attribute, telling.tolist(), makes=makes) if models.sides[side].live else None
     if made is None:
         return constant.name or "constant", place
     name, line = constant.name or made[0], made[1]

@@ -7,8 +7,10 @@ from onnxdiff.core.capture import Call
 from onnxdiff.core.edits import OtherOperand, SetArguments
 from onnxdiff.core.operations import short_name
 from onnxdiff.core.place import short_location
-from onnxdiff.core.report import SideName
+from onnxdiff.core.report import SIDES, SideName
 from onnxdiff.core.text import cut, listed, sentence
+from onnxdiff.diagnose.causes.earlier_shape import shape_words, where_shapes_part
+from onnxdiff.diagnose.causes.extra_index import fewer_results
 from onnxdiff.diagnose.context import Context
 from onnxdiff.diagnose.explanation import Explanation
 from onnxdiff.diagnose.fixes import as_keywords
@@ -25,6 +27,10 @@ def recognise(context: Context[Raises]) -> Explanation | None:
     own, other, cure = stop.failure.call, stop.meeting.call, stop.cure
     port, reference = models.name("a"), models.name("b")
     lines = [sentence(f"{port} raises here, where {reference} runs: {stop.failure.error}")]
+    if pair := _unpacked(models, own):
+        lines.append(fewer_results(models, pair[1]))
+        fix = f"Do not unpack the result of {port}'s {short_name(pair[0].place.op)}. Get the rest with another call."
+        return Explanation("\n".join(lines), pair[0].place, pair[1].place, fix=fix)
     if stop.failure.replays:
         lines.append(sentence(f"{port} calls {_call_words(models, 'a', own)}."))
     elif own.inputs:
@@ -34,6 +40,11 @@ def recognise(context: Context[Raises]) -> Explanation | None:
         lines.append(sentence(f"{reference} {verb} {_call_words(models, 'b', other)}."))
     if witness.suspect is not None and (calls := models.regions[witness.suspect].a.calls):
         lines.append(f"This may be an effect of the difference at {short_location(calls[-1].place)}.")
+    elif not stop.failure.replays:
+        ends = {region.a.output: region for region in models.regions}
+        parted = filter(None, (where_shapes_part(models, ends[name]) for name in own.inputs if name in ends))
+        if pair := next(parted, None):
+            lines.append(f"This may come from {short_location(pair[0].place)}: {shape_words(models, *pair)}")
     fix = f"Make {port} do here what {reference} does, and compare again."
     if stop.failure.advice and not any(models.computing(region, "a") for region in models.regions):
         fix += f" Or the two take other inputs: {stop.failure.advice}"
@@ -54,6 +65,17 @@ def as_effect(witness: Raises, origin: Explanation) -> Explanation:
     call = f"{short_name(failure.call.place.op)} at {short_location(failure.call.place)}"
     effect = f"As an effect, {models.name('a')}'s {call} raises {failure.error}"
     return replace(origin, message=f"{origin.message}\n{effect}", a=origin.a or failure.call.place)
+
+
+def _unpacked(models: ModelPair, raising: Call) -> tuple[Call, Call] | None:
+    """A call on the line that raised, which gives one tensor where its counterpart gives several."""
+    calls = models.sides["a"].capture.calls
+    for region in reversed(models.regions) if raising.place.op == "ValueError" else ():
+        a, b = (models.graphs[side].producer.get(region.subgraph(side).output) for side in SIDES)
+        on_the_line = a and all(x.place.line == raising.place.line for x in calls[a.index :])
+        if a and b and on_the_line and len(a.outputs) == 1 < len(b.outputs):
+            return a, b
+    return None
 
 
 def _with_operand(models: ModelPair, own: str, other: str) -> str:

@@ -93,6 +93,19 @@ def test_a_schedule_from_numpy():
     assert "np.append" in text_at(finding.a)
 
 
+def test_the_data_is_not_followed_in_search_of_a_constants_line():
+    def build(length):
+        def run(kit, x):
+            window = np.hanning(length)[:6].astype("float32")
+            x = x.clip(0, 1)
+            return x * (paddle.to_tensor(window) if kit.is_paddle else torch.from_numpy(window))
+
+        return function(run)
+
+    finding = only_finding(compare(build(6), RGB, build(8)))
+    assert "window holds" in finding.message and "hanning" in text_at(finding.a)
+
+
 def test_a_constant_is_not_blamed_for_another_call():
     finding = only_finding(compare(function(lambda kit, x: x + PORT_SCALE), RGB, function(lambda kit, x: x * SCALE)))
     assert "holds [1, 0.25, 4], where" not in finding.message

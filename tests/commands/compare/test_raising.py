@@ -139,6 +139,24 @@ def test_a_dropped_result_that_leads_to_the_error():
     assert "drops the result of unsqueeze" in finding.message and "As an effect" in finding.message
 
 
+def test_one_tensor_that_is_unpacked_as_two():
+    def middle(kit, x):
+        values, _ = x[0].max(1)
+        return values[:8]
+
+    finding = only_finding(raised(two_layers(middle), two_layers(middle)))
+    assert "max gives 2 tensors" in finding.message and finding.b.line == line_of(middle, 1)
+
+
+def test_equal_values_in_another_shape_are_traced_to_the_call_that_gave_it():
+    def port(kit, x):
+        x = x.flatten(1)
+        return x.tanh()
+
+    finding = only_finding(raised(two_layers(port), two_layers(lambda kit, x: x.flatten(0, 1).tanh())))
+    assert "flatten gives [2, 192]" in finding.message and finding.a.line == line_of(port, 1)
+
+
 def test_a_dtype_that_the_call_refuses():
     def build(dtype):
         def run(kit):
