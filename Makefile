@@ -11,7 +11,7 @@ SUPPORTED := import sys, ensurepip; sys.exit(not (3, 10) <= sys.version_info[:2]
 # One thread each, since the pools of two processes would spin for the same cores.
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 # The tests that start many processes, or run many or large models.
-SLOW_0 := tests/commands/compare/test_patch.py tests/test_examples.py tests/commands/compare/test_mutants.py
+SLOW_0 := tests/commands/compare/test_patch.py tests/test_examples.py tests/commands/compare/test_mutants.py tests/searching/test_search.py
 SLOW_1 := tests/ranks/test_jobs.py tests/commands/compare/test_operators.py tests/reproducers
 SLOW_2 := tests/commands/compare/test_large_models.py tests/sides/test_workers.py tests/testing/test_plugin.py tests/cli/test_watch.py tests/commands/compare/test_raising.py
 

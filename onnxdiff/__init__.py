@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from onnxdiff.errors import OnnxdiffError
 
 if TYPE_CHECKING:
-    from onnxdiff.commands.api import capture, check, compare, explain
+    from onnxdiff.commands.api import capture, check, compare, explain, search
     from onnxdiff.commands.record import record
     from onnxdiff.core.report import Finding
     from onnxdiff.report.model import Report
 
-__all__ = ["Finding", "OnnxdiffError", "Report", "capture", "check", "compare", "explain", "record"]
+__all__ = ["Finding", "OnnxdiffError", "Report", "capture", "check", "compare", "explain", "record", "search"]
 
 # ONNX Runtime reads this when it is imported, which an exporter or a model file may do before we do.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -21,7 +21,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 _HOMES = {
     "Finding": "onnxdiff.core.report",
     "Report": "onnxdiff.report.model",
-    **dict.fromkeys(("capture", "check", "compare", "explain"), "onnxdiff.commands.api"),
+    **dict.fromkeys(("capture", "check", "compare", "explain", "search"), "onnxdiff.commands.api"),
     "record": "onnxdiff.commands.record",
 }
 

@@ -2,6 +2,7 @@
 
 from onnxdiff.core.capture import Arguments
 from onnxdiff.core.converter import (
+    Catalogue,
     Compiler,
     Converter,
     Example,
@@ -28,6 +29,7 @@ from onnxdiff.reference.runtime import provider
 __all__ = [
     "OPSET",
     "Arguments",
+    "Catalogue",
     "Compiler",
     "Converter",
     "Example",

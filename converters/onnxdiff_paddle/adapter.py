@@ -6,9 +6,10 @@ from pathlib import Path
 
 import paddle
 
-from onnxdiff.converter import Compiler, Converter, Listener
+from onnxdiff.converter import Catalogue, Compiler, Converter, Listener
 from onnxdiff_paddle import compiling, export, listening, predictor, profiling, state, tensors, training, watching
 from onnxdiff_paddle.autocast import Amp
+from onnxdiff_paddle.catalogue import CATALOGUE
 
 # Paddle's functions are the whole process's, so all converters share one set of hooks.
 _HOOKS = listening.Hooks()
@@ -72,6 +73,9 @@ class PaddleConverter(Converter):
 
     def compiler(self, backend: str | None) -> Compiler:
         return compiling.compiler(_HOOKS, backend)
+
+    def catalogue(self) -> Catalogue:
+        return CATALOGUE
 
     def prepare(self) -> AbstractContextManager[None]:
         return _HOOKS.held()

@@ -61,6 +61,7 @@ def describe_function(
         imports=name.rpartition(".")[2] in _FROM_DATA and not operands,
         statistics=statistics(name, template.roles, template.arguments()),
         differentiates=name == "paddle.grad",
+        spell=template.fill,
     )
     return operation, operands
 

@@ -11,6 +11,7 @@ from onnxdiff.converter import Traits
 from onnxdiff_paddle.autocast import Amp
 from onnxdiff_paddle.listener import listened_to_by
 
+_CPU = paddle.CPUPlace()  # Reading a device's name takes a third of the time of a small copy.
 _WORTH_SHARING = 1 << 12  # `numpy()` copies, and a recorded run reads each tensor three times.
 
 
@@ -88,7 +89,8 @@ def share(tensor: paddle.Tensor, array: np.ndarray) -> None:
 
 
 def _copy(array: np.ndarray, device: str) -> paddle.Tensor:
-    return paddle.to_tensor(_as_paddle_spells_it(np.asarray(array, order="C")), place=paddle_device(device))
+    place = _CPU if device == "cpu" else paddle_device(device)
+    return paddle.to_tensor(_as_paddle_spells_it(np.asarray(array, order="C")), place=place)
 
 
 def _as_paddle_spells_it(array: np.ndarray) -> np.ndarray:
@@ -99,7 +101,7 @@ def _storage_for(array: np.ndarray, like: Traits) -> np.ndarray | None:
     """Flat memory that shows the array through `like`'s strides. None if a plain copy does, or if no memory can."""
     if array.shape != like.shape or not array.size or not array.ndim:
         return None
-    if not like.offset and like.strides == tuple(int(np.prod(like.shape[axis + 1 :])) for axis in range(array.ndim)):
+    if not like.offset and like.strides == tuple(prod(like.shape[axis + 1 :]) for axis in range(array.ndim)):
         return None
     last = like.offset + sum((size - 1) * max(stride, 0) for size, stride in zip(like.shape, like.strides, strict=True))
     storage = np.zeros(last + 1, array.dtype)

@@ -10,9 +10,10 @@ from pathlib import Path
 import onnx
 import torch
 
-from onnxdiff.converter import Compiler, Converter, Example, not_installed
+from onnxdiff.converter import Catalogue, Compiler, Converter, Example, not_installed
 from onnxdiff_torch import distributed, placement, pretrained, profiling, sharded, tensors, training, watching
 from onnxdiff_torch.autocast import State, autocast_state, autocasting
+from onnxdiff_torch.catalogue import CATALOGUE
 from onnxdiff_torch.listening import listening, patched, unpatched
 
 
@@ -54,6 +55,9 @@ class TorchConverter(Converter):
 
     def as_in_this_thread(self) -> "TorchConverter":
         return TorchConverter(state) if (state := autocast_state()) else self
+
+    def catalogue(self) -> Catalogue:
+        return CATALOGUE
 
     def prepare(self) -> AbstractContextManager[None]:
         # From before the import, so that a model file's `squash = Squash.apply` is recorded too.

@@ -67,6 +67,13 @@ class _Template:
     writes: tuple[int, ...]
 
     def __call__(self, operands: Sequence[torch.Tensor], overrides: Arguments) -> Any:
+        if exporting.get() and self.name in ("cuda", "data"):
+            return operands[0].detach()
+        args, kwargs = self.spell(operands, overrides)
+        with self._as_recorded(operands):
+            return initialised(self.name, self.function(*args, **kwargs))
+
+    def spell(self, operands: Sequence[Any], overrides: Arguments) -> tuple[list[Any], dict[str, Any]]:
         def filled(leaf: Any) -> Any:
             if isinstance(leaf, _Operand):
                 return operands[leaf.position]
@@ -79,8 +86,6 @@ class _Template:
         if self.name in _RECURRENT:
             _check_recurrent(self.given, values)
         if exporting.get():
-            if self.name in ("cuda", "data"):
-                return operands[0].detach()
             values = {name: _on_cpu(name, value) for name, value in values.items()}
         elif self.name in _RECURRENT and values.get("train") is False and any(x.requires_grad for x in operands):
             # cuDNN has a backward pass only in train mode, which computes the same if nothing is dropped.
@@ -89,9 +94,7 @@ class _Template:
         if self.binding.gathered:
             args.extend(args.pop())
         keywords = {name: key for key, name in self.binding.keywords.items()}
-        kwargs = {keywords.get(name, name): value for name, value in values.items()}
-        with self._as_recorded(operands):
-            return initialised(self.name, self.function(*args, **kwargs))
+        return args, {keywords.get(name, name): value for name, value in values.items()}
 
     @contextmanager
     def _as_recorded(self, operands: Sequence[torch.Tensor]) -> Iterator[None]:
@@ -162,6 +165,7 @@ def describe(
         writes=writes,
         imports=name in _FROM_DATA and not _is_operand(given.get("data")),
         random=any(isinstance(value, _Generator) for value in given.values()),
+        spell=None if name in _RECURRENT else template.spell,
     )
     return operation, operands
 

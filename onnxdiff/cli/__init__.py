@@ -27,6 +27,8 @@ _HELP = {
     "Exit status: 0 written, 2 an error.",
     "explain": "Find which layers' reduced precision reproduces an output that was recorded anywhere.\n\n"
     "Exit status: 0 rounding accounts for it, 1 reduced precision or nothing does, 2 an error, 3 inconclusive.",
+    "search": "Search a framework, or the calls of a model, for defects of the framework itself.\n\n"
+    "Exit status: 0 no new defect, 1 a defect, 2 an error, 3 stopped early or nothing ran.",
 }
 
 

@@ -17,6 +17,7 @@ from onnxdiff.commands.options import Options, Request
 from onnxdiff.commands.skeleton import execute, report_of
 from onnxdiff.core.files import identity, shown_path, write_text
 from onnxdiff.core.inputs import Inputs, plain
+from onnxdiff.core.registry import converter_names
 from onnxdiff.core.report import SIDES, ReportData
 from onnxdiff.core.text import printable
 from onnxdiff.errors import OnnxdiffError
@@ -64,7 +65,10 @@ def request_of(command: Any, given: Mapping[str, Any]) -> Request:
     details = bool(given["json"] or given["html"])
     options = Options.of({**given, "pairs": pairs, "weight_map": given["map"], "details": details})
     models = (given["a"], given["b"]) if command == "compare" else (given["model"],)
-    subjects = {side: options.subject(side, model) for side, model in zip(SIDES, models, strict=False)}
+    subjects = {
+        side: options.searched(model) if command == "search" else options.subject(side, model)
+        for side, model in zip(SIDES, models, strict=False)
+    }
     files, drawn, label = given["input"] or [], given["random_input"] or [], given["label"]
     if (seed := given["seed"] or 0) < 0:
         raise OnnxdiffError(f"--seed {seed} is out of range. Give 0 or more.")
@@ -82,6 +86,7 @@ def request_of(command: Any, given: Mapping[str, Any]) -> Request:
         or drawn
         or samples
         or brought
+        or (command == "search" and given["model"] in converter_names())
         or any(x.kind in ("capture", "series", "job", "log") for x in subjects.values())
     ):
         raise OnnxdiffError("The model needs an input. Give --input x.npy or --random-input 8x3x224x224.")

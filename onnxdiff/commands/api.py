@@ -1,4 +1,4 @@
-"""The Python functions `compare`, `check`, `capture` and `explain`."""
+"""The Python functions `compare`, `check`, `capture`, `explain` and `search`."""
 
 import os
 import sys
@@ -214,6 +214,38 @@ def explain(
         arrays = flattened(Inputs((observed,)).map(_as_array).args[0])
     subjects = {SIDES[0]: options.subject("a", model)}
     return report_of(_execute(Request("explain", subjects, options, _as_inputs(inputs, kwargs), observed=arrays)))
+
+
+def search(
+    target: Name,
+    inputs: Any = (),
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    train: bool = False,
+    minutes: float | None = None,
+    rounds: int | None = None,
+    seed: int = 0,
+    only: str | Iterable[str] = (),
+    allow: str | Iterable[str] = (),
+    accept: Name | None = None,
+    device: str | None = None,
+    python: Name | None = None,
+    reproducers: Name | None = None,
+    timeout: float | None = None,
+    max_memory: float | None = None,
+    verbose: bool = False,
+) -> Report:
+    """Search a framework for its own defects, from its examples or from the calls of a model.
+
+    >>> report = onnxdiff.search("paddle", only="*norm*", rounds=1)
+    >>> [finding.a.op for finding in report.findings]
+
+    `target` is `"paddle"`, `"torch"`, or the name of a model's file, which then needs `inputs`. The search ends after
+    `minutes`, by default 10, or once each function has had `rounds` turns. One `seed` always gives the same cases.
+    After Ctrl-C it returns what it has found. `timeout` is the CPU time for one case. The rest is as in `check`.
+    """
+    options = Options.of(locals())
+    return report_of(_execute(Request("search", {"a": options.searched(target)}, options, _as_inputs(inputs, kwargs))))
 
 
 def _execute(request: Request) -> Result:

@@ -11,7 +11,7 @@ from onnxdiff.commands.golden import with_golden
 from onnxdiff.commands.golden_file import write_golden
 from onnxdiff.commands.options import Finished, Request
 from onnxdiff.core.capture import Capture
-from onnxdiff.core.claims import REPEATS, Claim, Differs, Witness
+from onnxdiff.core.claims import REPEATS, Claim, Differs
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.report import Finding, SideName
 from onnxdiff.core.result import Result
@@ -20,7 +20,7 @@ from onnxdiff.diagnose.diagnosis import diagnose
 from onnxdiff.diagnose.kernel_names import with_kernel_names
 from onnxdiff.diagnose.notes.nonfinite import nonfinite_notes
 from onnxdiff.errors import NotEvaluable
-from onnxdiff.reproducers.writing import write_call_reproducers
+from onnxdiff.reproducers.writing import Witnesses, write_call_reproducers
 from onnxdiff.sides.auditing import audited, narrow
 from onnxdiff.sides.side import Side
 from onnxdiff.verify.gradients.capturing import with_gradients, with_gradients_like
@@ -57,7 +57,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     if options.repeat:
         progress("Repeating the calls")
         result += verify_repeats(side, evaluator, "a", options.repeat, selection)
-    witnesses = [x.status.witness for x in result.claims if isinstance(x.status, Differs)]
+    witnesses = _witnesses(result, capture)
     nonfinite = nonfinite_notes(Graph(capture, capture.outputs.values()), "a", evaluator.framework.title)
     result = Result(notes=tuple(nonfinite)) + _at_their_calls(result.diagnosed(diagnose(result)), capture)
     compiled = check_compiled(side, evaluator, options.backend, progress) if options.compiled else Result()
@@ -81,6 +81,12 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     return Finished(result, partial(_with_reproducers, capture, witnesses, progress))
 
 
+def _witnesses(result: Result, capture: Capture) -> Witnesses:
+    """The first of each fault at each call's place, which is the one that its finding shows."""
+    differing = [(x.region, x.status.witness) for x in result.claims if isinstance(x.status, Differs)]
+    return {(capture.calls[at].place, witness.fault): witness for at, witness in differing[::-1] if at is not None}
+
+
 def _at_their_calls(result: Result, capture: Capture) -> Result:
     """Each call is a region. A claim from repeating the calls knows only its place."""
     regions = {call.place: call.index for call in capture.calls}
@@ -95,7 +101,7 @@ def _at_their_calls(result: Result, capture: Capture) -> Result:
 
 
 def _with_reproducers(
-    capture: Capture, witnesses: list[Witness], progress: Callable[[str], None], result: Result, folder: Path
+    capture: Capture, witnesses: Witnesses, progress: Callable[[str], None], result: Result, folder: Path
 ) -> Result:
     """The findings at single calls come first, so they keep their numbers."""
     at_calls = tuple(x for x in result.claims if x.region is not None and x.region < len(capture.calls))

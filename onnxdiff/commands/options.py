@@ -10,9 +10,10 @@ import numpy as np
 
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, NO_RECIPE, Mode, Recipe
+from onnxdiff.core.registry import converter_names
 from onnxdiff.core.report import SideName
 from onnxdiff.core.result import Result
-from onnxdiff.sides.names import StoredSource
+from onnxdiff.sides.names import ModelSource, StoredSource
 from onnxdiff.sides.side import Side
 from onnxdiff.sides.subject import Subject, subject
 
@@ -53,6 +54,9 @@ class Options:
     """As it was written: a `Path` would turn `./python` into a command to look up."""
     python_a: str | PathLike[str] | None = None
     python_b: str | PathLike[str] | None = None
+    minutes: float | None = None
+    rounds: int | None = None
+    seed: int = 0
     output: Path | None = None
     save_onnx: Path | None = None
     save_weights: Path | None = None
@@ -95,12 +99,17 @@ class Options:
         device, python = (getattr(self, f"{name}_{side}") or getattr(self, name) for name in ("device", "python"))
         return subject(model, device, recipe, python)
 
+    def searched(self, target: Any) -> Subject:
+        """A framework's name means the framework, even beside a folder of that name."""
+        is_framework = isinstance(target, str) and target in converter_names()
+        return self.subject("a", ModelSource(target, None, target, None) if is_framework else target)
+
 
 @dataclass(frozen=True)
 class Request:
     """One run of a command, as the function or the command line asked for it."""
 
-    command: Literal["compare", "check", "capture", "explain"]
+    command: Literal["compare", "check", "capture", "explain", "search"]
     subjects: Mapping[SideName, Subject]
     options: Options
     inputs: Inputs = field(default_factory=Inputs)
@@ -123,6 +132,10 @@ class Request:
     @property
     def names(self) -> list[str]:
         return [each.name for each in self.subjects.values()]
+
+    @property
+    def searches_framework(self) -> bool:
+        return self.command == "search" and self.names[0] in converter_names()
 
     @property
     def golden(self) -> Subject | None:

@@ -27,6 +27,10 @@ from onnxdiff.verify.verdict import observations, verdict_of
 def execute(request: Request) -> Result:
     policy = read_policy(request.options.allow, request.options.accept)
     validate(request)
+    if request.command == "search":
+        from onnxdiff.commands.search import run_search  # It needs SciPy.
+
+        return run_search(request, policy)
     if request.options.patch:
         from onnxdiff.commands.patch import with_patch  # It needs libcst.
 

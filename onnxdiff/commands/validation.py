@@ -64,6 +64,17 @@ def validate(request: Request) -> None:
         f"--compiled and --repeat need a live model, and {first.name} is a stored one.": (
             request.command == "check" and first.kind and (options.compiled or options.repeat)
         ),
+        f"--minutes {options.minutes or 0:g} is out of range. Give a positive number.": (
+            options.minutes is not None and not options.minutes > 0
+        ),
+        f"--rounds {options.rounds} is out of range. Give 1 or more.": options.rounds is not None
+        and options.rounds < 1,
+        "A search runs in workers that may crash. Name a framework, or the model's .py file.": (
+            request.command == "search" and not isinstance(first.model, ModelSource)
+        ),
+        f"{first.name} is searched from its own examples. Leave out the input and --train, or name a model.": (
+            request.searches_framework and (request.inputs.args or request.inputs.kwargs or options.train)
+        ),
         f"{first.name} is a recorded run already. Name a model.": (
             request.command == "capture" and first.kind in ("capture", "series", "job", "log")
         ),

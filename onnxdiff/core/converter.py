@@ -78,6 +78,8 @@ class Operation:
     """Exporters write such a call as inference, so its ONNX form is built from this instead."""
     differentiates: bool = False
     """It takes the gradient of its operands in the role `outputs` with respect to those in the role `inputs`."""
+    spell: Callable[[Sequence[Any], Arguments], tuple[Sequence[Any], Mapping[str, Any]]] | None = None
+    """The positional and keyword arguments that `run` would pass. The operands may be any library's."""
 
 
 @dataclass(frozen=True)
@@ -226,6 +228,25 @@ class Served:
     """Makes an object with its methods, which runs the given function in its place."""
 
 
+class Catalogue(Protocol):
+    """What `onnxdiff search` starts from. All of it is read from the installed framework."""
+
+    checks_inputs: bool
+    """It raises for invalid inputs, so what it accepts is valid."""
+
+    def examples(self) -> Mapping[str, Callable[[], None]]:
+        """By the dotted name of the function that each one shows. None may use files, the network or processes."""
+
+    def samples(self) -> Mapping[str, Callable[[], list[tuple[Callable[..., Any], Sequence[Any], Mapping[str, Any]]]]]:
+        """Single calls with their arguments, by a name such as `linalg.solve`. Other frameworks borrow them."""
+
+    def functions(self, name: str) -> Mapping[str, Callable[..., Any]]:
+        """Its functions of this name, by their dotted names, the likeliest first."""
+
+    def start(self, seed: int) -> None:
+        """In a forked process: seed the generator, and use one thread, since a pool does not survive the fork."""
+
+
 class Converter(ABC):
     """Subclass this. The abstract methods are enough to compare forward passes. Each of the others adds a feature."""
 
@@ -361,6 +382,9 @@ class Converter(ABC):
     def compiler(self, backend: str | None) -> Compiler:
         """None is the framework's default backend. Raises `OnnxdiffError` for one that it does not know."""
         raise self._cannot("compile")
+
+    def catalogue(self) -> Catalogue | None:
+        return None
 
     # Gradients and optimizers
 

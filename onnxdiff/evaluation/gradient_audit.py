@@ -13,7 +13,7 @@ from typing import Literal
 
 import numpy as np
 
-from onnxdiff.core.arrays import blocks, is_float, real, rms, same_values
+from onnxdiff.core.arrays import blocks, is_float, real, relative_gap, rms, same_values
 from onnxdiff.core.capture import Call, Capture
 from onnxdiff.core.draws import seeded
 from onnxdiff.core.mode import LABEL
@@ -28,8 +28,6 @@ from onnxdiff.reference.evaluate import evaluate
 from onnxdiff.reference.sampling import typical_size
 
 _BENDING = ("padding_idx", "scale_grad_by_freq", "max_norm")
-_GIVEN = re.compile(r"label|target|mean$|var(iance)?$")
-"""Roles that both frameworks may take as constants: a loss's labels, and running statistics."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +56,11 @@ def gradient_carriers(capture: Capture) -> set[str]:
 def _cuts(capture: Capture, call: Call) -> bool:
     takes, gives = (any(capture.values[x].requires_grad for x in names) for names in (call.inputs, call.outputs))
     return label(call.place.op) in CUTTERS or (takes and not gives)
+
+
+def is_given(role: str) -> bool:
+    """Whether a framework may take this operand as a constant: a loss's labels, or running statistics."""
+    return bool(re.search(r"label|target|mean$|var(iance)?$", role))
 
 
 def role_of(call: Call, position: int) -> str:
@@ -115,7 +118,7 @@ def _audit(side: Evaluator, call: Call, wanted: Container[str], mirrored: Contai
     centre = _forward(side, call, wide)
     upstream = {end: seeded(end, centre[end].shape).astype(np.float64) for end in ends}
     slopes = {}
-    is_smooth = all(np.isfinite(x).all() for x in wide if is_float(x.dtype))
+    is_smooth = all(np.isfinite(x).all() for x in (*wide, *centre) if is_float(x.dtype))
     for position, direction in directions.items():
         up, down = (_moved(side, call, wide, position, x * direction) for x in (tolerances.STEP, -tolerances.STEP))
         if any(each[end].shape != centre[end].shape for each in (up, down) for end in ends):
@@ -143,17 +146,19 @@ def _audit(side: Evaluator, call: Call, wanted: Container[str], mirrored: Contai
         terms = gradient.astype(np.float64) * direction
         miss = abs(float(terms.sum()) - expected) - tolerances.SATURATED / tolerances.STEP * size
         slope = partial(_slope, side, call, wide, position, upstream)
-        if np.isfinite(expected + size) and not np.isfinite(gradient).all() and is_smooth:
+        # What overflows the call's own dtype is rightly infinite.
+        in_range = abs(expected) + size < formats.largest(gradient.dtype.name) * tolerances.KINK
+        if in_range and not np.isfinite(gradient).all() and is_smooth:
             _require_derivative(slope, direction, _direction(position + len(wide), wide[position]), abs(expected))
             detail = f"Its gradient has NaN or Inf; along a random direction the derivative is {expected:.7g}."
             return GradientAudit("custom" if is_custom(call) else "kernel", role, detail)
         if not np.isfinite(miss):
             raise NotEvaluable("its gradient or its derivative is NaN or infinite here")
-        if miss <= tolerances.GRADIENT_SCREEN * unit * _norm(terms):
+        # A kernel may keep exp(-100) from reaching zero.
+        least = tolerances.CANCELLED**2 * _norm(direction) if not expected else 0.0
+        if miss <= tolerances.GRADIENT_SCREEN * unit * _norm(terms) + least:
             continue
-        if missing and (
-            _GIVEN.search(role) or (position and not side.capture.values[call.inputs[position]].requires_grad)
-        ):
+        if missing and (is_given(role) or (position and not side.capture.values[call.inputs[position]].requires_grad)):
             outcome = replace(outcome, missing=True)
             continue
         if (
@@ -171,6 +176,8 @@ def _audit(side: Evaluator, call: Call, wanted: Container[str], mirrored: Contai
         if not miss > tolerances.SIGMAS * _norm(bounds[position].radius * direction):
             continue
         if not mirrored and (halves := [at for at in positions if _reads_one_triangle(side, call, wide, at)]):
+            if not all(_is_symmetric_or_triangular(wide[at]) for at in halves):
+                raise NotEvaluable("it takes its operand as symmetric, which that is not")
             return _audit(side, call, wanted, halves)
         other = _direction(position + len(wide), wide[position], position in mirrored)
         _require_derivative(slope, direction, other, miss)
@@ -224,6 +231,11 @@ def _reads_one_triangle(side: Evaluator, call: Call, inputs: Sequence[np.ndarray
     centre, offset = _forward(side, call, inputs), tolerances.STEP * _direction(position, x)
     halves = (_moved(side, call, inputs, position, half) for half in (np.triu(offset, 1), np.tril(offset, -1)))
     return sum(all(map(same_values, moved, centre)) for moved in halves) == 1
+
+
+def _is_symmetric_or_triangular(x: np.ndarray) -> bool:
+    is_symmetric = relative_gap(x, x.swapaxes(-1, -2)) <= tolerances.VISIBLE
+    return is_symmetric or not (np.triu(x, 1).any() and np.tril(x, -1).any())
 
 
 def _in_float64(side: Evaluator, request: BackwardPass, emulation: Emulation | None) -> Mapping[Key, np.ndarray]:

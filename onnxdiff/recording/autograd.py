@@ -14,7 +14,6 @@ from onnxdiff.errors import NotEvaluable, short_reason
 from onnxdiff.recording.aliases import AliasWrite
 from onnxdiff.recording.index_guard import refuse_out_of_range
 from onnxdiff.recording.replay import NativeStep
-from onnxdiff.recording.snapshot import drawing_from
 from onnxdiff.recording.tape import Step, Tape
 
 Watch = Callable[[Sequence[str], Sequence[Tensor]], None]
@@ -103,7 +102,7 @@ def chained(
         return [converter.pick(operands, step.sources())]
     operands = [converter.copy(each) if index in step.written else each for index, each in enumerate(operands)]
     refuse_out_of_range(converter, step.operation, operands, overrides)
-    with drawing_from(step.random_state, converter):
+    with step.drawing():
         return step.outputs(operands, converter.is_tensor, overrides)
 
 

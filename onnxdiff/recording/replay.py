@@ -1,6 +1,7 @@
 """Run recorded calls again in their own framework, on other inputs."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -28,6 +29,11 @@ class NativeStep:
     unreturned: tuple[int, ...]
     """The written operands that follow the returned tensors as outputs."""
     random_state: RandomState | None
+    never_draws: bool = False
+    """Then the generators need not be saved around it, which takes longer than a small call."""
+
+    def drawing(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.never_draws else drawing_from(self.random_state, self.converter)
 
     def outputs(
         self, operands: Sequence[Tensor], is_tensor: Callable[[Any], bool], overrides: Arguments | None = None
@@ -43,7 +49,7 @@ class NativeStep:
             for array, traits in zip(inputs, self.traits, strict=True)
         ]
         refuse_out_of_range(self.converter, self.operation, operands, overrides)
-        with drawing_from(self.random_state, self.converter):
+        with self.drawing():
             outputs = self.outputs(operands, self.converter.is_tensor, overrides)
         return tuple(self.converter.to_array(output) for output in outputs)
 

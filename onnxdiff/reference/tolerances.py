@@ -162,6 +162,9 @@ HELPS = 2
 FIX_GAIN = 4
 """A fix must shrink a difference by this factor, not just stay within a bound that was wide all along."""
 
+PLAINLY_WRONG = 0.01
+"""Of an element's own and typical size. A search reports no smaller gap to float64 or to another library."""
+
 BEYOND_PRECISION = 0.05
 """Of the RMS size: more than bfloat16 loses, even in a deep network."""
 

@@ -121,7 +121,7 @@ class Body:
         """The outputs that are no results but new states of operands."""
         call, state = step.call, self._capture.state
         if call.place.op.endswith("__setitem__"):
-            return {call.outputs[0]: self._names[step.operands[0]]}
+            return dict.fromkeys(call.outputs[:1], self._names[step.operands[0]])
         return {
             state[name]: self._names[key]
             for name, key in zip(call.inputs, step.operands, strict=True)

@@ -112,7 +112,7 @@ def _in_custom_order(call: Call, named: dict[str, Any]) -> list[Any]:
 def _subscript(capture: Capture, call: Call, entries: Any) -> str:
     if not isinstance(entries, list):
         return index(entries)
-    before, after = (len(capture.values[name].shape) for name in (call.inputs[0], call.outputs[0]))
+    before, after = (len(capture.values[name].shape) for name in (call.inputs[0], (*call.outputs, *call.inputs)[0]))
     # The record does not tell x[0, 2] from x[[0, 2]], but the result's axes do.
     picks = all(isinstance(entry, int) for entry in entries) and before == after and "get" in call.place.op
     return literal(entries) if picks else ", ".join(map(index, entries)) or "()"

@@ -18,9 +18,12 @@ from onnxdiff.reproducers.script import STORED_TOLERANCE, Draft, function
 from onnxdiff.verify.single.invariants import UPSTREAM_SEED, Inconsistent, is_view
 
 _ALONE = """\
+import signal
 import subprocess
 
 if sys.argv[1:] == ["--alone"]:
+    for fault in (signal.SIGSEGV, signal.SIGABRT):
+        signal.signal(fault, signal.SIG_DFL)  # A framework's own handler can hang on a broken heap.
     run_a()
     sys.exit(0)
 # In a process of its own, since the call may bring that down.

@@ -1,5 +1,6 @@
 """A program that runs reproducers one after another, and leaves what each gave beside its folder."""
 
+import signal
 import sys
 from pathlib import Path
 from typing import Any
@@ -23,4 +24,6 @@ def run_script(script: Path) -> None:
 
 if __name__ == "__main__":
     for argument in sys.argv[1:]:
+        for fault in (signal.SIGSEGV, signal.SIGABRT):
+            signal.signal(fault, signal.SIG_DFL)  # A framework's own handler can hang on a broken heap.
         run_script(Path(argument))

@@ -15,16 +15,19 @@ from onnxdiff.reproducers.script import SCRIPT
 _SECONDS_TO_START = 120
 _SECONDS_EACH = 5
 _MOST_STARTS = 4
+_SCRIPTS_FOR_A_START = 5
 _LONGEST_ERROR = 200
 
 
-def verified_scripts(drafts: Mapping[Path, Measurement | None]) -> dict[Path, Measurement | str]:
+def verified_scripts(
+    drafts: Mapping[Path, Measurement | None], python: Path | None = None
+) -> dict[Path, Measurement | str]:
     """What each script gave, or why it cannot be offered. The drafts' parent folder is used as scratch space."""
     failed: dict[Path, str] = {}
     waiting = list(drafts)
-    for _ in range(_MOST_STARTS):
+    for _ in range(_MOST_STARTS + len(drafts) // _SCRIPTS_FOR_A_START):
         if waiting:
-            run_scripts([folder / SCRIPT for folder in waiting])
+            run_scripts([folder / SCRIPT for folder in waiting], python)
         waiting = [folder for folder in waiting if not folder.with_suffix(".npz").exists()]
         if waiting:
             failed[waiting.pop(0)] = "its script crashed or ran out of time"
@@ -32,10 +35,10 @@ def verified_scripts(drafts: Mapping[Path, Measurement | None]) -> dict[Path, Me
     return {folder: failed.get(folder) or _outcome(folder, expected) for folder, expected in drafts.items()}
 
 
-def run_scripts(scripts: list[Path]) -> None:
+def run_scripts(scripts: list[Path], python: Path | None = None) -> None:
     with suppress(subprocess.TimeoutExpired):
         subprocess.run(
-            [sys.executable, script_runner.__file__, *scripts],
+            [python or sys.executable, script_runner.__file__, *scripts],
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

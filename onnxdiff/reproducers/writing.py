@@ -1,7 +1,7 @@
 """The pipeline of `--reproducers`: set up, shrink, write, run, and keep what shows its finding."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,8 @@ from onnxdiff.verify.single.forward import AuditFails
 from onnxdiff.verify.single.invariants import Inconsistent
 
 Progress = Callable[[str], None]
+Witnesses = Mapping[tuple[Place | None, str], Witness]
+"""By a finding's place and the name of its fault."""
 Drafter = Callable[[Finding, int], Draft]
 
 # Crops to try for a finding. One fault in a hundred places gets the full search only in the first few.
@@ -81,17 +83,15 @@ def write_reproducers(
     return _write(result, draft, folder, progress)
 
 
-def write_call_reproducers(result: Result, witnesses: Iterable[Witness], folder: Path, progress: Progress) -> Result:
+def write_call_reproducers(
+    result: Result, witnesses: Witnesses, folder: Path, progress: Progress, python: Path | None = None
+) -> Result:
     """For `check` and `search`: the call at fault against itself, float64 values, its export or its derivative."""
-    at_calls: dict[tuple[Place | None, str], AuditFails | GradientAuditFails | Inconsistent] = {}
-    for each in witnesses:
-        if isinstance(each, AuditFails | GradientAuditFails | Inconsistent):
-            at_calls.setdefault((each.call.place, each.fault), each)
 
     def draft(finding: Finding, attempts: int) -> Draft:
         if finding.cause == "runtime":
             raise NoReproducer("only ONNX Runtime shows it, and a reproducer imports only NumPy and the framework")
-        match at_calls.get((finding.a, finding.faults[0].name)) if finding.faults else None:
+        match witnesses.get((finding.a, finding.faults[0].name)) if finding.faults else None:
             case GradientAuditFails() as witness:
                 return of_derivative(witness)
             case Inconsistent() as witness:
@@ -100,7 +100,7 @@ def write_call_reproducers(result: Result, witnesses: Iterable[Witness], folder:
                 return first_that_shows(finding, of_call(side, call), attempts)
         raise NoReproducer("it lies in no single call of the model")
 
-    return _write(result, draft, folder, progress)
+    return _write(result, draft, folder, progress, python)
 
 
 def _first_unequal(models: ModelPair, finding: Finding) -> Region | None:
@@ -111,7 +111,7 @@ def _first_unequal(models: ModelPair, finding: Finding) -> Region | None:
     return None
 
 
-def _write(result: Result, drafter: Drafter, folder: Path, progress: Progress) -> Result:
+def _write(result: Result, drafter: Drafter, folder: Path, progress: Progress, python: Path | None = None) -> Result:
     reasons: dict[int, str] = {}
     drafts: dict[Path, Draft] = {}
     kinds: Counter[tuple[str, str | int]] = Counter()
@@ -132,7 +132,7 @@ def _write(result: Result, drafter: Drafter, folder: Path, progress: Progress) -
             except Exception as error:  # The findings are known by now, and must not be lost over a script.
                 reasons[number] = f"writing it failed with {short_reason(error)}"
         progress("Running the reproducers")
-        outcomes = verified_scripts({path: draft.expected for path, draft in drafts.items()})
+        outcomes = verified_scripts({path: draft.expected for path, draft in drafts.items()}, python)
         retire_earlier(folder, scratch)
         for path, outcome in outcomes.items():
             if isinstance(outcome, str):

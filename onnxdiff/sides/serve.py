@@ -138,6 +138,11 @@ class Server:
         with self._log.doing(doing, NO_CALL), _replaced_after_device_error():
             return self._side.perform(job, doing)
 
+    def run(self, job: Callable[[Any], Any], doing: str) -> Any:
+        """As `perform`, for a job that needs no model. It gets None if none was loaded."""
+        with self._log.doing(doing):
+            return job(getattr(self, "_side", None))
+
     def with_file(self, job: Callable[["OnnxSide"], Any], doing: str) -> Any:
         with self._log.doing(doing, NO_CALL):
             return self._side.with_file(job, doing)

@@ -124,7 +124,7 @@ def written(tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch, np.printoptions():
             patch.setattr(sys, "excepthook", sys.excepthook)
             if not fresh:
-                patch.setattr(verification, "run_scripts", lambda scripts: list(map(run_script, scripts)))
+                patch.setattr(verification, "run_scripts", lambda scripts, python: list(map(run_script, scripts)))
             return Written(command(*args, reproducers=folder, **options), folder)
 
     return run

@@ -70,7 +70,11 @@ class Inconsistent(Witness):
 
     @property
     def fault(self) -> str:
-        return f"fails the test '{self.test}'"
+        return fault_of(self.test)
+
+
+def fault_of(test: Test) -> str:
+    return f"fails the test '{test}'"
 
 
 def is_view(traits: Traits) -> bool:
@@ -134,7 +138,7 @@ def view_against_dense(
     inputs, results = ([np.asarray(side.capture.tensors[x]) for x in names] for names in (call.inputs, call.outputs))
     on_copies = partial(side.replay, call.index, contiguous=True)
     dense = on_copies(inputs)
-    if failure:
+    if failure is not None:
         return Inconsistent("view", side, call, None, failure, traits=traits)
     if len(dense) != len(results) or all(map(same_values, dense, results)):
         return None

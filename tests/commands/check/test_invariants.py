@@ -19,7 +19,7 @@ def found(report):
 
 @pytest.fixture
 def scripts(monkeypatch, tmp_path):
-    monkeypatch.setattr(verification, "run_scripts", lambda paths: [*map(run_script, paths)])
+    monkeypatch.setattr(verification, "run_scripts", lambda paths, python: [*map(run_script, paths)])
     return tmp_path
 
 

@@ -1,0 +1,1 @@
+"""`onnxdiff search`: mutate real calls of a framework, and keep those that contradict themselves."""

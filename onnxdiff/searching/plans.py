@@ -1,0 +1,55 @@
+"""Which cases to make of a source's seeds. That depends on the draws alone, so a search can be repeated."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from onnxdiff.searching.cases import Case, Seed
+from onnxdiff.searching.mutations import Mutation
+
+_FOR_EACH_OPERAND = {"view": 8, "values": 9, "size": 8, "rank": 3}
+_ONCE = {"values": 5, "dtype": 5, "argument": 10, "chain": 3}
+_WITH_GRADIENTS = {"view": 0.2, "dtype": 0.4, "chain": 0.3, "size": 0.7, "argument": 0.7, "values": 0.7}
+_MOST_OPERANDS = 3
+_SECOND = ("size", "size", "rank", "frozen", "frozen", "argument", "values")
+_LAST = ("values", "view", "frozen")
+"""These go last, since a change of size would undo them."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    seed: int
+    """Its position among the source's."""
+    mutations: tuple[Mutation, ...] = ()
+    gradients: bool = True
+    """Whether to test those too, which takes longer than all the other tests together."""
+
+
+def plans_for(seeds: Sequence[Seed], draws: random.Random, *, of_model: bool) -> list[Plan]:
+    """Each seed as it is, and then the options of each kind in turn, alone or with a second mutation."""
+    plans = [Plan(index) for index in range(len(seeds))]
+    if not seeds:
+        return plans
+    widths = [min(len(seed.operands), _MOST_OPERANDS + 1) for seed in seeds]
+    width = min(max(widths), _MOST_OPERANDS)
+    counts = {kind: width * count for kind, count in _FOR_EACH_OPERAND.items()}
+    counts |= {kind: counts.get(kind, 0) + count for kind, count in _ONCE.items()}
+    counts |= {"frozen": 6 * (max(widths) - 1), "replacement": 6 if of_model else 0}
+    share = 2 if all(seed.operation.writes for seed in seeds) else 1  # An in-place call shares most of its code.
+    for kind, count in counts.items():
+        first = draws.getrandbits(24)
+        for draw in range(first, first + count // share):
+            [index] = draws.choices(range(len(seeds)), [each - 1 if kind == "frozen" else each for each in widths])
+            mutations = [Mutation(kind, draw)]
+            if kind == "values" and draws.random() < 0.4:
+                # Vectorised code has its own treatment of NaN and of large values.
+                mutations.append(Mutation("longer", 0))
+            elif draws.random() < 0.4:
+                second = draws.choice([each for each in _SECOND if each != "frozen" or widths[index] > 1])
+                mutations.append(Mutation(second, draws.getrandbits(24)))
+            mutations.sort(key=lambda each: _LAST.index(each.kind) if each.kind in _LAST else -1)
+            # Without floats, this makes floats of the integers, which few calls take.
+            if draws.random() < (0.6 if Case(seeds[index], seeds[index].operands).floats else 0.3):
+                mutations.insert(0, Mutation("ordinary", draws.getrandbits(24)))
+            plans.append(Plan(index, tuple(mutations), draws.random() < _WITH_GRADIENTS.get(kind, 1)))
+    return plans

@@ -1,0 +1,156 @@
+"""Run one case natively, and put it through the tests of `verify/single/`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from onnxdiff.core.claims import Differs
+from onnxdiff.core.converter import Converter
+from onnxdiff.core.draws import seeded
+from onnxdiff.core.operations import label
+from onnxdiff.core.registry import frameworks
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.evaluation.gradient_audit import backward_pass, differentiable_results
+from onnxdiff.searching.cases import Case, Run, Seed, not_run, run_case
+from onnxdiff.searching.others import Other, Refused, agree, others_for
+from onnxdiff.verify.experiment import Failed, attempt
+from onnxdiff.verify.single import invariants
+from onnxdiff.verify.single.backward import GradientAuditFails, gradient_status
+from onnxdiff.verify.single.invariants import Inconsistent
+from onnxdiff.verify.single.opinions import against_float64, against_others
+
+Alarm = Inconsistent | GradientAuditFails
+
+
+@dataclass(frozen=True)
+class Risk:
+    """A stage in which a crash would be a defect."""
+
+    op: str
+    phase: str
+    witness: Callable[[], Inconsistent]
+
+
+@dataclass
+class Screen:
+    converter: Converter
+    device: str
+    at_risk: Callable[[Risk | None], None]
+    """Is told before each stage. None where a crash would prove nothing."""
+    confirming: bool = False
+
+    def __post_init__(self) -> None:
+        self._others: dict[Seed, list[Other] | None] = {}
+        self._is_strict = bool((catalogue := self.converter.catalogue()) and catalogue.checks_inputs)
+
+    def run(self, case: Case) -> Run:
+        return run_case(self.converter, case, self.device)
+
+    def alarm(self, case: Case, *, gradients: bool) -> Alarm | None:
+        """The first test that fails. Raises `NotEvaluable` for a case that is not valid."""
+        opinions, vouched = self._opinions(case)
+        if case.doubt > 1 and not (vouched or self._is_strict):
+            raise NotEvaluable("nothing shows that this input is valid")
+        is_valid = vouched or not case.doubt
+        self.at_risk(Risk(case.seed.place.op, "forward", partial(self._crash, case)) if is_valid else None)
+        run = self.run(case)
+        side, call, traits = run.side, run.call, run.step.traits
+        self.at_risk(None)
+        if run.failure is not None:
+            if witness := attempt(invariants.view_against_dense, side, call, traits, run.failure):
+                return witness
+            raise NotEvaluable(run.failure.reason)
+        forward: list[Callable[[], Inconsistent | None]] = [
+            partial(invariants.changed_operand, side, call, invariants.unannounced_writes(run.step)),
+            partial(invariants.view_against_dense, side, call, traits),
+            partial(invariants.broadcast_against_expanded, side, call),
+            partial(against_float64, side, call),
+            partial(against_others, side, call, opinions if _is_defined_alike(case) else {}),
+        ]
+        for test in forward:
+            if witness := attempt(test):
+                return replace(witness, traits=traits)
+        # Two functions that disagree here mean something else by this input, so the other one vouches for nothing.
+        if case.doubt > 1 and not self._is_strict and not any(agree(run.results, x) for x in opinions.values()):
+            raise NotEvaluable("the other framework reads this input differently")
+        return self._of_gradients(case, run, is_valid or self._is_strict) if gradients else None
+
+    def _opinions(self, case: Case) -> tuple[dict[str, list[np.ndarray]], bool]:
+        """What the functions of the same name give, and whether one that checks its inputs has taken these."""
+        opinions, vouched = {}, False
+        for other in self._others_of(case.seed):
+            try:
+                opinions[other.name] = other.results(case)
+                vouched |= other.is_strict
+            except Refused:
+                if case.doubt:
+                    raise
+            except NotEvaluable:
+                continue
+        return opinions, vouched
+
+    def _others_of(self, seed: Seed) -> list[Other]:
+        if seed not in self._others:
+            plain = Case(seed, seed.operands)
+            run = self.run(plain)
+            found = [] if run.fails else others_for(self.converter, plain, run.results)
+            is_valid = not run.fails and (not seed.borrowed or any(each.is_strict for each in found))
+            self._others[seed] = found if is_valid else None
+        if (others := self._others[seed]) is None:
+            raise NotEvaluable("the seed itself is not valid")
+        return others
+
+    def _of_gradients(self, case: Case, run: Run, is_valid: bool) -> Alarm | None:
+        side, call = run.side, run.call
+        trained = [at for at in case.floats if case.operands[at].trained]
+        ends = differentiable_results(side.capture, call)
+        if not (trained and ends) or any(case.arrays[at].dtype.itemsize < 4 for at in case.floats):
+            return None
+        if is_valid:
+            self.at_risk(Risk(call.place.op, "backward", partial(self._crash, case, run, trained, ends[0])))
+        if self.confirming:
+            # The pass that a reproducer makes. A crash in the audit's other runs must not be taken for one in this.
+            upstream = {ends[0]: seeded(invariants.UPSTREAM_SEED, run.results[ends[0]].shape)}
+            attempt(side.gradients, backward_pass(side.capture, call, trained, upstream))
+            self.at_risk(None)
+        status = gradient_status(side, call, {call.inputs[at] for at in trained})
+        witness = status.witness if isinstance(status, Differs) else None
+        self.at_risk(None)
+        if isinstance(witness, GradientAuditFails) and self._is_convention(case, witness, ends[0]):
+            return None
+        return replace(witness, traits=run.step.traits) if isinstance(witness, Alarm) else None
+
+    def _is_convention(self, case: Case, witness: GradientAuditFails, end: int) -> bool:
+        """Whether the other framework gives the same gradient, or refuses to give the one that is missing.
+
+        The factors of a matrix are often not unique, and then have no one derivative. So with several results, a
+        gradient that is there counts only if the other framework gives another.
+        """
+        side, call = witness.side, witness.call
+        at = call.roles.index(witness.audit.operand)
+        upstream = seeded(invariants.UPSTREAM_SEED, side.capture.values[call.outputs[end]].shape)
+        own = attempt(side.dense_gradients, backward_pass(side.capture, call, witness.trained, {end: upstream}))
+        is_open = len(differentiable_results(side.capture, call)) > 1 and not witness.audit.missing
+        for other in self._others_of(case.seed):
+            try:
+                theirs = other.gradient(case, at, end, upstream)
+            except NotEvaluable as error:
+                return is_open or (isinstance(error, Refused) and witness.audit.missing)
+            return bool(own) and agree([(own or {})[at]], [theirs])
+        return is_open
+
+    def _crash(self, case: Case, run: Run | None = None, trained: Sequence[int] = (), end: int = 0) -> Inconsistent:
+        run = run or not_run(self.converter, case, self.device)
+        witness = Inconsistent("crash", run.side, run.call, None, Failed("", crashed=True), traits=run.step.traits)
+        return replace(witness, result=end, operand=trained[0], trained=trained) if trained else witness
+
+
+def _is_defined_alike(case: Case) -> bool:
+    """Other arguments may mean something else elsewhere. So may a function for which a framework has made a choice."""
+    return not case.overrides and not any(label(case.seed.place.op) in x.built_in for x in frameworks().values())
+
+
+def phase_of(alarm: Alarm) -> str:
+    return "backward" if alarm.trained else "forward"

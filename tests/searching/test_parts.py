@@ -1,0 +1,115 @@
+"""The parts of a search that need no worker."""
+
+import random
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import onnxdiff
+from onnxdiff.core.registry import load_converter
+from onnxdiff.errors import NotEvaluable
+from onnxdiff.searching.cases import Case, function_of
+from onnxdiff.searching.guard import confined
+from onnxdiff.searching.mutations import Context, Mutation, mutated
+from onnxdiff.searching.plans import plans_for
+from onnxdiff.searching.screen import Screen
+from onnxdiff.searching.seeds import _first_calls
+from onnxdiff_paddle.catalogue import CATALOGUE, statements_in
+
+
+def block(*lines):
+    return "\n    .. code-block:: python\n\n" + "".join(f"        >>> {line}\n" for line in lines)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "paddle.save(x, 'x.pdtensor')",
+        "text = open('notes.txt').read()",
+        "import requests",
+        "from subprocess import run",
+        "model = paddle.vision.models.resnet18(pretrained=True)",
+        "paddle.distributed.init_parallel_env()",
+        "paddle.enable_static()",
+    ],
+)
+def test_an_example_that_does_more_than_compute_is_left_out(line):
+    harmless = block("import paddle", "x = paddle.ones([2])")
+    assert statements_in(harmless + block("import paddle", line)) == ["import paddle\n", "x = paddle.ones([2])\n"]
+
+
+def test_the_installed_docstrings_give_examples():
+    assert {"paddle.matmul", "paddle.nn.functional.layer_norm", "paddle.nn.LSTM"} <= CATALOGUE.examples().keys()
+
+
+def test_an_example_is_kept_from_files_sockets_and_processes(tmp_path):
+    (kept := tmp_path / "kept").write_text("as it was")
+    with confined():
+        assert kept.read_text() == "as it was"
+        for use in (
+            lambda: kept.write_text(""),
+            kept.unlink,
+            socket.socket,
+            lambda: subprocess.run([sys.executable, "-V"]),
+        ):
+            with pytest.raises(PermissionError):
+                use()
+    assert kept.read_text() == "as it was"
+    kept.unlink()
+
+
+def test_the_spellings_of_a_function_have_one_name():
+    spellings = ("paddle.nn.functional.max_pool2d", "paddle.nn.MaxPool1D", "torch.Tensor.max_pool3d_")
+    assert len({*map(function_of, spellings)}) == 1
+    assert function_of("paddle.log2") != function_of("paddle.log1p") != function_of("paddle.log")
+
+
+def screened(call):
+    converter = load_converter("torch")
+    [seed], screen = _first_calls(converter, [call]), Screen(converter, "cpu", lambda risk: None)
+    return seed, screen, Context(screen.run, [])
+
+
+@pytest.mark.parametrize("function", [torch.maximum, torch.matmul, lambda x, y: x.median(), lambda x, y: x.floor()])
+def test_ties_and_invalid_inputs_raise_no_alarm_and_the_cases_repeat(function):
+    x, y = torch.randn(2, 3, 3, generator=torch.Generator().manual_seed(0))
+    seed, screen, context = screened(lambda: function(x, y))
+    plans, valid = plans_for([seed], random.Random(0), of_model=False), 0
+    assert plans == plans_for([seed], random.Random(0), of_model=False)
+    for plan in plans:
+        try:
+            case = mutated(seed, plan.mutations, context)
+            assert screen.alarm(case, gradients=True) is None, case.changes
+        except NotEvaluable:
+            continue
+        valid += 1
+    assert valid > len(plans) / 4
+
+
+def test_each_view_holds_the_values_and_lies_otherwise():
+    seed, screen, context = screened(torch.arange(6.0).reshape(2, 3).neg)
+    layouts = set()
+    for draw in range(5):
+        case = mutated(seed, [Mutation("view", draw)], context)
+        np.testing.assert_array_equal(screen.run(case).results[0], -case.arrays[0])
+        layouts.add((case.operands[0].strides, case.operands[0].offset))
+    assert len(layouts - {((3, 1), 0)}) == 5
+    assert screen.alarm(Case(seed, seed.operands), gradients=True) is None
+
+
+@pytest.mark.parametrize(
+    ("target", "options", "words"),
+    [
+        ("torch", {"minutes": 0}, "--minutes"),
+        ("torch", {"rounds": 0}, "--rounds"),
+        ("torch", {"inputs": np.ones(2)}, "own examples"),
+        (torch.nn.ReLU(), {}, "Name a framework"),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(target, options, words):
+    with pytest.raises(onnxdiff.OnnxdiffError, match=words):
+        onnxdiff.search(target, **options)
