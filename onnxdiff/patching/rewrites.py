@@ -90,6 +90,7 @@ def _may_be_tensor(site: CallSite, node: cst.BaseExpression) -> bool:
     if any(last_name(each) in ("shape", "size") for each in behind):
         return False
     calls = [code_of(each.func) for each in behind if isinstance(each, cst.Call)]
+    calls = [name for name in calls if not is_layer(name)]  # A class, as a configuration is, gives no tensor.
     is_plain = all(name.startswith(("math.", "np.")) or name in ("float", "int") for name in calls)
     return not (is_plain and any(isinstance(each, cst.Integer | cst.Float) for each in behind))
 

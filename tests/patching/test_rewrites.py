@@ -61,7 +61,12 @@ CASES = {
     "positional": ("nn.Conv2D(1, 1, 3, 1, 1) #$", ("nn.Conv2D", *setting("padding", 1, [0, 0])), "1, 1) ", "1, 0) "),
     "bias": ("nn.Conv2D(1, 1, 3) #$", ("nn.Conv2D", *setting("bias", True, False)), "3)", "3, bias_attr=False)"),
     "operand": ("y = x * 2 + x * 0.5 #@", ("Tensor.__mul__", *setting("y", 0.5, 0.25)), "0.5", "0.25"),
-    "exponent": ("s = d ** -1\ny = x * s #@", ("Tensor.__mul__", *setting("y", 1 / 16, 0.25)), "-1", "-0.5"),
+    "exponent": (
+        "c = Config()\ns = c.d ** -1\ny = x * s #@",
+        ("Tensor.__mul__", *setting("y", 1 / 16, 0.25)),
+        "-1",
+        "-0.5",
+    ),
     "sizes": ("x.reshape([n, w, h]) #@", ("Tensor.reshape", *setting("shape", [2, 3, 4], [2, 4, 3])), "w, h", "h, w"),
     "index": ("y = x[:, 0] #@", ("Tensor.__getitem__", *setting("index", [":", 0], [":", -1])), "0", "-1"),
     "constant": ("M = [[.4], [.5]]\nm = f(M) #@", ("f", SetConstant, (0.4, 0.5), (0.4, 0.7)), ".5", "0.7"),
