@@ -64,7 +64,8 @@ def after_an_edit(seed: int) -> Figures:
         right = file.read_text()
         wrong = right.replace("    return model", "    model.layer3[0].bn2._epsilon = 1e-3\n    return model")
         command = [*COMPARE, "x.npy", "--watch"]
-        with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True) as watch:
+        streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        with subprocess.Popen(command, cwd=folder, env=environment, **streams) as watch:
 
             def seconds(text: str | None, expected: str) -> float:
                 if text:

@@ -15,14 +15,13 @@ from onnxdiff.cli.random_input import with_random_inputs
 from onnxdiff.cli.status import EXIT_STATUS
 from onnxdiff.commands.options import Options, Request
 from onnxdiff.commands.skeleton import execute, report_of
-from onnxdiff.core.files import identity, shown_path, write_text
+from onnxdiff.core.files import shown_path, write_text
 from onnxdiff.core.inputs import Inputs, plain
 from onnxdiff.core.registry import converter_names
 from onnxdiff.core.report import SIDES, ReportData
 from onnxdiff.core.text import printable
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.report.terminal import print_report
-from onnxdiff.sides.subject import subject
 from onnxdiff.storage.input_files import SUFFIXES, read_inputs, split_input_option
 from onnxdiff.storage.logs import read_recorded
 
@@ -104,7 +103,7 @@ def request_of(command: Any, given: Mapping[str, Any]) -> Request:
 
 
 def named_files(given: Mapping[str, Any]) -> list[Path]:
-    """What the flags of `compare` name now, whether or not it can be read."""
+    """What the flags of `compare` name now, whether or not it exists."""
     files = [split_input_option(x)[1] for x in (*(given["input"] or ()), given["label"]) if x]
     for path in filter(None, map(given.get, ("weights_a", "weights_b", "map", "accept"))):
         files += [path, *path.glob("*")]
@@ -112,10 +111,9 @@ def named_files(given: Mapping[str, Any]) -> list[Path]:
         with suppress(OnnxdiffError):
             files += _sample_files([option])
     for name in (given["a"], given["b"]):
-        with suppress(OnnxdiffError):
-            files += subject(name, None).files
-    outputs = {identity(x) for x in map(given.get, (*_VIEWS, "save_weights", "save_map", "patch")) if x and x.exists()}
-    return [file for file in files if file.is_file() and identity(file) not in outputs]
+        files += [Path(name + ending).expanduser() for ending in ("", ".py", ".json", "/capture.json")]
+    outputs = [x.absolute() for x in map(given.get, (*_VIEWS, "save_weights", "save_map", "patch")) if x]
+    return [file for file in map(Path.absolute, files) if file not in outputs]
 
 
 def _sample_files(options: Sequence[str]) -> list[Path]:

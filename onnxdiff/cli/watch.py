@@ -4,8 +4,8 @@ import linecache
 import os
 import sysconfig
 import time
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from importlib import invalidate_caches
 from pathlib import Path
@@ -22,6 +22,7 @@ from onnxdiff.core.text import counted, listed, printable
 from onnxdiff.report.changes import changes
 from onnxdiff.sides.file_notes import Notes, Stamp, changed_since, stamp
 from onnxdiff.sides.keeping import Keeper, Outdated
+from onnxdiff.sides.subject import subject
 from onnxdiff.verify.settled import Settled
 
 WAITING = "Waiting for an edit. Ctrl-C ends."
@@ -37,7 +38,7 @@ def watch(given: Mapping[str, Any]) -> NoReturn:
     settled, last = Settled(), None
     with closing(Keeper()) as keeper:
         while True:
-            began, named = time.time_ns(), _stamps(given)
+            began, named = time.time_ns(), _stamps([*named_files(given), *_model_files(given)])
             report = _run(given, keeper, settled)
             if report is not None and last is not None:
                 _say("", *changes(last, report))
@@ -80,8 +81,8 @@ def _wait(given: Mapping[str, Any], keeper: Keeper, named: Mapping[str, Stamp], 
     folders = _own_folders([*named, *read])
 
     def edited() -> list[str]:
-        now = _stamps(given)
-        files = [file for file in {**named, **now} if named.get(file) != now.get(file)]
+        now = _stamps([*map(Path, named), *named_files(given)])
+        files = [file for file in now if named.get(file) != now[file]]
         files += [file for each in notes for file in each.changed()]
         files += [file for file in _unheard(folders, _READ_NATIVELY, read) if changed_since(file, ended)]
         if failed_since:  # A module that could not be found may have been written since.
@@ -103,8 +104,15 @@ def _first(edited: Callable[[], list[str]], folders: set[Path]) -> list[str]:
     return files
 
 
-def _stamps(given: Mapping[str, Any]) -> dict[str, Stamp]:
-    return {str(file.absolute()): stamp(file) for file in named_files(given)}
+def _model_files(given: Mapping[str, Any]) -> Iterator[Path]:
+    """Such as an ONNX file's external data. Finding them can mean reading a large file, so it is done once a run."""
+    for name in (given["a"], given["b"]):
+        with suppress(Exception):  # The run says what is wrong with it.
+            yield from subject(name, None).files
+
+
+def _stamps(files: Iterable[Path]) -> dict[str, Stamp]:
+    return {str(file.absolute()): stamp(file) for file in files}
 
 
 def _read(notes: Sequence[Notes]) -> set[str]:
@@ -120,7 +128,7 @@ def _own_folders(files: Iterable[str]) -> set[Path]:
     """The working directory, and the folders of those files that belong to no library."""
     standard = sysconfig.get_path("stdlib")
     own = (file for file in files if "-packages/" not in file and not file.startswith(standard))
-    return {folder for folder in {Path.cwd(), *(Path(file).parent for file in own)} if os.access(folder, os.R_OK)}
+    return {folder for folder in {Path.cwd(), *(Path(file).parent for file in own)} if os.access(f"{folder}/", os.R_OK)}
 
 
 def _say(*lines: str) -> None:

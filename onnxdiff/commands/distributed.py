@@ -161,6 +161,7 @@ def _against_model(request: Request, job: SideName, batch: Batch, scratch: Path)
         mode=request.mode,
         timeout=options.timeout,
         max_memory=options.max_memory,
+        keeper=request.keeper,
     ) as (side,):
         loaded = load_weights({name: side}, options, inputs)
         request.progress("Joining the ranks")
