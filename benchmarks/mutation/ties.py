@@ -13,10 +13,11 @@ _TIES, _HALVINGS, _TIED = 4, 44, 1e-9
 
 
 def keeps_ties(original: Run, changed: Run, inputs: list[dict], *, with_zero: bool) -> bool:
-    """Tries the outputs that the change moves most. False where too few ties can be found, as with tokens."""
+    """Tries the outputs that the change moves most. False where too few ties are found. Tokens allow only a shift."""
     first, found = original(inputs[0]), 0
     if any(x.dtype.kind != "f" for x in inputs[0].values()):
-        return False
+        shifts = (np.ptp(changed(each) - original(each), axis=-1).max() for each in inputs)
+        return not with_zero and max(shifts) <= _TIED * np.abs(first).max()
     moved = np.abs(changed(inputs[0]) - first)
     ends = [(end, original(end)) for end in ({k: s * x for k, x in each.items()} for each in inputs for s in (-4, 4))]
     for flat in np.argsort(-moved, None)[:64]:

@@ -111,14 +111,16 @@ def _of_a_moved_call(models: ModelPair, found: _Regions) -> None:
 def _of_one_call(models: ModelPair, found: _Regions) -> None:
     """A recurrent layer's results and its last state end two regions, as do two readers of an extra call."""
     blamed: dict[tuple[SideName, int], int] = {}
+    extras: set[tuple[SideName, int]] = set()
     for index, each in list(found.own.items()):
         if each.cause != "definition":
             continue
         region, aligned = models.regions[index], align_calls(models, models.regions[index])
         extra = {(side, call.index) for side in SIDES for call in aligned.unmatched(side) if not aligned.differing}
         own = [(side, call) for side in SIDES for call in models.computing(region, side) if call.place == each.at(side)]
+        extras |= extra
         for side, call in own:
-            if (side, call.index) in blamed and (len(call.outputs) > 1 or (side, call.index) in extra):
+            if (side, call.index) in blamed and (len(call.outputs) > 1 or (side, call.index) in extras):
                 found.merge(index, blamed[side, call.index])
         blamed = dict.fromkeys(extra | {(side, call.index) for side, call in own}, index) | blamed
 
