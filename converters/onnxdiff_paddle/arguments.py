@@ -137,10 +137,11 @@ def _places(
             continue
         name, rest = positional[index].name, args[index:]
         spread = len(rest) > 1 and all(type(item) is int for item in rest)
+        is_last = all(p.default is not p.empty or p.kind == p.VAR_POSITIONAL for p in positional[index + 1 :])
         if name == "perm" and spread and len(rest) == 2:
             places |= {"dim0": index, "dim1": index + 1}
             break
-        if positional[index].kind == inspect.Parameter.VAR_POSITIONAL or (spread and name in _SPREADABLE):
+        if positional[index].kind == inspect.Parameter.VAR_POSITIONAL or (spread and name in _SPREADABLE and is_last):
             places[name] = slice(index, None)
             break
         places["x" if name in ("self", "var") and isinstance(value, paddle.Tensor) else name] = index

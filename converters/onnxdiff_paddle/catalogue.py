@@ -67,15 +67,20 @@ def statements_in(docstring: str) -> list[str]:
 
 
 def _documented() -> Iterator[str]:
-    """The functions, the methods, and the layers that do more than call a function."""
+    """The functions, the methods, and the layers that hold weights or do more than call a function."""
     functions = sorted(names.public_functions().values())
     yield from functions
     for home in _NAMESPACES[:-1]:
         yield from (f"{home}.{name}" for name in sorted(vars(resolve_name(home)).keys() & vars(paddle._C_ops).keys()))
     yield from (f"paddle.Tensor.{name}" for name in sorted(names.tensor_methods()))
     for name, layer in sorted(vars(paddle.nn).items()):
-        if inspect.isclass(layer) and names.is_builtin_leaf(layer) and not _only_wraps(layer):
+        if inspect.isclass(layer) and names.is_builtin_leaf(layer) and (_has_weights(layer) or not _only_wraps(layer)):
             yield f"paddle.nn.{name}"
+
+
+def _has_weights(layer: Any) -> bool:
+    """A function's own example often leaves the weights out."""
+    return "weight_attr" in inspect.signature(layer).parameters
 
 
 def _only_wraps(layer: Any) -> bool:

@@ -27,7 +27,7 @@ from onnxdiff.reference.emulation import EMULATIONS, Emulation, can_emulate
 from onnxdiff.reference.evaluate import evaluate
 from onnxdiff.reference.sampling import typical_size
 
-_BENDING = ("padding_idx", "scale_grad_by_freq", "max_norm")
+_BENDING = ("padding_idx", "scale_grad_by_freq", "max_norm", "norm_by_times")
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class GradientAudit:
     """The format whose emulation reproduces the gradient."""
     missing: bool = False
     """No gradient arrives at an operand that the result depends on."""
+    nonfinite: bool = False
 
 
 def gradient_carriers(capture: Capture) -> set[str]:
@@ -151,7 +152,7 @@ def _audit(side: Evaluator, call: Call, wanted: Container[str], mirrored: Contai
         if in_range and not np.isfinite(gradient).all() and is_smooth:
             _require_derivative(slope, direction, _direction(position + len(wide), wide[position]), abs(expected))
             detail = f"Its gradient has NaN or Inf; along a random direction the derivative is {expected:.7g}."
-            return GradientAudit("custom" if is_custom(call) else "kernel", role, detail)
+            return GradientAudit("custom" if is_custom(call) else "kernel", role, detail, nonfinite=True)
         if not np.isfinite(miss):
             raise NotEvaluable("its gradient or its derivative is NaN or infinite here")
         # A kernel may keep exp(-100) from reaching zero.
@@ -219,7 +220,8 @@ def _require_derivative(slope: Callable[..., float], first: np.ndarray, second: 
     own = slope(first)
     uneven = slope(first + second) - own - slope(second)
     unsteady = slope(first, tolerances.LONGER_STEP) - own
-    if not (abs(uneven) <= tolerances.KINK * miss and abs(unsteady) * tolerances.FIX_GAIN <= miss):
+    room = min(miss, abs(own) + tolerances.STEP * miss)
+    if not (abs(uneven) <= tolerances.KINK * miss and abs(unsteady) * tolerances.FIX_GAIN <= room):
         raise NotEvaluable("it has no derivative on these values")
 
 

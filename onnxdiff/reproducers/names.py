@@ -12,7 +12,7 @@ BY_POSITION = {
     "einsum": ("equation", "*operands"),
     "where": ("condition", "input", "x", "other", "y"),
     "meshgrid": ("*tensors", "*args"),
-    "broadcast_tensors": ("*tensors",),
+    **dict.fromkeys(("broadcast_tensors", "block_diag", "cartesian_prod"), ("*tensors",)),
 }
 """Functions whose arguments take no keyword."""
 

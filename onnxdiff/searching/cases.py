@@ -65,6 +65,12 @@ class Case:
     def floats(self) -> list[int]:
         return [at for at, each in enumerate(self.operands) if is_float(each.array.dtype)]
 
+    @property
+    def repeats_indices(self) -> bool:
+        """Whether an integer operand has grown. Writing twice to one place has no defined result."""
+        pairs = zip(self.arrays, self.seed.operands, strict=True)
+        return any(new.dtype.kind == "i" and new.size > old.array.size for new, old in pairs)
+
     def changed(self, words: str, operands: Mapping[int, Operand], doubt: int = 0) -> "Case":
         new = tuple(operands.get(at, each) for at, each in enumerate(self.operands))
         return replace(self, operands=new, changes=(*self.changes, words), doubt=max(self.doubt, doubt))
@@ -96,9 +102,12 @@ def function_of(op: str) -> str:
 
 
 def run_case(converter: Converter, case: Case, device: str) -> Run:
-    """As the recorder would record it, but in memory and with no export."""
+    """As the recorder would record it, but in memory and with no export. A random call is `NotEvaluable`."""
     step = _step(converter, case, device)
+    generators = converter.random_state()
     made = attempt(_made, step, case.arrays)
+    if converter.random_state() != generators:
+        raise NotEvaluable("it draws random numbers")
     return _as_run(case, device, step, [], made) if isinstance(made, Failed) else _as_run(case, device, *made, None)
 
 
@@ -123,7 +132,6 @@ def _made(step: NativeStep, arrays: Sequence[np.ndarray]) -> tuple[NativeStep, l
     try:
         operands = [converter.to_tensor(x, like.device, like) for x, like in zip(arrays, step.traits, strict=True)]
         refuse_out_of_range(converter, step.operation, operands)
-        generators = converter.random_state()
         returned = select(step.operation.run(operands, {}), converter.is_tensor)
         changed = [at for at, x in enumerate(operands) if not same_bits(converter.to_array(x), arrays[at])]
         written = step.written or tuple(changed)
@@ -133,8 +141,8 @@ def _made(step: NativeStep, arrays: Sequence[np.ndarray]) -> tuple[NativeStep, l
         traits = tuple(map(converter.traits, tensors))
     except Exception as error:
         raise NotEvaluable(short_reason(error)) from error
-    if not results or converter.random_state() != generators:
-        raise NotEvaluable("it gives no tensor, or draws random numbers")
+    if not results:
+        raise NotEvaluable("it gives no tensor")
     return replace(step, results=traits, written=written, unreturned=unreturned), results
 
 

@@ -18,6 +18,7 @@ from onnxdiff.core.arrays import is_float
 from onnxdiff.core.layout import dense_strides
 from onnxdiff.core.operations import short_name
 from onnxdiff.errors import NotEvaluable
+from onnxdiff.evaluation.gradient_audit import is_given
 from onnxdiff.searching.cases import Case, Operand, Run, Seed
 
 T = TypeVar("T")
@@ -26,6 +27,8 @@ _VALUES = ("zeros in", "large values in", "ties in", "a NaN in", "only zeros in"
 _DTYPES = ("float64", "float32", "float16", "int64", "int32", "complex64")
 _SIZES = (0, 1, 2, 9, 17)
 """The last two are one past the width of a vector register, where kernels take another path."""
+_COUNTING = re.compile(r"index|indices|shape|offset")
+"""The roles that stay integers."""
 _FIXED = IRRELEVANT | {"index", "stop_gradient", "training", "train", "seed"}
 
 
@@ -96,7 +99,8 @@ def _frozen(case: Case, draw: int, context: Context) -> Case:
 
 
 def _view(case: Case, draw: int, context: Context) -> Case:
-    arrays, written = case.arrays, case.seed.operation.writes
+    arrays, operation = case.arrays, case.seed.operation
+    written = {*operation.writes, *(at for at, role in enumerate(operation.roles) if is_given(role))}
     options = [
         (layout, at)
         for layout, at in product(_LAYOUTS, range(len(arrays)))
@@ -210,6 +214,8 @@ def _dtype(case: Case, draw: int, context: Context) -> Case:
     if old == new or old.kind in "bc":
         raise NotEvaluable("this mutation has nothing to change")
     alike = [at for at, x in enumerate(case.arrays) if x.dtype == old]
+    if new.kind != "i":
+        alike = [at for at in alike if not _COUNTING.search(_role(case, at))]
     changed = {at: replace(case.operands[at], array=case.arrays[at].astype(new), trained=is_float(new)) for at in alike}
     return case.changed(f"{new} in place of {old}", changed, 1)
 

@@ -41,8 +41,8 @@ def plans_for(seeds: Sequence[Seed], draws: random.Random, *, of_model: bool) ->
         for draw in range(first, first + count // share):
             [index] = draws.choices(range(len(seeds)), [each - 1 if kind == "frozen" else each for each in widths])
             mutations = [Mutation(kind, draw)]
-            if kind == "values" and draws.random() < 0.4:
-                # Vectorised code has its own treatment of NaN and of large values.
+            if kind in ("values", "frozen") and draws.random() < 0.4:
+                # Vectorised code treats NaN and large values its own way, and a tiny sample has few gradients.
                 mutations.append(Mutation("longer", 0))
             elif draws.random() < 0.4:
                 second = draws.choice([each for each in _SECOND if each != "frozen" or widths[index] > 1])

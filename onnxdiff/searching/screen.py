@@ -6,7 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from onnxdiff.core.claims import Differs
+from onnxdiff.core.arrays import real
+from onnxdiff.core.claims import Agrees, Differs
 from onnxdiff.core.converter import Converter
 from onnxdiff.core.draws import seeded
 from onnxdiff.core.operations import label
@@ -51,7 +52,7 @@ class Screen:
     def alarm(self, case: Case, *, gradients: bool) -> Alarm | None:
         """The first test that fails. Raises `NotEvaluable` for a case that is not valid."""
         opinions, vouched = self._opinions(case)
-        if case.doubt > 1 and not (vouched or self._is_strict):
+        if case.doubt > 1 and not (vouched or (self._is_strict and not case.repeats_indices)):
             raise NotEvaluable("nothing shows that this input is valid")
         is_valid = vouched or not case.doubt
         self.at_risk(Risk(case.seed.place.op, "forward", partial(self._crash, case)) if is_valid else None)
@@ -75,7 +76,9 @@ class Screen:
         # Two functions that disagree here mean something else by this input, so the other one vouches for nothing.
         if case.doubt > 1 and not self._is_strict and not any(agree(run.results, x) for x in opinions.values()):
             raise NotEvaluable("the other framework reads this input differently")
-        return self._of_gradients(case, run, is_valid or self._is_strict) if gradients else None
+        if not gradients or case.repeats_indices:
+            return None
+        return self._of_gradients(case, run, is_valid or self._is_strict)
 
     def _opinions(self, case: Case) -> tuple[dict[str, list[np.ndarray]], bool]:
         """What the functions of the same name give, and whether one that checks its inputs has taken these."""
@@ -91,9 +94,13 @@ class Screen:
                 continue
         return opinions, vouched
 
+    def is_valid(self, seed: Seed) -> bool:
+        return not isinstance(attempt(self._others_of, seed), Failed)
+
     def _others_of(self, seed: Seed) -> list[Other]:
         if seed not in self._others:
             plain = Case(seed, seed.operands)
+            self._others[seed] = None  # This stays if the run raises.
             run = self.run(plain)
             found = [] if run.fails else others_for(self.converter, plain, run.results)
             is_valid = not run.fails and (not seed.borrowed or any(each.is_strict for each in found))
@@ -105,8 +112,8 @@ class Screen:
     def _of_gradients(self, case: Case, run: Run, is_valid: bool) -> Alarm | None:
         side, call = run.side, run.call
         trained = [at for at in case.floats if case.operands[at].trained]
-        ends = differentiable_results(side.capture, call)
-        if not (trained and ends) or any(case.arrays[at].dtype.itemsize < 4 for at in case.floats):
+        ends, floats = differentiable_results(side.capture, call), [case.arrays[at] for at in case.floats]
+        if not (trained and ends) or not all(x.itemsize >= 4 and np.isfinite(x).all() for x in floats):
             return None
         if is_valid:
             self.at_risk(Risk(call.place.op, "backward", partial(self._crash, case, run, trained, ends[0])))
@@ -118,28 +125,40 @@ class Screen:
         status = gradient_status(side, call, {call.inputs[at] for at in trained})
         witness = status.witness if isinstance(status, Differs) else None
         self.at_risk(None)
-        if isinstance(witness, GradientAuditFails) and self._is_convention(case, witness, ends[0]):
+        if isinstance(witness, GradientAuditFails) and (
+            self._is_convention(case, run, witness, ends[0]) or self._is_rounding(case, witness)
+        ):
             return None
         return replace(witness, traits=run.step.traits) if isinstance(witness, Alarm) else None
 
-    def _is_convention(self, case: Case, witness: GradientAuditFails, end: int) -> bool:
-        """Whether the other framework gives the same gradient, or refuses to give the one that is missing.
+    def _is_convention(self, case: Case, run: Run, witness: GradientAuditFails, end: int) -> bool:
+        """Whether the other framework gives the same gradient, or nothing shows that there should be another.
 
-        The factors of a matrix are often not unique, and then have no one derivative. So with several results, a
-        gradient that is there counts only if the other framework gives another.
+        A gradient that is missing may not be on offer, and the factors of a matrix have no one derivative. So those
+        count only if the other framework gives the same results, and another gradient.
         """
         side, call = witness.side, witness.call
         at = call.roles.index(witness.audit.operand)
-        upstream = seeded(invariants.UPSTREAM_SEED, side.capture.values[call.outputs[end]].shape)
+        upstream = seeded(invariants.UPSTREAM_SEED, run.results[end].shape)
         own = attempt(side.dense_gradients, backward_pass(side.capture, call, witness.trained, {end: upstream}))
-        is_open = len(differentiable_results(side.capture, call)) > 1 and not witness.audit.missing
         for other in self._others_of(case.seed):
-            try:
-                theirs = other.gradient(case, at, end, upstream)
-            except NotEvaluable as error:
-                return is_open or (isinstance(error, Refused) and witness.audit.missing)
-            return bool(own) and agree([(own or {})[at]], [theirs])
-        return is_open
+            theirs = attempt(other.gradient, case, at, end, upstream)
+            if isinstance(theirs, Failed) or isinstance(own, Failed):
+                continue
+            if len(call.outputs) == 1 or agree(run.results, other.results(case)):
+                return agree([own[at]], [theirs])
+        if witness.audit.missing:
+            return not attempt(invariants.frozen_against_trained, side, call, {call.inputs[x] for x in witness.trained})
+        return len(differentiable_results(side.capture, call)) > 1
+
+    def _is_rounding(self, case: Case, witness: GradientAuditFails) -> bool:
+        """Whether a finite gradient is right in float64. Mutations make many matrices that are nearly singular."""
+        if witness.audit.nonfinite:
+            return False
+        wide = {at: replace(case.operands[at], array=real(case.arrays[at])) for at in case.floats}
+        run = self.run(case.changed("float64", wide))
+        wanted = {run.call.inputs[at] for at in witness.trained}
+        return not run.fails and isinstance(gradient_status(run.side, run.call, wanted), Agrees)
 
     def _crash(self, case: Case, run: Run | None = None, trained: Sequence[int] = (), end: int = 0) -> Inconsistent:
         run = run or not_run(self.converter, case, self.device)

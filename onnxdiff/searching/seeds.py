@@ -1,6 +1,7 @@
 """Where the seeds come from: a framework's own examples, the other framework's samples, or a model's calls."""
 
 import random
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ from onnxdiff.sides.local import LocalSide
 
 _MOST_SEEDS = 10
 _MOST_ELEMENTS = 500_000
+_TARGET = re.compile(r"out(put)?\b")
+"""The role of a tensor that only takes the result."""
 _SUBSCRIPTS = (1, slice(None), slice(1, None), slice(None, None, 2), slice(None, None, -1), [1, 0], None, ...)
 
 
@@ -62,7 +65,8 @@ class _Collector(BaseListener):
             traits = [self._converter.traits(each) for each in operands]
             key = (operation.key, *((each.shape, each.dtype) for each in traits))
             # A call with no key is the user's own code, or takes a gradient.
-            if operands and operation.key and not operation.random and key not in self.seeds:
+            computes = operation.key and not operation.random and not any(map(_TARGET.match, operation.roles))
+            if operands and computes and key not in self.seeds:
                 self.seeds[key] = self._seed(operation, operands, [each.requires_grad for each in traits])
             if self._first_only:
                 raise _Taken

@@ -204,8 +204,8 @@ class _Visit:
     def _screen_all(self, first: int, broken: Collection[int], tell: Tell) -> None:
         bench = self._bench(lambda risk: tell(("risk", risk and (function_of(risk.op), risk.phase, _CRASH))))
         plans = plans_for(bench.seeds, random.Random(self._draws), of_model=self._search.side is not None)
-        for index, plan in enumerate(plans):
-            if index >= first and plan.seed not in broken:
+        for index, planned in enumerate(plans):
+            if index >= first and (plan := bench.on_valid_seed(planned, broken)):
                 tell(_Began(index, plan))
                 if outcome := attempt(bench.screened, plan):
                     case, alarm = outcome
@@ -267,12 +267,25 @@ class _Bench:
     _small: dict[int, Seed] = field(default_factory=dict)
 
     def case(self, plan: Plan) -> Case:
-        if plan.seed not in self._small:
+        return mutated(self._seed(plan.seed), plan.mutations, self.context)
+
+    def _seed(self, index: int) -> Seed:
+        if index not in self._small:
             # A model's calls are far larger than a test needs. This stands in while smaller forms are tried.
-            seed = self._small[plan.seed] = self.seeds[plan.seed]
-            fitting = self.shrunk(Plan(plan.seed), self._runs, _ENOUGH_ELEMENTS)
-            self._small[plan.seed] = replace(seed, operands=self.case(fitting).operands)
-        return mutated(self._small[plan.seed], plan.mutations, self.context)
+            seed = self._small[index] = self.seeds[index]
+            fitting = self.shrunk(Plan(index), self._runs, _ENOUGH_ELEMENTS)
+            self._small[index] = replace(seed, operands=self.case(fitting).operands)
+        return self._small[index]
+
+    def on_valid_seed(self, plan: Plan, broken: Collection[int]) -> Plan | None:
+        """Many borrowed seeds are not valid. Their mutations go to the largest valid one instead."""
+        if not plan.mutations:
+            return None if plan.seed in broken else plan
+        usable = [at for at in range(len(self.seeds)) if at not in broken and self.screen.is_valid(self._seed(at))]
+        if plan.seed in usable:
+            return plan
+        sizes = {at: (len(self.seeds[at].operands), self.seeds[at].operands[0].array.size) for at in usable}
+        return replace(plan, seed=max(sizes, key=sizes.__getitem__)) if sizes else None
 
     def screened(self, plan: Plan) -> tuple[Case, Alarm | None]:
         case = self.case(plan)

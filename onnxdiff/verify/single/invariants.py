@@ -38,7 +38,7 @@ Test = Literal["view", "frozen", "operand", "broadcast", "float64", "others", "c
 UPSTREAM_SEED = 104729
 """Not one that an input is drawn with: a normalisation has no gradient along its own input."""
 
-_OF_MEMORY = re.compile(r"\.(as_strided\w*|set_|resize\w*|view|view_as\w*|_\w+_alias\w*|\w*empty\w*)$")
+_OF_MEMORY = re.compile(r"\.(as_strided\w*|set_|resize\w*|view|view_as\w*|as_complex|_\w+_alias\w*|\w*empty\w*)$")
 """These calls are defined by how their operand lies in memory."""
 _RUNNING = re.compile(r"running|mean$|var(iance)?$|state|cache")
 _INTERNAL = re.compile(r"\.(ops|_C_ops|incubate)\.|\._[a-z]")

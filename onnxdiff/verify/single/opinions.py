@@ -66,8 +66,12 @@ def _witness(
         if wanted is None or wanted.shape != found.shape or not is_float(found.dtype):
             continue
         apart = visibly_apart(found, wanted)
-        if all(np.isfinite(x).all() for x in inputs):
-            apart &= ~np.isnan(wanted)  # Those operands lie outside the function's domain.
+        if len(call.outputs) > 1:  # The factors of a matrix are fixed only up to their signs.
+            apart &= visibly_apart(np.abs(found), np.abs(wanted))
+        if not all(np.isfinite(x).all() for x in inputs):
+            apart &= np.isfinite(found)  # All that can go wrong with a NaN is that it gets lost.
+        elif not (np.abs(wanted) < formats.largest(found.dtype.name) * tolerances.KINK).all():
+            continue  # The operands lie outside the function's domain, or the result outside the dtype's range.
         if not apart.any():
             continue
         bound = bound_opaque(
