@@ -138,7 +138,9 @@ def _made(step: NativeStep, arrays: Sequence[np.ndarray]) -> tuple[NativeStep, l
         unreturned = tuple(at for at in written if not any(operands[at] is each for each in returned))
         tensors = [*returned, *(operands[at] for at in unreturned)]
         results = [np.array(converter.to_array(each)) for each in tensors]
-        traits = tuple(map(converter.traits, tensors))
+        # Paddle aborts when it is asked for the strides of some empty results.
+        pairs = zip(tensors, results, strict=True)
+        traits = tuple(converter.traits(tensor) if x.size else Operand(x).traits("cpu") for tensor, x in pairs)
     except Exception as error:
         raise NotEvaluable(short_reason(error)) from error
     if not results:

@@ -25,8 +25,8 @@ T = TypeVar("T")
 _LAYOUTS = ("transposed", "stepped", "offset", "cropped", "expanded")
 _VALUES = ("zeros in", "large values in", "ties in", "a NaN in", "only zeros in", "small values in", "the negative of")
 _DTYPES = ("float64", "float32", "float16", "int64", "int32", "complex64")
-_SIZES = (0, 1, 2, 9, 17)
-"""The last two are one past the width of a vector register, where kernels take another path."""
+_SIZES = (0, 1, 2, 16, 17)
+"""The last two fill vector registers, with and without an element left over. Kernels take other paths for those."""
 _COUNTING = re.compile(r"index|indices|shape|offset")
 """The roles that stay integers."""
 _FIXED = IRRELEVANT | {"index", "stop_gradient", "training", "train", "seed"}
@@ -199,9 +199,9 @@ def _rank(case: Case, draw: int, context: Context) -> Case:
 
 
 def _longer(case: Case, draw: int, context: Context) -> Case:
-    old = _pick(case.arrays[0].shape[-1:], draw)
+    old, new = _pick(case.arrays[0].shape[-1:], draw), _pick(_SIZES[-2:], draw)
     doubt = 1 if len(case.floats) == len(case.operands) else 2
-    return case.changed(f"each size {old} made {_SIZES[-1]}", _all_of_size(case, old, _SIZES[-1]), doubt)
+    return case.changed(f"each size {old} made {new}", _all_of_size(case, old, new), doubt)
 
 
 def _smaller(case: Case, draw: int, context: Context) -> Case:
