@@ -1,5 +1,6 @@
 """`compare --patch`: compare, search for the edits that remove the findings, and write those as a diff."""
 
+import os
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -51,6 +52,9 @@ def with_patch(request: Request, run: Callable[[Request], Result], report_of: Ca
         if "a" not in surveys:  # The file opens a session, and so has no calls to edit.
             surveys["a"] = Survey("", frozenset(), {}, {})
         of_reference = surveys["b"].files if "b" in surveys else frozenset()
+        # What B runs by its path, as with `runpy`, is none of its modules.
+        if request.keeper and (worker := request.keeper.workers.get("b")):
+            of_reference |= frozenset(map(os.path.realpath, worker.notes.read))
         found = find_patch(compared(result), compare, of_reference)
     folder = folder_for(found.new)
     with replacing(path) as draft:

@@ -82,9 +82,13 @@ def shown_path(file: str | Path) -> str:
 
 def short_path(file: str) -> str:
     """An installed library's file goes by its package, wherever pip has put that."""
-    path = Path(file)
-    folder = next(filter(_holds_libraries, path.parents), None)
-    return shown_path(file) if folder is None else path.relative_to(folder).as_posix()
+    folder = library_folder(file)
+    return shown_path(file) if folder is None else Path(file).relative_to(folder).as_posix()
+
+
+def library_folder(file: str | Path) -> Path | None:
+    """The folder into which pip has installed this file, if it has."""
+    return next(filter(_holds_libraries, Path(file).parents), None)
 
 
 @cache

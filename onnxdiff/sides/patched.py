@@ -18,6 +18,7 @@ from types import CodeType
 from typing import Any
 
 from onnxdiff.core.converter import Converter, Model
+from onnxdiff.core.files import library_folder
 from onnxdiff.core.survey import Line, Parameters, Survey
 from onnxdiff.recording.places import PLUMBING
 
@@ -90,7 +91,7 @@ def _own_file(module_globals: Mapping[str, Any]) -> str | None:
 @cache
 def _unless_installed(file: str) -> str | None:
     path = Path(os.path.realpath(file))
-    installed = {"site-packages", "dist-packages"}.intersection((*path.parts, *Path(file).parts))
+    installed = library_folder(path) or library_folder(file)
     if installed or path.is_relative_to(os.path.realpath(sysconfig.get_path("stdlib"))):
         return None
     return str(path) if path.suffix == ".py" and path.is_file() else None
