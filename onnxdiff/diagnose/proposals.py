@@ -1,9 +1,10 @@
 """Propose edits of the port for a region that differs, from its calls side by side. `--patch` tests them."""
 
 from collections.abc import Iterator, Mapping
+from itertools import product
 from typing import Any
 
-from onnxdiff.core.arguments import IRRELEVANT, meanings
+from onnxdiff.core.arguments import IRRELEVANT, differences, meanings
 from onnxdiff.core.capture import Call
 from onnxdiff.core.edits import (
     AddCall,
@@ -34,7 +35,7 @@ def proposed_edits(context: RegionContext) -> tuple[Edit, ...]:
     if not context.models.sides["a"].live:
         return ()
     # A number can be fitted to stand for another operator, as `* 4` does for `/ 0.25`. The operator is the better edit.
-    steps = (_replacements, _arguments, _lone_calls, _of_sources, _other_operands, _swaps)
+    steps = (_replacements, _arguments, _lone_calls, _of_moves, _of_sources, _other_operands, _swaps)
     return tuple(edit for step in steps for edit in step(context))
 
 
@@ -144,6 +145,17 @@ def _other_operands(context: RegionContext) -> Iterator[Edit]:
     makers = [place_of(models.graphs["a"].producer.get(value)) for value in wanted] or [None]
     places = [place_of(call) for call in region.a.calls[::-1]] or [readers(models, region)["a"]]
     yield from (OtherOperand(place, maker) for place in places for maker in makers if place)
+
+
+def _of_moves(context: RegionContext) -> Iterator[Edit]:
+    """Beside calls that compute, those that only move elements are not aligned. One may still be a second fault."""
+    graph, aligned = context.models.graphs["a"], {(s, x.index) for s in SIDES for x in context.aligned.calls(s)}
+    own, other = ([x for x in context.region.subgraph(s).calls if (s, x.index) not in aligned] for s in SIDES)
+    for a, b in product(own, other):
+        if a.inputs and label(a.place.op) == label(b.place.op):
+            for each in differences(a, b, len(graph.shape(a.inputs[0]))):
+                if each.meaning.endswith("axis") and (new := each.correction("a")):
+                    yield _setting(a, new)
 
 
 def _of_sources(context: RegionContext) -> Iterator[Edit]:

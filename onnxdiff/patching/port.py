@@ -70,21 +70,22 @@ class Port:
             try:
                 texts[file] = module.visit(_Rewriter(rewrite)).bytes
                 ast.parse(texts[file])
-            except (cst.CSTValidationError, SyntaxError):
+            except (cst.CSTValidationError, SyntaxError, RecursionError):
                 return {}
         return {file: text for file, text in texts.items() if text != self._texts[file]}
 
     def _parse(self, file: str) -> None:
         self._modules[file] = None
-        with suppress(cst.ParserSyntaxError, SyntaxError, UnicodeError):
+        # A sum of some hundred terms is too deep a tree for libcst.
+        with suppress(cst.ParserSyntaxError, SyntaxError, UnicodeError, RecursionError):
             module = cst.parse_module(self._texts[file])
             if module.bytes != self._texts[file]:  # An edit would change more than it means to.
                 return
             wrapper = MetadataWrapper(module, unsafe_skip_copy=True)
-            positions = wrapper.resolve(PositionProvider)
+            positions, parents = wrapper.resolve(PositionProvider), wrapper.resolve(ParentNodeProvider)
             self._modules[file], self._nodes[file] = module, list(positions)
             self._places |= {node: (file, span) for node, span in positions.items()}
-            self._parents |= wrapper.resolve(ParentNodeProvider)
+            self._parents |= parents
 
 
 class _Rewriter(cst.CSTTransformer):

@@ -67,6 +67,9 @@ def _argument(site: CallSite, call: cst.Call, name: str, old: Any, new: Any) -> 
         name, old, new = "bias_attr", *(None if has_bias else False for has_bias in (old, new))
     by_keyword, by_position = keywords(call), positional(call)
     given = dict(zip(order, by_position, strict=False)) | by_keyword
+    if name == "training":
+        yield from _following_the_mode(site, call, given.get(name))
+        return
     # A size that the framework works out must not become the number that this input gives.
     if name in SIZES and isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         new = [was if was == -1 else now for was, now in zip(old, new, strict=True)]
@@ -82,6 +85,14 @@ def _argument(site: CallSite, call: cst.Call, name: str, old: Any, new: Any) -> 
         forgotten = [each.value for each in site.variables(call, None) if each.value in (name, *aliases(name))]
         yield from (adding(call, name, cst.Name(variable)) for variable in forgotten)
         yield adding(call, name, written(new))
+
+
+def _following_the_mode(site: CallSite, call: cst.Call, given: cst.BaseExpression | None) -> Iterator[Rewrite]:
+    """Never a literal, which would be right in the mode that was compared, and wrong in the other."""
+    function = site.port.around(call, cst.FunctionDef)
+    if function and any(each.name.value == "self" for each in function.params.params):
+        mode = cst.parse_expression("self.training")
+        yield replacing(given, mode) if given else adding(call, "training", mode)
 
 
 def _may_be_tensor(site: CallSite, node: cst.BaseExpression) -> bool:

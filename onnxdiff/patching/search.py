@@ -16,6 +16,7 @@ from onnxdiff.patching.rewrites import rewrites
 
 MOST_COMPARISONS = 60
 _MOST_FOR_A_FINDING = 8
+_Changes = list[tuple[str, range, list[bytes], list[bytes]]]
 
 
 @dataclass(frozen=True)
@@ -47,19 +48,29 @@ Compare = Callable[[Mapping[str, bytes]], Compared | None]
 def find_patch(first: Compared, compare: Compare, of_reference: Collection[str]) -> Found:
     """The files `of_reference` are left alone, since an edit there could change what the port is compared with."""
     originals = {file: Path(file).read_bytes() for file in first.survey.files.difference(of_reference)}
-    now, texts, kept, tried = first, dict(originals), 0, set[object]()
+    now, texts, kept, comparisons = first, dict(originals), 0, 0
+    tried: dict[str, int] = {}  # Each edit, with how many had been kept at its last try.
 
     def changed(files: Mapping[str, bytes]) -> dict[str, bytes]:
         return {file: text for file, text in files.items() if text != originals[file]}
 
-    while True:
+    def in_turn() -> Iterator[tuple[Finding, dict[str, bytes], _Changes]]:
+        """An edit that failed comes again last, since the fault that was in its way may be gone by now."""
+        again = []
         for finding, candidate in _candidates(now, texts):
             changes = [(file, *x) for file, text in candidate.items() for x in changed_lines(texts[file], text)]
-            if (key := repr(changes)) in tried:
-                continue
-            if len(tried) == MOST_COMPARISONS:
+            if repr(changes) in tried:
+                again.append((finding, candidate, changes))
+            else:
+                yield finding, candidate, changes
+        yield from (each for each in again if tried[repr(each[-1])] < kept)
+
+    while True:
+        for finding, candidate, changes in in_turn():
+            if comparisons == MOST_COMPARISONS:
                 return Found(originals, changed(texts), now, kept, exhausted=True)
-            tried.add(key)
+            comparisons += 1
+            tried[repr(changes)] = kept
             edited = {(file, line) for file, lines, _, _ in changes for line in lines}
             if (after := compare(changed(texts | candidate))) and _improves(now, after, finding, edited):
                 now, texts, kept = after, texts | candidate, kept + 1

@@ -48,6 +48,7 @@ def setting(name, old, new):
 
 
 EPSILON = "nn.LayerNorm", *setting("epsilon", 1e-5, 1e-6)
+MODE = "nn.functional.dropout", *setting("training", True, False)
 BLOCK = "class Block:\n  def __init__(self, eps=1e-5):\n    self.layer = nn.LayerNorm(8, eps) #$\n"
 CASES = {
     "keyword": ("a = nn.LayerNorm(8,  epsilon = 1e-5) #$", EPSILON, "1e-5", "1e-6"),
@@ -60,6 +61,8 @@ CASES = {
     "the caller that ran": (f"{BLOCK}Block(0.00001)\nBlock(1.0e-5) #$", EPSILON, "1.0e-5", "1e-6"),
     "positional": ("nn.Conv2D(1, 1, 3, 1, 1) #$", ("nn.Conv2D", *setting("padding", 1, [0, 0])), "1, 1) ", "1, 0) "),
     "bias": ("nn.Conv2D(1, 1, 3) #$", ("nn.Conv2D", *setting("bias", True, False)), "3)", "3, bias_attr=False)"),
+    "mode": ("def f(self, x):\n  return F.dropout(x) #@", MODE, "(x)", "(x, training=self.training)"),
+    "fixed mode": ("def f(self, x):\n  return F.dropout(x, training=True) #@", MODE, "True", "self.training"),
     "operand": ("y = x * 2 + x * 0.5 #@", ("Tensor.__mul__", *setting("y", 0.5, 0.25)), "0.5", "0.25"),
     "exponent": (
         "c = Config()\ns = c.d ** -1\ny = x * s #@",
@@ -109,6 +112,14 @@ def test_the_first_candidate_is_the_plain_edit(name):
 )
 def test_no_size_of_the_input_is_frozen(line, edit):
     assert candidates(f"def forward(x):\n  n = x.shape[0]\n  return {line} #@", *edit) == []
+
+
+def test_no_mode_is_frozen():
+    assert candidates("def helper(x):\n  return F.dropout(x, training=True) #@", *MODE) == []
+
+
+def test_a_file_that_is_too_deep_to_parse_is_left_alone():
+    assert candidates(f"words = {' + '.join(['w'] * 400)}\na = nn.LayerNorm(8) #$", *EPSILON) == []
 
 
 SOURCE = "def f(x):\n\t# 缩放\n\ty = '图' and x * 0.5\n\treturn y"

@@ -1,5 +1,6 @@
 """The two sides draw random numbers at other rates, in other shapes or from other distributions."""
 
+from onnxdiff.core.edits import SetArguments
 from onnxdiff.core.operations import short_name
 from onnxdiff.core.report import SIDES, SideName
 from onnxdiff.core.text import sentence
@@ -15,8 +16,15 @@ def recognise(context: Context[DrawsDiffer]) -> Explanation | None:
     witness = context.witness
     message, fix = _words(witness)
     places = (place_of(witness.calls[side]) for side in SIDES)
-    found = Explanation(sentence(message), *places, fix=fix, kind=message)
+    found = Explanation(sentence(message), *places, fix=fix, kind=message, edits=_edits(witness))
     return for_export(witness.models, align_calls(witness.models, witness.region), None, found)
+
+
+def _edits(witness: DrawsDiffer) -> tuple[SetArguments, ...]:
+    call = witness.calls["a"]
+    if witness.aspect != "one side drops" or not call or (active := call.arguments.get("training")) is None:
+        return ()
+    return (SetArguments(call.place, {"training": active}, {"training": not active}),)
 
 
 def _words(witness: DrawsDiffer) -> tuple[str, str]:

@@ -116,3 +116,33 @@ def test_an_optimizers_setting_is_patched(tmp_path, monkeypatch):
     saved(tmp_path, port=model.format(""), reference=model.format(", weight_decay=0.5"))
     patch = onnxdiff.compare("port.py", "reference.py", X, sync_weights=True, steps=1, patch="fix.diff").patch
     assert patch.verdict == "match" and "0.1, weight_decay=0.5)" in (tmp_path / "fix.diff").read_text()
+
+
+def test_no_installed_file_is_edited_and_none_that_the_reference_reads(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "vendor" / "library-1.0.dist-info").mkdir(parents=True)  # as `pip install --target` leaves it
+    saved(tmp_path / "vendor", library="def scaled(x):\n  return x * 2.5\n")
+    model = "import runpy, sys, torch\n{}\nclass Net(torch.nn.Module):\n  def forward(self, x):\n    return {}\n"
+    port = model.format(
+        "sys.path.append('vendor')\nimport config, library", "library.scaled(x), x.clamp(min=config.low)"
+    )
+    reference = model.format("low = runpy.run_path('config.py')['low']", "x * 3.5, x.clamp(min=2 * low)")
+    saved(tmp_path, config="low = 0.25\n", port=port, reference=reference)
+    patch = onnxdiff.compare("port.py", "reference.py", X, patch="fix.diff").patch
+    edited = [line for line in (tmp_path / "fix.diff").read_text().splitlines() if line.startswith("+++")]
+    assert (edited, patch.verdict, patch.shared) == (["+++ b/port.py"], "mismatch", ("config.py",))
+
+
+def test_a_wrong_axis_behind_another_fault_and_an_active_dropout_are_patched(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = (
+        "from {0} import nn\nimport {0}.nn.functional as F\n"
+        "class Net(nn.{1}):\n  def __init__(self):\n    super().__init__()\n    self.fc = nn.Linear(8, 2)\n"
+        "  def forward(self, x):\n    x = {2}\n    x = x.flatten({3})\n    return F.dropout(self.fc(x), 0.1{4})\n"
+    )
+    port = model.format("paddle", "Layer", "F.relu(x)", 2, "")
+    saved(tmp_path, port=port, reference=model.format("torch", "Module", "x", 1, ", self.training"))
+    patch = onnxdiff.compare(
+        "port.py", "reference.py", X.reshape(2, 2, 2, 2), sync_weights=True, patch="fix.diff"
+    ).patch
+    assert patch.verdict == "match" and "0.1, training=self.training)" in (tmp_path / "fix.diff").read_text()
