@@ -34,13 +34,17 @@ def plans_for(seeds: Sequence[Seed], draws: random.Random, *, of_model: bool) ->
     width = min(max(widths), _MOST_OPERANDS)
     counts = {kind: width * count for kind, count in _FOR_EACH_OPERAND.items()}
     counts |= {kind: counts.get(kind, 0) + count for kind, count in _ONCE.items()}
-    counts |= {"frozen": 6 * (max(widths) - 1), "replacement": 6 if of_model else 0}
+    counts |= {"frozen": 7 * (max(widths) - 1), "replacement": 6 if of_model else 0}
     share = 2 if all(seed.operation.writes for seed in seeds) else 1  # An in-place call shares all but its views.
     for kind, count in counts.items():
         first = draws.getrandbits(24)
         for draw in range(first, first + (count if kind == "view" else count // share)):
             [index] = draws.choices(range(len(seeds)), [each - 1 if kind == "frozen" else each for each in widths])
             mutations = [Mutation(kind, draw)]
+            if kind == "frozen" and draw < first + count // 2:
+                # These find the most, so each choice is tried once with nothing that could make the case invalid.
+                plans.append(Plan(index, (Mutation("ordinary", draw), *mutations)))
+                continue
             if kind in ("values", "frozen") and draws.random() < 0.4:
                 # Vectorised code treats NaN and large values its own way, and a tiny sample has few gradients.
                 mutations.append(Mutation("longer", draws.getrandbits(1)))
