@@ -1,6 +1,7 @@
 """`compare --patch`: compare, search for the edits that remove the findings, and write those as a diff."""
 
 import os
+import time
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -19,6 +20,8 @@ from onnxdiff.sides.keeping import Keeper, Outdated
 from onnxdiff.sides.names import ModelSource
 from onnxdiff.sides.patched import survey_of_side
 from onnxdiff.sides.side import Side
+
+_LEAST_SECONDS, _PATIENCE = 120.0, 10
 
 
 def with_patch(request: Request, run: Callable[[Request], Result], report_of: Callable[[Result], ReportData]) -> Result:
@@ -46,9 +49,12 @@ def with_patch(request: Request, run: Callable[[Request], Result], report_of: Ca
         # What --watch keeps is of the port as it is, so the edits have workers of their own.
         request = replace(request, look_at=look_at, keeper=request.keeper or keeper)
         outputs: dict[str, Any] = dict.fromkeys(("reproducers", "save_onnx", "save_weights", "save_map"))
-        options = replace(request.options, details=False, **outputs)
-        again = replace(request, options=options, progress=lambda step: None, keeper=keeper, settled=None)
+        start = time.monotonic()
         result = run(_with_texts(request, {}))
+        # An edit can make a loop endless.
+        timeout = request.options.timeout or max(_LEAST_SECONDS, _PATIENCE * (time.monotonic() - start))
+        options = replace(request.options, details=False, timeout=timeout, **outputs)
+        again = replace(request, options=options, progress=lambda step: None, keeper=keeper, settled=None)
         if "a" not in surveys:  # The file opens a session, and so has no calls to edit.
             surveys["a"] = Survey("", frozenset(), {}, {})
         of_reference = surveys["b"].files if "b" in surveys else frozenset()
