@@ -21,9 +21,9 @@ from onnxdiff.core.place import Place
 from onnxdiff.core.report import Coverage, Finding, RegionResult, SideSummary
 from onnxdiff.core.result import Result, claimed, unknown
 from onnxdiff.core.scratch import scratch_folder
-from onnxdiff.core.text import counted
+from onnxdiff.core.text import counted, listed
 from onnxdiff.diagnose.diagnosis import diagnose
-from onnxdiff.errors import OnnxdiffError
+from onnxdiff.errors import OnnxdiffError, short_reason
 from onnxdiff.reproducers.writing import Witnesses, write_call_reproducers
 from onnxdiff.searching import visit
 from onnxdiff.searching.cases import function_of
@@ -45,6 +45,8 @@ class _Progress:
     valid: Counter[Place] = field(default_factory=Counter)
     defects: dict[visit.Key, visit.Defect] = field(default_factory=dict)
     stopped: str | None = None
+    untried: list[str] = field(default_factory=list)
+    """The patterns of `--only` for which no valid case has run."""
 
 
 def run_search(request: Request, policy: Policy) -> Result:
@@ -63,11 +65,19 @@ def run_search(request: Request, policy: Policy) -> Result:
                 if not progress.visits:
                     raise OnnxdiffError("\n".join([f"The worker {death}.", *worker.last_words()])) from None
                 progress.stopped = f"The worker {death}."
+            except Exception as error:
+                if not progress.visits:
+                    raise
+                progress.stopped = f"It ended with an error: {short_reason(error)}"
     result, witnesses = _result(progress, policy, subject.name, options.seed)
     result = policy.apply(result)
-    if options.reproducers:
+    if not options.reproducers:
+        return result
+    try:
         return write_call_reproducers(result, witnesses, options.reproducers, request.progress, subject.python)
-    return result
+    except KeyboardInterrupt:  # The scripts take minutes, and the search may have taken hours.
+        message = "Writing the reproducers was interrupted. Those in the folder may be from an earlier run."
+        return result + Result(notes=(Finding("unexplained", message),))
 
 
 def _search(worker: WorkerProcess, request: Request, folder: Path, progress: _Progress) -> None:
@@ -88,7 +98,7 @@ def _search(worker: WorkerProcess, request: Request, folder: Path, progress: _Pr
     settings = visit.Settings(framework, inputs, subject.device or "cpu", limits, scratch)
     places, progress.environment = worker.ask("run", partial(visit.start, settings), "collecting the seeds")
     chosen = _chosen(places, options.only, subject.name)
-    progress.sources = len(chosen)
+    progress.sources, progress.untried = len(chosen), list(options.only)
     barren: set[int] = set()
     for source, draws in _visits(places, chosen, barren, options.seed, options.rounds):
         visited = worker.ask("run", partial(visit.visit, source, draws, set(progress.defects)), "searching")
@@ -96,10 +106,15 @@ def _search(worker: WorkerProcess, request: Request, folder: Path, progress: _Pr
         progress.valid += visited.valid
         progress.cases += visited.cases
         progress.visits += 1
-        if not visited.valid:
+        if visited.valid:
+            progress.untried = [pattern for pattern in progress.untried if not covers(pattern, places[source])]
+        else:
             barren.add(source)
         request.progress(f"{progress.cases:,} cases, {counted(len(progress.defects), 'fault')}: {places[source].op}")
         if time.monotonic() > deadline:
+            # A framework is only ever sampled, but a match for a model speaks of all its calls.
+            if framework is None and (left := len(chosen) - progress.visits) > 0:
+                progress.stopped = f"The time ran out before {left} of the model's calls had a turn. Raise --minutes."
             return
 
 
@@ -126,11 +141,12 @@ def _visits(
 
 def _result(progress: _Progress, policy: Policy, name: str, seed: int) -> tuple[Result, Witnesses]:
     # A defect has one place, whichever of its names it was met under: the accepted one, or else the first.
-    accepted = {(function_of(x.op), x.phase): x for x in policy.entries if x.op}
+    accepted = {_identity(x.op, x.phase): x for x in policy.entries if x.op and x.cause == "kernel"}
     places: dict[tuple[str, str], Place] = {}
     defects = _without_effects(progress.defects)
     for (function, phase, _), defect in defects.items():
-        place, entry = defect.witness.call.place, accepted.get((function, phase))
+        place = defect.witness.call.place
+        entry = accepted.get(_identity(place.op, phase))
         places.setdefault((function, phase), replace(place, op=entry.op or "", module=entry.module) if entry else place)
     regions = sorted({*progress.valid, *places.values()}, key=lambda place: (place.op, place.module, place.line or 0))
 
@@ -158,7 +174,14 @@ def _result(progress: _Progress, policy: Policy, name: str, seed: int) -> tuple[
     )
     if progress.stopped or not valid:
         return result + unknown(CALLS, "The search did not finish." if valid else "No valid case ran."), witnesses
+    if progress.untried:
+        return result + unknown(CALLS, f"No valid case ran for --only {listed(progress.untried)}."), witnesses
     return result + claimed(Claim((CALLS,), Agrees("the other cases pass the tests"))), witnesses
+
+
+def _identity(op: str, phase: str) -> tuple[str, str, str]:
+    """One file may accept defects of both frameworks, and these share many names."""
+    return op.partition(".")[0], function_of(op), phase
 
 
 def _without_effects(defects: Mapping[visit.Key, visit.Defect]) -> dict[visit.Key, visit.Defect]:

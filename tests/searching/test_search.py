@@ -10,6 +10,8 @@ import numpy as np
 import pytest
 
 import onnxdiff
+from onnxdiff.reproducers import verification
+from onnxdiff.sides.process import WorkerProcess
 
 MODEL = """
 import paddle
@@ -51,6 +53,45 @@ def test_the_same_seed_gives_the_same_cases_and_accepted_defects_are_notes(first
     again = onnxdiff.search("paddle", only=only, rounds=1, accept=folder / "known.toml")
     assert again.verdict == "match", again
     assert again.coverage.calls == report.coverage.calls
+
+
+def test_a_function_that_gave_no_valid_case_is_no_match():
+    report = onnxdiff.search("paddle", only=["paddle.tanh", "paddle.eye"], rounds=1)
+    assert report.verdict == "inconclusive"
+    assert "No valid case ran for --only paddle.eye." in str(report)
+
+
+def test_a_model_whose_calls_did_not_all_get_a_turn_is_no_match(tmp_path):
+    source = "import torch\n\ndef build():\n    return torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Sigmoid())\n"
+    (tmp_path / "net.py").write_text(source, encoding="utf-8")
+    report = onnxdiff.search(str(tmp_path / "net.py"), np.full((2, 3), 0.5, np.float32), minutes=1e-6)
+    assert report.verdict == "inconclusive"
+    assert "before 1 of the model's calls had a turn" in str(report)
+
+
+def test_a_finding_outlasts_an_error_an_interrupt_and_the_other_frameworks_entry(tmp_path, monkeypatch):
+    ask, turns = WorkerProcess.ask, []
+
+    def failing_later(worker, request, *arguments):
+        if any(visited.defects for visited in turns):
+            raise RuntimeError("cannot fork")
+        answer = ask(worker, request, *arguments)
+        if "searching" in arguments:
+            turns.append(answer)
+        return answer
+
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(WorkerProcess, "ask", failing_later)
+    monkeypatch.setattr(verification, "run_scripts", interrupted)
+    known = tmp_path / "known.toml"
+    known.write_text('[[accepted]]\ncause = "kernel"\nmodule = ""\nop = "torch.narrow"\nreason = "known"\n')
+    report = onnxdiff.search("paddle", only=["paddle.narrow"], rounds=3, accept=known, reproducers=tmp_path / "found")
+    assert report.verdict == "mismatch"
+    assert {finding.a.op for finding in report.findings} == {"paddle.narrow"}
+    assert "cannot fork" in str(report)
+    assert "reproducers was interrupted" in str(report)
 
 
 def test_a_models_layers_are_altered_and_a_stopped_search_keeps_its_findings(tmp_path):
