@@ -23,6 +23,7 @@ from onnxdiff.errors import NotEvaluable
 from onnxdiff.reproducers.writing import Witnesses, write_call_reproducers
 from onnxdiff.sides.auditing import audited, narrow
 from onnxdiff.sides.side import Side
+from onnxdiff.verify.experiment import attempt
 from onnxdiff.verify.gradients.capturing import with_gradients, with_gradients_like
 from onnxdiff.verify.repeats import verify_repeats
 from onnxdiff.verify.selection import Selection, check_selection
@@ -46,7 +47,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     evaluator = audited(side, capture, on_demand=narrowed)
 
     result = expected(options.mode, repeats=bool(options.repeat), compiled=options.compiled)
-    result += check_forward(evaluator, selection, broken_invariants(side, evaluator, selection))
+    result += check_forward(evaluator, selection, attempt(broken_invariants, side, evaluator, selection))
     result += summary(evaluator, name, selection)
     deployed = deployment({"a": side}, {"a": capture}, request)
     evaluator = evaluator.assuming("opaque")

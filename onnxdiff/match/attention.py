@@ -58,7 +58,7 @@ def _written_out(graph: Graph, softmax: Call) -> Attention | None:
     if not (_is_product(graph, product) and _is_product(graph, mixing)):
         return None
     values = next((x for x in mixing.inputs if x not in after[-2].outputs), mixing.inputs[1])
-    chains, scales = zip(*(_chain(graph, x) for x in (*product.inputs, values)), strict=True)
+    chains, scales = zip(*(_chain(graph, x) for x in (*product.inputs[-2:], values)), strict=True)
     between = tuple(before[-2:0:-1])
     return Attention(
         product, softmax, mixing, between, chains, (*scales[0], *scales[1], *(x for x in between if _scales(graph, x)))
@@ -66,7 +66,8 @@ def _written_out(graph: Graph, softmax: Call) -> Attention | None:
 
 
 def _is_product(graph: Graph, call: Call) -> bool:
-    return label(call.place.op) in ("matmul", "einsum") and len(graph.data_inputs(call)) == 2
+    name = label(call.place.op)
+    return name == "baddbmm" or (name in ("matmul", "einsum") and len(graph.data_inputs(call)) == 2)
 
 
 def _scales(graph: Graph, call: Call) -> bool:

@@ -12,6 +12,7 @@ from onnxdiff.core.place import Place
 from onnxdiff.core.report import Coverage, RegionResult, SideSummary
 from onnxdiff.core.result import Result, claimed, unknown
 from onnxdiff.evaluation.evaluator import Evaluator
+from onnxdiff.verify.experiment import Failed
 from onnxdiff.verify.outputs import recording_remarks
 from onnxdiff.verify.selection import Selection
 from onnxdiff.verify.single.invariants import Inconsistent
@@ -37,8 +38,10 @@ class AuditFails(Witness):
         return self.audit.excess if self.audit.excess > 1 else None
 
 
-def check_forward(side: Evaluator, selection: Selection, broken: Sequence[Inconsistent] = ()) -> Result:
+def check_forward(side: Evaluator, selection: Selection, broken: Sequence[Inconsistent] | Failed = ()) -> Result:
     """A call that is `broken` contradicts itself, so its export is not to blame for a failed audit."""
+    if isinstance(broken, Failed):
+        return check_forward(side, selection) + unknown(CALLS, broken.reason)
     capture = side.capture
     regions = tuple(
         RegionResult((call.place,), (), "ignored")

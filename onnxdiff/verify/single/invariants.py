@@ -85,9 +85,9 @@ def is_view(traits: Traits) -> bool:
 
 def broken_invariants(side: Side, evaluator: Evaluator, selection: Selection) -> list[Inconsistent]:
     """The rules of the forward pass, for a recorded run."""
-    facts = attempt(side.perform, _facts, "looking for views") if side.live else None
+    facts = side.perform(_facts, "looking for views") if side.live else {}
     found = []
-    for index, (traits, written) in (facts or {}).items():
+    for index, (traits, written) in facts.items():
         call = evaluator.capture.calls[index]
         if selection.leaves_out_place(call.place):
             continue

@@ -120,6 +120,7 @@ def test_no_failure_turns_a_fault_into_a_match(fault):
 def test_a_phase_that_always_fails_leaves_a_sound_model_unmatched(run):
     with failing(lambda kind, number: False) as counts:
         assert run().verdict == "match"
-    phases = [kind for kind in counts if kind[1] not in ("a replay", "an export")]
+    # Getting ready measures nothing. Without it, a port that raises is an error.
+    phases = [kind for kind in counts if kind[1] not in ("a replay", "an export", "getting ready")]
     assert len(phases) >= 2
     assert [phase for phase in phases if verdict(run, lambda kind, _, phase=phase: kind == phase) == "match"] == []

@@ -69,6 +69,18 @@ def test_a_fault_in_attention_is_put_at_its_call(fault, says, operation):
         assert says in f"{finding.message} {finding.fix}" and operation in finding.a.op, report
 
 
+def test_keys_and_values_are_a_cache_where_the_scores_come_from_baddbmm():
+    def caching(arranged):
+        def run(s, x):
+            q, k, v = (layer(x) for layer in (s.q, s.k, s.v))
+            scores = torch.zeros(2, 1, LENGTH).baddbmm(q, k.transpose(1, 2), alpha=0.2)
+            return scores.softmax(-1) @ v, arranged(k), arranged(v)
+
+        return TORCH.block(run, **{name: TORCH.linear(weight(name, 16, 32)) for name in "qkv"})
+
+    assert onnxdiff.compare(caching(lambda x: x.transpose(1, 2)), caching(lambda x: x), X).verdict == "match"
+
+
 def test_a_difference_in_padding_alone_names_the_flag_and_is_left_out_by_it():
     inputs = {"x": X, "mask": np.array([[0, 0, 1, 1, 1, 1], [1] * LENGTH])}
     a, b = attention(written_out()), attention()
