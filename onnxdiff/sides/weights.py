@@ -1,6 +1,7 @@
 """Give a live model seeded weights before it runs. This runs where the model lives."""
 
 import zlib
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -12,6 +13,7 @@ from onnxdiff.core.converter import Converter, Operation, Tensor
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.layout import squeezed
 from onnxdiff.core.nested import select
+from onnxdiff.core.operations import label
 from onnxdiff.recording.rerun import BaseListener
 from onnxdiff.sides.local import LocalSide
 
@@ -26,10 +28,13 @@ def draw_weights(inputs: Inputs, side: LocalSide) -> None:
     """
     converter, unsaved = side.converter, side.converter.unsaved(side.model)
     parameters, gains = converter.parameters(side.model), list[str]()
+    padding = _padding_rows(side)
 
     def draw(name: str, scale: float = 1.0) -> None:
         traits, random = converter.traits(parameters[name]), np.random.default_rng(zlib.crc32(name.encode()))
         drawn = _drawn(random, _role(name), traits.shape) * scale
+        if name in padding:
+            drawn[padding[name]] = 0
         converter.assign(parameters[name], np.asarray(drawn, traits.dtype))
 
     for name, tensor in parameters.items():
@@ -48,6 +53,19 @@ def draw_weights(inputs: Inputs, side: LocalSide) -> None:
         side.run_with(scaler, inputs)
     for name, scale in scaler.scales.items():  # The run has put the weights back.
         draw(name, scale)
+
+
+def _padding_rows(side: LocalSide) -> dict[str, int]:
+    """By table, the one row that holds zeros. Training leaves a padding row so, unless the table is tied."""
+    converter, found = side.converter, {}
+    layers, uses = converter.modules(side.model), Counter(map(id, converter.state(side.model).values()))
+    for name, tensor in converter.parameters(side.model).items():
+        is_table = label(type(layers.get(name.rpartition(".")[0])).__name__) == "embedding"
+        if is_table and uses[id(tensor)] == 1 and len(converter.traits(tensor).shape) == 2:
+            rows = np.flatnonzero(~converter.to_array(tensor).any(axis=1))
+            if len(rows) == 1:
+                found[name] = int(rows[0])
+    return found
 
 
 class _Scaler(BaseListener):

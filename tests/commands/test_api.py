@@ -49,6 +49,7 @@ def test_the_public_names():
         "compare",
         "explain",
         "record",
+        "search",
     ]
     assert all(getattr(onnxdiff, name).__name__ == name for name in onnxdiff.__all__)
 

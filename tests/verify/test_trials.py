@@ -357,3 +357,16 @@ def test_a_waived_difference_stays_waived_in_the_trials():
 
 def test_a_window_whose_export_differs_in_its_last_bits_is_no_finding():
     assert onnxdiff.check(Net(lambda m, x: x.flatten() * torch.hann_window(40)), X).verdict == "match"
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_random_weights_leave_a_padding_row_as_training_would(tied):
+    def model():
+        layers = nn.Sequential(nn.Embedding(6, 8, padding_idx=2), nn.Linear(8, 6))
+        if tied:
+            layers[1].weight = layers[0].weight
+        return layers
+
+    a, b = model(), model()
+    assert onnxdiff.compare(a, b, np.array([[1, 3, 5]]), random_weights=True).verdict == "match"
+    assert b[0].weight[2].any() == tied
