@@ -1,5 +1,7 @@
 """The tests that need no reference, on defects that Paddle 3.3.1 really has, and on calls that only look wrong."""
 
+import sys
+
 import numpy as np
 import paddle
 import paddle.nn.functional as F
@@ -20,6 +22,8 @@ def found(report):
 @pytest.fixture
 def scripts(monkeypatch, tmp_path):
     monkeypatch.setattr(verification, "run_scripts", lambda paths, python: [*map(run_script, paths)])
+    # A script's own hook would stay in this process, and end it at the next error that torch prints.
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
     return tmp_path
 
 
