@@ -118,8 +118,10 @@ def start(tmp_path, monkeypatch):
     np.savez("a.npz", **weights(0))
     save_file(weights(0), "b.safetensors")
     np.save("x.npy", np.random.default_rng(0).standard_normal((2, 4), "float32"))
-    started = []
+    # A background job ignores Ctrl-C, and its children would too.
+    previous, started = signal.signal(signal.SIGINT, signal.default_int_handler), []
     yield lambda *flags: started.append(Watch(*flags)) or started[-1]
+    signal.signal(signal.SIGINT, previous)
     for each in started:
         each.process.kill()
         each.process.communicate()
@@ -159,7 +161,7 @@ def test_edits_to_sources_weights_and_inputs(start):
 
     workers = psutil.Process(watch.process.pid).children()
     watch.process.send_signal(signal.SIGINT)
-    assert watch.process.wait(PATIENCE) == 130
+    assert watch.process.wait(PATIENCE) in (130, -signal.SIGINT)
     assert workers and not any(worker.is_running() for worker in workers) and not os.listdir("../scratch")
 
 
