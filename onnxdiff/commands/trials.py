@@ -13,7 +13,6 @@ from onnxdiff.core.mode import Mode
 from onnxdiff.core.report import OTHER_SHAPES, Fault, Finding, SideName
 from onnxdiff.core.result import Result, claimed, doubted
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
-from onnxdiff.reference import tolerances
 from onnxdiff.sides.side import Side
 from onnxdiff.verify.trials.running import Outcome, Trials
 from onnxdiff.verify.trials.variations import GIVEN, WIDER
@@ -142,7 +141,7 @@ def of_trial(finding: Finding, name: str) -> Finding:
 
 def _without_a_place(found: Result, outcome: Outcome, trials: Trials) -> Result:
     """What is left of a trial that differs, where none of its regions is newly at fault."""
-    name, wide = trials.variations.name(outcome.variation), trials.wide_gap(outcome.variation)
+    name = trials.variations.name(outcome.variation)
     doubts = [claim.status.reason for claim in found.claims if isinstance(claim.status, Unknown)]
     # A difference that is waived, or that lies in the padding alone, accounts for the gap.
     if any(x.differs or isinstance(x.status, Waived) or x.status.witness for x in found.claims):
@@ -150,7 +149,7 @@ def _without_a_place(found: Result, outcome: Outcome, trials: Trials) -> Result:
     size = f"are up to {outcome.gap:.2g} of their size apart" if outcome.gap < float("inf") else "differ"
     what = f"The outputs {size}" if outcome.gap > trials.faint else "The gradients differ"
     finding = of_trial(Finding("unexplained", f"{what}, and no region was found at fault."), name)
-    if outcome.gap > trials.large and wide is not None and wide > tolerances.PARTED and not trials.is_random:
+    if not trials.is_random and trials.far_apart_in_float64(outcome):
         finding = replace(finding, evidence="The gap stays in float64.")
         return claimed(Claim((TRIALS,), Differs(Witness()), finding=finding))
     if doubts and trials.stays_apart(outcome):

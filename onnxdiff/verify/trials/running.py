@@ -104,7 +104,7 @@ class Trials:
         """Those that differ on far wider values. Float32 may overflow there, so only float64 counts."""
         for variation in WIDER if self.latent and self.variations.scales and self.comparable else ():
             found = self.first([variation])
-            if found and found.gap > self.large and (self.wide_gap(variation) or 0) > tolerances.PARTED:
+            if found and self.far_apart_in_float64(found):
                 yield found
 
     def first(self, options: Sequence[Variation], upcoming: Sequence[Variation] = ()) -> Outcome | None:
@@ -121,7 +121,7 @@ class Trials:
             same_draws=self.is_random,
             float64=float64,
             backward=[path for path in paths if path.endswith(LOSS)] or paths,
-            watched=self._watched.get(side, ()),
+            watched=() if float64 else self._watched.get(side, ()),
         )
 
     def wide_gap(self, variation: Variation) -> float | None:
@@ -132,6 +132,10 @@ class Trials:
             paths = self._paths(variation)
             self._wide[variation] = output_gap(a[1].outputs, b[1].outputs, paths) if a and b else None
         return self._wide[variation]
+
+    def far_apart_in_float64(self, outcome: Outcome) -> bool:
+        """Only a gap that is large in the models' own dtype is worth the two further runs."""
+        return outcome.gap > self.large and (self.wide_gap(outcome.variation) or 0) > tolerances.PARTED
 
     def is_rounding(self, outcome: Outcome) -> bool:
         """A gap is rounding if it shrinks in float64."""
