@@ -84,10 +84,7 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
     else:
         progress("Running and exporting both models")
         capture_a, capture_b = both(first_of_a, b.capture)
-    has_loss = (
-        capture_a.failure.in_loss or LOSS in capture_b.outputs if capture_a.failure else LOSS in capture_a.outputs
-    )
-    if has_loss != (LOSS in capture_b.outputs):
+    if _only_one_has_a_loss(capture_a, capture_b):
         raise OnnxdiffError("Only one side has a loss. Give both a loss(output, label), or neither.")
     mode, selection = request.mode, Selection(options.ignore, options.only)
     check_selection(capture_a, capture_b, options.pairs, selection)
@@ -170,6 +167,12 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         for side, each in zip(SIDES, runs, strict=True):
             save_whole_graph(each.capture, options.save_onnx / f"{side}.onnx")
     return replace(finished, result=plan.added_to(finished.result) + initial + Result(notes=tuple(notes)))
+
+
+def _only_one_has_a_loss(a: Capture, b: Capture) -> bool:
+    if a.failure:  # A run that raised earlier does not tell whether it has one.
+        return a.failure.in_loss and LOSS not in b.outputs
+    return (LOSS in a.outputs) != (LOSS in b.outputs)
 
 
 def _not_written(request: Request) -> Result:

@@ -166,6 +166,11 @@ def _all_of_size(case: Case, old: int, new: int) -> dict[int, Operand]:
     return {at: _resized(case.operands[at], each, new) for at, each in enumerate(axes) if each}
 
 
+def _with_size(case: Case, old: int, new: int) -> Case:
+    doubt = 1 if len(case.floats) == len(case.operands) else 2
+    return case.changed(f"each size {old} made {new}", _all_of_size(case, old, new), doubt)
+
+
 def _size(case: Case, draw: int, context: Context) -> Case:
     """Axes of one size may belong together, so the other operands follow: wholly, in one axis, or not at all."""
     draws = random.Random(draw)
@@ -173,8 +178,7 @@ def _size(case: Case, draw: int, context: Context) -> Case:
     old = case.arrays[at].shape[axis]
     new = _pick([each for each in (0, *_SIZES) if each != old], draw)
     if draws.random() < 0.35:
-        doubt = 1 if len(case.floats) == len(case.operands) else 2
-        return case.changed(f"each size {old} made {new}", _all_of_size(case, old, new), doubt)
+        return _with_size(case, old, new)
     changed = {at: _resized(case.operands[at], [axis], new)}
     for other, x in enumerate(case.arrays):
         if other != at and (axes := [i for i, n in enumerate(x.shape) if n == old]) and draws.random() < 0.6:
@@ -200,8 +204,7 @@ def _rank(case: Case, draw: int, context: Context) -> Case:
 
 def _longer(case: Case, draw: int, context: Context) -> Case:
     old, new = _pick(case.arrays[0].shape[-1:], draw), _pick(_SIZES[-2:], draw)
-    doubt = 1 if len(case.floats) == len(case.operands) else 2
-    return case.changed(f"each size {old} made {new}", _all_of_size(case, old, new), doubt)
+    return _with_size(case, old, new)
 
 
 def _smaller(case: Case, draw: int, context: Context) -> Case:
