@@ -10,7 +10,7 @@ from pathlib import Path
 from types import CodeType
 from typing import Any
 
-from onnxdiff.sides.file_watch import hear_files, hear_safetensors
+from onnxdiff.sides.file_watch import hear_files
 
 Stamp = list[int] | None
 """Changes whenever a file does. None where there is no such file."""
@@ -68,7 +68,6 @@ class NoteTaker:
         self._ignored = ("/proc/", "/sys/", "/dev/", *(f"{each}/" for each in (folder, *ours)))
         self._noted: set[tuple[str, str]] = set()
         hear_files(self._hear)
-        hear_safetensors(self._hear)
         from_cache = SourceFileLoader.get_code
 
         def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:

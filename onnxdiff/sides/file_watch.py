@@ -3,16 +3,21 @@
 import os
 import sys
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from importlib import import_module
+from contextlib import ExitStack, suppress
+from functools import wraps
 from pathlib import Path
 from typing import Any
 
 from onnxdiff.core.files import identity, shown_path
 from onnxdiff.errors import OnnxdiffError
+from onnxdiff.sides.import_hook import after_import
 
 Hear = Callable[[Any, bool, bool], None]
 """Is told of a file, whether it is read, and whether it is written."""
+_NATIVE_READERS = {"safetensors": ("safe_open", "filename"), "torch.jit": ("load", "f")}
+"""Functions, with their first parameter, that open a file in native code, which no audit hook hears."""
+_LISTENERS: list[Hear] = []
+_HOOKS = ExitStack()
 
 
 class FileWatch:
@@ -23,8 +28,6 @@ class FileWatch:
         self._read: Path | None = None
         if self._outputs:
             hear_files(self._hear)
-        if any(path.suffix == ".safetensors" for path in self._outputs.values()):
-            hear_safetensors(self._hear)
 
     def check(self) -> None:
         """Raise if an output was read. The hook cannot, since the model's code might catch that and go on."""
@@ -40,26 +43,36 @@ class FileWatch:
 
 
 def hear_files(hear: Hear) -> None:
-    def hook(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open":
-            access = arguments[2] & os.O_ACCMODE
-            hear(arguments[0], access != os.O_WRONLY, access != os.O_RDONLY)
-        elif event == "os.rename":
-            hear(arguments[1], False, True)
-        elif event == "os.remove":
-            hear(arguments[0], False, True)
-
-    sys.addaudithook(hook)
+    if not _LISTENERS:
+        sys.addaudithook(_audit)
+        for module in _NATIVE_READERS.keys() & sys.modules.keys():
+            _wrap_native_reader(module)
+        _HOOKS.enter_context(after_import(_NATIVE_READERS, _wrap_native_reader))
+    _LISTENERS.append(hear)
 
 
-def hear_safetensors(hear: Hear) -> None:
-    """It opens its files in native code, which no audit hook hears."""
-    with suppress(ImportError):
-        library: Any = import_module("safetensors")
-        original = library.safe_open
+def _tell(file: Any, reads: bool, writes: bool) -> None:
+    for hear in _LISTENERS:
+        hear(file, reads, writes)
 
-        def safe_open(filename: Any, *args: Any, **kwargs: Any) -> Any:
-            hear(filename, True, False)
-            return original(filename, *args, **kwargs)
 
-        library.safe_open = safe_open
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if event == "open":
+        access = arguments[2] & os.O_ACCMODE
+        _tell(arguments[0], access != os.O_WRONLY, access != os.O_RDONLY)
+    elif event == "os.rename":
+        _tell(arguments[1], False, True)
+    elif event == "os.remove":
+        _tell(arguments[0], False, True)
+
+
+def _wrap_native_reader(module: str) -> None:
+    name, keyword = _NATIVE_READERS[module]
+    original = getattr(sys.modules[module], name)
+
+    @wraps(original, updated=())
+    def read(*args: Any, **kwargs: Any) -> Any:
+        _tell(args[0] if args else kwargs.get(keyword), True, False)
+        return original(*args, **kwargs)
+
+    setattr(sys.modules[module], name, read)

@@ -15,7 +15,7 @@ from typing import Any
 
 @contextmanager
 def after_import(names: Collection[str], action: Callable[[str], None]) -> Iterator[None]:
-    """Call `action` with each of these top-level modules' names, before its first `import` statement returns."""
+    """Call `action` with each of these modules' names, before its first `import` statement returns."""
     finder = _Finder(set(names), action)
     sys.meta_path.insert(0, finder)
     try:

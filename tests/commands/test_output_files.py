@@ -89,6 +89,15 @@ def test_a_file_that_the_model_reads_itself_is_kept(reading):
     assert Path("w.safetensors").read_bytes() == before
 
 
+def test_a_scripted_model_that_the_model_file_loads_is_kept():
+    torch.jit.script(linear()).save("w.pt")
+    Path("net.py").write_text("from torch import jit, nn\n\njit.load('w.pt')\nbuild = lambda: nn.Linear(4, 4)")
+    before = Path("w.pt").read_bytes()
+    with pytest.raises(onnxdiff.OnnxdiffError, match=r"The model reads w\.pt"):
+        onnxdiff.compare(linear(), "net.py", X, sync_weights=True, save_weights="w.pt")
+    assert Path("w.pt").read_bytes() == before
+
+
 def test_replaced_outputs_keep_their_permissions():
     def write():
         outputs = {"save_weights": "a.safetensors", "save_map": "map.toml", "save_onnx": "graphs"}
