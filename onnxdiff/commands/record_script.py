@@ -29,6 +29,7 @@ def record_command(command: Sequence[str], folder: Path, model: str | None, opti
     """Run the command, and give its exit status. `options` are those of `record`."""
     from onnxdiff.core.registry import converter_names
     from onnxdiff.core.scratch import scratch_folder
+    from onnxdiff.storage.ranks import check_recorded
     from onnxdiff.storage.steps import check_series_destination, ranks_in, steps_in
 
     check_series_destination(folder)
@@ -60,6 +61,7 @@ def record_command(command: Sequence[str], folder: Path, model: str | None, opti
             f"Nothing was recorded: the command called no model {wanted}, or --skip left out all its calls. Name the "
             "model's class with --model, and check that the command's Python has onnxdiff."
         )
+    check_recorded(folder)
     return 0
 
 

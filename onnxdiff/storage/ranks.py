@@ -56,6 +56,13 @@ def rank_folders(job: Path) -> list[Path]:
     return folders
 
 
+def check_recorded(job: Path) -> None:
+    """Raise if a rank has stopped recording. Those of other machines may be missing, or still at work."""
+    said = {rank: _read(rank_folder(job, rank)).failure for rank in ranks_in(job)}
+    if failures := {rank: failure for rank, failure in said.items() if failure and failure != _SILENT}:
+        raise OnnxdiffError(f"{_first_to_fail(job, failures)}.")
+
+
 def _first_to_fail(job: Path, failures: Mapping[int, str]) -> str:
     """When one rank ends, the others lose their connection to it, or the launcher kills them without a word."""
 

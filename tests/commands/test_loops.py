@@ -113,6 +113,21 @@ with {recording}:
 """
 
 
+FAILED_RANK = """
+import pathlib, sys
+from onnxdiff.storage.ranks import RankEntry, write_rank
+
+write_rank(pathlib.Path(sys.argv[1]), RankEntry(rank=0, ranks=3))
+write_rank(pathlib.Path(sys.argv[1]), RankEntry(rank=1, ranks=3, failure="the disk is full"))
+"""
+
+
+def test_the_command_fails_if_a_rank_stopped_recording_and_the_job_ran_on(tmp_path):
+    job = str(tmp_path / "job")
+    done = CliRunner().invoke(app, ["record", "--output", job, "--", sys.executable, "-c", FAILED_RANK, job])
+    assert done.exit_code == 2 and "the disk is full" in " ".join(done.stderr.split())
+
+
 def test_the_command_records_the_trained_model_of_an_unchanged_script(tmp_path):
     def command(*arguments):
         return CliRunner().invoke(app, ["record", "--output", *map(str, arguments)])
