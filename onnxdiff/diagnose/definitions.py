@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from onnxdiff.core.arguments import EXPLANATIONS, SCALARS, aliases
 from onnxdiff.core.capture import Arguments, Call
+from onnxdiff.core.files import library_folder
 from onnxdiff.core.operations import label, short_name
 from onnxdiff.core.regions import Region
 from onnxdiff.core.report import SIDES, SideName
@@ -109,7 +110,7 @@ def describe_fix(models: ModelPair, aligned: AlignedCalls, fix: Fix) -> str:
     else:
         ((argument, value),) = fix.arguments.items()
         change = f"use {value:.8g} for the {fix.call.arguments[argument]:.8g} in {owner}'s {name}"
-        if "site-packages" in (fix.call.place.file or ""):
+        if library_folder(fix.call.place.file or ""):
             return (
                 f"The difference goes away if you {change}. That line is an installed library's, so change the "
                 "setting that it computes the constant from."

@@ -6,15 +6,13 @@ import re
 import sysconfig
 import traceback
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
 from pathlib import Path
 
-from onnxdiff.core.files import shown_path
+from onnxdiff.core.files import library_folder, shown_path
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.recording.places import PLUMBING
 
 _LONGEST_CAUSE = 600
-_SITE_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _NO_MODELS = PLUMBING | {"onnx", "onnxruntime", "onnxscript", "onnx_ir", "paddle2onnx", "sympy"}
 """The exporters run in a worker too."""
 _NO_MEMORY = r"(?i)out of memory|can.t allocate memory|ResourceExhausted"
@@ -64,7 +62,7 @@ def is_of_the_machine(error: BaseException, dtypes: Iterable[str]) -> bool:
 def user_line(stack: Sequence[tuple[str, int | None]], words: str = "at") -> list[str]:
     """A message's lines: the innermost frame of the user's own code, and of an installed model that it has called."""
     frames = [frame for frame in stack if _is_model_code(frame[0])]
-    own = [frame for frame in frames if _SITE_FOLDERS.isdisjoint(Path(frame[0]).parts)]
+    own = [frame for frame in frames if library_folder(frame[0]) is None]
     return [
         f"  {words} {shown_path(file)}:{line}: {linecache.getline(file, line or 0).strip()}"
         for file, line in dict.fromkeys(own[-1:] + frames[-1:])
@@ -76,7 +74,7 @@ def _is_model_code(file: str) -> bool:
     in_converter = path.parent.name.startswith("onnxdiff_") and path.with_name("__init__.py").exists()
     if in_converter or file.startswith((f"{Path(__file__).parents[1]}{os.sep}", "<")):
         return False
-    package = next((inner for outer, inner in pairwise(path.parts) if outer in _SITE_FOLDERS), None)
-    if package is None:
+    if (folder := library_folder(path)) is None:
         return not path.is_relative_to(sysconfig.get_path("stdlib"))
-    return package.removesuffix(".py") not in _NO_MODELS or "models" in path.parts[path.parts.index(package) :]
+    parts = path.relative_to(folder).parts
+    return parts[0].removesuffix(".py") not in _NO_MODELS or "models" in parts
