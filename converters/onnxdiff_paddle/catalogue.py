@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pkgutil import resolve_name
 from typing import Any
 
@@ -47,8 +47,13 @@ class PaddleCatalogue:
         return found
 
     def start(self, seed: int) -> None:
-        core.set_num_threads(1)
+        _use_one_thread()
         core.default_cpu_generator().manual_seed(seed)
+
+
+@cache
+def _use_one_thread() -> None:
+    core.set_num_threads(1)  # It takes as long as a whole case.
 
 
 def statements_in(docstring: str) -> list[str]:

@@ -89,8 +89,10 @@ def share(tensor: paddle.Tensor, array: np.ndarray) -> None:
 
 
 def _copy(array: np.ndarray, device: str) -> paddle.Tensor:
-    place = _CPU if device == "cpu" else paddle_device(device)
-    return paddle.to_tensor(_as_paddle_spells_it(np.asarray(array, order="C")), place=place)
+    values = _as_paddle_spells_it(np.asarray(array, order="C"))
+    if device == "cpu":  # This is what `to_tensor` ends in, and takes half its time.
+        return paddle.Tensor(value=values, place=_CPU, persistable=False, zero_copy=False, stop_gradient=True)
+    return paddle.to_tensor(values, place=paddle_device(device))
 
 
 def _as_paddle_spells_it(array: np.ndarray) -> np.ndarray:

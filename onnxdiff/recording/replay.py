@@ -48,7 +48,8 @@ class NativeStep:
             self.converter.to_tensor(array, traits.device, _packed(traits) if contiguous else traits)
             for array, traits in zip(inputs, self.traits, strict=True)
         ]
-        refuse_out_of_range(self.converter, self.operation, operands, overrides)
+        if any(traits.device != "cpu" for traits in self.traits):
+            refuse_out_of_range(self.converter, self.operation, operands, overrides)
         with self.drawing():
             outputs = self.outputs(operands, self.converter.is_tensor, overrides)
         return tuple(self.converter.to_array(output) for output in outputs)

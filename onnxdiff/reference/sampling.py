@@ -20,8 +20,7 @@ def typical_size(array: np.ndarray) -> float:
     """The median of the distinct magnitudes, so that neither zeros nor a mask's fill value decide it."""
     if array.size == 0:
         return 0.0
-    array = np.atleast_1d(array)
-    sizes = np.abs(array[_positions(array)]).astype(np.float64)
+    sizes = np.abs(array[_positions(array)] if array.size > _SAMPLE else np.ravel(array)).astype(np.float64)
     distinct = np.unique(round_bits(sizes[np.isfinite(sizes) & (sizes > 0)], 11))
     return float(distinct[(len(distinct) - 1) // 2]) if len(distinct) else 0.0
 

@@ -17,7 +17,7 @@ from onnxdiff.core.converter import Converter, Model, Operation, Tensor
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.nested import map_leaves
 from onnxdiff.core.place import Place
-from onnxdiff.core.registry import converter_names, load_converter
+from onnxdiff.core.registry import converter_names, frameworks, load_converter
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.evaluation.gradient_audit import is_given
 from onnxdiff.recording.places import user_line
@@ -95,6 +95,8 @@ def other_converters(converter: Converter) -> list[Converter]:
 def framework_sources(converter: Converter) -> list[Source]:
     if (catalogue := converter.catalogue()) is None:
         raise OnnxdiffError(f"The converter for {converter.name} offers no examples to start a search from.")
+
+    frameworks()  # Loaded here, it is not loaded again by each copy of the worker.
 
     def source(op: str, origin: str, seeds: Callable[..., list[Seed]], *arguments: Any) -> Source:
         return Source(Place("", op, None, None), origin, partial(seeds, converter, *arguments))

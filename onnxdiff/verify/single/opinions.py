@@ -24,7 +24,10 @@ def visibly_apart(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """For each element. What the result's dtype cannot hold is expected to overflow."""
     if not is_float(found.dtype):
         return ~np.isclose(found, expected, tolerances.PLAINLY_WRONG, tolerances.VISIBLE, equal_nan=True)
-    return np.asarray(gap(real(found), real(expected.astype(found.dtype))) > _room(found, expected))
+    distance = gap(real(found), real(expected.astype(found.dtype)))
+    if (distance <= tolerances.PLAINLY_WRONG**2).all():  # The least room that any element has.
+        return np.zeros(distance.shape, bool)
+    return np.asarray(distance > _room(found, expected))
 
 
 def against_float64(side: Evaluator, call: Call) -> Inconsistent | None:
@@ -65,7 +68,8 @@ def _witness(
         found = np.asarray(side.capture.tensors[name])
         if wanted is None or wanted.shape != found.shape or not is_float(found.dtype):
             continue
-        apart = visibly_apart(found, wanted)
+        if not (apart := visibly_apart(found, wanted)).any():
+            continue
         if len(call.outputs) > 1:  # The factors of a matrix are fixed only up to their signs.
             apart &= visibly_apart(np.abs(found), np.abs(wanted))
         if not all(np.isfinite(x).all() for x in inputs):
