@@ -4,7 +4,7 @@ import random
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -143,7 +143,7 @@ def _result(progress: _Progress, policy: Policy, name: str, seed: int) -> tuple[
     # A defect has one place, whichever of its names it was met under: the accepted one, or else the first.
     accepted = {_identity(x.op, x.phase): x for x in policy.entries if x.op and x.cause == "kernel"}
     places: dict[tuple[str, str], Place] = {}
-    defects = _without_effects(progress.defects)
+    defects = progress.defects
     for (function, phase, _), defect in defects.items():
         place = defect.witness.call.place
         entry = accepted.get(_identity(place.op, phase))
@@ -182,12 +182,6 @@ def _result(progress: _Progress, policy: Policy, name: str, seed: int) -> tuple[
 def _identity(op: str, phase: str) -> tuple[str, str, str]:
     """One file may accept defects of both frameworks, and these share many names."""
     return op.partition(".")[0], function_of(op), phase
-
-
-def _without_effects(defects: Mapping[visit.Key, visit.Defect]) -> dict[visit.Key, visit.Defect]:
-    """A function that gives a wrong result for a view, or for extreme values, has a wrong gradient there as well."""
-    forward = {(key[0], x.kinds) for key, x in defects.items() if key[1] == "forward" and x.kinds}
-    return {key: x for key, x in defects.items() if key[1] == "forward" or (key[0], x.kinds) not in forward}
 
 
 def _with_origin(defect: visit.Defect, place: Place, finding: Finding) -> Finding:

@@ -48,8 +48,6 @@ class Defect:
     origin: str
     changes: tuple[str, ...]
     """The mutations that it needs, in words."""
-    kinds: frozenset[str]
-    """Their kinds, less those that only make the case plainer."""
 
 
 @dataclass
@@ -229,8 +227,7 @@ class _Visit:
                 return tell(None)
             # What is left of the side is plain data, which is enough for a finding and a reproducer.
             bare: Any = replace(alarm, side=replace(alarm.side, replay=None, differentiate=None))
-            kinds = frozenset(each.kind for each in plan.mutations) - {"ordinary", "smaller"}
-            tell(Defect(_key(alarm), bare, self._search.sources()[self._source].origin, case.changes, kinds))
+            tell(Defect(_key(alarm), bare, self._search.sources()[self._source].origin, case.changes))
 
         bench = self._bench(lambda risk: told(risk.witness() if risk else None), confirming=True)
         if case := attempt(bench.case, plan) or None:
