@@ -4,21 +4,23 @@ import random
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count, islice
 from pathlib import Path
 
+from onnxdiff.commands.acceptance.entries import Entry
 from onnxdiff.commands.acceptance.policy import Policy
 from onnxdiff.commands.options import Request
 from onnxdiff.commands.validation import replaced_files
-from onnxdiff.core.claims import CALLS, GRADIENTS, Agrees, Claim, Differs, Witness
+from onnxdiff.core.claims import CALLS, GRADIENTS, Agrees, Claim, Differs
 from onnxdiff.core.inputs import plain
+from onnxdiff.core.operations import short_name
 from onnxdiff.core.patterns import covers
 from onnxdiff.core.place import Place
-from onnxdiff.core.report import Coverage, Finding, RegionResult, SideSummary
+from onnxdiff.core.report import Coverage, Fault, Finding, RegionResult, SideSummary
 from onnxdiff.core.result import Result, claimed, unknown
 from onnxdiff.core.scratch import scratch_folder
 from onnxdiff.core.text import counted, listed
@@ -27,11 +29,13 @@ from onnxdiff.errors import OnnxdiffError, short_reason
 from onnxdiff.reproducers.writing import Witnesses, write_call_reproducers
 from onnxdiff.searching import visit
 from onnxdiff.searching.cases import function_of
+from onnxdiff.searching.defects import Defect, Key
 from onnxdiff.searching.forking import Limits
 from onnxdiff.sides.process import WorkerDied, WorkerProcess
 
 _MINUTES = 10.0
 _LIMITS, _LIMITS_FOR_A_MODEL = Limits(seconds=2, gibibytes=4), Limits(seconds=30, gibibytes=8)
+_NO_TURN, _NO_VALID_CASE = "the search ended before its turn", "no valid case ran for it"
 
 
 @dataclass
@@ -39,11 +43,14 @@ class _Progress:
     """What a search has so far, and so keeps when it is stopped."""
 
     environment: dict[str, str] = field(default_factory=dict)
-    sources: int = 0
+    sources: dict[int, Sequence[Place]] = field(default_factory=dict)
+    """Those that were chosen, each with its chosen places."""
+    unjudged: dict[int, str] = field(default_factory=dict)
+    """Those of a model that have given no valid case, and why."""
     visits: int = 0
     cases: int = 0
     valid: Counter[Place] = field(default_factory=Counter)
-    defects: dict[visit.Key, visit.Defect] = field(default_factory=dict)
+    defects: dict[Key, Defect] = field(default_factory=dict)
     stopped: str | None = None
     untried: list[str] = field(default_factory=list)
     """The patterns of `--only` for which no valid case has run."""
@@ -69,7 +76,7 @@ def run_search(request: Request, policy: Policy) -> Result:
                 if not progress.visits:
                     raise
                 progress.stopped = f"It ended with an error: {short_reason(error)}"
-    result, witnesses = _result(progress, policy, subject.name, options.seed)
+    result, witnesses = _result(progress, policy, subject.name, options.seed, not request.searches_framework)
     result = policy.apply(result)
     if not options.reproducers:
         return result
@@ -96,20 +103,25 @@ def _search(worker: WorkerProcess, request: Request, folder: Path, progress: _Pr
     limits = Limits(options.timeout or usual.seconds, options.max_memory or usual.gibibytes)
     (scratch := folder / "examples").mkdir()
     settings = visit.Settings(framework, inputs, subject.device or "cpu", limits, scratch)
-    places, progress.environment = worker.ask("run", partial(visit.start, settings), "collecting the seeds")
-    chosen = _chosen(places, options.only, subject.name)
-    progress.sources, progress.untried = len(chosen), list(options.only)
-    barren: set[int] = set()
+    sources, progress.environment = worker.ask("run", partial(visit.start, settings), "collecting the seeds")
+    progress.sources, progress.untried = _chosen(sources, options.only, subject.name), list(options.only)
+    if framework is None:
+        progress.unjudged = {at: sources[at].left_out or _NO_TURN for at in progress.sources}
+    places, barren = [each.places[0] for each in sources], set[int]()
+    chosen = [at for at in progress.sources if not sources[at].left_out]
     for source, draws in _visits(places, chosen, barren, options.seed, options.rounds):
-        visited = worker.ask("run", partial(visit.visit, source, draws, set(progress.defects)), "searching")
+        visited = worker.ask("run", partial(visit.visit, source, draws, list(progress.defects)), "searching")
         progress.defects |= {each.key: each for each in visited.defects}
         progress.valid += visited.valid
         progress.cases += visited.cases
         progress.visits += 1
-        if visited.valid:
-            progress.untried = [pattern for pattern in progress.untried if not covers(pattern, places[source])]
+        if source in visited.judged:
+            progress.unjudged.pop(source, None)
+            progress.untried = [x for x in progress.untried if not any(covers(x, y) for y in sources[source].places)]
         else:
             barren.add(source)
+            if source in progress.unjudged:
+                progress.unjudged[source] = _NO_VALID_CASE
         request.progress(f"{progress.cases:,} cases, {counted(len(progress.defects), 'fault')}: {places[source].op}")
         if time.monotonic() > deadline:
             # A framework is only ever sampled, but a match for a model speaks of all its calls.
@@ -118,11 +130,12 @@ def _search(worker: WorkerProcess, request: Request, folder: Path, progress: _Pr
             return
 
 
-def _chosen(places: Sequence[Place], only: Sequence[str], name: str) -> list[int]:
+def _chosen(sources: Sequence[visit.Described], only: Sequence[str], name: str) -> dict[int, Sequence[Place]]:
     for pattern in only:
-        if not any(covers(pattern, place) for place in places):
+        if not any(covers(pattern, place) for source in sources for place in source.places):
             raise OnnxdiffError(f"--only {pattern} matches nothing in {name}. Name a function, as in --only '*norm*'.")
-    return [at for at, place in enumerate(places) if not only or any(covers(pattern, place) for pattern in only)]
+    named = ([x for x in source.places if not only or any(covers(y, x) for y in only)] for source in sources)
+    return {at: places for at, places in enumerate(named) if places}
 
 
 def _visits(
@@ -139,36 +152,32 @@ def _visits(
             yield source, f"{seed} {number} {source} {places[source].op}"
 
 
-def _result(progress: _Progress, policy: Policy, name: str, seed: int) -> tuple[Result, Witnesses]:
-    # A defect has one place, whichever of its names it was met under: the accepted one, or else the first.
-    accepted = {_identity(x.op, x.phase): x for x in policy.entries if x.op and x.cause == "kernel"}
-    places: dict[tuple[str, str], Place] = {}
-    defects = progress.defects
-    for (function, phase, _), defect in defects.items():
-        place = defect.witness.call.place
-        entry = accepted.get(_identity(place.op, phase))
-        places.setdefault((function, phase), replace(place, op=entry.op or "", module=entry.module) if entry else place)
-    regions = sorted({*progress.valid, *places.values()}, key=lambda place: (place.op, place.module, place.line or 0))
+def _result(progress: _Progress, policy: Policy, name: str, seed: int, of_model: bool) -> tuple[Result, Witnesses]:
+    named = _named(_distinct(progress.defects), policy)
+    own = [place for places in progress.sources.values() for place in places] if of_model else []
+    doubts = {place: why for source, why in progress.unjudged.items() for place in progress.sources[source]}
+    others = {*progress.valid, *(place for place, _ in named)}
+    regions = list(dict.fromkeys([*own, *sorted(others, key=lambda x: (x.op, x.module, x.file or "", x.line or 0))]))
 
     claims: list[Claim] = []
-    witnesses: dict[tuple[Place | None, str], Witness] = {}
-    for (function, phase, fault), defect in sorted(defects.items(), key=lambda item: item[0][:2]):
-        place, is_forward = places[function, phase], phase == "forward"
-        about, status = (CALLS if is_forward else GRADIENTS,), Differs(defect.witness)
-        found = claimed(Claim(about, status, "forward" if is_forward else "backward", regions.index(place)))
-        claims += found.diagnosed(diagnose(found)).reworded(partial(_with_origin, defect, place)).claims
-        witnesses[place, fault] = defect.witness
+    for (place, fault), defect in named.items():
+        phase = defect.key.phase
+        about, status = (CALLS if phase == "forward" else GRADIENTS,), Differs(defect.witness)
+        found = claimed(Claim(about, status, "forward" if phase == "forward" else "backward", regions.index(place)))
+        beside = [x.key for (at, _), x in named.items() if at == place and x.key.phase == phase and x is not defect]
+        claims += found.diagnosed(diagnose(found)).reworded(partial(_worded, defect, place, fault, beside)).claims
+    witnesses: Witnesses = {key: defect.witness for key, defect in named.items()}
 
     valid, functions = progress.valid.total(), {function_of(place.op) for place in progress.valid}
     message = (
         f"The search ran {valid:,} valid cases of {progress.cases:,}, on {counted(len(functions), 'function')}, "
         f"with --seed {seed}. "
-        f"It took {counted(progress.visits, 'turn')} among {counted(progress.sources, 'source')} of seeds."
+        f"It took {counted(progress.visits, 'turn')} among {counted(len(progress.sources), 'source')} of seeds."
     )
     result = Result(
         tuple(claims),
         notes=(Finding("rounding", f"{message} {progress.stopped or ''}".strip()),),
-        regions=tuple(RegionResult((place,), (), "rounding") for place in regions),
+        regions=tuple(_region(place, doubts.get(place)) for place in regions),
         coverage=Coverage(calls={"a": valid}),
         sides={"a": SideSummary(name, progress.environment)},
     )
@@ -176,14 +185,50 @@ def _result(progress: _Progress, policy: Policy, name: str, seed: int) -> tuple[
         return result + unknown(CALLS, "The search did not finish." if valid else "No valid case ran."), witnesses
     if progress.untried:
         return result + unknown(CALLS, f"No valid case ran for --only {listed(progress.untried)}."), witnesses
+    if missed := [short_name(place.op) for place, why in doubts.items() if why == _NO_VALID_CASE]:
+        return result + unknown(CALLS, f"No valid case ran for the model's {listed(sorted({*missed}))}."), witnesses
     return result + claimed(Claim((CALLS,), Agrees("the other cases pass the tests"))), witnesses
 
 
-def _identity(op: str, phase: str) -> tuple[str, str, str]:
+def _region(place: Place, doubt: str | None) -> RegionResult:
+    return RegionResult((place,), (), "not judged" if doubt else "rounding", reason=doubt)
+
+
+def _distinct(defects: Mapping[Key, Defect]) -> list[Defect]:
+    """Less those that another one explains, in whichever order they were found."""
+    keys = [key for key in defects if not any(other.explains(key) for other in defects if other != key)]
+    return [defects[key] for key in sorted(keys, key=lambda key: (key.function, key.phase, len(key.needs)))]
+
+
+def _named(defects: Sequence[Defect], policy: Policy) -> dict[tuple[Place, str], Defect]:
+    """By place and fault. A defect has one place under all its spellings: the accepted one, or else the first."""
+    first: dict[tuple[str, str], Place] = {}
+    named = {}
+    for defect in defects:
+        key, place = defect.key, defect.witness.call.place
+        if entry := next((each for each in policy.entries if _accepts(each, defect)), None):
+            # An entry covers one line, and its defects may have been met on several.
+            named[Place(entry.module, entry.op or "", None, None), entry.fault or key.name] = defect
+        else:
+            named[first.setdefault((key.function, key.phase), place), key.name] = defect
+    return named
+
+
+def _accepts(entry: Entry, defect: Defect) -> bool:
     """One file may accept defects of both frameworks, and these share many names."""
-    return op.partition(".")[0], function_of(op), phase
+    op, key = entry.op or "", defect.key
+    own = (defect.witness.call.place.op.partition(".")[0], key.function, key.phase, "kernel")
+    same_function = (op.partition(".")[0], function_of(op), entry.phase, entry.cause) == own
+    # `check` names a fault by the test that failed.
+    return same_function and entry.fault in (None, key.name, defect.witness.fault)
 
 
-def _with_origin(defect: visit.Defect, place: Place, finding: Finding) -> Finding:
+def _worded(defect: Defect, place: Place, fault: str, beside: Sequence[Key], finding: Finding) -> Finding:
     changes = f", with {'; '.join(defect.changes)}" if defect.changes else ""
-    return replace(finding, a=place, evidence=f"{finding.evidence}\nThe case is {defect.origin}{changes}.")
+    lines = [
+        finding.evidence,
+        f"The case was reduced from {defect.origin}{changes}.",
+        f"The defect: {defect.key.name}.",
+    ]
+    lines += [f"This function also has: {key.name}." for key in beside]
+    return replace(finding, a=place, evidence="\n".join(filter(None, lines)), faults=(Fault(fault),))

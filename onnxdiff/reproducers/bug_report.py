@@ -2,6 +2,7 @@
 
 import platform
 import re
+import textwrap
 from collections.abc import Mapping
 
 import numpy as np
@@ -10,11 +11,15 @@ import onnx
 from onnxdiff.core.report import Finding
 from onnxdiff.core.text import printable
 from onnxdiff.reproducers.body import Body
+from onnxdiff.reproducers.literals import WIDTH
 from onnxdiff.reproducers.measuring import Measurement
-from onnxdiff.reproducers.script import DATA, SCRIPT, Draft, function
+from onnxdiff.reproducers.scene import ScriptSide
+from onnxdiff.reproducers.script import DATA, SCRIPT, Draft, function, storable
 
 BUG_REPORT = "bug_report.md"
 _MOST_ROWS = 8
+_MOST_PASTED = 200
+"""Elements. A report with no more than these needs no attached file."""
 
 
 def bug_report(finding: Finding, draft: Draft, measurement: Measurement) -> str | None:
@@ -30,13 +35,10 @@ def bug_report(finding: Finding, draft: Draft, measurement: Measurement) -> str 
         title = f"`{place.op}` gives a wrong {'gradient' if scripted.backward else 'result'}"
         actual, expected = own, other
     sources = [printable(draft.names[side == "b"]) for side in (expected, actual)]
-    inputs = dict.fromkeys(leaf.array for leaf in scripted.leaves.values())
     parts = [
         f"# {printable(title)}",
         "## How to reproduce it",
-        f"Put the attached `{SCRIPT}` and `{DATA}` into one folder and run `python {SCRIPT}`. The calls in question:",
-        _fenced(function("run()", Body(scripted, draft.arrays).text()), "python"),
-        _fenced("\n".join(_described(name, draft.arrays[name]) for name in inputs)),
+        *_steps(scripted, draft.arrays),
         "## Expected and actual values",
         "Expected: {}. Actual: {}. {}".format(*sources, draft.remark if scripted.backward else "").rstrip(),
         _values(measurement, getattr(measurement, expected), getattr(measurement, actual)),
@@ -48,6 +50,27 @@ def bug_report(finding: Finding, draft: Draft, measurement: Measurement) -> str 
     machine |= {"onnx": onnx.__version__} if finding.cause == "exporter" else {}
     parts += ["## Versions", _fenced("\n\n".join(map(_settings, [*environments, machine])))]
     return "\n\n".join(parts) + "\n"
+
+
+def _steps(scripted: ScriptSide, arrays: Mapping[str, np.ndarray]) -> list[str]:
+    code = function("run()", Body(scripted, arrays).text())
+    used = {name: storable(arrays[name]) for name in re.findall(r'data\["(\w+)"\]', code)}
+    attached = f"Put the attached `{SCRIPT}` and `{DATA}` into one folder and run `python {SCRIPT}`."
+    if sum(array.size for array in used.values()) > _MOST_PASTED:
+        described = "\n".join(_described(name, array) for name, array in used.items())
+        return [f"{attached} The calls in question:", _fenced(code, "python"), _fenced(described)]
+    data = "".join(f'    "{name}": {_written_out(array)},\n' for name, array in used.items())
+    whole = f"import numpy as np\nimport {scripted.framework}\n\ndata = {{\n{data}}}\n\n\n{code}\n\n\nprint(run())"
+    return [_fenced(whole, "python"), f"To compare it with the expected values: {attached}"]
+
+
+def _written_out(array: np.ndarray) -> str:
+    """NumPy prints each number with the fewest digits that give it back in its own dtype."""
+    numbers = [re.sub(r"^-?(nan|inf)$", r'float("\g<0>")', str(each)) for each in array.flat]
+    if array.dtype.kind == "c":
+        numbers = [f'complex("{each}")' for each in numbers]
+    values = textwrap.fill(", ".join(numbers), WIDTH - 32, subsequent_indent=" " * 8, break_on_hyphens=False)
+    return f'np.array([{values}], "{array.dtype}").reshape({list(array.shape)})'
 
 
 def _described(name: str, array: np.ndarray) -> str:

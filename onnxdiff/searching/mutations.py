@@ -27,7 +27,7 @@ _VALUES = ("zeros in", "large values in", "ties in", "a NaN in", "only zeros in"
 _DTYPES = ("float64", "float32", "float16", "int64", "int32", "complex64")
 _SIZES = (0, 1, 2, 16, 17)
 """The last two fill vector registers, with and without an element left over. Kernels take other paths for those."""
-_COUNTING = re.compile(r"index|indices|shape|offset")
+COUNTING = re.compile(r"index|indices|shape|offset")
 """The roles that stay integers."""
 _FIXED = IRRELEVANT | {"index", "stop_gradient", "training", "train", "seed"}
 
@@ -207,18 +207,13 @@ def _longer(case: Case, draw: int, context: Context) -> Case:
     return _with_size(case, old, new)
 
 
-def _smaller(case: Case, draw: int, context: Context) -> Case:
-    """The draw is a size, and all axes of that size get half of it."""
-    return case.changed(f"each size {draw} halved", _all_of_size(case, draw, (draw + 1) // 2), 1)
-
-
 def _dtype(case: Case, draw: int, context: Context) -> Case:
     old, new = case.arrays[0].dtype, np.dtype(_pick(_DTYPES, draw))
     if old == new or old.kind in "bc":
         raise NotEvaluable("this mutation has nothing to change")
     alike = [at for at, x in enumerate(case.arrays) if x.dtype == old]
     if new.kind != "i":
-        alike = [at for at in alike if not _COUNTING.search(_role(case, at))]
+        alike = [at for at in alike if not COUNTING.search(_role(case, at))]
     changed = {at: replace(case.operands[at], array=case.arrays[at].astype(new), trained=is_float(new)) for at in alike}
     return case.changed(f"{new} in place of {old}", changed, 1)
 
@@ -273,13 +268,6 @@ def _chain(case: Case, draw: int, context: Context) -> Case:
     return case.changed(words, {at: operand}, 1 if result.shape == case.arrays[at].shape else 2)
 
 
-def _replacement(case: Case, draw: int, context: Context) -> Case:
-    """Another call in the place of this one, on its first operand."""
-    partner = _pick([each for each in context.partners if each.place.op != case.seed.place.op], draw)
-    words = f"{short_name(partner.place.op)} in the place of {short_name(case.seed.place.op)}"
-    return replace(_on_operand(partner, case.operands[0]), changes=(*case.changes, words), doubt=2)
-
-
 _KINDS: dict[str, Callable[[Case, int, Context], Case]] = {
     "ordinary": _ordinary,
     "frozen": _frozen,
@@ -288,9 +276,7 @@ _KINDS: dict[str, Callable[[Case, int, Context], Case]] = {
     "size": _size,
     "rank": _rank,
     "longer": _longer,
-    "smaller": _smaller,
     "dtype": _dtype,
     "argument": _argument,
     "chain": _chain,
-    "replacement": _replacement,
 }

@@ -10,6 +10,8 @@ from onnxdiff.searching.mutations import Mutation
 _FOR_EACH_OPERAND = {"view": 8, "values": 9, "size": 8, "rank": 3}
 _ONCE = {"values": 5, "dtype": 5, "argument": 10, "chain": 3}
 _WITH_GRADIENTS = {"view": 0.2, "dtype": 0.4, "chain": 0.3, "size": 0.7, "argument": 0.7, "values": 0.7}
+_OF_A_LAYER = {"replacement": 4, "insertion": 4, "argument": 3, "values": 2, "view": 1, "dtype": 1}
+_FOLLOWING = 3
 _MOST_OPERANDS = 3
 _SECOND = ("size", "size", "rank", "frozen", "frozen", "argument", "values")
 _LAST = ("values", "view", "frozen")
@@ -34,7 +36,7 @@ def plans_for(seeds: Sequence[Seed], draws: random.Random, *, of_model: bool) ->
     width = min(max(widths), _MOST_OPERANDS)
     counts = {kind: width * count for kind, count in _FOR_EACH_OPERAND.items()}
     counts |= {kind: counts.get(kind, 0) + count for kind, count in _ONCE.items()}
-    counts |= {"frozen": 7 * (max(widths) - 1), "replacement": 6 if of_model else 0}
+    counts |= {"frozen": 7 * (max(widths) - 1)}
     share = 2 if all(seed.operation.writes for seed in seeds) else 1  # An in-place call shares all but its views.
     for kind, count in counts.items():
         first = draws.getrandbits(24)
@@ -56,4 +58,17 @@ def plans_for(seeds: Sequence[Seed], draws: random.Random, *, of_model: bool) ->
             if draws.random() < (0.6 if Case(seeds[index], seeds[index].operands).floats else 0.3):
                 mutations.insert(0, Mutation("ordinary", draws.getrandbits(24)))
             plans.append(Plan(index, tuple(mutations), draws.random() < _WITH_GRADIENTS.get(kind, 1)))
+    return plans + _in_place(draws) if of_model else plans
+
+
+def _in_place(draws: random.Random) -> list[Plan]:
+    """Mutate a layer where the model has it. Then each of the calls that its result reaches in turn is a case."""
+    plans = []
+    for kind, count in _OF_A_LAYER.items():
+        first = draws.getrandbits(24)
+        for draw in range(first, first + count):
+            mutations: tuple[Mutation, ...] = (Mutation(kind, draw),)
+            for _ in range(1 + _FOLLOWING):
+                plans.append(Plan(0, mutations, draws.random() < _WITH_GRADIENTS["chain"]))
+                mutations += (Mutation("next", draws.getrandbits(24)),)
     return plans

@@ -1,8 +1,8 @@
-"""Where the seeds come from: a framework's own examples, the other framework's samples, or a model's calls."""
+"""Where the seeds come from: a framework's own examples, or the other framework's samples."""
 
 import random
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
@@ -13,18 +13,16 @@ from typing import Any
 import numpy as np
 
 from onnxdiff.core.arrays import is_float
-from onnxdiff.core.converter import Converter, Model, Operation, Tensor
+from onnxdiff.core.converter import Converter, Operation, Tensor
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.nested import map_leaves
 from onnxdiff.core.place import Place
 from onnxdiff.core.registry import converter_names, frameworks, load_converter
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.evaluation.gradient_audit import is_given
-from onnxdiff.recording.places import user_line
 from onnxdiff.recording.rerun import BaseListener
 from onnxdiff.searching.cases import Operand, Seed, function_of
 from onnxdiff.searching.guard import confined
-from onnxdiff.sides.local import LocalSide
 
 _MOST_SEEDS = 10
 _MOST_ELEMENTS = 500_000
@@ -47,37 +45,38 @@ class _Taken(Exception):
 
 
 class _Collector(BaseListener):
-    def __init__(self, converter: Converter, model: Model = None, *, first_only: bool = False) -> None:
+    def __init__(self, converter: Converter, *, first_only: bool = False) -> None:
         self.seeds: dict[object, Seed] = {}
         self._converter, self._first_only = converter, first_only
-        self._paths = {id(layer): path for path, layer in converter.modules(model).items()} if model is not None else {}
-        self._stack = [""]
-
-    def module(self, module: Model, args: Sequence[Any], kwargs: Mapping[str, Any], proceed: Callable[[], Any]) -> Any:
-        self._stack.append(self._paths.get(id(module), self._stack[-1]))
-        try:
-            return proceed()
-        finally:
-            self._stack.pop()
 
     def call(self, operation: Operation, operands: Sequence[Tensor], proceed: Callable[[], Any]) -> Any:
         with self.paused():
             traits = [self._converter.traits(each) for each in operands]
             key = (operation.key, *((each.shape, each.dtype) for each in traits))
-            # A call with no key is the user's own code, or takes a gradient.
-            computes = operation.key and not operation.random and not any(map(_TARGET.match, operation.roles))
-            if operands and computes and key not in self.seeds:
-                self.seeds[key] = self._seed(operation, operands, [each.requires_grad for each in traits])
+            if not left_out(operation) and key not in self.seeds:
+                self.seeds[key] = seed_of(self._converter, operation, operands, Place("", operation.name, None, None))
             if self._first_only:
                 raise _Taken
             return proceed()
 
-    def _seed(self, operation: Operation, operands: Sequence[Tensor], flags: list[bool]) -> Seed:
-        arrays = [np.array(self._converter.to_array(each), order="C") for each in operands]
-        if not any(flags):
-            flags = [is_float(x.dtype) and not is_given(role) for x, role in zip(arrays, operation.roles, strict=True)]
-        line = user_line(self._converter.name, LocalSide.run_with.__code__) if self._paths else (None, None)
-        return Seed(operation, tuple(map(Operand, arrays, flags)), Place(self._stack[-1], operation.name, *line))
+
+def left_out(operation: Operation) -> str | None:
+    """Why a call is no seed."""
+    if not operation.roles:
+        return "it has no tensor operand"
+    if not operation.key:
+        return "it is the user's own code, or takes a gradient"
+    if operation.random:
+        return "it draws random numbers"
+    return "it writes to a given output" if any(map(_TARGET.match, operation.roles)) else None
+
+
+def seed_of(converter: Converter, operation: Operation, operands: Sequence[Tensor], place: Place) -> Seed:
+    arrays = [np.array(converter.to_array(each), order="C") for each in operands]
+    flags = [converter.traits(each).requires_grad for each in operands]
+    if not any(flags):
+        flags = [is_float(x.dtype) and not is_given(role) for x, role in zip(arrays, operation.roles, strict=True)]
+    return Seed(operation, tuple(map(Operand, arrays, flags)), place)
 
 
 @cache
@@ -117,17 +116,6 @@ def framework_sources(converter: Converter) -> list[Source]:
         op = f"{converter.name}.Tensor.__{access.__name__}__"
         found.append(source(op, "a subscript", _of_subscripts, access, entry))
     return found
-
-
-def model_sources(side: LocalSide, inputs: Inputs) -> list[Source]:
-    """One for each distinct call of the model."""
-    collector = _Collector(side.converter, side.model)
-    side.run_with(collector, inputs)
-    return [Source(x.place, "this call of the model", partial(_alone, x)) for x in collector.seeds.values()]
-
-
-def _alone(seed: Seed, draws: random.Random) -> list[Seed]:
-    return [seed]
 
 
 def _of_example(converter: Converter, op: str, run: Callable[[], None], draws: random.Random) -> list[Seed]:

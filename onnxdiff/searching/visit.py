@@ -20,39 +20,39 @@ from onnxdiff.core.place import Place
 from onnxdiff.core.registry import load_converter
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.recording.failures import user_error
-from onnxdiff.searching.cases import Case, Seed, environment, function_of
+from onnxdiff.searching.bench import Bench, Packed
+from onnxdiff.searching.cases import Case, environment, function_of
+from onnxdiff.searching.defects import FAILURE, Defect, Key, features, key_of
 from onnxdiff.searching.forking import Ended, Limits, Tell, forked
-from onnxdiff.searching.mutations import Context, Mutation, mutated
+from onnxdiff.searching.layers import ModelCall, model_calls
 from onnxdiff.searching.plans import Plan, plans_for
+from onnxdiff.searching.reduction import needs_of, smallest, undone
 from onnxdiff.searching.screen import Alarm, Risk, Screen, phase_of
-from onnxdiff.searching.seeds import Source, framework_sources, model_sources, other_converters
+from onnxdiff.searching.seeds import framework_sources
 from onnxdiff.sides.local import LocalSide
 from onnxdiff.verify.experiment import Failed, attempt
 from onnxdiff.verify.single.invariants import Inconsistent, fault_of
 
-Key = tuple[str, str, str]
-"""What tells one defect from another: the function, the phase and the fault."""
-
 _MOST_CRASHES = 8
-_MOST_TRIES = 2
+_MOST_CRASHES_IN_A_REDUCTION = 12
+_MOST_IN_VAIN = 2
 _CRASH = fault_of("crash")
-_ENOUGH_ELEMENTS = 20_000
 _SECONDS_TO_IMPORT = 120
-_PARTNERS, _PARTNERS_OF_A_MODEL = 2, 8
 
 
 @dataclass(frozen=True)
-class Defect:
-    key: Key
-    witness: Alarm
-    origin: str
-    changes: tuple[str, ...]
-    """The mutations that it needs, in words."""
+class Described:
+    """A source, as the command sees it."""
+
+    places: Sequence[Place]
+    left_out: str | None = None
 
 
 @dataclass
 class Visited:
     valid: Counter[Place] = field(default_factory=Counter)
+    judged: set[int] = field(default_factory=set)
+    """The sources whose seeds gave the valid cases."""
     cases: int = 0
     defects: list[Defect] = field(default_factory=list)
 
@@ -73,17 +73,36 @@ class _Began:
     plan: Plan
 
 
+@dataclass(frozen=True)
+class _Raised:
+    """An alarm, or the one that a crash would be."""
+
+    key: Key
+    fault: str
+    """The failed test. It stays the same through a reduction, which would otherwise slip to another defect."""
+
+    @property
+    def test(self) -> tuple[str, str, str]:
+        return self.key.function, self.key.phase, self.fault
+
+
+@dataclass(frozen=True)
+class _Reduced:
+    key: Key
+    case: Packed
+
+
 _HELD = ExitStack()
 _searches: list["_Search"] = []
 
 
-def start(settings: Settings, side: LocalSide | None) -> tuple[list[Place], dict[str, str]]:
-    """A job for the worker. Gives each source's place, and the environment."""
+def start(settings: Settings, side: LocalSide | None) -> tuple[list[Described], dict[str, str]]:
+    """A job for the worker. Gives the sources, and the environment."""
     search = _Search(settings, side)
     _searches.append(search)
     if settings.device == "cpu":
         # A copy of a process cannot use a GPU that a library has touched. So for a GPU each copy imports them anew.
-        search.sources()
+        search.calls()
         gc.freeze()
     ended = search.forked(lambda tell: tell(search.described()))
     if not ended.told:
@@ -93,14 +112,14 @@ def start(settings: Settings, side: LocalSide | None) -> tuple[list[Place], dict
 
 def visit(source: int, draws: str, known: Collection[Key], side: LocalSide | None) -> Visited:
     """A job for the worker. `draws` seeds all choices, and the defects in `known` are not looked at again."""
-    return _Visit(_searches[-1], source, draws).run(set(known))
+    return _Visit(_searches[-1], source, draws).run(list(known))
 
 
 class _Search:
     def __init__(self, settings: Settings, side: LocalSide | None) -> None:
         self.settings, self.side = settings, side
         self.converter: Callable[[], Converter] = cache(self._converter)
-        self.sources: Callable[[], list[Source]] = cache(self._sources)
+        self.calls: Callable[[], list[ModelCall]] = cache(self._calls)
 
     def _converter(self) -> Converter:
         if self.side:
@@ -109,24 +128,29 @@ class _Search:
         _HELD.enter_context(converter.prepare())
         return converter
 
-    def _sources(self) -> list[Source]:
-        examples = framework_sources(self.converter())
+    def _calls(self) -> list[ModelCall]:
+        """The model's, if there is one. What else each copy needs is loaded too."""
+        framework_sources(self.converter())
         environment(self.converter(), self.settings.device)
         if self.side is None:
-            return examples
+            return []
         try:
-            return model_sources(self.side, self.settings.inputs)
+            return model_calls(self.side, self.settings.inputs)
         except Exception as error:
             raise user_error(f"The model fails on its input ({self.settings.inputs})", error, "") from error
 
-    def described(self) -> tuple[list[Place], dict[str, str]]:
+    def described(self) -> tuple[list[Described], dict[str, str]]:
         converter, device = self.converter(), self.settings.device
         converter.to_tensor(np.zeros(1, np.float32), device)
-        return [source.place for source in self.sources()], dict(environment(converter, device))
+        if self.side:
+            sources = [Described(call.places, call.left_out) for call in self.calls()]
+        else:
+            sources = [Described([source.place]) for source in framework_sources(converter)]
+        return sources, dict(environment(converter, device))
 
     def forked(self, work: Callable[[Tell], object]) -> Ended:
         def prepared(tell: Tell) -> None:
-            self.sources()
+            self.calls()
             os.chdir(self.settings.scratch)
             warnings.simplefilter("ignore")
             np.seterr(all="ignore")
@@ -139,23 +163,30 @@ class _Search:
 
 
 class _Visit:
-    """Its public method runs in the worker, and those that take `tell` in a copy of that."""
+    """Its public method runs in the worker, and those that take `tell` in a copy of that.
+
+    The worker itself never runs a case, so each copy starts from memory that none has touched.
+    """
 
     def __init__(self, search: _Search, source: int, draws: str) -> None:
         self._search, self._source, self._draws = search, source, draws
-        self._with_partners = True
 
-    def run(self, known: set[Key]) -> Visited:
-        visited, tries = Visited(), Counter[Key]()
-        for plan, key in self._alarms(visited):
-            if key not in known and tries[key] < _MOST_TRIES:
-                tries[key] += 1
-                if defect := self._confirmed(self._reduced(plan, key), key):
-                    visited.defects.append(defect)
-                    known.add(key)
+    def run(self, known: list[Key]) -> Visited:
+        visited, in_vain = Visited(), Counter[object]()
+        for plan, raised in self._alarms(visited):
+            if in_vain[raised.test] >= _MOST_IN_VAIN or any(key.explains(raised.key) for key in known):
+                continue
+            forms = self._reduced(plan, raised, known)
+            # A small form may have raised its alarm only because an earlier one had corrupted that copy.
+            confirmed = (self._confirmed(each, raised) for each in (*forms[1:][-1:], *forms[:1]))
+            if defect := next(filter(None, confirmed), None):
+                visited.defects.append(defect)
+                known.append(defect.key)
+            else:
+                in_vain[raised.test] += 1
         return visited
 
-    def _alarms(self, visited: Visited) -> Iterator[tuple[Plan, Key]]:
+    def _alarms(self, visited: Visited) -> Iterator[tuple[Plan, _Raised]]:
         """After a crash a new copy goes on with the next case."""
         first, broken = 0, set[int]()
         for _ in range(_MOST_CRASHES):
@@ -166,33 +197,36 @@ class _Visit:
                     case _Began():
                         began, risk = message, None
                         visited.cases += 1
-                    case ("risk", key):
-                        risk = key
-                    case ("valid", place, key) if began:
+                    case ("risk", raised):
+                        risk = raised
+                    case ("valid", source, place, raised) if began:
                         visited.valid[place] += 1
-                        if key:
-                            yield began.plan, key
-            if ended.finished or not (began or self._with_partners):
+                        visited.judged.add(source)
+                        if raised:
+                            yield began.plan, raised
+            if ended.finished or began is None:
                 return
-            if began is None:
-                self._with_partners = False  # It may have been their examples that crashed.
-                continue
             if ended.crash and risk:
                 yield began.plan, risk
             elif not began.plan.mutations:
                 broken.add(began.plan.seed)
             first = began.index + 1
 
-    def _reduced(self, plan: Plan, key: Key) -> Plan:
-        if key[2] == _CRASH:
-            return _undone(plan, lambda simpler: self._confirmed(simpler, key) is not None)
-        simpler = [x for x in self._search.forked(partial(self._reduce, plan, key)).told if isinstance(x, Plan)]
-        return simpler[-1] if simpler else plan
+    def _reduced(self, plan: Plan, raised: _Raised, known: Sequence[Key]) -> list[_Reduced]:
+        """Ever smaller forms. After a crash a new copy takes the same steps, and is told the answers so far."""
+        answers: list[bool] = []
+        for _ in range(_MOST_CRASHES_IN_A_REDUCTION):
+            ended = self._search.forked(partial(self._reduce, plan, raised, known, answers))
+            if ended.finished or not ended.told:
+                break
+            answers += [each for each in ended.told if isinstance(each, bool)]
+            answers.append(bool(ended.crash) and ended.told[-1] == ("risk", raised.test))
+        return [each for each in ended.told if isinstance(each, _Reduced)]
 
-    def _confirmed(self, plan: Plan, key: Key) -> Defect | None:
-        ended = self._search.forked(partial(self._confirm, plan))
+    def _confirmed(self, reduced: _Reduced, raised: _Raised) -> Defect | None:
+        ended = self._search.forked(partial(self._confirm, reduced))
         defect = ended.told[-1] if ended.told else None
-        if not isinstance(defect, Defect) or defect.key != key:
+        if not isinstance(defect, Defect) or _test_of(defect.witness) != raised.test:
             return None
         if not (isinstance(defect.witness, Inconsistent) and defect.witness.test == "crash"):
             return defect
@@ -200,121 +234,59 @@ class _Visit:
         return replace(defect, witness=replace(defect.witness, found=failure)) if ended.crash else None
 
     def _screen_all(self, first: int, broken: Collection[int], tell: Tell) -> None:
-        bench = self._bench(lambda risk: tell(("risk", risk and (function_of(risk.op), risk.phase, _CRASH))))
+        case: Case
+
+        def screen(plan: Plan) -> None:
+            nonlocal case
+            case = bench.case(plan)
+            alarm = bench.screen.alarm(case, gradients=plan.gradients)
+            tell(("valid", bench.source_of(case), case.seed.place, alarm and _Raised(key_of(case, alarm), alarm.fault)))
+
+        bench = self._bench(lambda risk: tell(("risk", risk and _crash(case, risk))))
         plans = plans_for(bench.seeds, random.Random(self._draws), of_model=self._search.side is not None)
         for index, planned in enumerate(plans):
             if index >= first and (plan := bench.on_valid_seed(planned, broken)):
                 tell(_Began(index, plan))
-                if outcome := attempt(bench.screened, plan):
-                    case, alarm = outcome
-                    tell(("valid", case.seed.place, alarm and _key(alarm)))
+                attempt(screen, plan)
 
-    def _reduce(self, plan: Plan, key: Key, tell: Tell) -> None:
-        bench = self._bench(lambda risk: None)
+    def _reduce(self, plan: Plan, raised: _Raised, known: Sequence[Key], answers: Sequence[bool], tell: Tell) -> None:
+        bench = self._bench(lambda risk: tell(("risk", risk and (function_of(risk.op), risk.phase, _CRASH))))
+        earlier = iter(answers)
 
-        def shows(simpler: Plan) -> bool:
-            outcome = attempt(bench.screened, simpler)
-            if same := bool(outcome and outcome[1] and _key(outcome[1]) == key):
-                tell(simpler)
-            return same
+        def shows(make: Callable[[], Case]) -> bool:
+            if (answer := next(earlier, None)) is None:
+                tell(("risk", None))
+                alarm = attempt(lambda: bench.screen.alarm(make(), gradients=raised.key.phase == "backward"))
+                answer = isinstance(alarm, Alarm) and _test_of(alarm) == raised.test
+                tell(answer)
+            return answer
 
-        if shows(plan):
-            bench.shrunk(_undone(plan, shows), shows, 0)
+        case, needs = needs_of(bench.case(undone(plan, bench.case, shows)), shows)
+        key = raised.key.needing(needs)
+        if not any(each.explains(key) for each in known):
+            tell(_Reduced(key, bench.packed(case)))
+            smallest(case, shows, lambda smaller: tell(_Reduced(key, bench.packed(smaller))))
 
-    def _confirm(self, plan: Plan, tell: Tell) -> None:
+    def _confirm(self, reduced: _Reduced, tell: Tell) -> None:
         def told(alarm: Alarm | None) -> None:
-            if alarm is None or case is None:
+            if alarm is None:
                 return tell(None)
             # What is left of the side is plain data, which is enough for a finding and a reproducer.
             bare: Any = replace(alarm, side=replace(alarm.side, replay=None, differentiate=None))
-            tell(Defect(_key(alarm), bare, self._search.sources()[self._source].origin, case.changes))
+            tell(Defect(reduced.key, bare, bench.origin, case.changes))
 
         bench = self._bench(lambda risk: told(risk.witness() if risk else None), confirming=True)
-        if case := attempt(bench.case, plan) or None:
-            told(attempt(bench.screen.alarm, case, gradients=True) or None)
+        case = bench.unpacked(reduced.case)
+        told(attempt(bench.screen.alarm, case, gradients=reduced.key.phase == "backward") or None)
 
-    def _bench(self, at_risk: Callable[[Risk | None], None], *, confirming: bool = False) -> "_Bench":
-        search, converter = self._search, self._search.converter()
-        draws = random.Random(f"seeds {self._draws}")
-
-        def seeds_of(source: Source) -> list[Seed]:
-            number = draws.getrandbits(31)
-            random.seed(number)
-            np.random.seed(number)
-            for each in (converter, *other_converters(converter)):
-                if catalogue := each.catalogue():
-                    catalogue.start(number)
-            return source.seeds(draws)
-
-        seeds, partners = seeds_of(search.sources()[self._source]), []
-        if self._with_partners and seeds:
-            count = _PARTNERS_OF_A_MODEL if search.side else _PARTNERS
-            pool = draws.sample(framework_sources(converter), count) + (search.sources() if search.side else [])
-            single = (x for source in pool for x in seeds_of(source)[:2] if len(x.operands) == 1 and not x.borrowed)
-            partners = [seed for seed in single if not seed.operation.writes]
-        screen = Screen(converter, search.settings.device, at_risk, confirming)
-        return _Bench(seeds, screen, Context(screen.run, draws.sample(partners, len(partners))))
+    def _bench(self, at_risk: Callable[[Risk | None], None], *, confirming: bool = False) -> Bench:
+        screen = Screen(self._search.converter(), self._search.settings.device, at_risk, confirming)
+        return Bench(screen, self._search.calls(), self._source, self._draws)
 
 
-@dataclass
-class _Bench:
-    seeds: Sequence[Seed]
-    screen: Screen
-    context: Context
-    _small: dict[int, Seed] = field(default_factory=dict)
-
-    def case(self, plan: Plan) -> Case:
-        return mutated(self._seed(plan.seed), plan.mutations, self.context)
-
-    def _seed(self, index: int) -> Seed:
-        if index not in self._small:
-            # A model's calls are far larger than a test needs. This stands in while smaller forms are tried.
-            seed = self._small[index] = self.seeds[index]
-            fitting = self.shrunk(Plan(index), self._runs, _ENOUGH_ELEMENTS)
-            self._small[index] = replace(seed, operands=self.case(fitting).operands)
-        return self._small[index]
-
-    def on_valid_seed(self, plan: Plan, broken: Collection[int]) -> Plan | None:
-        """Many borrowed seeds are not valid. Their mutations go to the largest valid one instead."""
-        if not plan.mutations:
-            return None if plan.seed in broken else plan
-        usable = [at for at in range(len(self.seeds)) if at not in broken and self.screen.is_valid(self._seed(at))]
-        if plan.seed in usable:
-            return plan
-        sizes = {at: (len(self.seeds[at].operands), self.seeds[at].operands[0].array.size) for at in usable}
-        return replace(plan, seed=max(sizes, key=sizes.__getitem__)) if sizes else None
-
-    def screened(self, plan: Plan) -> tuple[Case, Alarm | None]:
-        case = self.case(plan)
-        return case, self.screen.alarm(case, gradients=plan.gradients)
-
-    def shrunk(self, plan: Plan, accepts: Callable[[Plan], bool], enough: int) -> Plan:
-        """Halve the axes, the longest first, while that is accepted. It comes before the views, which it would undo."""
-        refused: set[int] = set()
-        while True:
-            arrays = self.case(plan).arrays
-            size = max({n for x in arrays for n in x.shape} - refused, default=0)
-            if size <= 2 or sum(x.size for x in arrays) <= enough:
-                return plan
-            at = next((i for i, x in enumerate(plan.mutations) if x.kind == "view"), len(plan.mutations))
-            smaller = replace(plan, mutations=(*plan.mutations[:at], Mutation("smaller", size), *plan.mutations[at:]))
-            if accepts(smaller):
-                plan = smaller
-            else:
-                refused.add(size)
-
-    def _runs(self, plan: Plan) -> bool:
-        return not self.screen.run(self.case(plan)).failure
+def _crash(case: Case, risk: Risk) -> _Raised:
+    return _Raised(Key(function_of(risk.op), risk.phase, FAILURE, features(case)), _CRASH)
 
 
-def _undone(plan: Plan, shows: Callable[[Plan], bool]) -> Plan:
-    """Without each mutation that the alarm does not need."""
-    for mutation in reversed(plan.mutations):
-        simpler = replace(plan, mutations=tuple(each for each in plan.mutations if each is not mutation))
-        if shows(simpler):
-            plan = simpler
-    return plan
-
-
-def _key(alarm: Alarm) -> Key:
+def _test_of(alarm: Alarm) -> tuple[str, str, str]:
     return function_of(alarm.call.place.op), phase_of(alarm), alarm.fault

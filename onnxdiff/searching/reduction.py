@@ -1,0 +1,79 @@
+"""Reduce an alarm to one small call: undo mutations, find what it needs, then shrink its sizes and round its values."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import count
+
+import numpy as np
+
+from onnxdiff.searching.cases import Case, Operand
+from onnxdiff.searching.defects import CONDITIONS, other_arguments, with_values
+from onnxdiff.searching.plans import Plan
+from onnxdiff.searching.resizing import shrunk, to_the_least
+
+Shows = Callable[[Callable[[], Case]], bool]
+"""Whether the case raises the same alarm. It gets a function, since making a case can crash too."""
+
+_MOST_SIZES = 40
+_MOST_DECIMALS = 7
+
+
+def undone(plan: Plan, case_of: Callable[[Plan], Case], shows: Shows) -> Plan:
+    """Without each mutation that the alarm does not need. One may have been needed only by another."""
+    before = None
+    while plan != before:
+        before = plan
+        for at in reversed(range(len(plan.mutations))):
+            simpler = replace(plan, mutations=plan.mutations[:at] + plan.mutations[at + 1 :])
+            if shows(partial(case_of, simpler)):
+                plan = simpler
+    return plan
+
+
+def needs_of(case: Case, shows: Shows) -> tuple[Case, list[str]]:
+    """The conditions without which the alarm goes. A view or a frozen operand may also come from the seed."""
+    needs = other_arguments(case)
+    for condition in CONDITIONS:
+        if not condition.holds(case):
+            continue
+        if not shows(partial(condition.without, case)):
+            needs.append(condition.name)
+        elif condition.simplifies:
+            case = condition.without(case)
+    return case, needs
+
+
+def smallest(case: Case, shows: Shows, keep: Callable[[Case], object]) -> None:
+    """`keep` is told each smaller case that still shows the alarm."""
+
+    def accepts(smaller: Case) -> bool:
+        if accepted := shows(lambda: smaller):
+            keep(smaller)
+        return accepted
+
+    views = [at for at, operand in enumerate(case.operands) if operand.strides]
+    for at in views if len(views) > 1 else ():
+        dense = _with_operands(case, {at: Operand(case.arrays[at], case.operands[at].trained)})
+        case = dense if accepts(dense) else case
+    tries = count()
+    case = shrunk(case, to_the_least, lambda smaller: next(tries) < _MOST_SIZES and accepts(smaller))
+    any(map(accepts, _rounded(case)))
+
+
+def _rounded(case: Case) -> Iterator[Case]:
+    for more in (0, 2):
+        arrays = {at: case.arrays[at].astype(np.float64) for at in case.floats}
+        short = {at: with_values(case.operands[at], x.round(_decimals(x) + more)) for at, x in arrays.items()}
+        yield _with_operands(case, short)
+
+
+def _decimals(x: np.ndarray) -> int:
+    """The fewest that make no new zero or tie, where many functions have no derivative."""
+    distinct = np.unique(np.append(x, 0))
+    fitting = (each for each in range(1, _MOST_DECIMALS) if np.unique(distinct.round(each)).size == distinct.size)
+    return next(fitting, _MOST_DECIMALS)
+
+
+def _with_operands(case: Case, operands: dict[int, Operand]) -> Case:
+    return replace(case, operands=tuple(operands.get(at, each) for at, each in enumerate(case.operands)))
