@@ -110,7 +110,8 @@ def _search(worker: WorkerProcess, request: Request, folder: Path, progress: _Pr
     places, barren = [each.places[0] for each in sources], set[int]()
     chosen = [at for at in progress.sources if not sources[at].left_out]
     for source, draws in _visits(places, chosen, barren, options.seed, options.rounds):
-        visited = worker.ask("run", partial(visit.visit, source, draws, list(progress.defects)), "searching")
+        known = {key: bool(defect.changes) for key, defect in progress.defects.items()}
+        visited = worker.ask("run", partial(visit.visit, source, draws, known), "searching")
         progress.defects |= {each.key: each for each in visited.defects}
         progress.valid += visited.valid
         progress.cases += visited.cases
@@ -224,10 +225,10 @@ def _accepts(entry: Entry, defect: Defect) -> bool:
 
 
 def _worded(defect: Defect, place: Place, fault: str, beside: Sequence[Key], finding: Finding) -> Finding:
-    changes = f", with {'; '.join(defect.changes)}" if defect.changes else ""
+    changes = "; ".join(defect.changes) or "no mutation"
     lines = [
         finding.evidence,
-        f"The case was reduced from {defect.origin}{changes}.",
+        f"The case was reduced from {defect.origin}, with {changes}.",
         f"The defect: {defect.key.name}.",
     ]
     lines += [f"This function also has: {key.name}." for key in beside]

@@ -124,4 +124,5 @@ def _all_of_size(case: Case, old: int, new: int, from_end: bool, overrides: Mapp
 def _alone(case: Case, at: int, axis: int, new: int, from_end: bool) -> Case:
     operands, shape = list(case.operands), case.arrays[at].shape
     operands[at] = resized(operands[at], (*shape[:axis], new, *shape[axis + 1 :]), from_end=from_end)
-    return replace(case, operands=tuple(operands), doubt=2)
+    # A lone operand has nothing that it must fit.
+    return replace(case, operands=tuple(operands), doubt=max(case.doubt, 1) if len(operands) == 1 else 2)

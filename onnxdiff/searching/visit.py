@@ -5,7 +5,7 @@ import os
 import random
 import warnings
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -110,9 +110,9 @@ def start(settings: Settings, side: LocalSide | None) -> tuple[list[Described], 
     return ended.told[-1]
 
 
-def visit(source: int, draws: str, known: Collection[Key], side: LocalSide | None) -> Visited:
-    """A job for the worker. `draws` seeds all choices, and the defects in `known` are not looked at again."""
-    return _Visit(_searches[-1], source, draws).run(list(known))
+def visit(source: int, draws: str, known: Mapping[Key, bool], side: LocalSide | None) -> Visited:
+    """A job for the worker. `draws` seeds all choices. `known` has the defects so far, and which needed a mutation."""
+    return _Visit(_searches[-1], source, draws).run(dict(known))
 
 
 class _Search:
@@ -171,9 +171,12 @@ class _Visit:
     def __init__(self, search: _Search, source: int, draws: str) -> None:
         self._search, self._source, self._draws = search, source, draws
 
-    def run(self, known: list[Key]) -> Visited:
+    def run(self, found: dict[Key, bool]) -> Visited:
         visited, in_vain = Visited(), Counter[object]()
         for plan, raised in self._alarms(visited):
+            # That a model meets a defect as it is matters more than that a mutation of it would.
+            is_own = self._search.side is not None and not plan.mutations
+            known = [key for key, is_mutated in found.items() if not (is_own and is_mutated)]
             if in_vain[raised.test] >= _MOST_IN_VAIN or any(key.explains(raised.key) for key in known):
                 continue
             forms = self._reduced(plan, raised, known)
@@ -181,7 +184,7 @@ class _Visit:
             confirmed = (self._confirmed(each, raised) for each in (*forms[1:][-1:], *forms[:1]))
             if defect := next(filter(None, confirmed), None):
                 visited.defects.append(defect)
-                known.append(defect.key)
+                found[defect.key] = bool(defect.changes)
             else:
                 in_vain[raised.test] += 1
         return visited
