@@ -16,7 +16,8 @@ Steps = Callable[[Case], Iterator[tuple[Hashable, Callable[[], Case]]]]
 
 _NO_SIZE = re.compile(r"axis|axes|dims?\d?$|perm")
 _LONG_AXIS = 48
-_FEW_ELEMENTS = 16
+_LEAST_AXIS, _FEW_ELEMENTS = 3, 40
+"""An axis gets shorter only in a case with more elements. A normalisation of two numbers makes a poor bug report."""
 
 
 def resized(operand: Operand, shape: Shape, *, from_end: bool = False) -> Operand:
@@ -69,20 +70,20 @@ def down_to(elements: int, case: Case) -> Iterator[tuple[Hashable, Callable[[], 
 def to_the_least(case: Case) -> Iterator[tuple[Hashable, Callable[[], Case]]]:
     """Axes of one size change together first, since that keeps most calls valid."""
     for old in _sizes(case):
-        for new, from_end in _parts(old):
+        for new, from_end in _parts(old, case):
             yield from _together(case, old, new, from_end)
     for at, array in enumerate(case.arrays):
         for axis, old in enumerate(array.shape):
-            # Many functions degenerate on one element, which makes a poor bug report.
-            parts = [(1, False)] if old == 2 and array.size > _FEW_ELEMENTS else _parts(old)
-            for new, from_end in parts:
+            for new, from_end in _parts(old, case):
                 yield (at, axis, old, new, from_end), partial(_alone, case, at, axis, new, from_end)
 
 
-def _parts(size: int) -> list[tuple[int, bool]]:
+def _parts(size: int, case: Case) -> list[tuple[int, bool]]:
     """The element that matters, such as a NaN, may lie in either half."""
-    half = (size + 1) // 2
-    return [(2, False), (half, False), (half, True)] if size > 2 else []
+    if size > _LEAST_AXIS:
+        half = max((size + 1) // 2, _LEAST_AXIS)
+        return [(_LEAST_AXIS, False), (half, False), (half, True)]
+    return [(size - 1, False)] if size > 1 and _elements(case) > _FEW_ELEMENTS else []
 
 
 def _sizes(case: Case) -> list[int]:
