@@ -48,8 +48,10 @@ def describe_function(
                 function(*args, **kwargs)
                 return target
             args, kwargs = template.fill(operands, overrides)
-            spelt = function if paddle.in_dynamic_mode() else static_spelling(name, function)
-            return initialised(name, spelt(*args, **kwargs))
+            if paddle.in_dynamic_mode():
+                return initialised(name, function(*args, **kwargs))
+            kwargs.pop("out", None)  # A static value is never written to.
+            return initialised(name, static_spelling(name, function)(*args, **kwargs))
 
     operation = Operation(
         name,

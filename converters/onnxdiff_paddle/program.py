@@ -1,6 +1,7 @@
 """Replay one call into a static Paddle program, the form that paddle2onnx reads."""
 
 import json
+import re
 from pathlib import Path
 
 import paddle
@@ -9,6 +10,8 @@ from paddle.base import core, framework
 from onnxdiff.converter import Example
 from onnxdiff_paddle.lowering import lower
 from onnxdiff_paddle.repairs import repair
+
+_OUT = re.compile(r"out(\.\d+)?")
 
 
 def save_program(example: Example, path: Path) -> None:
@@ -22,6 +25,10 @@ def save_program(example: Example, path: Path) -> None:
                 for index, traits in enumerate(example.traits)
             ]
             results = example.outputs(operands, lambda candidate: isinstance(candidate, paddle.pir.Value))
+            # The eager call writes its results to the tensors of `out=`, in their order.
+            targets = [x for x, role in zip(operands, example.operation.roles, strict=True) if _OUT.fullmatch(role)]
+            for target, written in zip(targets, results, strict=False):
+                results = [written if each.is_same(target) else each for each in results]
             for index, result in enumerate(results):
                 # paddle2onnx names a value after its fetch, so each result needs a value that has no name yet.
                 named = any(result.is_same(other) for other in (*operands, *results[:index]))

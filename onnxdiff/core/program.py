@@ -123,6 +123,11 @@ def without_dropout(call: Call) -> dict[str, float]:
     return dict.fromkeys(dropout_rates(call.place.op, call.arguments), 0.0) if call.random else {}
 
 
+def leaves_order_open(call: Call) -> bool:
+    """Whether its results may come in any order."""
+    return call.arguments.get("sorted") is False
+
+
 def is_plain_dropout(call: Call) -> bool:
     """Whether the call drops elements and does nothing else."""
     return call.random and "dropout" in label(call.place.op) and len(call.inputs) == len(call.outputs) == 1

@@ -11,7 +11,7 @@ from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Call, Capture
 from onnxdiff.core.draws import well_conditioned_inputs
 from onnxdiff.core.fragment import Fragment
-from onnxdiff.core.program import Replay
+from onnxdiff.core.program import Replay, leaves_order_open
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.screen import screen
 from onnxdiff.reference import emulation, formats, tolerances
@@ -66,6 +66,10 @@ def audit_call(capture: Capture, call: Call, replay: Replay | None) -> Audit:
         return Audit("opaque", detail="The call draws random numbers, which its ONNX form does not repeat.")
     if not outcome.agrees and outcome.comparable and not inputs and all(map(_is_same_table, native, reference)):
         return Audit("opaque", detail="Its ONNX form holds the same table, with other last bits.")
+    if not outcome.agrees and outcome.comparable and leaves_order_open(call):
+        order = np.argsort(reference[0].value, None)
+        if _compare([np.sort(native[0], None)], [reference[0].rearranged(lambda x: x.ravel()[order])]).agrees:
+            return Audit("opaque", detail="It gives the values of its ONNX form in another order, which it leaves open.")
     if not outcome.agrees:
         return (
             _emulated(fragment, inputs, native, outcome)

@@ -21,6 +21,7 @@ from onnxdiff.core.claims import Witness
 from onnxdiff.core.converter import Traits
 from onnxdiff.core.draws import seeded
 from onnxdiff.core.layout import dense_strides
+from onnxdiff.core.program import leaves_order_open
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.evaluation.gradient_audit import backward_pass, differentiable_results, is_custom, role_of
@@ -28,7 +29,7 @@ from onnxdiff.recording.recorder import may_write
 from onnxdiff.recording.replay import NativeStep
 from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.deviation import deviation
-from onnxdiff.reference.opaque import bound_opaque
+from onnxdiff.reference.opaque import Function, bound_opaque
 from onnxdiff.sides.local import LocalSide
 from onnxdiff.sides.side import Side
 from onnxdiff.verify.experiment import Failed, attempt
@@ -147,9 +148,22 @@ def view_against_dense(
     if first_apart(dense, bounds) is not None or first_apart(side.native(call, inputs), bounds) is None:
         return None
     at = first_apart(results, bounds)
-    if at is None:
+    if at is None or _is_another_choice(side, call, at, on_copies):
         return None
     return Inconsistent("view", side, call, bounds[at], np.array(results[at]), result=at, traits=traits)
+
+
+def _is_another_choice(side: Evaluator, call: Call, result: int, on_copies: Function) -> bool:
+    """Whether a view and its copy differ only in an order that is left open, or in which of equal values they name."""
+    inputs = [np.asarray(side.capture.tensors[name]) for name in call.inputs]
+    if leaves_order_open(call):
+        return same_values(*(np.sort(x[0], None) for x in (side.native(call, inputs), on_copies(inputs))))
+    first = inputs[0]
+    if side.capture.values[call.outputs[result]].dtype != "int64" or np.unique(first).size == first.size:
+        return False
+    ranks = first.argsort(None).argsort().reshape(first.shape).astype(first.dtype)
+    untied = [attempt(run, [ranks, *inputs[1:]]) for run in (partial(side.native, call), on_copies)]
+    return not any(isinstance(each, Failed) for each in untied) and all(map(same_values, *untied))
 
 
 def broadcast_against_expanded(side: Evaluator, call: Call) -> Inconsistent | None:
