@@ -69,7 +69,9 @@ def audit_call(capture: Capture, call: Call, replay: Replay | None) -> Audit:
     if not outcome.agrees and outcome.comparable and leaves_order_open(call):
         order = np.argsort(reference[0].value, None)
         if _compare([np.sort(native[0], None)], [reference[0].rearranged(lambda x: x.ravel()[order])]).agrees:
-            return Audit("opaque", detail="It gives the values of its ONNX form in another order, which it leaves open.")
+            return Audit(
+                "opaque", detail="It gives the values of its ONNX form in another order, which it leaves open."
+            )
     if not outcome.agrees:
         return (
             _emulated(fragment, inputs, native, outcome)

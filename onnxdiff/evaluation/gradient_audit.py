@@ -13,13 +13,14 @@ from typing import Literal
 
 import numpy as np
 
-from onnxdiff.core.arrays import blocks, is_float, real, relative_gap, rms, same_values
+from onnxdiff.core.arrays import blocks, is_float, real, rms, same_values
 from onnxdiff.core.capture import Call, Capture
 from onnxdiff.core.draws import seeded
 from onnxdiff.core.mode import LABEL
 from onnxdiff.core.operations import CUTTERS, label
 from onnxdiff.core.program import BackwardPass, Instruction, Key, Program, without_dropout
 from onnxdiff.errors import NotEvaluable
+from onnxdiff.evaluation import domains
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.bounded import Bounded
@@ -27,7 +28,10 @@ from onnxdiff.reference.emulation import EMULATIONS, Emulation, can_emulate
 from onnxdiff.reference.evaluate import evaluate
 from onnxdiff.reference.sampling import typical_size
 
-_BENDING = ("padding_idx", "scale_grad_by_freq", "max_norm", "norm_by_times")
+_BENDING = ("padding_idx", "scale_grad_by_freq", "max_norm", "norm_by_times", "power_iters")
+
+Narrowing = Callable[[np.ndarray], np.ndarray]
+"""Makes of a random direction one that the call owes a derivative for."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,10 @@ class GradientAudit:
     missing: bool = False
     """No gradient arrives at an operand that the result depends on."""
     nonfinite: bool = False
+
+    @property
+    def fails(self) -> bool:
+        return self.result in ("kernel", "custom")
 
 
 def gradient_carriers(capture: Capture) -> set[str]:
@@ -100,36 +108,64 @@ def audit_gradient(side: Evaluator, call: Call, wanted: Container[str]) -> Gradi
         return GradientAudit("not judged", detail="gradients can only be taken by the framework of a live side")
     if bending := bending_arguments(call):
         return GradientAudit("not judged", detail=f"{', '.join(bending)} changes its gradient on purpose")
+    values, ends = side.capture.values, differentiable_results(side.capture, call)
+    positions = [at for at, name in enumerate(call.inputs) if name in wanted and is_float(values[name].dtype)]
+    if not positions or not ends:
+        return GradientAudit("clean")
     try:
         with np.errstate(all="ignore"):
-            return _audit(side, call, wanted)
+            audit = _audit(side, call, positions, ends, {})
+            return _second_look(side, call, positions, ends, audit) if audit.fails else audit
     except NotEvaluable as error:
         return GradientAudit("not judged", detail=str(error))
 
 
-def _audit(side: Evaluator, call: Call, wanted: Container[str], mirrored: Container[int] = ()) -> GradientAudit:
-    """The `mirrored` operands move in a symmetric direction."""
+def _second_look(
+    side: Evaluator, call: Call, positions: Sequence[int], ends: Sequence[int], alarm: GradientAudit
+) -> GradientAudit:
+    """The first audit moves all elements freely and reads all results. A call may promise less than that."""
+    again, wide = partial(_audit, side, call, positions), _widened(side, call)
+    if halves := {at: half for at in positions if (half := _triangle_read(side, call, wide, at))}:
+        if not all(domains.is_symmetric(wide[at]) or domains.is_triangular(wide[at]) for at in halves):
+            raise NotEvaluable("it takes its operand as symmetric, which that is not")
+        audit = again(ends, dict.fromkeys(halves, domains.symmetric))
+        is_factor = all(same_values(half(wide[at]), wide[at]) for at, half in halves.items())
+        return again(ends, halves) if audit.fails and is_factor else audit
+    if logarithms := [at for at in positions if domains.is_log_probabilities(wide[at])]:
+        return again(ends, {at: partial(domains.keeping_the_sum, wide[at]) for at in logarithms})
+    if any(x.dtype.kind == "i" and np.unique(x).size < x.size for x in wide):
+        stored = {at: kept for at in positions if at and (kept := _elements_stored(side, call, wide, at))}
+        if stored and not again(ends, stored).fails:
+            raise NotEvaluable("it writes twice to one place, for which no gradient is defined")
+    if len(ends) > 1:
+        passing = [end for end in ends if _passes_gradient(side, call, positions, end)]
+        if 0 < len(passing) < len(ends) and not again(passing, {}).fails:
+            raise NotEvaluable("some of its results take no gradient")
+    return alarm
+
+
+def _widened(side: Evaluator, call: Call) -> list[np.ndarray]:
     inputs = [np.asarray(side.capture.tensors[name]) for name in call.inputs]
-    positions = [i for i, name in enumerate(call.inputs) if name in wanted and is_float(inputs[i].dtype)]
-    ends = differentiable_results(side.capture, call)
-    if not positions or not ends:
-        return GradientAudit("clean")
-    wide = [x.astype(np.float64) if is_float(x.dtype) else x for x in inputs]
-    directions = {position: _direction(position, wide[position], position in mirrored) for position in positions}
+    return [x.astype(np.float64) if is_float(x.dtype) else x for x in inputs]
+
+
+def _audit(
+    side: Evaluator, call: Call, positions: Sequence[int], ends: Sequence[int], narrowings: Mapping[int, Narrowing]
+) -> GradientAudit:
+    inputs, wide = [np.asarray(side.capture.tensors[name]) for name in call.inputs], _widened(side, call)
+
+    def drawn(position: int, seed: int) -> np.ndarray:
+        return narrowings.get(position, np.asarray)(_direction(seed, wide[position]))
+
+    directions = {position: drawn(position, position) for position in positions}
     centre = _forward(side, call, wide)
     upstream = {end: seeded(end, centre[end].shape).astype(np.float64) for end in ends}
     slopes = {}
     is_smooth = all(np.isfinite(x).all() for x in (*wide, *centre) if is_float(x.dtype))
     for position, direction in directions.items():
-        up, down = (_moved(side, call, wide, position, x * direction) for x in (tolerances.STEP, -tolerances.STEP))
-        if any(each[end].shape != centre[end].shape for each in (up, down) for end in ends):
-            raise NotEvaluable("the size of its result follows the values")
-        for end in ends:
-            first, second = up[end] - down[end], up[end] + down[end] - 2 * centre[end]
-            smooth = np.abs(second) <= tolerances.KINK * np.abs(first) + tolerances.SATURATED * np.abs(centre[end])
-            # Where the slope is zero, as in a product of two zeros, a kink still moves the result by about a step.
-            flat = np.abs(second) <= tolerances.KINK * tolerances.STEP * typical_size(centre[end])
-            is_smooth = is_smooth and bool((smooth | flat).all())
+        for end, (first, second) in _differences(side, call, wide, centre, ends, position, direction).items():
+            smooth = _is_smooth(first, second, centre[end])
+            is_smooth = is_smooth and not _kinks(first, second, centre[end]).any()
             upstream[end] = np.where(smooth, upstream[end], 0.0)
             slopes[position, end] = np.where(smooth, first, 0.0) / (2 * tolerances.STEP)
     request = backward_pass(side.capture, call, positions, upstream)
@@ -150,7 +186,7 @@ def _audit(side: Evaluator, call: Call, wanted: Container[str], mirrored: Contai
         # What overflows the call's own dtype is rightly infinite.
         in_range = abs(expected) + size < formats.largest(gradient.dtype.name) * tolerances.KINK
         if in_range and not np.isfinite(gradient).all() and is_smooth:
-            _require_derivative(slope, direction, _direction(position + len(wide), wide[position]), abs(expected))
+            _require_derivative(slope, direction, drawn(position, position + len(wide)), abs(expected))
             detail = f"Its gradient has NaN or Inf; along a random direction the derivative is {expected:.7g}."
             return GradientAudit("custom" if is_custom(call) else "kernel", role, detail, nonfinite=True)
         if not np.isfinite(miss):
@@ -176,16 +212,45 @@ def _audit(side: Evaluator, call: Call, wanted: Container[str], mirrored: Contai
         bounds = bounds or side.bounded_gradients(request)
         if not miss > tolerances.SIGMAS * _norm(bounds[position].radius * direction):
             continue
-        if not mirrored and (halves := [at for at in positions if _reads_one_triangle(side, call, wide, at)]):
-            if not all(_is_symmetric_or_triangular(wide[at]) for at in halves):
-                raise NotEvaluable("it takes its operand as symmetric, which that is not")
-            return _audit(side, call, wanted, halves)
-        other = _direction(position + len(wide), wide[position], position in mirrored)
+        other = drawn(position, position + len(wide))
         _require_derivative(slope, direction, other, miss)
+        # Of many results at a kink, a few look smooth along one direction by chance.
+        for end, (first, second) in _differences(side, call, wide, centre, ends, position, other).items():
+            bends = np.where(_kinks(first, second, centre[end]), upstream[end] * second, 0.0)
+            if tolerances.SIGMAS * _norm(bends) > miss * tolerances.STEP:
+                raise NotEvaluable("it has no derivative on these values")
         given = "no gradient arrives" if missing else f"its gradient gives {terms.sum():.7g}"
         detail = f"Along a random direction {given}; the derivative is {expected:.7g}."
         return GradientAudit("custom" if is_custom(call) else "kernel", role, detail, missing=missing)
     return outcome
+
+
+def _differences(
+    side: Evaluator,
+    call: Call,
+    inputs: Sequence[np.ndarray],
+    centre: Sequence[np.ndarray],
+    ends: Sequence[int],
+    position: int,
+    direction: np.ndarray,
+) -> dict[int, tuple[np.ndarray, np.ndarray]]:
+    """The first and the second central difference of each result."""
+    up, down = (_moved(side, call, inputs, position, x * direction) for x in (tolerances.STEP, -tolerances.STEP))
+    if any(each[end].shape != centre[end].shape for each in (up, down) for end in ends):
+        raise NotEvaluable("the size of its result follows the values")
+    return {end: (up[end] - down[end], up[end] + down[end] - 2 * centre[end]) for end in ends}
+
+
+def _is_smooth(first: np.ndarray, second: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    return np.asarray(np.abs(second) <= tolerances.KINK * np.abs(first) + tolerances.SATURATED * np.abs(centre))
+
+
+def _kinks(first: np.ndarray, second: np.ndarray, centre: np.ndarray) -> np.ndarray:
+    """Where the slope is zero, as in a product of two zeros, a kink still moves the result by about a step."""
+    rough = ~_is_smooth(first, second, centre)
+    if not rough.any():
+        return rough
+    return np.asarray(rough & ~(np.abs(second) <= tolerances.KINK * tolerances.STEP * typical_size(centre)))
 
 
 def _moved(
@@ -225,19 +290,29 @@ def _require_derivative(slope: Callable[..., float], first: np.ndarray, second: 
         raise NotEvaluable("it has no derivative on these values")
 
 
-def _reads_one_triangle(side: Evaluator, call: Call, inputs: Sequence[np.ndarray], position: int) -> bool:
-    """As `cholesky` and `eigh` do. Their gradient is defined for symmetric matrices alone."""
+def _triangle_read(side: Evaluator, call: Call, inputs: Sequence[np.ndarray], position: int) -> Narrowing | None:
+    """If it reads only one, as `cholesky` does of a symmetric matrix, and `cholesky_solve` of a factor."""
     x = inputs[position]
-    if x.ndim < 2 or not x.shape[-1] == x.shape[-2] > 1:
-        return False
+    if not domains.is_square(x):
+        return None
     centre, offset = _forward(side, call, inputs), tolerances.STEP * _direction(position, x)
     halves = (_moved(side, call, inputs, position, half) for half in (np.triu(offset, 1), np.tril(offset, -1)))
-    return sum(all(map(same_values, moved, centre)) for moved in halves) == 1
+    upper, lower = (not all(map(same_values, moved, centre)) for moved in halves)
+    if upper == lower:
+        return None
+    return np.triu if upper else np.tril
 
 
-def _is_symmetric_or_triangular(x: np.ndarray) -> bool:
-    is_symmetric = relative_gap(x, x.swapaxes(-1, -2)) <= tolerances.VISIBLE
-    return is_symmetric or not (np.triu(x, 1).any() and np.tril(x, -1).any())
+def _elements_stored(side: Evaluator, call: Call, inputs: Sequence[np.ndarray], position: int) -> Narrowing | None:
+    """If it copies some of the operand's elements into its result, and not all."""
+    offset = tolerances.NUDGE * _direction(position, inputs[position])
+    kept = np.isin(inputs[position] + offset, _moved(side, call, inputs, position, offset)[0])
+    return partial(np.multiply, kept) if kept.any() and not kept.all() else None
+
+
+def _passes_gradient(side: Evaluator, call: Call, positions: Sequence[int], end: int) -> bool:
+    upstream = {end: seeded(end, side.capture.values[call.outputs[end]].shape)}
+    return bool(side.gradients(backward_pass(side.capture, call, positions, upstream)).arrays)
 
 
 def _in_float64(side: Evaluator, request: BackwardPass, emulation: Emulation | None) -> Mapping[Key, np.ndarray]:
@@ -261,14 +336,14 @@ def _norm(array: np.ndarray) -> float:
     return rms(array) * float(np.sqrt(array.size))
 
 
-def _direction(seed: int, x: np.ndarray, symmetric: bool = False) -> np.ndarray:
+def _direction(seed: int, x: np.ndarray) -> np.ndarray:
     """Each element moves by its own size, but no more than the values' spread, which a normalisation divides by."""
     finite = x[np.isfinite(x)]
     usual = typical_size(x) or 1.0
-    reach = min(float(finite.std()), 4 * usual) if finite.size > 1 and finite.std() > 0 else usual
+    spread = float(finite.std()) if finite.size > 1 else 0.0
+    reach = min(spread, 4 * usual) if spread > 0 else usual
     size = np.where(np.isfinite(x), np.minimum(np.where(x == 0, usual, np.abs(x)), reach), 0.0)
-    direction = np.random.default_rng([1, seed]).standard_normal(x.shape) * size
-    return (direction + direction.swapaxes(-1, -2)) / 2 if symmetric else direction
+    return np.asarray(np.random.default_rng([1, seed]).standard_normal(x.shape) * size)
 
 
 def _forward(side: Evaluator, call: Call, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:

@@ -164,6 +164,8 @@ FIX_GAIN = 4
 
 PLAINLY_WRONG = 0.01
 """Of an element's own and typical size. A search reports no smaller gap to float64 or to another library."""
+WELL_CONDITIONED = 2.0**-13
+"""A relative change of the operands that must leave less than that gap. An honest kernel may square the condition."""
 
 BEYOND_PRECISION = 0.05
 """Of the RMS size: more than bfloat16 loses, even in a deep network."""

@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 
-from onnxdiff.core.arrays import is_float, same_bits
+from onnxdiff.core.arrays import is_constant, is_float, same_bits
 from onnxdiff.core.audit import Audit
 from onnxdiff.core.capture import Arguments, Call, Capture, Value
 from onnxdiff.core.converter import Converter, Operation, Tensor, Traits
@@ -16,6 +16,7 @@ from onnxdiff.core.nested import select
 from onnxdiff.core.operations import short_name
 from onnxdiff.core.place import Place
 from onnxdiff.errors import NotEvaluable, short_reason
+from onnxdiff.evaluation.domains import DOMAINS
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.recording.autograd import Differentiator
 from onnxdiff.recording.index_guard import refuse_out_of_range
@@ -70,6 +71,12 @@ class Case:
         """Whether an integer operand has grown. Writing twice to one place has no defined result."""
         pairs = zip(self.arrays, self.seed.operands, strict=True)
         return any(new.dtype.kind == "i" and new.size > old.array.size for new, old in pairs)
+
+    @property
+    def leaves_domain(self) -> bool:
+        """Whether an operand is no longer symmetric, say, as the seed's is. The function may take that for granted."""
+        pairs = [(self.seed.operands[at].array, self.arrays[at]) for at in self.floats]
+        return any(has(old) and not has(new) for old, new in pairs if not is_constant(old) for has in DOMAINS)
 
     def changed(self, words: str, operands: Mapping[int, Operand], doubt: int = 0) -> "Case":
         new = tuple(operands.get(at, each) for at, each in enumerate(self.operands))

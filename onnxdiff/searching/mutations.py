@@ -24,6 +24,7 @@ from onnxdiff.searching.cases import Case, Operand, Run, Seed
 T = TypeVar("T")
 _LAYOUTS = ("transposed", "stepped", "offset", "cropped", "expanded")
 _VALUES = ("zeros in", "large values in", "ties in", "a NaN in", "only zeros in", "small values in", "the negative of")
+_OUT_OF_RANGE = ("large values in", "the negative of")
 _DTYPES = ("float64", "float32", "float16", "int64", "int32", "complex64")
 _SIZES = (0, 1, 2, 16, 17)
 """The last two fill vector registers, with and without an element left over. Kernels take other paths for those."""
@@ -129,7 +130,9 @@ def _view(case: Case, draw: int, context: Context) -> Case:
 
 
 def _values(case: Case, draw: int, context: Context) -> Case:
-    at, kind = _pick([(at, kind) for at, kind in product(case.floats, _VALUES) if case.arrays[at].size], draw)
+    options = [(at, kind) for at, kind in product(case.floats, _VALUES) if case.arrays[at].size]
+    # Labels and variances have a range.
+    at, kind = _pick([(at, x) for at, x in options if x not in _OUT_OF_RANGE or not is_given(_role(case, at))], draw)
     values, x = np.random.default_rng(draw), np.array(case.arrays[at])
     some = values.permutation(x.size)[: (x.size + 2) // 3]
     match kind:

@@ -106,4 +106,4 @@ def agree(own: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> bool:
 def _as_written(case: Case, operands: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
     assert case.seed.operation.spell is not None
     args, kwargs = case.seed.operation.spell(operands, case.overrides)
-    return list(args), {key: value for key, value in kwargs.items() if key != "name"}
+    return list(args), {key: value for key, value in kwargs.items() if key != "name" and value is not None}

@@ -52,6 +52,20 @@ class Screen:
     def alarm(self, case: Case, *, gradients: bool) -> Alarm | None:
         """The first test that fails. Raises `NotEvaluable` for a case that is not valid."""
         opinions, vouched = self._opinions(case)
+        # Even a framework that checks its inputs has kernels that take operands which do not fit each other.
+        may_not_fit = case.doubt > 1 and len(case.operands) > 1 and not opinions
+        alarm = self._first_alarm(case, opinions, vouched, gradients, may_not_fit)
+        is_derivative = isinstance(alarm, GradientAuditFails)
+        test = alarm.test if isinstance(alarm, Inconsistent) else None
+        if test in ("view", "float64") and may_not_fit:
+            raise NotEvaluable("its operands may not fit each other")
+        if (is_derivative or test in ("float64", "others")) and case.leaves_domain:
+            raise NotEvaluable("the function may take for granted what the seed's operands have, and these lack")
+        return alarm
+
+    def _first_alarm(
+        self, case: Case, opinions: dict[str, list[np.ndarray]], vouched: bool, gradients: bool, may_not_fit: bool
+    ) -> Alarm | None:
         if case.doubt > 1 and not (vouched or (self._is_strict and not case.repeats_indices)):
             raise NotEvaluable("nothing shows that this input is valid")
         is_valid = vouched or not case.doubt
@@ -78,7 +92,7 @@ class Screen:
             raise NotEvaluable("the other framework reads this input differently")
         if not gradients or case.repeats_indices:
             return None
-        return self._of_gradients(case, run, is_valid or self._is_strict)
+        return self._of_gradients(case, run, is_valid or (self._is_strict and not may_not_fit))
 
     def _opinions(self, case: Case) -> tuple[dict[str, list[np.ndarray]], bool]:
         """What the functions of the same name give, and whether one that checks its inputs has taken these."""

@@ -12,6 +12,7 @@ import numpy as np
 from onnxdiff.core.arrays import gap, is_float, real
 from onnxdiff.core.capture import Call
 from onnxdiff.core.draws import perturbed
+from onnxdiff.core.program import leaves_order_open
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.reference import formats, tolerances
 from onnxdiff.reference.bounded import Bounded, exact
@@ -68,12 +69,15 @@ def _witness(
         found = np.asarray(side.capture.tensors[name])
         if wanted is None or wanted.shape != found.shape or not is_float(found.dtype):
             continue
+        if leaves_order_open(call) and not visibly_apart(np.sort(found, None), np.sort(wanted, None)).any():
+            continue
         if not (apart := visibly_apart(found, wanted)).any():
             continue
         if len(call.outputs) > 1:  # The factors of a matrix are fixed only up to their signs.
             apart &= visibly_apart(np.abs(found), np.abs(wanted))
         if not all(np.isfinite(x).all() for x in inputs):
-            apart &= np.isfinite(found)  # All that can go wrong with a NaN is that it gets lost.
+            # All that can go wrong with a NaN is that it gets lost. How far it spreads is not defined.
+            apart &= np.isfinite(found) & (not np.isnan(found).any())
         elif not (np.abs(wanted) < formats.largest(found.dtype.name) * tolerances.KINK).all():
             continue  # The operands lie outside the function's domain, or the result outside the dtype's range.
         if not apart.any():
@@ -93,7 +97,7 @@ def _is_steady(side: Evaluator, call: Call, result: int, elements: np.ndarray) -
     centre = side.native(call, inputs)[result]
 
     def nudged(seed: int, x: np.ndarray) -> np.ndarray:
-        reach = tolerances.LONGER_STEP * (np.abs(x) + (typical_size(x) or 1.0)) if is_float(x.dtype) else None
+        reach = tolerances.WELL_CONDITIONED * (np.abs(x) + (typical_size(x) or 1.0)) if is_float(x.dtype) else None
         return x if reach is None else perturbed(x, reach, seed)
 
     for seed in range(tolerances.PERTURBED_RUNS):

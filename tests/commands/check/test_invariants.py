@@ -92,3 +92,80 @@ def test_a_gradient_of_zero_that_torch_keeps_in_no_memory():
             return torch.sgn(super().forward(x))
 
     assert onnxdiff.check(Signed(4, 4), X, backward=True).findings == ()
+
+
+def test_results_that_go_to_out_raise_no_alarm(net, check):
+    def into_buffers(x):
+        total, largest, places = paddle.zeros([3, 4]), paddle.zeros([3, 4]), paddle.zeros([3, 4], "int64")
+        paddle.add(x, x, out=total)
+        paddle.topk(x, 4, out=(largest, places))
+        return total + largest
+
+    report = check(net(into_buffers), X)
+    assert report.verdict == "match", report
+    assert report.coverage.opaque_calls == {"a": 0}
+
+
+class Around(torch.nn.Linear):
+    def __init__(self, function, width=4):
+        torch.manual_seed(0)
+        super().__init__(4, width)
+        self.function = function
+
+    def forward(self, x):
+        return self.function(super().forward(x))
+
+
+def test_an_order_that_is_left_open_is_no_fault():
+    model = Around(lambda x: torch.topk((3 * x).round().T, 9, dim=0, sorted=False), width=40)
+    report = onnxdiff.check(model, X)
+    assert report.verdict == "match", report
+
+
+def connectionist(x):
+    return torch.nn.functional.ctc_loss(x.log_softmax(1), torch.tensor([1, 2]), [3], [2])
+
+
+def from_a_factor(x):
+    return torch.cholesky_inverse(x[:, :3].tril() + 3 * torch.eye(3))
+
+
+def written_twice(x):
+    return torch.zeros_like(x).scatter(1, torch.tensor([[0, 1, 1, 2]] * 3), x)
+
+
+def with_singular_values(x):
+    return torch.linalg.lstsq(x.T, torch.ones(4, 1), driver="gelsd").solution
+
+
+def at_many_kinks(x):
+    image = torch.arange(125.0).sin().reshape(1, 1, 5, 5, 5)
+    return torch.nn.functional.grid_sample(image, (0 * x[0, :3]).expand(1, 20, 20, 20, 3), align_corners=True)
+
+
+@pytest.mark.parametrize("function", [connectionist, from_a_factor, written_twice, with_singular_values, at_many_kinks])
+def test_a_gradient_is_owed_only_where_the_function_defines_one(function):
+    assert onnxdiff.check(Around(function), X, backward=True).findings == ()
+
+
+@pytest.mark.parametrize(
+    ("prepare", "compute"),
+    [
+        (lambda x: x.log_softmax(1), torch.sin),
+        (lambda x: x[:, :3].tril(), lambda x: x.tril().sin()),
+        (lambda x: x, written_twice),
+    ],
+)
+def test_a_wrong_gradient_is_found_there_too(prepare, compute):
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(context, index, x):
+            context.save_for_backward(x)
+            return compute(x)
+
+        @staticmethod
+        def backward(context, upstream):
+            return None, 2 * torch.func.vjp(compute, *context.saved_tensors)[1](upstream)[0]
+
+    model = Around(lambda x: Doubled.apply(torch.tensor([1, 1]), prepare(x)))
+    assert [x.phase for x in onnxdiff.check(model, X, backward=True).findings] == ["backward"]
