@@ -162,8 +162,8 @@ def _is_another_choice(side: Evaluator, call: Call, result: int, on_copies: Func
     if side.capture.values[call.outputs[result]].dtype != "int64" or np.unique(first).size == first.size:
         return False
     ranks = first.argsort(None).argsort().reshape(first.shape).astype(first.dtype)
-    untied = [attempt(run, [ranks, *inputs[1:]]) for run in (partial(side.native, call), on_copies)]
-    return not any(isinstance(each, Failed) for each in untied) and all(map(same_values, *untied))
+    untied = [ranks, *inputs[1:]]
+    return bool(attempt(lambda: all(map(same_values, side.native(call, untied), on_copies(untied)))))
 
 
 def broadcast_against_expanded(side: Evaluator, call: Call) -> Inconsistent | None:
