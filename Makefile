@@ -15,6 +15,7 @@ SLOW_0 := tests/commands/compare/test_patch.py tests/test_examples.py tests/comm
 SLOW_1 := tests/ranks/test_jobs.py tests/commands/compare/test_operators.py tests/reproducers
 SLOW_1 += tests/commands/test_loops.py tests/conversion/test_libraries.py tests/commands/compare/test_failures_earn_nothing.py
 SLOW_2 := tests/commands/compare/test_large_models.py tests/sides/test_workers.py tests/testing/test_plugin.py tests/cli/test_watch.py tests/commands/compare/test_raising.py
+SLOW_2 += tests/searching/test_planted.py
 
 .PHONY: demo test test-slow test-gpu test-pretrained lint bench bytecode install gpu
 

@@ -4,7 +4,7 @@ import random
 import sys
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -154,7 +154,7 @@ def _visits(
 
 
 def _result(progress: _Progress, policy: Policy, name: str, seed: int, of_model: bool) -> tuple[Result, Witnesses]:
-    named = _named(_distinct(progress.defects), policy)
+    named = _named(progress.defects.values(), policy)
     own = [place for places in progress.sources.values() for place in places] if of_model else []
     doubts = {place: why for source, why in progress.unjudged.items() for place in progress.sources[source]}
     others = {*progress.valid, *(place for place, _ in named)}
@@ -195,23 +195,20 @@ def _region(place: Place, doubt: str | None) -> RegionResult:
     return RegionResult((place,), (), "not judged" if doubt else "rounding", reason=doubt)
 
 
-def _distinct(defects: Mapping[Key, Defect]) -> list[Defect]:
-    """Less those that another one explains, in whichever order they were found."""
-    keys = [key for key in defects if not any(other.explains(key) for other in defects if other != key)]
-    return [defects[key] for key in sorted(keys, key=lambda key: (key.function, key.phase, len(key.needs)))]
-
-
-def _named(defects: Sequence[Defect], policy: Policy) -> dict[tuple[Place, str], Defect]:
+def _named(defects: Collection[Defect], policy: Policy) -> dict[tuple[Place, str], Defect]:
     """By place and fault. A defect has one place under all its spellings: the accepted one, or else the first."""
+    entries = {x.key: entry for x in defects for entry in policy.entries if _accepts(entry, x)}
     first: dict[tuple[str, str], Place] = {}
     named = {}
-    for defect in defects:
-        key, place = defect.key, defect.witness.call.place
-        if entry := next((each for each in policy.entries if _accepts(each, defect)), None):
+    # Of a function's defects a finding shows the first: one that needs no mutation, or else the least.
+    for defect in sorted(defects, key=lambda x: (x.key.function, x.key.phase, bool(x.changes), len(x.key.needs))):
+        key = defect.key
+        if entry := entries.get(key):
             # An entry covers one line, and its defects may have been met on several.
             named[Place(entry.module, entry.op or "", None, None), entry.fault or key.name] = defect
-        else:
-            named[first.setdefault((key.function, key.phase), place), key.name] = defect
+        elif not any(each.explains(key) for each in entries):
+            # Had that one come first, this would not have been looked at.
+            named[first.setdefault((key.function, key.phase), defect.witness.call.place), key.name] = defect
     return named
 
 

@@ -55,13 +55,13 @@ def bug_report(finding: Finding, draft: Draft, measurement: Measurement) -> str 
 def _steps(scripted: ScriptSide, arrays: Mapping[str, np.ndarray]) -> list[str]:
     code = function("run()", Body(scripted, arrays).text())
     used = {name: storable(arrays[name]) for name in re.findall(r'data\["(\w+)"\]', code)}
-    attached = f"Put the attached `{SCRIPT}` and `{DATA}` into one folder and run `python {SCRIPT}`."
     if sum(array.size for array in used.values()) > _MOST_PASTED:
         described = "\n".join(_described(name, array) for name, array in used.items())
+        attached = f"Put the attached `{SCRIPT}` and `{DATA}` into one folder and run `python {SCRIPT}`."
         return [f"{attached} The calls in question:", _fenced(code, "python"), _fenced(described)]
     data = "".join(f'    "{name}": {_written_out(array)},\n' for name, array in used.items())
     whole = f"import numpy as np\nimport {scripted.framework}\n\ndata = {{\n{data}}}\n\n\n{code}\n\n\nprint(run())"
-    return [_fenced(whole, "python"), f"To compare it with the expected values: {attached}"]
+    return [_fenced(whole, "python"), f"The attached `{SCRIPT}`, with `{DATA}` beside it, also checks the result."]
 
 
 def _written_out(array: np.ndarray) -> str:

@@ -18,7 +18,7 @@ from onnxdiff.searching.mutations import Context, mutated
 from onnxdiff.searching.plans import Plan
 from onnxdiff.searching.resizing import down_to, shrunk
 from onnxdiff.searching.screen import Screen
-from onnxdiff.searching.seeds import Source, framework_sources, other_converters
+from onnxdiff.searching.seeds import Source, other_converters
 from onnxdiff.verify.experiment import attempt
 
 _ENOUGH_ELEMENTS = 20_000
@@ -35,13 +35,21 @@ class Packed:
     cut: Case | None
     """How its seed was cut down. This and `case` hold no seed."""
     case: Case
+    results: Sequence[np.ndarray]
+    """What its seed gives."""
+
+    def holding(self, case: Case) -> "Packed":
+        """Another case of the same seed."""
+        return replace(self, case=_without_seed(case))
 
 
 class Bench:
-    def __init__(self, screen: Screen, calls: Sequence[ModelCall], source: int, draws: str) -> None:
-        """`source` counts through a model's `calls`, and then through the framework's sources."""
+    def __init__(
+        self, screen: Screen, calls: Sequence[ModelCall], examples: Sequence[Source], source: int, draws: str
+    ) -> None:
+        """`source` counts through a model's `calls`, and then through the framework's `examples`."""
         self.screen, self._calls, self._source, self._draws = screen, calls, source, draws
-        self._sources: list[Source] = [*calls, *framework_sources(screen.converter)]
+        self._sources: list[Source] = [*calls, *examples]
         self._whole: dict[int, list[Seed]] = {}
         self._small: dict[tuple[int, int], Seed] = {}
         self._origins: dict[Seed, tuple[int, int, Case | None]] = {}
@@ -77,11 +85,15 @@ class Bench:
 
     def packed(self, case: Case) -> Packed:
         source, index, cut = self._origins[case.seed]
-        return Packed(source, index, cut and _without_seed(cut), _without_seed(case))
+        results = self.screen.run(Case(case.seed, case.seed.operands)).results
+        return Packed(source, index, cut and _without_seed(cut), _without_seed(case), results)
 
     def unpacked(self, packed: Packed) -> Case:
         seed = self._seeds_of(packed.source)[packed.index]
-        return replace(packed.case, seed=_as_seed(replace(packed.cut, seed=seed)) if packed.cut else seed)
+        if packed.cut:
+            seed = _as_seed(replace(packed.cut, seed=seed))
+        self.screen.meet(seed, packed.results)
+        return replace(packed.case, seed=seed)
 
     def _seeds_of(self, source: int) -> list[Seed]:
         """They depend on the turn's draws alone, and not on what ran before."""

@@ -111,14 +111,16 @@ class Screen:
     def is_valid(self, seed: Seed) -> bool:
         return not isinstance(attempt(self._others_of, seed), Failed)
 
+    def meet(self, seed: Seed, results: Sequence[np.ndarray]) -> None:
+        """Given what a seed gives, it need not run here."""
+        found = others_for(self.converter, Case(seed, seed.operands), results)
+        self._others[seed] = found if not seed.borrowed or any(each.is_strict for each in found) else None
+
     def _others_of(self, seed: Seed) -> list[Other]:
         if seed not in self._others:
-            plain = Case(seed, seed.operands)
             self._others[seed] = None  # This stays if the run raises.
-            run = self.run(plain)
-            found = [] if run.fails else others_for(self.converter, plain, run.results)
-            is_valid = not run.fails and (not seed.borrowed or any(each.is_strict for each in found))
-            self._others[seed] = found if is_valid else None
+            if not (run := self.run(Case(seed, seed.operands))).fails:
+                self.meet(seed, run.results)
         if (others := self._others[seed]) is None:
             raise NotEvaluable("the seed itself is not valid")
         return others

@@ -267,8 +267,9 @@ class _Visit:
         case, needs = needs_of(bench.case(undone(plan, bench.case, shows)), shows)
         key = raised.key.needing(needs)
         if not any(each.explains(key) for each in known):
-            tell(_Reduced(key, bench.packed(case)))
-            smallest(case, shows, lambda smaller: tell(_Reduced(key, bench.packed(smaller))))
+            tell(("risk", None))
+            tell(_Reduced(key, packed := bench.packed(case)))
+            smallest(case, shows, lambda smaller: tell(_Reduced(key, packed.holding(smaller))))
 
     def _confirm(self, reduced: _Reduced, tell: Tell) -> None:
         def told(alarm: Alarm | None) -> None:
@@ -283,8 +284,9 @@ class _Visit:
         told(attempt(bench.screen.alarm, case, gradients=reduced.key.phase == "backward") or None)
 
     def _bench(self, at_risk: Callable[[Risk | None], None], *, confirming: bool = False) -> Bench:
-        screen = Screen(self._search.converter(), self._search.settings.device, at_risk, confirming)
-        return Bench(screen, self._search.calls(), self._source, self._draws)
+        search, converter = self._search, self._search.converter()
+        screen = Screen(converter, search.settings.device, at_risk, confirming)
+        return Bench(screen, search.calls(), framework_sources(converter), self._source, self._draws)
 
 
 def _crash(case: Case, risk: Risk) -> _Raised:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -42,6 +43,10 @@ def test_a_crash_and_a_misread_view_are_found_and_have_scripts(first):
         assert (folder / "scripts" / str(numbers[defect]) / "bug_report.md").exists()
     script = folder / "scripts" / str(numbers["narrow", "forward"]) / "reproduce.py"
     assert subprocess.run([sys.executable, script], capture_output=True).returncode == 1
+    # The draft holds all that its code needs.
+    code = re.search("```python(.*?)```", script.with_name("bug_report.md").read_text(encoding="utf-8"), re.DOTALL)[1]
+    assert len(code.splitlines()) < 30
+    subprocess.run([sys.executable, "-c", code], capture_output=True, check=True)
 
 
 def test_the_same_seed_gives_the_same_cases_and_accepted_defects_are_notes(first):
