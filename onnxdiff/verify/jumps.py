@@ -26,6 +26,7 @@ from onnxdiff.verify.outcome import outcome_of
 _HALVINGS = 22
 _REACHES = (1.0, -1.0, 4.0, -4.0, 32.0, -32.0)
 _NUDGE = 2.0**-16
+_STARTS, _MOST_STARTS = 2, 8
 
 
 def at_jump(fresh: FreshExperiments, indices: Collection[int]) -> Experiment | Literal["agrees", "constant", "partial"]:
@@ -37,14 +38,19 @@ def at_jump(fresh: FreshExperiments, indices: Collection[int]) -> Experiment | L
     line = _Line(fresh, indices)
     if not line.varying:
         return "agrees"
-    for start in (0, 1):
+    for start in range(_MOST_STARTS):
+        # One jump involves two scores, and a slight gap often moves both alike. So such a gap gets more jumps.
+        if start == _STARTS and not line.is_faint(tolerances.RESOLVED**2):
+            break
         first = line.result_at(start, 0.0)
         if is_float(first.dtype) and _changed(first, line.result_at(start, _NUDGE)).mean() > tolerances.MOSTLY:
             return "agrees"  # It moves smoothly, and the fresh inputs have shown all there is.
         if (found := _first_move(line, start, first)) is None:
-            return line.differing or "constant"
+            if start < _STARTS or line.differing:
+                return line.differing or "constant"
+            continue
         far, changed = found
-        near, element = 0.0, np.flatnonzero(changed)[-start]
+        near, element = 0.0, np.flatnonzero(changed)[-(start % 2)]
         for _ in range(_HALVINGS):
             if line.differing:
                 break
@@ -53,7 +59,7 @@ def at_jump(fresh: FreshExperiments, indices: Collection[int]) -> Experiment | L
             near, far = (middle, far) if same else (near, middle)
         if line.differing:
             return line.differing
-    return "partial" if line.is_faint() or line.differs_by_position() else "agrees"
+    return "partial" if line.is_faint(tolerances.RESOLVED) or line.differs_by_position() else "agrees"
 
 
 def _changed(first: np.ndarray, other: np.ndarray) -> np.ndarray:
@@ -90,8 +96,8 @@ class _Line:
         self._carried: dict[tuple[SideName, int], Bounded] = {}
         self._touched: dict[int, np.ndarray] = defaultdict(lambda: np.zeros((), bool))
         """For each operand of the last region, as B arranges it, where the sides have differed."""
-        self._faint: dict[int, bool] = {}
-        """For each of those operands, whether its gap on the first input was hardly more than its bounds."""
+        self._sums: dict[int, tuple[float, float]] = {}
+        """For each of those operands, of its gaps and of its bounds on the first input."""
         self.varying = [
             x
             for x in sources
@@ -100,9 +106,10 @@ class _Line:
         self.differing: Experiment | None = None
 
     def result_at(self, start: int, share: float) -> np.ndarray:
-        """B's result, at this share of the way from one end to the other."""
+        """B's result, at this share of the way from one end to the other. Later starts lie further out."""
         self._charge(self._regions)
-        here, there = self._ends[start], self._ends[1 - start]
+        here, there = self._ends[start % 2], self._ends[1 - start % 2]
+        share -= start // 2
         mixed = {
             x: np.asarray(real(here[x]) + share * (real(there[x]) - real(here[x]))).astype(here[x].dtype)
             for x in self.varying
@@ -118,8 +125,9 @@ class _Line:
             self.differing = experiment
         return np.asarray(b.value)
 
-    def is_faint(self) -> bool:
-        return bool(self._faint) and all(self._faint.values())
+    def is_faint(self, times: float) -> bool:
+        """Whether the gaps before the last region are less than so many times their bounds."""
+        return bool(self._sums) and all(gaps < times * bounds for gaps, bounds in self._sums.values())
 
     def differs_by_position(self) -> bool:
         """A step cancels a function of the values, such as a softmax. It cannot cancel a change to one class."""
@@ -150,6 +158,5 @@ class _Line:
                 gaps, shown = gap(own.value, b.value), np.maximum(own.value, b.value) > FILL
                 bounds = own.radius + b.radius + tolerances.CANCELLED * element_sizes(b.value)
                 self._touched[region.index] = self._touched[region.index] | ((gaps > bounds) & shown)
-                faint = np.sum(gaps, where=shown) < tolerances.RESOLVED * np.sum(bounds, where=shown)
-                self._faint.setdefault(region.index, bool(faint))
+                self._sums.setdefault(region.index, (np.sum(gaps, where=shown), np.sum(bounds, where=shown)))
         self._carried["a", region.index], self._carried["b", region.index] = a, b
