@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from onnxdiff.core.capture import Call
@@ -22,8 +23,11 @@ from onnxdiff.recording.cache import FragmentCache
 from onnxdiff.recording.families import family, resized
 from onnxdiff.recording.indexing import indexing_model
 from onnxdiff.recording.replay import NativeStep
+from onnxdiff.recording.series import find_series
 from onnxdiff.recording.tape import Tape
 from onnxdiff.reference.normalise import normalise
+from onnxdiff.reference.runtime import run_fragment
+from onnxdiff.reference.sampling import is_near
 
 _MOST_EXPORTS_OF_A_LINE = 16
 
@@ -38,6 +42,7 @@ def exported_calls(
     outcomes: dict[int, Fragment | str] = {}
     keys: dict[int, str] = {}
     examples: dict[str, Example] = {}
+    firsts: dict[str, Call] = {}
     by_line: Counter[Place] = Counter()
     written_here: dict[str, Fragment | str] = {}
     for call, step in zip(tape.calls, tape.steps, strict=True):
@@ -66,17 +71,20 @@ def exported_calls(
             else:
                 operands = tuple(tape.arrays[name] for name in call.inputs)
                 examples[key] = Example(step.operation, operands, step.traits, step.results, step.outputs, step.written)
-    exported = _export(converter, examples) | written_here
+                firsts[key] = call
+    exported = _export(converter, examples, firsts, tape.arrays) | written_here
     outcomes |= {index: exported.get(key, "--only leaves it out") for index, key in keys.items()}
     return tuple(_attach(call, outcomes[call.index]) for call in tape.calls)
 
 
-def _export(converter: Converter, examples: Mapping[str, Example]) -> dict[str, Fragment | str]:
+def _export(
+    converter: Converter, examples: Mapping[str, Example], calls: Mapping[str, Call], arrays: Mapping[str, np.ndarray]
+) -> dict[str, Fragment | str]:
     disk = FragmentCache.default()
     found = {key: entry for key in examples if (entry := disk.get(key)) is not None}
     missing = {key: example for key, example in examples.items() if key not in found}
     if missing:
-        exported = _export_by_family(converter, missing)
+        exported = _export_by_series(converter, missing, calls, arrays)
         # An exception speaks against a call only if the exporter was seen to work.
         works = any(isinstance(entry, Fragment) for entry in exported.values())
         for key, entry in exported.items():
@@ -85,6 +93,30 @@ def _export(converter: Converter, examples: Mapping[str, Example]) -> dict[str, 
                 disk.put(key, entry)
         disk.trim()
     return found
+
+
+def _export_by_series(
+    converter: Converter, examples: Mapping[str, Example], calls: Mapping[str, Call], arrays: Mapping[str, np.ndarray]
+) -> dict[str, Fragment | str]:
+    all_series = list(find_series(examples, {key: calls[key].place for key in examples}))
+    between = {key for series in all_series for key in series.positions if key not in series.samples}
+    found = _export_by_family(converter, {key: each for key, each in examples.items() if key not in between})
+    for series in all_series:
+        for key, model in series.models(found):
+            example, results = examples[key], [arrays[name] for name in calls[key].outputs]
+            fragment = _normalised(model, example.traits, example.results)
+            if isinstance(fragment, Fragment) and _gives(fragment, example.operands, results):
+                found[key] = fragment
+    return found | _export_by_family(converter, {key: each for key, each in examples.items() if key not in found})
+
+
+def _gives(fragment: Fragment, operands: Sequence[np.ndarray], results: Sequence[np.ndarray]) -> bool:
+    """A wrong guess must not reach the audit, which would blame the exporter for it."""
+    try:
+        found = run_fragment(fragment, operands)
+    except NotEvaluable:
+        return False
+    return all(is_near(x, y) for x, y in zip(results, found, strict=True))
 
 
 def _export_by_family(converter: Converter, examples: Mapping[str, Example]) -> dict[str, Fragment | str]:

@@ -10,7 +10,7 @@ from typing import Any, Literal, cast
 
 import numpy as np
 
-from onnxdiff.core.arrays import is_float, real, same_bits
+from onnxdiff.core.arrays import same_bits
 from onnxdiff.core.capture import Capture, Remark
 from onnxdiff.core.converter import Converter, Model
 from onnxdiff.core.mode import NO_RECIPE, Recipe
@@ -24,8 +24,7 @@ from onnxdiff.recording.replay import Replayer
 from onnxdiff.recording.runs import Runs
 from onnxdiff.recording.store import StoredTensors
 from onnxdiff.recording.tape import Step
-from onnxdiff.reference import formats, tolerances
-from onnxdiff.reference.sampling import typical_size
+from onnxdiff.reference.sampling import is_near
 
 
 @dataclass(frozen=True)
@@ -121,15 +120,8 @@ def _changes(runs: Runs, plain: Mapping[str, np.ndarray], capture: Capture) -> t
     else:
         why = "Two plain runs differ too: it draws from a generator of its own, or a kernel is nondeterministic."
     # What was judged is then not what the model returns.
-    hides = repeats and (plain.keys() != recorded.keys() or not all(_is_near(plain[x], recorded[x]) for x in plain))
+    hides = repeats and (plain.keys() != recorded.keys() or not all(is_near(plain[x], recorded[x]) for x in plain))
     return (Remark(f"The recorded run differs from a plain run: {gap}. {why}", hides_results=hides),)
-
-
-def _is_near(a: np.ndarray, b: np.ndarray) -> bool:
-    if a.shape != b.shape or not is_float(a.dtype):
-        return np.array_equal(a, b)
-    relative = max(tolerances.VISIBLE, tolerances.PARTED_IN_16_BITS * formats.unit_of([a, b]))
-    return np.allclose(real(a), real(b), relative, relative * typical_size(real(a)), equal_nan=True)
 
 
 def _without_idle_constants(capture: Capture, stored: StoredTensors) -> Capture:

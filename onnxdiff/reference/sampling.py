@@ -4,8 +4,9 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from onnxdiff.core.arrays import is_float, real
 from onnxdiff.reference import tolerances
-from onnxdiff.reference.formats import round_bits
+from onnxdiff.reference.formats import round_bits, unit_of
 
 _SAMPLE = 1024
 
@@ -43,3 +44,11 @@ def is_flat(array: np.ndarray, closeness: float, axes: Iterable[int] | None = No
 def element_sizes(array: np.ndarray) -> np.ndarray:
     """Each element's own size plus the typical one, which is what a gap there is measured against."""
     return np.where(np.isfinite(array), np.abs(array), 0.0) + typical_size(array)
+
+
+def is_near(a: np.ndarray, b: np.ndarray) -> bool:
+    """Whether no gap between the two is large enough to be seen."""
+    if a.shape != b.shape or not is_float(a.dtype):
+        return np.array_equal(a, b)
+    relative = max(tolerances.VISIBLE, tolerances.PARTED_IN_16_BITS * unit_of([a, b]))
+    return np.allclose(real(a), real(b), relative, relative * typical_size(real(a)), equal_nan=True)
