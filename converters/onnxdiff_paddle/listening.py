@@ -146,6 +146,8 @@ def _call_hook(name: str, function: Function, *, exportable: bool = True) -> Fun
         if name.endswith("__"):
             args = _with_arrays_as_tensors(args, args[0])
         with listened_to_by(None):
+            if listener.only is not None and name not in listener.only:
+                return initialised(name, function(*args, **kwargs))
             described = describe_function(name, function, args, kwargs, exportable=exportable)
             if described is None:
                 return function(*args, **kwargs)

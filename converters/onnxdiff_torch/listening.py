@@ -164,6 +164,8 @@ class _Mode(TorchFunctionMode):
         if name in _COMPOSITES:
             with self:
                 return _opened(func)(*args, **kwargs)
+        if listener.only is not None and _user_name(func, calling_layer(sys._getframe(1))) not in listener.only:
+            return initialised(name, proceed())
         if name in _OFTEN_IDLE and args and isinstance(args[0], torch.Tensor) and proceed() is args[0]:
             return args[0]
         operation, operands = _operation(func, name, args, kwargs, sys._getframe(1))
@@ -207,13 +209,18 @@ def _operation(
         return replace(operation, differentiates=True), operands
     operation = replace(operation, statistics=statistics(name, operation))
     layer = calling_layer(caller)
-    if layer is None or (named := layer_name(layer, public)) is None:
+    if (named := _user_name(function, layer)) == public:
         return operation, operands
     roles = operation.roles
     if isinstance(layer, torch.nn.RNNBase):
         weights = {f"params.{index}": each for index, each in enumerate(layer._flat_weights_names)}
         roles = tuple(weights.get(role, role) for role in roles)
     return replace(operation, name=named, roles=roles), operands
+
+
+def _user_name(function: Callable[..., Any], layer: torch.nn.Module | None) -> str:
+    public = public_name(function)
+    return public if layer is None else layer_name(layer, public) or public
 
 
 def _distinct(result: Any, operation: Operation, operands: Sequence[torch.Tensor]) -> Any:

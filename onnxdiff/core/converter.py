@@ -137,6 +137,10 @@ class Listener(Protocol):
     def busy(self) -> bool:
         """True inside `call` and `read`, where a converter must just run the framework's own code."""
 
+    @property
+    def only(self) -> Collection[str] | None:
+        """The names of the operations that it needs, or None for all. To save time, the others need not be told."""
+
     def call(self, operation: Operation, operands: Sequence[Tensor], proceed: Callable[[], Any]) -> Any:
         """Make the call through `proceed`, and give its result. Operands that it changed count as outputs."""
 

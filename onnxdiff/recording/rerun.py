@@ -5,7 +5,7 @@ A second run of the layer makes the same accesses in the same order. So it can o
 theirs, and stop at the one where the hidden code's result first showed.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
@@ -76,6 +76,7 @@ class BaseListener:
     """A listener that lets everything pass, and does not listen to itself."""
 
     busy = False
+    only: Collection[str] | None = None
 
     @contextmanager
     def paused(self) -> Iterator[None]:

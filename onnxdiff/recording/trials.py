@@ -78,8 +78,10 @@ class TrialRunner:
             if trial.same_draws:
                 random.seed(0)
                 np.random.seed(0)
+            if not (trial.same_draws or trial.float64 or self.device != "cpu"):
+                listener.only = {each.operation for each in trial.watched}
             # A listener turns a framework's fast paths off, so there is one only where it is needed.
-            if trial.same_draws or trial.float64 or trial.watched or capture.readouts or self.device != "cpu":
+            if listener.only is None or trial.watched or capture.readouts:
                 stack.enter_context(converter.listening(listener))
             result = run_with_loss(converter, self.model, recipe, native.args, native.kwargs)
         tensors = {x: y for x, y in leaves(with_tensors(result, converter, self.device)) if converter.is_tensor(y)}

@@ -18,6 +18,7 @@ class Notebook:
     """A listener that keeps what it is told, and notices operands that no call made."""
 
     busy = False
+    only = None
 
     def __init__(self, known):
         self.known = list(known)
