@@ -91,6 +91,12 @@ def llama(size: str, seed: int) -> Figures:
     return {"time": (own.seconds, floor.seconds, "s"), "private memory": (own.private, floor.private, "GiB")}
 
 
+def growth(task: str, short: int, long: int, seed: int) -> Figures:
+    command = [sys.executable, "growing.py", task, str(short), str(long)]
+    *_, before, after = measure(command, HERE / "llama", {**os.environ, "LLAMA": "tiny"}).output.split()
+    return {"live and cold": (float(after), float(before), "s")}
+
+
 def one_call(seed: int) -> Figures:
     seconds = float(measure([sys.executable, "one_call.py"], HERE, os.environ).output.split()[-1])
     return {"live and warm": (1000 * seconds, None, "ms")}
@@ -102,6 +108,8 @@ ROWS: dict[str, tuple[str, str, Callable[[int], Figures]]] = {
     "backward": ("ResNet-50, batch 4, `--backward`", "PaDiff", partial(resnet, 4, ["--backward"])),
     "llama-135m": ("Llama 135M", "the floor", partial(llama, "135M")),
     "llama-500m": ("Llama 500M", "the floor", partial(llama, "500M")),
+    "length": ("Tiny Llama, 640 positions", "64 positions", partial(growth, "length", 64, 640)),
+    "tokens": ("Tiny Llama, 20 generated tokens", "2 tokens", partial(growth, "tokens", 2, 20)),
     "edit": ("ResNet-50, batch 1, after an edit", "PaDiff", after_an_edit),
     "one-call": ("`check` of one call", "", one_call),
 }
@@ -117,7 +125,7 @@ def main() -> None:
     print("| Work | Figure | onnxdiff | Against | Ratio |\n|---|---|---|---|---|")
     for row in given.rows or ROWS:
         work, against, one_round = ROWS[row]
-        if row.startswith("llama") and not find_spec("paddleformers"):
+        if "Llama" in work and not find_spec("paddleformers"):
             print(f"| {work} | Left out: PaddleFormers is not installed | | | |")
             continue
         rounds = [one_round(seed) for seed in range(given.rounds)]
