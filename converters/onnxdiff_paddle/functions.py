@@ -53,15 +53,16 @@ def describe_function(
             kwargs.pop("out", None)  # A static value is never written to.
             return initialised(name, static_spelling(name, function)(*args, **kwargs))
 
+    arguments = template.arguments()
     operation = Operation(
         name,
         template.roles,
-        template.arguments(),
+        arguments,
         run,
         key=None if name == "paddle.grad" else key,
         writes=writes,
         imports=name.rpartition(".")[2] in _FROM_DATA and not operands,
-        statistics=statistics(name, template.roles, template.arguments()),
+        statistics=statistics(name, template.roles, arguments),
         differentiates=name == "paddle.grad",
         spell=template.fill,
     )

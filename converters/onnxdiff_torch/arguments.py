@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -85,18 +85,35 @@ def _bind_signature(signature: inspect.Signature, args: Sequence[Any], kwargs: M
     return Binding(tuple(_spelt(each.name) for each in by_position), {key: key for key in kwargs}, defaults, gathered)
 
 
+class _Parameter(NamedTuple):
+    kind: str
+    keyword_only: bool
+    optional: bool
+    default: Any
+
+
 @cache
-def _schemas(name: str) -> tuple[Any, ...]:
+def _schemas(name: str) -> tuple[dict[str, _Parameter], ...]:
+    """Each overload's parameters by name. Reading them from torch takes longer than most calls do."""
     qualified = name if "::" in name else f"aten::{name}"
     schemas = torch._C._jit_get_schemas_for_operator(qualified)
-    return tuple(schema for schema in schemas if not any(argument.is_out for argument in schema.arguments))
+    return tuple(
+        {_spelt(argument.name): _parameter(argument) for argument in schema.arguments}
+        for schema in schemas
+        if not any(argument.is_out for argument in schema.arguments)
+    )
 
 
-def _bind_schema(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding | None:
-    by_name = {_spelt(argument.name): argument for argument in schema.arguments}
-    names = [name for name, argument in by_name.items() if not argument.kwarg_only]
+def _parameter(argument: Any) -> _Parameter:
+    kind = str(argument.type)
+    optional = argument.has_default_value() or kind.startswith("Optional")
+    return _Parameter(kind, argument.kwarg_only, optional, argument.default_value)
+
+
+def _bind_schema(by_name: Mapping[str, _Parameter], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Binding | None:
+    names = [name for name, argument in by_name.items() if not argument.keyword_only]
     last = len(names) - 1
-    gathered = last in (0, 1) and len(args) > len(names) and str(by_name[names[last]].type) == "List[int]"
+    gathered = last in (0, 1) and len(args) > len(names) and by_name[names[last]].kind == "List[int]"
     values = [*args[:last], args[last:]] if gathered else list(args)
     keywords = {key: key if key in by_name else _NUMPY_SPELLING.get(key, key) for key in kwargs}
     given = dict(zip(names, values, strict=False))
@@ -107,12 +124,11 @@ def _bind_schema(schema: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) ->
         return None
     defaults = {}
     for name, argument in by_name.items():
-        kind = str(argument.type)
         if name in given:
-            if not _fits(given[name], kind):
+            if not _fits(given[name], argument.kind):
                 return None
-        elif argument.has_default_value() or kind.startswith("Optional"):
-            defaults[name] = argument.default_value
+        elif argument.optional:
+            defaults[name] = argument.default
         else:
             return None
     return Binding(tuple(names[: len(values)]), keywords, defaults, gathered)

@@ -151,10 +151,11 @@ def describe(
     writes = tuple(each.position for each in select(target, _is_operand))
     autocast = autocast_state()
     template = _Template(function, name, binding, given, torch.is_grad_enabled(), autocast, writes)
-    printable = all(isinstance(leaf, (*_PRINTABLE, _Operand)) for _, leaf in leaves(given))
+    parts = list(leaves(given))
+    printable = all(isinstance(leaf, (*_PRINTABLE, _Operand)) for _, leaf in parts)
     operation = Operation(
         name=public,
-        roles=tuple(path for path, leaf in leaves(given) if _is_operand(leaf)),
+        roles=tuple(path for path, leaf in parts if _is_operand(leaf)),
         arguments={
             key: _to_json(value)
             for key, value in ({**binding.defaults, **given}).items()
@@ -189,6 +190,8 @@ def _is_operand(leaf: Any) -> bool:
 
 
 def _only_operands(value: Any) -> bool:
+    if _is_operand(value) or isinstance(value, _PLAIN):
+        return _is_operand(value)
     found = [leaf for _, leaf in leaves(value)]
     return bool(found) and all(map(_is_operand, found))
 

@@ -14,6 +14,7 @@ from onnxdiff.core.claims import Waived
 from onnxdiff.core.grouping import place_key
 from onnxdiff.core.inputs import plain
 from onnxdiff.core.numpy_types import own_scalar_types
+from onnxdiff.core.processes import collecting_seldom
 from onnxdiff.core.result import Result
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.report.model import Report
@@ -24,6 +25,7 @@ from onnxdiff.verify.verdict import observations, verdict_of
 
 
 @own_scalar_types()
+@collecting_seldom()
 def execute(request: Request) -> Result:
     policy = read_policy(request.options.allow, request.options.accept)
     validate(request)

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+_SCALARS = frozenset({int, float, bool, str, type(None)})
+
 
 def leaves(tree: Any, path: str = "", _around: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Every leaf in order with its dotted path, such as `1.boxes`. A lone leaf's path is empty."""
@@ -46,6 +48,8 @@ def map_leaves(tree: Any, change: Callable[[Any], Any], whole: Callable[[Any], b
 
 
 def _children(tree: Any) -> list[tuple[Any, Any]] | None:
+    if type(tree) in _SCALARS:  # Most leaves are, and the tests below are slow.
+        return None
     if isinstance(tree, tuple | list):
         return list(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
     if isinstance(tree, Mapping):

@@ -1,9 +1,14 @@
-"""Start a module of ours in another process, and cap that process's memory."""
+"""Start a module of ours in another process, cap a process's memory, and pace its garbage collector."""
 
+import gc
 import os
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+OBJECTS_BETWEEN_COLLECTIONS = 20_000
+"""The collector's default pace suits no program that keeps nearly all the objects that it makes."""
 # Under `-m`, a user's onnx.py in the working directory would stand in for ours. Python 3.10 has no switch for that.
 _LAUNCH = "import sys; sys.path[:] = filter(None, sys.path); import {0}; {0}.main()"
 
@@ -23,3 +28,14 @@ def cap_memory(gibibytes: float) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
     caps = [cap for cap in (soft, int(gibibytes * 2**30)) if cap != resource.RLIM_INFINITY]
     resource.setrlimit(resource.RLIMIT_DATA, (min(caps), hard))
+
+
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """For the user's own process. With two frameworks loaded, each full collection takes about a second."""
+    before = gc.get_threshold()
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)

@@ -1,13 +1,24 @@
-"""Let a repeated layer start from what the search found for an earlier one."""
+"""Let a repeated layer, or a later step of a loop, start from what the search found for an earlier one."""
 
+from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.layout import Layout
 from onnxdiff.core.regions import Subgraph
+from onnxdiff.match.similarity import SAME, Similarity
 
 _CALLS_AHEAD = 8
+_MOST_MISSES = 3
+"""The first steps of a decoder are special, so one that finds nothing says little about the next."""
+
+
+class Search(NamedTuple):
+    """Two keys of one search."""
+
+    in_any_layer: Hashable
+    at_any_size: Hashable
 
 
 class _Found(NamedTuple):
@@ -23,21 +34,39 @@ class Repeats:
     def __init__(self, b: Graph) -> None:
         self._b = b
         self._found: dict[Hashable, _Found] = {}
-        self.fruitless: set[Hashable] = set()
-        """The searches that found nothing. Clear it at a fault, which may be why."""
+        self._fruitless: set[Hashable] = set()
+        self._misses: Counter[Hashable] = Counter()
 
-    def key(self, subgraph: Subgraph, start: int) -> Hashable:
+    def key(self, subgraph: Subgraph, start: int) -> Search:
         calls = *subgraph.calls, *self._b.capture.calls[start : start + _CALLS_AHEAD]
         result = subgraph.calls[-1].outputs.index(subgraph.output)
-        return result, *((call.place.op, call.place.file, call.place.line, call.fragment) for call in calls)
+        return Search(
+            (result, *((call.place.op, call.place.file, call.place.line, call.fragment) for call in calls)),
+            (result, *((call.place, call.fragment and call.fragment.op_types) for call in calls)),
+        )
 
-    def add(self, key: Hashable, start: int, value: str, layout: Layout) -> None:
-        call = self._b.producer[value]
-        self._found[key] = _Found(call.index - start, call.outputs.index(value), layout)
+    def is_fruitless(self, key: Search) -> bool:
+        return key.in_any_layer in self._fruitless or self._misses[key.at_any_size] >= _MOST_MISSES
 
-    def expected(self, key: Hashable, start: int) -> tuple[str, Layout] | None:
+    def forget_misses(self) -> None:
+        """For a fault, which may be why they found nothing."""
+        self._fruitless.clear()
+        self._misses.clear()
+
+    def add(self, key: Search, start: int, found: tuple[str, Similarity] | None) -> None:
+        if found is None:
+            self._fruitless.add(key.in_any_layer)
+            self._misses[key.at_any_size] += 1
+            return
+        del self._misses[key.at_any_size]
+        value, similarity = found
+        if similarity.distance <= SAME and not similarity.rivals:
+            call = self._b.producer[value]
+            self._found[key.in_any_layer] = _Found(call.index - start, call.outputs.index(value), similarity.layout)
+
+    def expected(self, key: Search, start: int) -> tuple[str, Layout] | None:
         """The value of B at the same place in this repeat. The caller must see that it is equal."""
-        calls, found = self._b.capture.calls, self._found.get(key)
+        calls, found = self._b.capture.calls, self._found.get(key.in_any_layer)
         if found is None or not 0 <= start + found.distance < len(calls):
             return None
         call = calls[start + found.distance]

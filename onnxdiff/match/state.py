@@ -61,7 +61,7 @@ class Matching:
         """Make a region of two values that differ. What A computed from its own is then out of date."""
         self.links.link(a, b, layout, readers)
         self.cross.forget()
-        self._repeats.fruitless.clear()
+        self._repeats.forget_misses()
 
     def counterpart(self, call: Call, value: str) -> tuple[str, Similarity] | None:
         """The value of B that one of this call's results equals, unless a region holds that result already."""
@@ -128,7 +128,7 @@ class Matching:
         start = max([start, *(min(self.partners_a[c.index]) for c in subgraph.calls if self.partners_a[c.index])])
         anchors = {index for inner in subgraph.calls for index in self.partners_a[inner.index]}
         key = self._repeats.key(subgraph, start)
-        if key in self._repeats.fruitless or (array := self.cross.read(None, value)) is None:
+        if self._repeats.is_fruitless(key) or (array := self.cross.read(None, value)) is None:
             return None
 
         @cache
@@ -141,10 +141,7 @@ class Matching:
             if same and same.distance <= SAME and not any(misfit(other)[:2]):
                 return other, same
         found = self._search(array, start, misfit, anchored=bool(anchors), selected=value in self.a.sized_by_data)
-        if found is None:
-            self._repeats.fruitless.add(key)
-        elif found[1].distance <= SAME and not found[1].rivals:
-            self._repeats.add(key, start, found[0], found[1].layout)
+        self._repeats.add(key, start, found)
         return found
 
     def _behind(self, value: str, expected: set[int]) -> tuple[set[int], set[str]]:

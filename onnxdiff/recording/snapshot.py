@@ -65,7 +65,8 @@ class Attributes:
     def restore(self) -> None:
         for container, contents in self._saved:
             # What the run left alone is not written to: it may be read-only, as the configs of diffusers are.
-            if _identities(container) == _identities(contents):
+            # Most containers are empty tables of hooks.
+            if not (container or contents) or _identities(container) == _identities(contents):
                 continue
             if isinstance(container, list):
                 container[:] = contents

@@ -19,6 +19,7 @@ from onnxdiff.reference.capped import CapExceeded, call_capped
 
 IR_VERSION = 10
 _FATAL_ONLY = 4
+_SMALL_MODEL = 4096  # bytes
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 # TF32 is on by default. A session is run once or twice, so it should neither search for kernels nor hoard memory.
 _CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC", "arena_extend_strategy": "kSameAsRequested"}
@@ -97,7 +98,7 @@ def _run_capped(model: bytes, inputs: Mapping[str, np.ndarray], device: str = "c
 
 def run_model(model: bytes, inputs: Mapping[str, np.ndarray], device: str = "cpu") -> tuple[np.ndarray, ...]:
     with _failing():
-        session = _session(model, device)
+        session = _small_session(model) if device == "cpu" and len(model) <= _SMALL_MODEL else _session(model, device)
     return run_session(session, inputs)
 
 
@@ -159,6 +160,12 @@ def usable(device: str) -> str:
 def _session(model: bytes, device: str) -> Any:
     # Each cached session would otherwise keep a thread pool.
     return _opened(model, device, AS_WRITTEN, threads=1)
+
+
+@lru_cache(maxsize=512)
+def _small_session(model: bytes) -> Any:
+    """More are kept of these, so that those of one step of a decoder last until the next."""
+    return _opened(model, "cpu", AS_WRITTEN, threads=1)
 
 
 def _opened(model: bytes | str, device: str, settings: Settings, threads: int) -> Any:

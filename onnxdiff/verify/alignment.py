@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -63,8 +64,21 @@ class AlignedCalls:
         return (permuting or [call for call in calls if call.inputs] or calls)[-1] if calls else None
 
 
+_known: WeakKeyDictionary[ModelPair, dict[int, AlignedCalls]] = WeakKeyDictionary()
+"""For the matcher's own regions, by index. Several steps ask for each."""
+
+
 def align_calls(models: ModelPair, region: Region, cleared: Container[tuple[SideName, int]] = ()) -> AlignedCalls:
     """Calls that only move elements count only when there are no others, as do calls that an agreeing region clears."""
+    if cleared or not any(region is each for each in models.regions[region.index : region.index + 1]):
+        return _aligned(models, region, cleared)
+    known = _known.setdefault(models, {})
+    if region.index not in known:
+        known[region.index] = _aligned(models, region, ())
+    return known[region.index]
+
+
+def _aligned(models: ModelPair, region: Region, cleared: Container[tuple[SideName, int]]) -> AlignedCalls:
     computing = {side: models.computing(region, side) for side in SIDES}
     only_moves = not any(computing.values())
     # A call that moves nothing, as dropout does in eval mode, still has a counterpart where the other side's computes.

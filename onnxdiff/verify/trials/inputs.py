@@ -154,7 +154,7 @@ def with_other_values(inputs: Inputs, roles: Sequence[Role], seed: int) -> Input
         if role.rows and array.size > 1 and not array.any() and not role.special:  # as the types of tokens are
             return random.integers(role.rows, size=array.shape).astype(array.dtype)
         if role.rows and array.size and not is_mask(array):
-            ordinary = np.setdiff1d(np.arange(role.rows), [*role.unused, *role.special])
+            ordinary = np.setdiff1d(np.arange(role.rows), [*{*role.unused, *role.special}], assume_unique=True)
             kept = np.isin(array, [*role.unused, *role.special]) | (not ordinary.size)
             return np.where(kept, array, random.choice(np.append(ordinary, array.max()), array.shape)).astype(
                 array.dtype

@@ -70,6 +70,7 @@ def cuda_build(monkeypatch):
     yield build
     runtime.usable.cache_clear()
     runtime._session.cache_clear()
+    runtime._small_session.cache_clear()
 
 
 @pytest.fixture
