@@ -12,7 +12,7 @@ SUPPORTED := import sys, ensurepip; sys.exit(not (3, 10) <= sys.version_info[:2]
 PYTEST := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist worksteal
 # The tests that start many processes, or run many or large models.
 SLOW_0 := tests/commands/compare/test_patch.py tests/test_examples.py tests/commands/compare/test_mutants.py tests/searching/test_search.py
-SLOW_1 := tests/ranks/test_jobs.py tests/commands/compare/test_operators.py tests/reproducers
+SLOW_1 := tests/ranks/test_jobs.py tests/commands/compare/test_operators.py tests/reproducers tests/commands/compare/test_decoding.py
 SLOW_1 += tests/commands/test_loops.py tests/conversion/test_libraries.py tests/commands/compare/test_failures_earn_nothing.py
 SLOW_2 := tests/commands/compare/test_large_models.py tests/sides/test_workers.py tests/testing/test_plugin.py tests/cli/test_watch.py tests/commands/compare/test_raising.py
 SLOW_2 += tests/searching/test_planted.py
