@@ -198,17 +198,19 @@ def _region(place: Place, doubt: str | None) -> RegionResult:
 def _named(defects: Collection[Defect], policy: Policy) -> dict[tuple[Place, str], Defect]:
     """By place and fault. A defect has one place under all its spellings: the accepted one, or else the first."""
     entries = {x.key: entry for x in defects for entry in policy.entries if _accepts(entry, x)}
-    first: dict[tuple[str, str], Place] = {}
+    first: dict[object, Place] = {}
     named = {}
     # Of a function's defects a finding shows the first: one that needs no mutation, or else the least.
     for defect in sorted(defects, key=lambda x: (x.key.function, x.key.phase, bool(x.changes), len(x.key.needs))):
-        key = defect.key
+        key, place = defect.key, defect.witness.call.place
         if entry := entries.get(key):
+            if (place.module, place.op) != (entry.module, entry.op):
+                place = Place(entry.module, entry.op or "", None, None)
             # An entry covers one line, and its defects may have been met on several.
-            named[Place(entry.module, entry.op or "", None, None), entry.fault or key.name] = defect
+            named[first.setdefault(entry, place), entry.fault or key.name] = defect
         elif not any(each.explains(key) for each in entries):
             # Had that one come first, this would not have been looked at.
-            named[first.setdefault((key.function, key.phase), defect.witness.call.place), key.name] = defect
+            named[first.setdefault((key.function, key.phase), place), key.name] = defect
     return named
 
 

@@ -1,6 +1,5 @@
 """Whole searches of a model, with faults planted in torch's own kernels."""
 
-import re
 import site
 import subprocess
 import sys
@@ -55,7 +54,7 @@ def searched(folder, *, second, **options):
     (folder / "net.py").write_text(MODEL.format(second=second), encoding="utf-8")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        return onnxdiff.search("net.py", X, rounds=1, only=["atan", "cosh", "tan", "ones"], **options)
+        return onnxdiff.search("net.py", X, rounds=1, **options)
 
 
 def faults(findings):
@@ -98,4 +97,5 @@ def test_an_entry_that_names_the_failed_test_still_covers_its_defect(first):
     (folder / "by_test.toml").write_text(f"[[accepted]]\n{entry}", encoding="utf-8")
     report = searched(folder, second=False, accept=folder / "by_test.toml")
     assert not faults(report.findings)
-    assert re.search("No valid case ran for .*tan", str(report))
+    assert report.verdict == "inconclusive"
+    assert "No valid case ran for the model's tan." in str(report)
