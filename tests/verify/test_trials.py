@@ -13,6 +13,7 @@ from onnxdiff.core.inputs import Inputs
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.verify.trials import inputs as vary
 from onnxdiff.verify.trials.roles import Role
+from onnxdiff.verify.trials.variations import Variations
 
 X = np.random.default_rng(0).standard_normal((1, 5, 8), "float32")
 ONES = np.ones((1, 5), "int64")
@@ -370,3 +371,39 @@ def test_random_weights_leave_a_padding_row_as_training_would(tied):
     a, b = model(), model()
     assert onnxdiff.compare(a, b, np.array([[1, 3, 5]]), random_weights=True).verdict == "match"
     assert b[0].weight[2].any() == tied
+
+
+@pytest.mark.parametrize(
+    ("batch", "width", "sizes"), [(8, 256, [3, 2, 1, 2]), (8, 32, [3, 3, 1, 3]), (1, 256, [3, 1, 1, 1])]
+)
+def test_large_samples_are_tried_in_twos(batch, width, sizes):
+    x = np.random.default_rng(0).standard_normal((batch, width, width), "float32")
+    variations = Variations(Inputs((x,)), [])
+    assert [len(variations.trial(options[0]).inputs.args[0]) for options in variations.rounds()] == sizes
+
+
+def test_large_samples_that_mix_only_at_another_size_are_found():
+    def pooling(mixing):
+        def forward(m, x):
+            if x.shape[1:] not in ((64, 128, 8), (63, 127, 8)):
+                raise ValueError("this refuses the first guesses at a size")
+            return plain(m, x + mixing * x.mean(0) if x.shape[2] == 127 else x).mean((1, 2))
+
+        return forward
+
+    x = np.random.default_rng(0).standard_normal((4, 64, 128, 8), "float32")
+    report = compare(pooling(0.0), pooling(1.0), x)
+    assert report.verdict == "mismatch" and "inputs of [2, " in report.findings[0].trial
+
+
+@pytest.mark.parametrize("by_chance", [True, False])
+def test_a_slight_gap_in_the_gradients_is_followed_up_unless_the_last_bits_decide_it(by_chance):
+    first_seen = {}
+
+    def steeper(m, x):
+        h = m.first(x)
+        if len(x) == 3 and (torch.equal(first_seen.setdefault("x", x), x) or not by_chance):
+            h = h + 0.01 * (h - h.detach())
+        return m.last(h)
+
+    assert compare(steeper, plain, backward=True).verdict == ("match" if by_chance else "mismatch")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from onnxdiff.core.arrays import gap, real, relative_gap, rms
+from onnxdiff.core.arrays import gap, is_float, real, relative_gap, rms
 from onnxdiff.core.draws import FILL
 from onnxdiff.core.mode import READ
 from onnxdiff.core.report import SIDES, Both
@@ -90,7 +90,7 @@ def own_gradient_gap(first: TrialRun, second: TrialRun) -> float:
 
 
 def _floor(run: TrialRun) -> float:
-    return _NOISE * max((rms(real(each)) for each in run.gradients.values()), default=0.0)
+    return _NOISE * max((rms(x if is_float(x.dtype) else real(x)) for x in run.gradients.values()), default=0.0)
 
 
 def has_nan(*arrays: np.ndarray) -> bool:

@@ -118,8 +118,10 @@ def _gap_left(models: ModelPair, trials: Trials) -> float | None:
             return None
         wide = trials.wide_gap(outcome.variation)
         gaps.append(outcome.gap if wide is None else min(wide, outcome.gap))
-    # Beside a region that pairs badly, there may be a small fault, such as an epsilon.
-    return max(gaps) if len(trials.ran) > _LEAST_TRIALS and max(gaps) <= tolerances.LAST_BITS else None
+        # Beside a region that pairs badly, there may be a small fault, such as an epsilon.
+        if not gaps[-1] <= tolerances.LAST_BITS:
+            return None
+    return max(gaps) if len(trials.ran) > _LEAST_TRIALS else None
 
 
 def _moved(models: ModelPair, region: Region, trials: Trials, differs: bool) -> float:

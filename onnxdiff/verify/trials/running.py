@@ -40,7 +40,7 @@ class Outcome:
     gradient_gap: float
     has_gradients: bool
     score_gap: float
-    own_gradient_gap: float
+    own_gradient_gap: float = 0.0
     """What rounding alone does to B's gradients. It is measured only where it could account for `gradient_gap`."""
 
 
@@ -152,8 +152,10 @@ class Trials:
 
     def stays_apart(self, outcome: Outcome) -> bool:
         """Whether the gradients differ, or the outputs do by more than rounding."""
-        room = max(self.large, tolerances.OWN_FLIPS * outcome.own_gradient_gap)
-        return outcome.gradient_gap > room or not self.is_rounding(outcome)
+        return self._gradients_differ(outcome) or not self.is_rounding(outcome)
+
+    def _gradients_differ(self, outcome: Outcome) -> bool:
+        return outcome.gradient_gap > max(self.large, tolerances.OWN_FLIPS * outcome.own_gradient_gap)
 
     def _scores_differ(self, outcome: Outcome) -> bool:
         """The given input, whose regions were judged, tells how far apart they may be."""
@@ -187,29 +189,42 @@ class Trials:
             gaps = output_gap(a.outputs, b.outputs, self._paths(variation)), gradient_gap(a, b, self._models.weights)
             score_gap = max(map(array_gap, a.scores, b.scores), default=0.0)
             is_slight = gaps[0] <= self.large < gaps[1] <= tolerances.BEYOND_PRECISION
-            own = (attempt(self._own_gradient_gap, variation, b) or 0.0) if is_slight else 0.0
-            self.ran[variation] = Outcome(
-                variation, {"a": a.outputs, "b": b.outputs}, *gaps, bool(a.gradients and b.gradients), score_gap, own
-            )
+            has_gradients = bool(a.gradients and b.gradients)
+            outcome = Outcome(variation, {"a": a.outputs, "b": b.outputs}, *gaps, has_gradients, score_gap)
+            self.ran[variation] = (attempt(self._with_other_last_bits, outcome, b) or outcome) if is_slight else outcome
             return self.ran[variation]
         return None
 
     def _run_b(self, options: Sequence[Variation]) -> None:
-        if options and (key := tuple(options)) not in self._ahead:
-            self._ahead[key] = attempt(self._run, "b", options)
+        if not options or (key := tuple(options)) in self._ahead:
+            return
+        # Large inputs take time to make, and B seldom needs more than the first.
+        count = 1 if self.variations.has_large_samples else len(options)
+        taken = attempt(self._run, "b", options[:count])
+        if not taken and options[count:] and (taken := attempt(self._run, "b", options[count:])):
+            taken = count + taken[0], taken[1]
+        self._ahead[key] = taken
 
-    def _own_gradient_gap(self, variation: Variation, usual: TrialRun) -> float:
-        """How far B's gradients move when its inputs move in their last bits, and so some values pass a ReLU's zero."""
+    def _with_other_last_bits(self, outcome: Outcome, usual: TrialRun) -> Outcome:
+        """Those of the inputs decide by chance which values pass a ReLU's zero. A fault does not depend on them."""
+        b = self._nudged_run("b", outcome)
+        if b is None:
+            return outcome
+        outcome = replace(outcome, own_gradient_gap=own_gradient_gap(b, usual))
+        if self._gradients_differ(outcome) and (a := attempt(self._nudged_run, "a", outcome)):
+            return replace(outcome, gradient_gap=min(outcome.gradient_gap, gradient_gap(a, b, self._models.weights)))
+        return outcome
+
+    def _nudged_run(self, side: SideName, outcome: Outcome) -> TrialRun | None:
+        """None if the outputs move by more than rounding."""
 
         def nudged(inputs: Inputs) -> Inputs:
             return inputs.map_arrays(lambda x: np.asarray(x * _NUDGE, x.dtype) if is_float(x.dtype) else x)
 
-        trial = self.trial(variation, "b")
+        trial, usual = self.trial(outcome.variation, side), outcome.outputs[side]
         trial = replace(trial, inputs=nudged(trial.inputs), earlier=trial.earlier and nudged(trial.earlier))
-        _, moved = self._sides["b"].run_first([trial])
-        if output_gap(moved.outputs, usual.outputs, [Paths(x, x) for x in usual.outputs]) > self.faint:
-            return 0.0  # That was more than rounding.
-        return own_gradient_gap(moved, usual)
+        _, moved = self._sides[side].run_first([trial])
+        return moved if output_gap(moved.outputs, usual, [Paths(x, x) for x in usual]) <= self.faint else None
 
     def _run(self, side: SideName, options: Sequence[Variation], *, float64: bool = False) -> tuple[int, TrialRun]:
         return self._sides[side].run_first([self.trial(each, side, float64=float64) for each in options])

@@ -13,7 +13,7 @@ from onnxdiff.verify.trials import inputs as vary
 from onnxdiff.verify.trials.inputs import Shapes
 from onnxdiff.verify.trials.roles import limits_of, roles_of
 
-_LARGE_INPUT = 4096  # elements
+_LARGE_INPUT, _LARGE_SAMPLE = 4096, 1 << 16  # elements
 LARGER, SMALLER, _FAR_LARGER = 8.0, 1 / 32, 64.0
 
 
@@ -48,15 +48,15 @@ class Variations:
         self._roles, self._limits = roles_of(given, captures), limits_of(captures)
         self._shapes = vary.shapes_of(given)
         self._declared = [each.dynamic_axes for each in captures if len(each.inputs) == len(self._shapes)]
+        self._elements = sum(array.size for array in given.arrays())
+        self.has_large_samples = self._elements >= _LARGE_SAMPLE * (vary.batch_size(self._shapes) or 1)
         self._pads = not same_arrays(given, vary.padded(given, self._roles))
         self.scales = not same_arrays(given, vary.scaled(given, self._roles, LARGER))
 
     def rounds(self, *, other_shapes: bool = True) -> list[list[Variation]]:
         """Each round is one trial: the first of its variations that the model takes."""
         small, single = (vary.with_batch(self._shapes, size) for size in (None, 1))
-        # Of a large batch, a few samples tell as much as all.
-        large = sum(array.size for array in self._given.arrays()) > _LARGE_INPUT
-        few = small if large and (vary.batch_size(self._shapes) or 0) > (vary.batch_size(small) or 0) else self._shapes
+        few = self._few_samples()
         hidden = Variation(padding=self._pads, weights=self._has_weights)
         larger, smaller = (LARGER, SMALLER) if self.scales else (1.0, 1.0)
         rounds: list[tuple[Variation, Sequence[Shapes | None]]] = [
@@ -74,6 +74,12 @@ class Variations:
             # Where the model refuses the rest, other values alone still tell something.
             found.append([*dict.fromkeys([*options, *([Variation(variation.values)] * (None in fitting))])])
         return [options for options in found if options]
+
+    def _few_samples(self) -> Shapes:
+        """Of a large batch, a few samples tell as much as all. It takes two to show samples that mix."""
+        few = vary.with_batch(self._shapes, 2 if self.has_large_samples else None)
+        is_fewer = (vary.batch_size(few) or 0) < (vary.batch_size(self._shapes) or 0)
+        return few if is_fewer and self._elements > _LARGE_INPUT else self._shapes
 
     def trial(self, variation: Variation) -> Trial:
         def made(scale: float, seed: int) -> Inputs:
