@@ -76,6 +76,8 @@ def holds_sines(array: np.ndarray) -> bool:
 
 def rms(array: np.ndarray) -> float:
     """The root mean square of the finite elements."""
+    if array.dtype == np.float32 and array.size and (squares := _squares(array)) < np.inf:
+        return float(np.sqrt(squares / array.size))
     values = np.asarray(array, np.float64).ravel()
     values = values if np.isfinite(values).all() else values[np.isfinite(values)]
     with np.errstate(over="ignore"):
@@ -83,6 +85,12 @@ def rms(array: np.ndarray) -> float:
     if not 0 < norm < np.inf and (largest := np.abs(values).max(initial=0)):
         norm = largest * np.linalg.norm(values / largest)  # The squares have left float64's range.
     return float(norm / np.sqrt(max(values.size, 1)))
+
+
+def _squares(array: np.ndarray) -> float:
+    """Their sum, with no copy in float64. No square of a float32 leaves that range."""
+    flat = array.ravel("K")
+    return float(np.einsum("i,i", flat, flat, dtype=np.float64))
 
 
 def norm(arrays: Iterable[np.ndarray]) -> float:
@@ -95,6 +103,11 @@ def relative_gap(a: np.ndarray, b: np.ndarray, floor: float = 0.0) -> float:
     if a.size != b.size:
         return np.inf
     x, y = (each.ravel() if each.dtype in (np.float32, np.float64) else real(each).ravel() for each in (a, b))
+    if x.dtype == y.dtype == np.float32 and x.size:
+        with np.errstate(all="ignore"):
+            squares = sum(_squares(own - other) for own, other in blocks(x, y))
+        if squares < np.inf:
+            return float(np.sqrt(squares / x.size)) / (max(rms(x), rms(y), floor) or 1.0)
     distance = gap(x, y)
     return rms(distance) / (max(rms(x), rms(y), floor) or 1.0) if np.isfinite(distance).all() else np.inf
 
