@@ -6,7 +6,6 @@ every message writes over: new pages of a file cost ten times what used ones do.
 
 import io
 import pickle
-from functools import cache
 from pathlib import Path
 from typing import IO, Any
 
@@ -32,23 +31,46 @@ def _path(text: str) -> Path:
     return Path(text)
 
 
+class _Packer(_PortablePickler):
+    def __init__(self, body: IO[bytes], arrays: IO[bytes]) -> None:
+        super().__init__(body)
+        self._arrays = arrays
+
+    def persistent_id(self, item: Any) -> Slot | tuple[Path, Slot] | None:
+        if not isinstance(item, np.ndarray):
+            return None
+        if item.nbytes >= _WORTH_MAPPING and (place := whereabouts(item)):
+            return place
+        slot = Slot(self._arrays.tell(), item.shape, item.dtype.name)
+        self._arrays.write(bytes_of(item).data)
+        return slot
+
+
+class _Unpacker(pickle.Unpickler):
+    """A class made for each message would keep the mapped files in memory until the next full garbage collection."""
+
+    def __init__(self, body: IO[bytes], arrays: io.BufferedReader) -> None:
+        super().__init__(body)
+        self._arrays = arrays
+        self._slots: dict[str, Slot] = {}
+        self._opened: dict[Path, StoredTensors] = {}
+
+    def persistent_load(self, place: Slot | tuple[Path, Slot]) -> np.ndarray:
+        if not isinstance(place, Slot):
+            path, self._slots[""] = place
+            return self._opened.setdefault(path, StoredTensors(path, self._slots))[""]
+        array = np.empty(place.shape, place.dtype)
+        self._arrays.seek(place.offset)
+        self._arrays.readinto(bytes_of(array).data)
+        return array
+
+
 def send(pipe: IO[bytes], message: Any, array_file: Path) -> None:
     """`array_file` is this direction's file, which must exist. The last message must have been unpacked."""
-
-    class Pickler(_PortablePickler):
-        def persistent_id(self, item: Any) -> Slot | tuple[Path, Slot] | None:
-            if not isinstance(item, np.ndarray):
-                return None
-            if item.nbytes >= _WORTH_MAPPING and (place := whereabouts(item)):
-                return place
-            slot = Slot(file.tell(), item.shape, item.dtype.name)
-            file.write(bytes_of(item).data)
-            return slot
-
     body = io.BytesIO()
     try:
         with array_file.open("r+b") as file:
-            Pickler(body).dump(message)
+            _Packer(body, file).dump(message)
     except OSError as error:
         raise OutOfSpace(array_file.parent, error.strerror) from error
     _PortablePickler(pipe).dump((body.getvalue(), array_file))
@@ -65,18 +87,5 @@ def receive(pipe: IO[bytes]) -> Packet | None:
 
 def unpack(packet: Packet) -> Any:
     body, array_file = packet
-    slots: dict[str, Slot] = {}
-    opened = cache(lambda path: StoredTensors(path, slots))
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, place: Slot | tuple[Path, Slot]) -> np.ndarray:
-            if not isinstance(place, Slot):
-                path, slots[""] = place
-                return opened(path)[""]
-            array = np.empty(place.shape, place.dtype)
-            file.seek(place.offset)
-            file.readinto(bytes_of(array).data)
-            return array
-
     with array_file.open("rb") as file:
-        return Unpickler(io.BytesIO(body)).load()
+        return _Unpacker(io.BytesIO(body), file).load()
