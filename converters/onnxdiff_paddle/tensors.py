@@ -81,6 +81,9 @@ def assign(tensor: paddle.Tensor, array: np.ndarray) -> None:
 
 @listened_to_by(None)
 def rows(tensor: paddle.Tensor, start: int, stop: int) -> paddle.Tensor:
+    if tensor.shape[0] == stop - start == 1 and tensor.is_contiguous():
+        # The slice of a single row is the tensor itself, which would count the write. That of its elements is not.
+        return tensor.detach().flatten()._slice(0, prod(tensor.shape)).reshape(tensor.shape)
     return tensor._slice(start, stop)
 
 

@@ -36,14 +36,14 @@ def replayed(monkeypatch):
     return found
 
 
-def compare(middle, kits=(PADDLE, TORCH)):
+def compare(middle, kits=(PADDLE, TORCH), x=X):
     def net(kit):
         layers = {name: kit.linear(weight(name, 64, 64), weight("bias", 64)) for name in ("first", "second")}
         return kit.block(
             lambda s, x: s.second(s.middle(s.first(x))), middle=kit.block(lambda s, x: middle(kit, x)), **layers
         )
 
-    return onnxdiff.compare(*map(net, kits), X, backward=True)
+    return onnxdiff.compare(*map(net, kits), x, backward=True)
 
 
 def at_kink(kit, x):
@@ -66,6 +66,15 @@ def test_a_value_that_rounds_across_a_kink_costs_no_further_pass(kits, replayed)
     report = compare(middle, kits)
     assert report.verdict == "match" and "second" not in replayed, report
     assert [note.a.op.rpartition(".")[2] for note in report.notes if note.phase == "backward"] == ["relu"], report
+
+
+@BOTH_WAYS
+def test_a_single_sample_can_be_given_the_other_sides_values(kits, monkeypatch):
+    def middle(kit, x):  # The backward pass of tanh needs the very value that is overwritten.
+        return kit.F.leaky_relu((x + 4 - 4 if kit is PADDLE else x).tanh())
+
+    monkeypatch.setattr(LocalSide, "gradients", lambda *given: pytest.fail("a second pass was needed"))
+    assert compare(middle, kits, X[:1]).verdict == "match"
 
 
 @BOTH_WAYS
