@@ -45,7 +45,7 @@ def with_patch(request: Request, run: Callable[[Request], Result], report_of: Ca
             return compared(_with_a_new_port(_with_texts(again, texts), run))
         return None
 
-    with closing(Keeper()) as keeper:
+    with closing(Keeper(request.keeper)) as keeper:
         # What --watch keeps is of the port as it is, so the edits have workers of their own.
         request = replace(request, look_at=look_at, keeper=request.keeper or keeper)
         outputs: dict[str, Any] = dict.fromkeys(("reproducers", "save_onnx", "save_weights", "save_map"))

@@ -5,12 +5,11 @@ import os
 import stat
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 from onnxdiff.sides.file_watch import hear_files
+from onnxdiff.sides.import_hook import compile_from
 
 Stamp = list[int] | None
 """Changes whenever a file does. None where there is no such file."""
@@ -68,16 +67,13 @@ class NoteTaker:
         self._ignored = ("/proc/", "/sys/", "/dev/", *(f"{each}/" for each in (folder, *ours)))
         self._noted: set[tuple[str, str]] = set()
         hear_files(self._hear)
-        from_cache = SourceFileLoader.get_code
 
-        def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-            self._hear(loader.path, True, False)
+        def changed_source(path: str) -> bytes | None:
+            self._hear(path, True, False)
             # Python takes bytecode for current if the source has kept its size and its time in whole seconds.
-            if changed_since(loader.path, since):
-                return loader.source_to_code(loader.get_data(loader.path), loader.path)
-            return from_cache(loader, name)
+            return Path(path).read_bytes() if changed_since(path, since) else None
 
-        SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
+        compile_from(changed_source)
 
     def note(self, kind: str, name: str, more: Any = None) -> None:
         if (kind, name) not in self._noted:

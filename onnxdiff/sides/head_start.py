@@ -37,8 +37,9 @@ class HeadStart:
         """`expected` is what the model's code is likely to do to the environment before it imports the framework."""
         original, earlier = dict(os.environ), set(sys.modules)
         _apply(expected)
-        self._environment, self._search_path = dict(os.environ), list(sys.path)
+        self._environment = dict(os.environ)
         load_converter(framework)
+        self._search_path = list(sys.path)  # With what the import has added, as setuptools does for Paddle.
         self._own_changes = changes_from(self._environment)
         _apply({name: original.get(name) for name in changes_from(original)})
         self._packages = {name.partition(".")[0] for name in sys.modules.keys() - earlier} - earlier

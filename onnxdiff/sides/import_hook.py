@@ -1,4 +1,4 @@
-"""Prepare a framework's converter the moment that the framework has been imported.
+"""Hooks into importing. One prepares a framework's converter the moment that the framework has been imported.
 
 A model file may bind functions (`from paddle import concat`), so the converter's patches must be there first. Which
 framework it uses is known only by running it, and importing the other one would cost seconds.
@@ -7,9 +7,9 @@ framework it uses is known only by running it, and importing the other one would
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import find_spec
-from types import ModuleType, SimpleNamespace
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
 
@@ -32,6 +32,17 @@ def before_import(names: Collection[str], action: Callable[[str], None]) -> None
             action(name)
 
     sys.meta_path.insert(0, SimpleNamespace(find_spec=find_spec))
+
+
+def compile_from(source_of: Callable[[str], bytes | None]) -> None:
+    """From now on, a module is made of the text that this gives for its path, if any. No bytecode is stored for it."""
+    usual = SourceFileLoader.get_code
+
+    def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+        text = source_of(loader.path)
+        return usual(loader, name) if text is None else loader.source_to_code(text, loader.path)
+
+    SourceFileLoader.get_code = get_code  # type: ignore[method-assign, assignment]
 
 
 class _Finder:

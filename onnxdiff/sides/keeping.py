@@ -142,8 +142,9 @@ class KeptWorker(WorkerProcess):
 class Keeper:
     """The workers of the latest run by side, and for each a spare that has only imported its framework."""
 
-    def __init__(self) -> None:
-        self._since = time.time_ns() - _COARSEST_CLOCK
+    def __init__(self, beside: "Keeper | None" = None) -> None:
+        """Bytecode that an older keeper, `beside` this one, does not trust is not trusted here either."""
+        self._since: int = beside._since if beside else time.time_ns() - _COARSEST_CLOCK
         self.workers: dict[str, KeptWorker] = {}
         self._spares: dict[str, KeptWorker] = {}
         self._given: set[str] = set()

@@ -20,7 +20,7 @@ from onnxdiff.sides.import_hook import after_import
 from onnxdiff.sides.literals import parse_call, run_call
 from onnxdiff.sides.names import ARCHIVES, ModelSource
 from onnxdiff.sides.packages import overwritten_packages
-from onnxdiff.sides.patched import importing, noting_lines
+from onnxdiff.sides.patched import import_patched, noting_lines
 from onnxdiff.sides.script import served_session
 
 
@@ -37,7 +37,7 @@ def load_with_recipe(
     converters: dict[str, Converter] = {}
     building = ExitStack()
     if source.patched:
-        held.enter_context(importing(source.patched))
+        import_patched(source.patched)
 
     def prepare(framework: str) -> None:
         if framework not in converters:

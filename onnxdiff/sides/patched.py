@@ -10,33 +10,24 @@ import sysconfig
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, wraps
-from importlib.machinery import SourceFileLoader
 from operator import attrgetter
 from pathlib import Path
 from traceback import walk_stack
-from types import CodeType
 from typing import Any
 
 from onnxdiff.core.converter import Converter, Model
 from onnxdiff.core.files import library_folder
 from onnxdiff.core.survey import Line, Parameters, Survey
 from onnxdiff.recording.places import PLUMBING
+from onnxdiff.sides.import_hook import compile_from
 
 _BUILT_AT = "_onnxdiff_built_at"
 _NAMESPACES = ("nn.functional", "nn", "", "Tensor")
 
 
-@contextmanager
-def importing(patched: Mapping[str, bytes]) -> Iterator[None]:
-    """Inside, a module whose real path is among these is made of that text. No bytecode is stored for it."""
-    usual = SourceFileLoader.get_code
-
-    def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
-        text = patched.get(os.path.realpath(loader.path))
-        return usual(loader, name) if text is None else loader.source_to_code(text, loader.path)
-
-    with _replaced(SourceFileLoader, "get_code", get_code):
-        yield
+def import_patched(patched: Mapping[str, bytes]) -> None:
+    """From now on, a module whose real path is among these is made of that text."""
+    compile_from(lambda path: patched.get(os.path.realpath(path)))
 
 
 @contextmanager
@@ -54,8 +45,11 @@ def noting_lines(converter: Converter) -> Iterator[None]:
         frames = ((_own_file(frame.f_globals), line) for frame, line in walk_stack(sys._getframe()))
         vars(layer)[_BUILT_AT] = tuple((file, line) for file, line in frames if file)
 
-    with _replaced(base, "__init__", build):
+    base.__init__ = build
+    try:
         yield
+    finally:
+        base.__init__ = usual
 
 
 def survey(converter: Converter, model: Model) -> Survey:
@@ -69,16 +63,6 @@ def survey(converter: Converter, model: Model) -> Survey:
 def survey_of_side(side: Any) -> Survey:
     """A job for `Side.perform`."""
     return survey(side.converter, side.model)
-
-
-@contextmanager
-def _replaced(owner: type, name: str, new: Any) -> Iterator[None]:
-    usual = getattr(owner, name)
-    setattr(owner, name, new)
-    try:
-        yield
-    finally:
-        setattr(owner, name, usual)
 
 
 def _own_file(module_globals: Mapping[str, Any]) -> str | None:

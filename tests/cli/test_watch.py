@@ -192,3 +192,25 @@ def test_errors_patches_and_trials(start):
     save("a.py", a)
     assert "Fixed: definition" in watch.expect("match", sync_weights=True)
     assert builds()[1] == 1
+
+
+def test_the_next_worker_has_started_before_the_edit(start):
+    watch = start()
+    watch.output()
+    waiting = [each.pid for each in psutil.Process(watch.process.pid).children()]
+    save("parts.py", f"import os, paddle\nassert os.getpid() in {waiting}\nSLOPE = 0.2\n")
+    assert "MATCH  no finding" in watch.output()
+
+
+def test_each_run_writes_its_patch(start):
+    watch = start("--patch", "fix.diff")
+    assert "With it the verdict is MATCH" in watch.output()
+    assert "-SLOPE = 0.1\n+SLOPE = 0.2" in Path("fix.diff").read_text()
+
+    save("parts.py", "SLOPE = 0.4\n")
+    assert "With it the verdict is MATCH" in watch.output()
+    assert "-SLOPE = 0.4\n+SLOPE = 0.2" in Path("fix.diff").read_text()
+
+    save("parts.py", "SLOPE = 0.2\n")
+    assert "Fixed: definition" in watch.output()
+    assert not Path("fix.diff").read_text()
