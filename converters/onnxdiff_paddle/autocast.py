@@ -23,7 +23,7 @@ class Amp:
     def now(cls) -> "Amp":
         held = core._get_amp_attrs()
         if held._amp_level == core.AmpLevel.O0:
-            return cls()
+            return _OFF
         white, black = (tuple(sorted(names)) for names in core._get_amp_op_list())
         return cls(held._amp_level, held._amp_dtype, held._use_promote, white, black)
 
@@ -44,6 +44,9 @@ class Amp:
         # The lists are the whole process's, so a thread that only turns casting off leaves them to the others.
         if self.level != core.AmpLevel.O0:
             core._set_amp_op_list(set(self.white_list), set(self.black_list))
+
+
+_OFF = Amp()
 
 
 @dataclass(frozen=True)

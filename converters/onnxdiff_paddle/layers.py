@@ -93,13 +93,16 @@ def describe_layer(
     mode = {"training": layer.training} if "training" in blueprint.attributes else {}
     arguments = {**template.arguments(), **to_json(dict(blueprint.constructor)), **mode}
     input_count, is_cell = len(inputs), isinstance(layer, nn.RNNCellBase)
+    variants: dict[str, _Blueprint] = {}  # Making one constructs the layer, with all its weights.
 
     def run(operands: Sequence[Any], overrides: Arguments) -> Any:
         changes = {name: value for name, value in overrides.items() if (name, value) not in arguments.items()}
         of_call = {name: value for name, value in changes.items() if name not in (*blueprint.constructor, *mode)}
         args, kwargs = template.fill(operands, of_call)
         with listened_to_by(None), modes.applied(), _zero_states_like(operands[0]) if is_cell else nullcontext():
-            return forward(blueprint.changed(changes).build(operands[input_count:]), *args, **kwargs)
+            if (spelt := repr(changes)) not in variants:
+                variants[spelt] = blueprint.changed(changes)
+            return forward(variants[spelt].build(operands[input_count:]), *args, **kwargs)
 
     roles = ("input", *template.roles[1:])[:input_count] + blueprint.tensor_names
     operation = Operation(

@@ -58,15 +58,16 @@ def to_array(tensor: paddle.Tensor) -> np.ndarray:
 
 
 @listened_to_by(None)
-@Amp().applied()
 def to_tensor(array: np.ndarray, device: str, like: Traits | None = None) -> paddle.Tensor:
     storage = _storage_for(array, like) if like else None
     if like and storage is not None:
         offset = like.offset * array.itemsize
-        tensor = paddle.as_strided(_copy(storage, device), like.shape, like.strides, offset).detach()
+        with Amp().applied():
+            tensor = paddle.as_strided(_copy(storage, device), like.shape, like.strides, offset).detach()
     else:
         tensor = _copy(array, device)
-    tensor.stop_gradient = not (like and like.requires_grad)
+    if like and like.requires_grad:
+        tensor.stop_gradient = False
     return tensor
 
 
@@ -95,7 +96,8 @@ def _copy(array: np.ndarray, device: str) -> paddle.Tensor:
     values = _as_paddle_spells_it(np.asarray(array, order="C"))
     if device == "cpu":  # This is what `to_tensor` ends in, and takes half its time.
         return paddle.Tensor(value=values, place=_CPU, persistable=False, zero_copy=False, stop_gradient=True)
-    return paddle.to_tensor(values, place=paddle_device(device))
+    with Amp().applied():
+        return paddle.to_tensor(values, place=paddle_device(device))
 
 
 def _as_paddle_spells_it(array: np.ndarray) -> np.ndarray:

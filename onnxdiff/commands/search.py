@@ -60,7 +60,7 @@ def run_search(request: Request, policy: Policy) -> Result:
     progress, options = _Progress(), request.options
     subject = request.subjects["a"]
     with scratch_folder() as folder:
-        worker = WorkerProcess(folder, timeout=None, verbose=options.verbose, python=subject.python)
+        worker = WorkerProcess(folder, timeout=None, verbose=options.verbose, python=subject.python, forks=True)
         with closing(worker):
             try:
                 _search(worker, request, folder, progress)

@@ -1,6 +1,7 @@
 """Small functions on NumPy arrays that every layer uses."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 import ml_dtypes
 import numpy as np
@@ -20,6 +21,7 @@ def equal(first: np.ndarray, second: np.ndarray) -> bool:
     return first.shape == second.shape and all((a == b).all() for a, b in blocks(first, second))
 
 
+@cache
 def is_float(dtype: np.dtype | str) -> bool:
     """8-bit floats have no rounding bounds, and are compared exactly. NumPy gives only one of them the kind "f"."""
     dtype = np.dtype(dtype)

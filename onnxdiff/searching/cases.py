@@ -103,6 +103,7 @@ class Run:
         return [self.side.capture.tensors[name] for name in self.call.outputs]
 
 
+@cache
 def function_of(op: str) -> str:
     """One name for a function, its method, its in-place form, its layer, and its forms for other numbers of axes."""
     return re.sub(r"(?<=[a-z])[123]d|_", "", short_name(op).lower())
@@ -138,7 +139,8 @@ def _made(step: NativeStep, arrays: Sequence[np.ndarray]) -> tuple[NativeStep, l
     converter = step.converter
     try:
         operands = [converter.to_tensor(x, like.device, like) for x, like in zip(arrays, step.traits, strict=True)]
-        refuse_out_of_range(converter, step.operation, operands)
+        if any(like.device != "cpu" for like in step.traits):
+            refuse_out_of_range(converter, step.operation, operands)
         returned = select(step.operation.run(operands, {}), converter.is_tensor)
         changed = [at for at, x in enumerate(operands) if not same_bits(converter.to_array(x), arrays[at])]
         written = step.written or tuple(changed)

@@ -28,6 +28,7 @@ _OUT_OF_RANGE = ("large values in", "the negative of")
 _DTYPES = ("float64", "float32", "float16", "int64", "int32", "complex64")
 _SIZES = (0, 1, 2, 16, 17)
 """The last two fill vector registers, with and without an element left over. Kernels take other paths for those."""
+_MOST_GROWING = 2
 COUNTING = re.compile(r"index|indices|shape|offset")
 """The roles that stay integers."""
 _FIXED = IRRELEVANT | {"index", "stop_gradient", "training", "train", "seed"}
@@ -166,12 +167,14 @@ def _resized(operand: Operand, axes: Sequence[int], size: int) -> Operand:
 
 def _all_of_size(case: Case, old: int, new: int) -> dict[int, Operand]:
     axes = [[axis for axis, n in enumerate(x.shape) if n == old] for x in case.arrays]
+    # A kernel's paths follow its last axes, and five axes of 17 would have a million elements.
+    axes = [each[-_MOST_GROWING:] if new > old else each for each in axes]
     return {at: _resized(case.operands[at], each, new) for at, each in enumerate(axes) if each}
 
 
 def _with_size(case: Case, old: int, new: int) -> Case:
     doubt = 1 if len(case.floats) == len(case.operands) else 2
-    return case.changed(f"each size {old} made {new}", _all_of_size(case, old, new), doubt)
+    return case.changed(f"size {old} made {new}", _all_of_size(case, old, new), doubt)
 
 
 def _size(case: Case, draw: int, context: Context) -> Case:

@@ -95,7 +95,9 @@ def framework_sources(converter: Converter) -> list[Source]:
     if (catalogue := converter.catalogue()) is None:
         raise OnnxdiffError(f"The converter for {converter.name} offers no examples to start a search from.")
 
-    frameworks()  # Loaded here, it is not loaded again by each copy of the worker.
+    # What these load here is not loaded again by each copy of the worker.
+    frameworks()
+    catalogue.start(0)
 
     def source(op: str, origin: str, seeds: Callable[..., list[Seed]], *arguments: Any) -> Source:
         return Source(Place("", op, None, None), origin, partial(seeds, converter, *arguments))

@@ -38,6 +38,7 @@ _MOST_CRASHES_IN_A_REDUCTION = 12
 _MOST_IN_VAIN = 2
 _CRASH = fault_of("crash")
 _SECONDS_TO_IMPORT = 120
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 @dataclass(frozen=True)
@@ -104,6 +105,7 @@ def start(settings: Settings, side: LocalSide | None) -> tuple[list[Described], 
         # A copy of a process cannot use a GPU that a library has touched. So for a GPU each copy imports them anew.
         search.calls()
         gc.freeze()
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     ended = search.forked(lambda tell: tell(search.described()))
     if not ended.told:
         raise OnnxdiffError(f"The search could not start on {settings.device}. --verbose shows why.")

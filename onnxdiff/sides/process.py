@@ -27,6 +27,8 @@ from onnxdiff.sides.interpreter import shared_packages
 _FEW_CORES = 4
 _LOG_LINES = 8
 _SECONDS_TO_DUMP = 0.2
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+"""A fork copies a table of the pages of its parent, which is shorter with large ones."""
 
 
 class WorkerDied(Exception):
@@ -40,7 +42,9 @@ class WorkerDied(Exception):
 
 
 class WorkerProcess:
-    def __init__(self, folder: Path, *, timeout: float | None, verbose: bool, python: Path | None = None) -> None:
+    def __init__(
+        self, folder: Path, *, timeout: float | None, verbose: bool, python: Path | None = None, forks: bool = False
+    ) -> None:
         self._folder = folder
         self._timeout = timeout
         self._timed_out, self._waited = False, 0.0
@@ -54,7 +58,7 @@ class WorkerProcess:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=None if verbose else log,
-                env=_environment(folder) | (shared_packages(folder) if python else {}),
+                env=(_HUGE_PAGES if forks else {}) | _environment(folder) | (shared_packages(folder) if python else {}),
                 start_new_session=True,
             )
         self.id = self._process.pid
