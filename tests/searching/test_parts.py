@@ -90,6 +90,13 @@ def test_ties_and_invalid_inputs_raise_no_alarm_and_the_cases_repeat(function):
     assert valid > len(plans) / 4
 
 
+def test_an_operand_may_be_matched_with_the_leading_axes():
+    x, target = torch.randn(2, 3, 3, generator=torch.Generator().manual_seed(0))
+    variance = torch.tensor([1.0, 2.0, 3.0])
+    seed, screen, _ = screened(lambda: torch.nn.functional.gaussian_nll_loss(x, target, variance, reduction="none"))
+    assert screen.alarm(Case(seed, seed.operands), gradients=False) is None
+
+
 def test_each_view_holds_the_values_and_lies_otherwise():
     seed, screen, context = screened(torch.arange(6.0).reshape(2, 3).neg)
     layouts = set()

@@ -8,7 +8,7 @@
 
 import re
 from collections.abc import Container, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from math import prod
 from typing import Literal
@@ -183,6 +183,12 @@ def broadcast_against_expanded(side: Evaluator, call: Call) -> Inconsistent | No
     bound = bound_opaque(run, [*map(exact, expanded)], [x.dtype.name for x in expanded])[0]
     if first_apart([found], [bound]) is None:
         return None
+    # A call may match an operand of fewer axes with the leading axes instead, as a loss does with one value a sample.
+    leading = [tensors[x].reshape(values[x].shape + (1,) * (len(shape) - len(values[x].shape))) for x in call.inputs]
+    if all(n in (1, m) for x in leading for n, m in zip(x.shape, shape, strict=True)):
+        by_rows = run([np.broadcast_to(x, shape).copy() for x in leading])
+        if first_apart(by_rows, [replace(bound, value=real(found))]) is None:
+            return None
     # It works element by element if shuffling the operands shuffles the result, and each element can be had alone.
     order = np.random.default_rng(0).permutation(prod(shape))
     flat = run([x.ravel()[order] for x in expanded])
