@@ -19,23 +19,23 @@ PROMPT = 8
 SPECIAL = {"pad_token_id": 0, "eos_token_id": CONFIG["vocab_size"]}  # No token ends the text early.
 
 
-def generate_paddle(tokens, model, **inputs):
-    return model.generate(**inputs, max_new_tokens=tokens, decode_strategy="greedy_search", **SPECIAL)[0]
+# The masks are made here, so that no trial pads the prompt. The libraries give padding different positions.
+def generate_paddle(tokens, model, input_ids):
+    options = {"attention_mask": input_ids * 0 + 1, "max_new_tokens": tokens, **SPECIAL}
+    return model.generate(input_ids, decode_strategy="greedy_search", **options)[0]
 
 
-def generate_torch(tokens, model, **inputs):
-    return model.generate(**inputs, max_new_tokens=tokens, do_sample=False, **SPECIAL)[:, -tokens:]
+def generate_torch(tokens, model, input_ids):
+    options = {"attention_mask": input_ids * 0 + 1, "max_new_tokens": tokens, **SPECIAL}
+    return model.generate(input_ids, do_sample=False, **options)[:, -tokens:]
 
 
 def seconds(a, b, task, size):
     ids = np.random.default_rng(size).integers(3, CONFIG["vocab_size"], (1, size if task == "length" else PROMPT))
-    inputs, options = {"input_ids": ids}, {}
-    if task == "tokens":
-        inputs["attention_mask"] = np.ones_like(ids)
-        options["call_model"] = partial(generate_paddle, size), partial(generate_torch, size)
+    calls = (partial(generate_paddle, size), partial(generate_torch, size)) if task == "tokens" else (None, None)
     with tempfile.TemporaryDirectory() as os.environ["XDG_CACHE_HOME"]:
         start = time.monotonic()
-        report = onnxdiff.compare(a, b, inputs, sync_weights=True, **options)
+        report = onnxdiff.compare(a, b, {"input_ids": ids}, sync_weights=True, call_model=calls)
     assert report.verdict == "match" and "all judged" in str(report), report
     return time.monotonic() - start
 
@@ -44,5 +44,5 @@ if __name__ == "__main__":
     task, *sizes = sys.argv[1:]
     b = model_torch.build()  # first, since PaddleFormers hides torch from transformers
     a = __import__("model_paddle").build()
-    seconds(a, b, task, 1)  # This one pays for the imports.
+    seconds(a, b, task, 3)  # This one pays for the imports.
     print(*(seconds(a, b, task, int(size)) for size in sizes))
