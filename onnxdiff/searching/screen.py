@@ -77,9 +77,11 @@ class Screen:
             if witness := attempt(invariants.view_against_dense, side, call, traits, run.failure):
                 return witness
             raise NotEvaluable(run.failure.reason)
+        # A view may take another algorithm, in which a NaN spreads further, as by a product with the padding.
+        has_nan = any(np.isnan(case.arrays[at]).any() for at in case.floats)
         forward: list[Callable[[], Inconsistent | None]] = [
             partial(invariants.changed_operand, side, call, invariants.unannounced_writes(run.step)),
-            partial(invariants.view_against_dense, side, call, traits),
+            partial(invariants.view_against_dense, side, call, () if has_nan else traits),
             partial(invariants.broadcast_against_expanded, side, call),
             partial(against_float64, side, call),
             partial(against_others, side, call, opinions if _is_defined_alike(case) else {}),

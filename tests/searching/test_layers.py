@@ -94,6 +94,15 @@ def test_sound_layers_raise_no_alarm_in_any_place(benches):
     assert alarms.count(None) > len(plans) / 2
 
 
+def test_how_far_a_nan_spreads_in_a_view_is_no_defect(benches):
+    _, (bench,) = benches(nn.Conv2d(3, 3, 7, padding=3, groups=3), np.resize(X, (2, 3, 2, 2)))
+    [seed] = bench.seeds
+    x, weight, bias = seed.operands
+    weight.array[1, 0, 0, 0] = np.nan
+    channels_last = replace(x, strides=(12, 1, 6, 3))
+    assert bench.screen.alarm(Case(seed, (channels_last, weight, bias)), gradients=False) is None
+
+
 def test_a_large_call_is_cut_down_with_the_arguments_that_name_its_sizes(benches):
     _, (bench,) = benches(nn.LayerNorm(4096), np.tile(X.ravel()[:16], (16, 256)))
     case = bench.unpacked(bench.packed(bench.case(Plan(0))))

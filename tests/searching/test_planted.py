@@ -42,7 +42,7 @@ for kernel in (atan, cosh, tan):
 
 class Net(torch.nn.Module):
     def forward(self, x):
-        return (x.atan().cosh() + torch.ones(20)).tan()
+        return (x.atan().cosh() + torch.ones(20)).tan().t().atan()
 
 def build():
     return Net()
@@ -69,6 +69,11 @@ def first(tmp_path_factory):
 
 def test_an_alarm_that_needs_an_earlier_case_is_not_confirmed(first):
     assert faults(first[1].findings) == {("atan", "wrong result with a view")}
+
+
+def test_a_finding_points_to_the_call_that_meets_the_defect_as_it_is(first):
+    [finding] = [x for x in first[1].findings if x.phase == "forward"]
+    assert "the model's call of atan, with no mutation." in finding.evidence
 
 
 def test_calls_with_no_valid_case_are_listed_as_not_judged(first):
