@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from onnxdiff.core.arrays import gap, is_float, real
+from onnxdiff.core.arrays import gap, is_float, real, same_values
 from onnxdiff.core.capture import Call
 from onnxdiff.core.draws import perturbed
 from onnxdiff.core.program import leaves_order_open
@@ -19,6 +19,9 @@ from onnxdiff.reference.bounded import Bounded, exact
 from onnxdiff.reference.opaque import bound_opaque
 from onnxdiff.reference.sampling import typical_size
 from onnxdiff.verify.single.invariants import Inconsistent, Test, first_apart
+
+_FAR = 50.0
+"""Beyond the other elements, so that a maximum or a minimum takes it."""
 
 
 def visibly_apart(found: np.ndarray, expected: np.ndarray) -> np.ndarray:
@@ -78,6 +81,8 @@ def _witness(
         if not all(np.isfinite(x).all() for x in inputs):
             # All that can go wrong with a NaN is that it gets lost. How far it spreads is not defined.
             apart &= np.isfinite(found) & (not np.isnan(found).any())
+            if apart.any() and not _reads_its_nan(side, call, at):
+                continue
         elif not (np.abs(wanted) < formats.largest(found.dtype.name) * tolerances.KINK).all():
             continue  # The operands lie outside the function's domain, or the result outside the dtype's range.
         if not apart.any():
@@ -89,6 +94,17 @@ def _witness(
             reference = Bounded(real(wanted.astype(found.dtype)), _room(found, wanted))
             return Inconsistent(test, side, call, reference, found.copy(), result=at, sources=sources)
     return None
+
+
+def _reads_its_nan(side: Evaluator, call: Call, result: int) -> bool:
+    """Whether a number in its place would matter. A weight that meets only padding is read by some algorithms."""
+    inputs = _inputs(side, call)
+
+    def with_number(number: float) -> np.ndarray:
+        finite = [np.where(np.isfinite(x), x, np.array(number).astype(x.dtype)) for x in inputs]
+        return side.native(call, finite)[result]
+
+    return not same_values(with_number(-_FAR), with_number(_FAR))
 
 
 def _is_steady(side: Evaluator, call: Call, result: int, elements: np.ndarray) -> bool:
