@@ -282,11 +282,12 @@ def _require_derivative(slope: Callable[..., float], first: np.ndarray, second: 
     The second difference cannot see a jump or a tie that is symmetric, as of `sign` at zero or a median of equal
     numbers. Nor can it see a float64 kernel that rounds to float32 inside.
     """
-    own = slope(first)
-    uneven = slope(first + second) - own - slope(second)
+    own, other = slope(first), slope(second)
+    # A median of equal numbers is linear between two directions that happen to pick the same one.
+    uneven = np.abs([slope(first + x * second) - own - x * other for x in (0.5, -0.5, 2, -2)]).max()
     unsteady = slope(first, tolerances.LONGER_STEP) - own
     room = min(miss, abs(own) + tolerances.STEP * miss)
-    if not (abs(uneven) <= tolerances.KINK * miss and abs(unsteady) * tolerances.FIX_GAIN <= room):
+    if not (uneven <= tolerances.KINK * miss and abs(unsteady) * tolerances.FIX_GAIN <= room):
         raise NotEvaluable("it has no derivative on these values")
 
 

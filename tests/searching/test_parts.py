@@ -4,6 +4,7 @@ import random
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -88,6 +89,12 @@ def test_ties_and_invalid_inputs_raise_no_alarm_and_the_cases_repeat(function):
             continue
         valid += 1
     assert valid > len(plans) / 4
+
+
+def test_a_median_of_equal_numbers_has_no_derivative():
+    for size in range(3, 16, 2):
+        seed, screen, _ = screened(partial(torch.median, torch.zeros(size), 0))
+        assert screen.alarm(Case(seed, seed.operands), gradients=True) is None
 
 
 def test_an_operand_may_be_matched_with_the_leading_axes():
