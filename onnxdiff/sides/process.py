@@ -24,7 +24,6 @@ from onnxdiff.sides.activity import (
 from onnxdiff.sides.channel import receive, send, unpack
 from onnxdiff.sides.interpreter import shared_packages
 
-_FEW_CORES = 4
 _LOG_LINES = 8
 _SECONDS_TO_DUMP = 0.2
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
@@ -149,10 +148,9 @@ class WorkerProcess:
 
 def _environment(folder: Path) -> dict[str, str]:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # Two workers share the cores. One is often idle, so of a few cores each may take all.
-    # A thread pool that spins while it waits would take them from the other.
+    # Two workers share the cores, and a thread pool that spins while it waits takes them from the other.
     sharing = {
-        "OMP_NUM_THREADS": str(max(cores // 2, min(cores, _FEW_CORES))),
+        "OMP_NUM_THREADS": str(max(1, cores // 2)),
         "OMP_WAIT_POLICY": "PASSIVE",
         "KMP_BLOCKTIME": "0",
         "OPENBLAS_THREAD_TIMEOUT": "4",
