@@ -13,7 +13,7 @@ from typing import Literal
 
 import numpy as np
 
-from onnxdiff.core.arrays import blocks, is_float, real, rms, same_values
+from onnxdiff.core.arrays import blocks, is_constant, is_float, real, rms, same_values
 from onnxdiff.core.capture import Call, Capture
 from onnxdiff.core.draws import seeded
 from onnxdiff.core.mode import LABEL
@@ -125,15 +125,17 @@ def _second_look(
 ) -> GradientAudit:
     """The first audit moves all elements freely and reads all results. A call may promise less than that."""
     again, wide = partial(_audit, side, call, positions), _widened(side, call)
-    if halves := {at: half for at in positions if (half := _triangle_read(side, call, wide, at))}:
+    confined = [at for at in positions if _may_be_confined(side, call, wide, at)]
+    if halves := {at: half for at in confined if (half := _triangle_read(side, call, wide, at))}:
         if not all(domains.is_symmetric(wide[at]) or domains.is_triangular(wide[at]) for at in halves):
             raise NotEvaluable("it takes its operand as symmetric, which that is not")
         audit = again(ends, dict.fromkeys(halves, domains.symmetric))
         is_factor = all(same_values(half(wide[at]), wide[at]) for at, half in halves.items())
         return again(ends, halves) if audit.fails and is_factor else audit
-    if logarithms := [at for at in positions if domains.is_log_probabilities(wide[at])]:
+    if logarithms := [at for at in confined if domains.is_log_probabilities(wide[at])]:
         return again(ends, {at: partial(domains.keeping_the_sum, wide[at]) for at in logarithms})
-    if any(x.dtype.kind == "i" and np.unique(x).size < x.size for x in wide):
+    updates_first = side.capture.values[call.outputs[0]].shape == wide[0].shape and not is_custom(call)
+    if updates_first and any(x.dtype.kind == "i" and np.unique(x).size < x.size for x in wide):
         stored = {at: kept for at in positions if at and (kept := _elements_stored(side, call, wide, at))}
         if stored and not again(ends, stored).fails:
             raise NotEvaluable("it writes twice to one place, for which no gradient is defined")
@@ -142,6 +144,21 @@ def _second_look(
         if 0 < len(passing) < len(ends) and not again(passing, {}).fails:
             raise NotEvaluable("some of its results take no gradient")
     return alarm
+
+
+def _may_be_confined(side: Evaluator, call: Call, inputs: Sequence[np.ndarray], position: int) -> bool:
+    """Whether the call may owe this operand a derivative only within a domain.
+
+    A causal mask reads one triangle too, and a weight that starts as the identity leaves it with the first step. So a
+    call that ONNX defines for all values has no domain. The user's own has one only where the model computes the
+    operand to lie in it, which cancels whatever the gradient has outside.
+    """
+    if not is_custom(call):
+        return side.fragment_for(call, inputs) is None
+    x = inputs[position]
+    is_computed = side.capture.values[call.inputs[position]].kind == "result"
+    may_be_chance = is_constant(x) or (domains.is_symmetric(x) and domains.is_triangular(x))
+    return is_computed and not may_be_chance and any(has(x) for has in domains.DOMAINS)
 
 
 def _widened(side: Evaluator, call: Call) -> list[np.ndarray]:

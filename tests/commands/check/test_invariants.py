@@ -169,3 +169,35 @@ def test_a_wrong_gradient_is_found_there_too(prepare, compute):
 
     model = Around(lambda x: Doubled.apply(torch.tensor([1, 1]), prepare(x)))
     assert [x.phase for x in onnxdiff.check(model, X, backward=True).findings] == ["backward"]
+
+
+class Unmasked(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x.tril()
+
+    @staticmethod
+    def backward(context, upstream):
+        return upstream
+
+
+class Leaking(torch.autograd.Function):
+    @staticmethod
+    def forward(context, index, x):
+        return x[index]
+
+    @staticmethod
+    def backward(context, upstream):
+        return None, torch.stack([upstream[0], upstream.sum(0), upstream[1]])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: Unmasked.apply(x[:, :3]),
+        lambda x: Unmasked.apply(x[:, :3] - x[:, :3].detach() + torch.eye(3)),
+        lambda x: Leaking.apply(torch.tensor([1, 1]), x),
+    ],
+)
+def test_a_gradient_for_elements_that_are_not_read_is_wrong(function):
+    assert [x.phase for x in onnxdiff.check(Around(function), X, backward=True).findings] == ["backward"]
