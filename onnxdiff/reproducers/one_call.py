@@ -13,8 +13,10 @@ from onnxdiff.core.regions import Subgraph
 from onnxdiff.evaluation.evaluator import Evaluator
 from onnxdiff.reproducers.body import Body
 from onnxdiff.reproducers.forward import SceneBuilder, why_not
+from onnxdiff.reproducers.literals import literal
 from onnxdiff.reproducers.scene import Backward, Leaf, NoReproducer, ScriptSide
 from onnxdiff.reproducers.script import STORED_TOLERANCE, Draft, function
+from onnxdiff.verify.experiment import Failed
 from onnxdiff.verify.single.invariants import UPSTREAM_SEED, Inconsistent, is_view
 
 _ALONE = """\
@@ -24,10 +26,19 @@ import subprocess
 if sys.argv[1:] == ["--alone"]:
     for fault in (signal.SIGSEGV, signal.SIGABRT):
         signal.signal(fault, signal.SIG_DFL)  # A framework's own handler can hang on a broken heap.
-    run_a()
+{run}
     sys.exit(0)
 # In a process of its own, since the call may bring that down.
-a, b, tolerance = np.array(subprocess.run([sys.executable, __file__, "--alone"]).returncode), np.array(0), 0"""
+a, b, tolerance = np.array(subprocess.run([sys.executable, __file__, "--alone"]).returncode), np.array(0), 0
+if a == 2:
+    raise RuntimeError("the call ends in another error than the one that was found")"""
+_EXPECTING = """\
+    try:
+        run_a()
+    except Exception as error:
+        if {words} in " ".join(str(error).split()):
+            sys.exit(str(error))
+        raise"""
 
 
 class CallScript:
@@ -99,7 +110,11 @@ def of_inconsistency(witness: Inconsistent) -> Draft:
     arrays = script.builder.arrays
     functions = [function("run_a()", Body(first, arrays).text())]
     if expected is None:
-        names, evaluation = ("the exit status of the call", "that of a call that works"), _ALONE
+        names = ("the exit status of the call", "that of a call that works")
+        run = "    run_a()"
+        if isinstance(witness.found, Failed) and not witness.found.crashed:
+            run = _EXPECTING.format(words=literal(witness.found.words))
+        evaluation = _ALONE.format(run=run)
     else:
         functions.append(function("run_b()", Body(second, arrays).text() if second else 'return data["expected"]'))
         arrays = {**arrays, "expected": expected.value, "tolerance": np.nan_to_num(expected.radius)}

@@ -1,5 +1,6 @@
 """Run regions again, with changes. `attempt` is the one place where a failure is caught."""
 
+import re
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -42,6 +43,7 @@ from onnxdiff.verify.outcome import Outcome, outcome_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
+_TELLING = 60
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,12 @@ class Failed(Unknown):
 
     crashed: bool = False
     """The framework's own code brought its process down."""
+
+    @property
+    def words(self) -> str:
+        """How the error's own message starts. That tells it from another error, at whatever sizes."""
+        message = re.sub(r"^(.*?(Error|Exception)|\w+): ", "", " ".join(self.reason.split()))
+        return re.split(r"\d|\.\.\.|…", message)[0][:_TELLING].strip()
 
     def __bool__(self) -> Literal[False]:
         """False, so that a test which could not be run is never taken to have passed."""
