@@ -22,8 +22,8 @@ from onnxdiff.evaluation.gradient_audit import is_given
 from onnxdiff.searching.cases import Case, Operand, Run, Seed
 
 T = TypeVar("T")
-_LAYOUTS = ("transposed", "stepped", "offset", "cropped", "expanded")
-_VALUES = ("zeros in", "large values in", "ties in", "a NaN in", "only zeros in", "small values in", "the negative of")
+LAYOUTS = ("transposed", "stepped", "offset", "cropped", "expanded")
+VALUES = ("zeros in", "large values in", "ties in", "a NaN in", "only zeros in", "small values in", "the negative of")
 _OUT_OF_RANGE = ("large values in", "the negative of")
 _DTYPES = ("float64", "float32", "float16", "int64", "int32", "complex64")
 _SIZES = (0, 1, 2, 16, 17)
@@ -105,7 +105,7 @@ def _view(case: Case, draw: int, context: Context) -> Case:
     written = {*operation.writes, *(at for at, role in enumerate(operation.roles) if is_given(role))}
     options = [
         (layout, at)
-        for layout, at in product(_LAYOUTS, range(len(arrays)))
+        for layout, at in product(LAYOUTS, range(len(arrays)))
         if arrays[at].size
         and sum(n > 1 for n in arrays[at].shape) >= {"offset": 0, "transposed": 2, "cropped": 2}.get(layout, 1)
         if arrays[at].ndim and not (layout == "expanded" and (at in written or not is_float(arrays[at].dtype)))
@@ -131,7 +131,7 @@ def _view(case: Case, draw: int, context: Context) -> Case:
 
 
 def _values(case: Case, draw: int, context: Context) -> Case:
-    options = [(at, kind) for at, kind in product(case.floats, _VALUES) if case.arrays[at].size]
+    options = [(at, kind) for at, kind in product(case.floats, VALUES) if case.arrays[at].size]
     # Labels and variances have a range.
     at, kind = _pick([(at, x) for at, x in options if x not in _OUT_OF_RANGE or not is_given(_role(case, at))], draw)
     values, x = np.random.default_rng(draw), np.array(case.arrays[at])
@@ -202,6 +202,8 @@ def _rank(case: Case, draw: int, context: Context) -> Case:
         if x.size and x.ndim:
             forms = {"no axis": x.flat[0], "one element": x.flat[:1], "one axis less": x[0], "one axis more": x[None]}
             changed[at] = _with_array(case.operands[at], forms[form])
+        elif x.size and form in ("one element", "one axis more"):
+            changed[at] = _with_array(case.operands[at], x[None])
     who = _role(case, chosen[0]) if len(chosen) == 1 else "each operand"
     return case.changed(
         f"{who} with {form}", _pick([changed] * bool(changed), 0), 1 if chosen == case.floats == every else 2

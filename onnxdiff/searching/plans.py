@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from onnxdiff.searching.cases import Case, Seed
-from onnxdiff.searching.mutations import Mutation
+from onnxdiff.searching.mutations import LAYOUTS, VALUES, Mutation
 
 _FOR_EACH_OPERAND = {"view": 8, "values": 9, "size": 8, "rank": 3}
 _ONCE = {"values": 5, "dtype": 5, "argument": 10, "chain": 3}
@@ -13,6 +13,7 @@ _WITH_GRADIENTS = {"view": 0.2, "dtype": 0.4, "chain": 0.3, "size": 0.7, "argume
 _OF_A_LAYER = {"replacement": 4, "insertion": 4, "argument": 3, "values": 2, "view": 1, "dtype": 1}
 _FOLLOWING = 3
 _MOST_OPERANDS = 3
+_ENOUGH_ELEMENTS = 16
 _SECOND = ("size", "size", "rank", "frozen", "frozen", "argument", "values")
 _LAST = ("values", "view", "frozen")
 """These go last, since a change of size would undo them."""
@@ -32,6 +33,7 @@ def plans_for(seeds: Sequence[Seed], draws: random.Random, *, of_model: bool) ->
     plans = [Plan(index) for index in range(len(seeds))]
     if not seeds:
         return plans
+    plans += _each_alone(seeds, draws)
     widths = [min(len(seed.operands), _MOST_OPERANDS + 1) for seed in seeds]
     width = min(max(widths), _MOST_OPERANDS)
     counts = {kind: width * count for kind, count in _FOR_EACH_OPERAND.items()}
@@ -59,6 +61,16 @@ def plans_for(seeds: Sequence[Seed], draws: random.Random, *, of_model: bool) ->
                 mutations.insert(0, Mutation("ordinary", draws.getrandbits(24)))
             plans.append(Plan(index, tuple(mutations), draws.random() < _WITH_GRADIENTS.get(kind, 1)))
     return plans + _in_place(draws) if of_model else plans
+
+
+def _each_alone(seeds: Sequence[Seed], draws: random.Random) -> list[Plan]:
+    """Each kind of values and each layout once, on the seed that has most to show. Chance would miss some."""
+    cases = [Case(seed, seed.operands) for seed in seeds]
+    fullness = [(len(x.floats), min(x.arrays[0].size, _ENOUGH_ELEMENTS), x.arrays[0].ndim) for x in cases]
+    index = fullness.index(max(fullness))
+    first, floats = draws.getrandbits(24), min(len(cases[index].floats), _MOST_OPERANDS)
+    plans = [Plan(index, (Mutation("values", first + step),)) for step in range(len(VALUES) * floats)]
+    return plans + [Plan(index, (Mutation("view", first + step),), False) for step in range(len(LAYOUTS))]
 
 
 def _in_place(draws: random.Random) -> list[Plan]:
