@@ -230,5 +230,8 @@ def _worded(defect: Defect, place: Place, fault: str, beside: Sequence[Key], fin
         f"The case was reduced from {defect.origin}, with {changes}.",
         f"The defect: {defect.key.name}.",
     ]
+    if defect.may_be_clipped:
+        message = f"On large values the result and the gradient of {short_name(place.op)} contradict each other."
+        finding = replace(finding, message=f"{message} Either the result is clipped, or the gradient is wrong.")
     lines += [f"This function also has: {key.name}." for key in beside]
     return replace(finding, a=place, evidence="\n".join(filter(None, lines)), faults=(Fault(fault),))

@@ -22,6 +22,7 @@ from onnxdiff.verify.single.invariants import is_view
 FAILURE = "crash or error"
 """One symptom, since a kernel that reads the wrong memory does either."""
 _FROZEN = "frozen operands"
+LARGE_VALUES = "large values"
 _LARGE = 20
 
 
@@ -59,6 +60,13 @@ class Defect:
     origin: str
     changes: tuple[str, ...]
     """The mutations that it needs, in words."""
+
+    @property
+    def may_be_clipped(self) -> bool:
+        """Whether its gradient may be the right one, of a result that stops growing."""
+        if not isinstance(self.witness, GradientAuditFails) or LARGE_VALUES not in self.key.needs:
+            return False
+        return not (self.witness.audit.nonfinite or self.witness.audit.missing)
 
 
 @dataclass(frozen=True)
@@ -174,7 +182,7 @@ CONDITIONS = (
         simplifies=True,
     ),
     _of_values(
-        "large values",
+        LARGE_VALUES,
         lambda x: _is_large(x).any(),
         lambda x: np.where(_is_large(x), np.sign(x) * np.log10(np.abs(x) + 1), x),
         simplifies=False,

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ import numpy as np
 import scipy.linalg
 import scipy.special
 
+from onnxdiff.core.capture import Arguments
 from onnxdiff.core.converter import Converter
 from onnxdiff.core.nested import select
 from onnxdiff.errors import NotEvaluable, short_reason
@@ -36,6 +37,8 @@ class Other:
     converter: Converter | None
     """None for NumPy and SciPy."""
     by_position: Sequence[str] = ()
+    spelt_out: Arguments = field(default_factory=dict)
+    """Arguments that the seed leaves to their defaults, which may be others here."""
 
     @property
     def is_strict(self) -> bool:
@@ -62,6 +65,7 @@ class Other:
 
     def _called(self, case: Case, operands: Sequence[Any]) -> Any:
         args, kwargs = _as_written(case, operands)
+        kwargs = {**self.spelt_out, **kwargs}
         args += [kwargs.pop(name) for name in self.by_position]
         renamed = {} if self.converter else _IN_NUMPY
         return self.function(*args, **{renamed.get(key, key): value for key, value in kwargs.items()})
@@ -89,6 +93,8 @@ def others_for(converter: Converter, case: Case, results: Sequence[np.ndarray]) 
     def spellings(functions: Mapping[str, Any], owner: Converter | None) -> Iterator[Other]:
         for count in sorted({min(each, len(keywords)) for each in _BY_POSITION}):
             yield from (Other(op, function, owner, keywords[:count]) for op, function in functions.items())
+        if axis := {key: value for key, value in case.seed.operation.arguments.items() if key in ("axis", "dim")}:
+            yield from (Other(op, function, owner, spelt_out=axis) for op, function in functions.items())
 
     libraries = [partial(spellings, c.functions(name), x) for x in other_converters(converter) if (c := x.catalogue())]
     in_numpy = {

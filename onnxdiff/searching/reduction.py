@@ -1,12 +1,19 @@
 """Reduce an alarm to one small call: undo mutations, find what it needs, then shrink its sizes and round its values."""
 
+import inspect
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count
+from pkgutil import resolve_name
 
 import numpy as np
 
+from onnxdiff.core.capture import Arguments
+from onnxdiff.core.converter import Converter
+from onnxdiff.core.layout import Shape
+from onnxdiff.core.operations import short_name
 from onnxdiff.searching.cases import Case, Operand
 from onnxdiff.searching.defects import CONDITIONS, other_arguments, with_values
 from onnxdiff.searching.plans import Plan
@@ -59,6 +66,26 @@ def smallest(case: Case, shows: Shows, keep: Callable[[Case], object]) -> None:
     tries = count()
     case = shrunk(case, to_the_least, lambda smaller: next(tries) < _MOST_SIZES and accepts(smaller))
     any(map(accepts, _rounded(case)))
+
+
+def fits_its_layer(converter: Converter, case: Case) -> bool:
+    """Whether a layer built with the case's arguments has weights of the case's shapes. Its kernel may take others."""
+    operation, roles = case.seed.operation, case.seed.operation.roles
+    before, after = ([x.array.shape for x in each.operands] for each in (case.seed, case))
+    if not short_name(operation.name)[:1].isupper() or (before[1:] == after[1:] and not case.overrides):
+        return True
+    usual = _weight_shapes(converter, operation.name, operation.arguments)
+    built = _weight_shapes(converter, operation.name, {**operation.arguments, **case.overrides})
+    weights = [at for at, role in enumerate(roles) if usual.get(role) == before[at]]
+    return all(built.get(roles[at]) == after[at] for at in weights)
+
+
+def _weight_shapes(converter: Converter, op: str, arguments: Arguments) -> dict[str, Shape]:
+    with suppress(Exception):  # The constructor refuses these arguments.
+        kind = resolve_name(op)
+        layer = kind(**{name: arguments[name] for name in inspect.signature(kind).parameters if name in arguments})
+        return {name: converter.traits(x).shape for name, x in converter.parameters(layer).items()}
+    return {}
 
 
 def _rounded(case: Case) -> Iterator[Case]:

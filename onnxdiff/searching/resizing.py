@@ -119,7 +119,10 @@ def _all_of_size(case: Case, old: int, new: int, from_end: bool, overrides: Mapp
             # These may be indices into the axis that was cut.
             smaller = replace(smaller, array=np.where(array < 0, array, array % new))
         operands.append(smaller)
-    return replace(case, operands=tuple(operands), overrides={**case.overrides, **overrides}, doubt=max(case.doubt, 1))
+    # Integers may also count the axis's elements, as the numbers of boxes in each image do.
+    counts = len(operands) > 1 and any(x.dtype.kind == "i" and old in (x.sum(), x.max(initial=0)) for x in case.arrays)
+    doubt = max(case.doubt, 2 if counts else 1)
+    return replace(case, operands=tuple(operands), overrides={**case.overrides, **overrides}, doubt=doubt)
 
 
 def _alone(case: Case, at: int, axis: int, new: int, from_end: bool) -> Case:

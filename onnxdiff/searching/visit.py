@@ -26,7 +26,7 @@ from onnxdiff.searching.defects import FAILURE, Defect, Key, features, key_of
 from onnxdiff.searching.forking import Ended, Limits, Tell, forked
 from onnxdiff.searching.layers import ModelCall, model_calls
 from onnxdiff.searching.plans import Plan, plans_for
-from onnxdiff.searching.reduction import needs_of, smallest, undone
+from onnxdiff.searching.reduction import fits_its_layer, needs_of, smallest, undone
 from onnxdiff.searching.screen import Alarm, Risk, Screen, phase_of
 from onnxdiff.searching.seeds import framework_sources
 from onnxdiff.sides.local import LocalSide
@@ -80,7 +80,7 @@ class _Raised:
 
     key: Key
     fault: str
-    """The failed test. It stays the same through a reduction, which would otherwise slip to another defect."""
+    """The failed test, and its error. They stay through a reduction, which would otherwise slip to another defect."""
 
     @property
     def test(self) -> tuple[str, str, str]:
@@ -245,7 +245,8 @@ class _Visit:
             nonlocal case
             case = bench.case(plan)
             alarm = bench.screen.alarm(case, gradients=plan.gradients)
-            tell(("valid", bench.source_of(case), case.seed.place, alarm and _Raised(key_of(case, alarm), alarm.fault)))
+            raised = alarm and _Raised(key_of(case, alarm), _fault_of(alarm))
+            tell(("valid", bench.source_of(case), case.seed.place, raised))
 
         bench = self._bench(lambda risk: tell(("risk", risk and _crash(case, risk))))
         plans = plans_for(bench.seeds, random.Random(self._draws), of_model=self._search.side is not None)
@@ -258,18 +259,23 @@ class _Visit:
         bench = self._bench(lambda risk: tell(("risk", risk and (function_of(risk.op), risk.phase, _CRASH))))
         earlier = iter(answers)
 
+        def alarm_of(make: Callable[[], Case]) -> Alarm | None:
+            if not fits_its_layer(bench.screen.converter, case := make()):
+                return None
+            return bench.screen.alarm(case, gradients=raised.key.phase == "backward")
+
         def shows(make: Callable[[], Case]) -> bool:
             if (answer := next(earlier, None)) is None:
                 tell(("risk", None))
-                alarm = attempt(lambda: bench.screen.alarm(make(), gradients=raised.key.phase == "backward"))
+                alarm = attempt(alarm_of, make)
                 answer = isinstance(alarm, Alarm) and _test_of(alarm) == raised.test
                 tell(answer)
             return answer
 
         case, needs = needs_of(bench.case(undone(plan, bench.case, shows)), shows)
         key = raised.key.needing(needs)
-        if not any(each.explains(key) for each in known):
-            tell(("risk", None))
+        tell(("risk", None))
+        if not any(each.explains(key) for each in known) and fits_its_layer(bench.screen.converter, case):
             tell(_Reduced(key, packed := bench.packed(case)))
             smallest(case, shows, lambda smaller: tell(_Reduced(key, packed.holding(smaller))))
 
@@ -296,4 +302,10 @@ def _crash(case: Case, risk: Risk) -> _Raised:
 
 
 def _test_of(alarm: Alarm) -> tuple[str, str, str]:
-    return function_of(alarm.call.place.op), phase_of(alarm), alarm.fault
+    return function_of(alarm.call.place.op), phase_of(alarm), _fault_of(alarm)
+
+
+def _fault_of(alarm: Alarm) -> str:
+    if isinstance(alarm, Inconsistent) and isinstance(alarm.found, Failed) and not alarm.found.crashed:
+        return f"{alarm.fault} with an error: {alarm.found.words}"
+    return alarm.fault

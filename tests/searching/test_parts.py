@@ -4,21 +4,29 @@ import random
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
+import paddle
 import pytest
 import torch
 
 import onnxdiff
 from onnxdiff.core.registry import load_converter
+from onnxdiff.core.report import Finding
 from onnxdiff.errors import NotEvaluable
+from onnxdiff.reproducers.one_call import of_inconsistency
 from onnxdiff.searching.cases import Case, function_of
 from onnxdiff.searching.guard import confined
-from onnxdiff.searching.mutations import Context, Mutation, mutated
+from onnxdiff.searching.mutations import VALUES, Context, Mutation, mutated
 from onnxdiff.searching.plans import plans_for
+from onnxdiff.searching.reduction import fits_its_layer
+from onnxdiff.searching.resizing import shrunk, to_the_least
 from onnxdiff.searching.screen import Screen
 from onnxdiff.searching.seeds import _first_calls
+from onnxdiff.verify.experiment import Failed
+from onnxdiff.verify.single.invariants import Inconsistent
 from onnxdiff_paddle.catalogue import CATALOGUE, statements_in
 
 
@@ -69,8 +77,8 @@ def test_the_spellings_of_a_function_have_one_name():
     assert function_of("paddle.log2") != function_of("paddle.log1p") != function_of("paddle.log")
 
 
-def screened(call):
-    converter = load_converter("torch")
+def screened(call, framework="torch"):
+    converter = load_converter(framework)
     [seed], screen = _first_calls(converter, [call]), Screen(converter, "cpu", lambda risk: None)
     return seed, screen, Context(screen.run, [])
 
@@ -102,6 +110,47 @@ def test_an_operand_may_be_matched_with_the_leading_axes():
     variance = torch.tensor([1.0, 2.0, 3.0])
     seed, screen, _ = screened(lambda: torch.nn.functional.gaussian_nll_loss(x, target, variance, reduction="none"))
     assert screen.alarm(Case(seed, seed.operands), gradients=False) is None
+
+
+def test_each_kind_of_values_is_tried_alone_with_gradients():
+    seed, _, context = screened(torch.arange(1.0, 7.0).neg)
+    for number in range(5):
+        plans = plans_for([seed], random.Random(number), of_model=False)
+        alone = [x for x in plans if x.gradients and [each.kind for each in x.mutations] == ["values"]]
+        assert len({mutated(seed, x.mutations, context).changes for x in alone}) == len(VALUES)
+
+
+def test_a_layer_is_cut_only_to_one_that_can_be_built():
+    seed, screen, _ = screened(partial(paddle.nn.GRUCell(16, 32), paddle.ones([4, 16])), "paddle")
+    small = shrunk(Case(seed, seed.operands), to_the_least, partial(fits_its_layer, screen.converter))
+    shapes, arguments = dict(zip(seed.operation.roles, small.arrays, strict=True)), seed.operation.arguments
+    arguments = {**arguments, **small.overrides}
+    assert arguments["input_size"] < 16
+    assert shapes["weight_ih"].shape == (3 * arguments["hidden_size"], arguments["input_size"])
+
+
+def test_an_axis_that_an_operand_counts_is_cut_only_with_a_doubt():
+    seed, _, _ = screened(partial(torch.repeat_interleave, torch.ones(7), torch.tensor([7])))
+    _, smaller = next(to_the_least(Case(seed, seed.operands)))
+    assert smaller().doubt == 2
+
+
+def test_a_clipped_result_is_blamed_and_not_its_gradient():
+    x = paddle.arange(24.0).sin().reshape([2, 3, 4])
+    seed, screen, context = screened(lambda: paddle.nn.functional.log_softmax(x), "paddle")
+    case = mutated(seed, [Mutation("values", VALUES.index("large values in"))], context)
+    assert screen.alarm(case, gradients=True).test == "others"
+
+
+@pytest.mark.parametrize(("raised", "status"), [("KeyError('no such axis 7')", 1), ("TypeError('misspelt')", 2)])
+def test_a_script_counts_only_the_error_that_was_found(raised, status, tmp_path):
+    seed, screen, _ = screened(torch.ones(2).neg)
+    run = screen.run(Case(seed, seed.operands))
+    draft = of_inconsistency(Inconsistent("view", run.side, run.call, None, Failed("KeyError: 'no such axis 3'")))
+    draft = replace(draft, frameworks=[], functions=(f"def run_a():\n    raise {raised}",))
+    (tmp_path / "reproduce.py").write_text(draft.script(Finding("kernel", "It fails.")), encoding="utf-8")
+    np.savez(tmp_path / "data.npz")
+    assert subprocess.run([sys.executable, tmp_path / "reproduce.py"], capture_output=True).returncode == status
 
 
 def test_each_view_holds_the_values_and_lies_otherwise():

@@ -85,13 +85,14 @@ def _witness(
                 continue
         elif not (np.abs(wanted) < formats.largest(found.dtype.name) * tolerances.KINK).all():
             continue  # The operands lie outside the function's domain, or the result outside the dtype's range.
-        if not apart.any():
+        reference = Bounded(real(wanted.astype(found.dtype)), _room(found, wanted))
+        # Each dtype may give its own largest number, which is the same answer.
+        if not apart.any() or first_apart([found], [reference]) is None:
             continue
         bound = bound_opaque(
             lambda x: tuple(side.native(call, x)), [*map(exact, inputs)], [x.dtype.name for x in inputs]
         )[at]
         if first_apart([wanted], [bound]) is not None and _is_steady(side, call, at, apart):
-            reference = Bounded(real(wanted.astype(found.dtype)), _room(found, wanted))
             return Inconsistent(test, side, call, reference, found.copy(), result=at, sources=sources)
     return None
 
