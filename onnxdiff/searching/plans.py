@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from onnxdiff.searching.cases import Case, Seed
 from onnxdiff.searching.mutations import LAYOUTS, VALUES, Mutation
 
-_FOR_EACH_OPERAND = {"view": 8, "values": 9, "size": 8, "rank": 3}
+_FOR_EACH_OPERAND = {"view": 4, "values": 9, "size": 8, "rank": 3}
 _ONCE = {"values": 5, "dtype": 5, "argument": 10, "chain": 3}
-_WITH_GRADIENTS = {"view": 0.2, "dtype": 0.4, "chain": 0.3, "size": 0.7, "argument": 0.7, "values": 0.7}
+_WITH_GRADIENTS = {"view": 0.4, "dtype": 0.4, "chain": 0.3, "size": 0.7, "argument": 0.7, "values": 0.7}
 _OF_A_LAYER = {"replacement": 4, "insertion": 4, "argument": 3, "values": 2, "view": 1, "dtype": 1}
 _FOLLOWING = 3
 _MOST_OPERANDS = 3
 _ENOUGH_ELEMENTS = 16
+_SEEDS_FOR_VIEWS = 3
+"""Which layout a kernel misreads often depends on its arguments, and a view without gradients is cheap."""
 _SECOND = ("size", "size", "rank", "frozen", "frozen", "argument", "values")
 _LAST = ("values", "view", "frozen")
 """These go last, since a change of size would undo them."""
@@ -64,13 +66,16 @@ def plans_for(seeds: Sequence[Seed], draws: random.Random, *, of_model: bool) ->
 
 
 def _each_alone(seeds: Sequence[Seed], draws: random.Random) -> list[Plan]:
-    """Each kind of values and each layout once, on the seed that has most to show. Chance would miss some."""
+    """Each kind of values and each layout of each operand, on the seeds with most to show. Chance would miss some."""
     cases = [Case(seed, seed.operands) for seed in seeds]
     fullness = [(len(x.floats), min(x.arrays[0].size, _ENOUGH_ELEMENTS), x.arrays[0].ndim) for x in cases]
-    index = fullness.index(max(fullness))
-    first, floats = draws.getrandbits(24), min(len(cases[index].floats), _MOST_OPERANDS)
-    plans = [Plan(index, (Mutation("values", first + step),)) for step in range(len(VALUES) * floats)]
-    return plans + [Plan(index, (Mutation("view", first + step),), False) for step in range(len(LAYOUTS))]
+    fullest = sorted(range(len(seeds)), key=fullness.__getitem__, reverse=True)
+    first, floats = draws.getrandbits(24), min(len(cases[fullest[0]].floats), _MOST_OPERANDS)
+    plans = [Plan(fullest[0], (Mutation("values", first + step),)) for step in range(len(VALUES) * floats)]
+    for index in fullest[:_SEEDS_FOR_VIEWS]:
+        count = len(LAYOUTS) * min(len(seeds[index].operands), _MOST_OPERANDS)
+        plans += [Plan(index, (Mutation("view", first + step),), gradients=False) for step in range(count)]
+    return plans
 
 
 def _in_place(draws: random.Random) -> list[Plan]:

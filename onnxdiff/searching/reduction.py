@@ -13,7 +13,7 @@ import numpy as np
 from onnxdiff.core.capture import Arguments
 from onnxdiff.core.converter import Converter
 from onnxdiff.core.layout import Shape
-from onnxdiff.core.operations import short_name
+from onnxdiff.core.operations import is_layer
 from onnxdiff.searching.cases import Case, Operand
 from onnxdiff.searching.defects import CONDITIONS, other_arguments, with_values
 from onnxdiff.searching.plans import Plan
@@ -72,7 +72,7 @@ def fits_its_layer(converter: Converter, case: Case) -> bool:
     """Whether a layer built with the case's arguments has weights of the case's shapes. Its kernel may take others."""
     operation, roles = case.seed.operation, case.seed.operation.roles
     before, after = ([x.array.shape for x in each.operands] for each in (case.seed, case))
-    if not short_name(operation.name)[:1].isupper() or (before[1:] == after[1:] and not case.overrides):
+    if not is_layer(operation.name) or (before[1:] == after[1:] and not case.overrides):
         return True
     usual = _weight_shapes(converter, operation.name, operation.arguments)
     built = _weight_shapes(converter, operation.name, {**operation.arguments, **case.overrides})
