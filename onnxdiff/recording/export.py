@@ -99,7 +99,7 @@ def _export_by_series(
     converter: Converter, examples: Mapping[str, Example], calls: Mapping[str, Call], arrays: Mapping[str, np.ndarray]
 ) -> dict[str, Fragment | str]:
     all_series = list(find_series(examples, {key: calls[key].place for key in examples}))
-    between = {key for series in all_series for key in series.positions if key not in series.samples}
+    between = {key for series in all_series for key in series.positions.keys() - series.samples}
     found = _export_by_family(converter, {key: each for key, each in examples.items() if key not in between})
     for series in all_series:
         for key, model in series.models(found):

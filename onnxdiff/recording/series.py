@@ -1,13 +1,14 @@
 """Share exports among the steps of a loop in which sizes grow, as the cache of a decoder does.
 
-The calls of a series are equal but for whole numbers, and those lie on one line. Three of them are exported: both ends
-and the middle. If the numbers in their fragments lie on a line too, that gives the fragments of the others.
+The calls of a series are equal but for whole numbers, and those lie on one line. A few of them are exported. If the
+numbers in their fragments lie on a line too, that gives the fragments of the others.
 """
 
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from math import gcd
 
 import numpy as np
@@ -33,25 +34,28 @@ class Series:
     """Along the line, by the calls' keys, in order."""
 
     @property
-    def samples(self) -> tuple[str, str, str]:
+    def samples(self) -> list[str]:
+        """Both ends and the middle, and two neighbours: a remainder can be equal at the first three."""
         keys = list(self.positions)
-        return keys[0], keys[len(keys) // 2], keys[-1]
+        neighbours = min(pairwise(keys), key=lambda pair: self.positions[pair[1]] - self.positions[pair[0]])
+        return sorted({keys[0], keys[len(keys) // 2], keys[-1], *neighbours}, key=self.positions.__getitem__)
 
     def models(self, exported: Mapping[str, Fragment | str]) -> Iterator[tuple[str, onnx.ModelProto]]:
         """Those of the calls that were not exported. There are none if the samples follow no line."""
+        sampled = [self.positions[key] for key in self.samples]
         fragments = [each for key in self.samples if isinstance(each := exported[key], Fragment)]
-        if len(fragments) < len(self.samples):
+        if len(fragments) < len(sampled):
             return
-        forms, (first, middle, last) = zip(*map(_taken_apart, fragments), strict=True)
-        if not forms[0] == forms[1] == forms[2]:
+        forms, numbers = zip(*map(_taken_apart, fragments), strict=True)
+        if any(form != forms[0] for form in forms[1:]):
             return
-        start, between, end = (self.positions[key] for key in self.samples)
+        start, end, first, last = sampled[0], sampled[-1], numbers[0], numbers[-1]
         slopes = [(y - x) // (end - start) for x, y in zip(first, last, strict=True)]
 
         def at(position: int) -> Numbers:
             return tuple(x + slope * (position - start) for x, slope in zip(first, slopes, strict=True))
 
-        if (at(between), at(end)) != (middle, last):
+        if tuple(map(at, sampled)) != numbers:
             return
         for key, position in self.positions.items():
             if key not in exported:

@@ -1,4 +1,4 @@
-"""The calls of a loop whose sizes grow share three exports."""
+"""The calls of a loop whose sizes grow share a few exports."""
 
 from collections import Counter
 
@@ -34,7 +34,7 @@ def test_the_fragments_are_those_of_the_exporter(run, layer, x, monkeypatch, tmp
     monkeypatch.setattr(export, "find_series", lambda *_: [])
     alone = run(layer(growing), x, converter=(plain := Counting())).capture
     assert [call.fragment.data for call in shared.calls] == [call.fragment.data for call in alone.calls]
-    assert (sharing.exports["cat"], sharing.exports["reshape"], sharing.exports["softmax"]) == (3, 3, 3)
+    assert (sharing.exports["cat"], sharing.exports["reshape"], sharing.exports["softmax"]) == (4, 4, 4)
     assert plain.exports["cat"] == 7
 
 
@@ -49,4 +49,12 @@ def test_the_fragments_are_those_of_the_exporter(run, layer, x, monkeypatch, tmp
 )
 def test_calls_that_follow_no_line_get_right_fragments(run, layer, x, step):
     recording = run(layer(lambda _, x: [step(x, n) for n in range(1, 10)]), x, converter=TorchConverter())
+    assert {audit.result for audit in audit_capture(recording.capture, recording.replay)} == {"clean"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
+def test_operands_that_hide_a_wrong_guess_leave_none_in_the_cache(run, layer, dtype):
+    model = layer(lambda _, x: [x.roll(n, 1) for n in range(1, 10)])
+    run(model, torch.zeros(2, 4, dtype=dtype), converter=TorchConverter())
+    recording = run(model, torch.arange(8, dtype=dtype).reshape(2, 4), converter=TorchConverter())
     assert {audit.result for audit in audit_capture(recording.capture, recording.replay)} == {"clean"}
