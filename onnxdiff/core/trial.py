@@ -16,7 +16,10 @@ class Watched:
 
     operation: str
     later: int
-    """How many calls of that operation follow it."""
+    """How many calls of that operation follow it. This counts only in a run that never comes to its `line`."""
+    line: tuple[str | None, int | None]
+    later_in_line: int
+    """Other inputs take other branches, as a mask with padding does, and so make other calls elsewhere."""
 
 
 @dataclass(frozen=True)

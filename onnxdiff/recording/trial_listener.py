@@ -14,7 +14,9 @@ from onnxdiff.core.program import dropout_rates
 from onnxdiff.core.trial import Trial
 from onnxdiff.errors import NotEvaluable
 from onnxdiff.recording.index_guard import refuse_out_of_range
+from onnxdiff.recording.places import user_line
 from onnxdiff.recording.rerun import BaseListener
+from onnxdiff.recording.runs import run_with_loss
 
 _MOST_READS = 10_000
 
@@ -25,9 +27,11 @@ class TrialListener(BaseListener):
         self._draws: Counter[int] = Counter()
         self._reads_left = _MOST_READS + 100 * usual_reads
         self._latest = [deque[np.ndarray](maxlen=each.later + 1) for each in trial.watched]
+        self._in_line = [deque[np.ndarray](maxlen=each.later_in_line + 1) for each in trial.watched]
 
     def scores(self) -> list[np.ndarray]:
-        return [np.sort(real(results[0]), axis=None) if results else np.zeros(0) for results in self._latest]
+        kept = (in_line or latest for in_line, latest in zip(self._in_line, self._latest, strict=True))
+        return [np.sort(real(results[0]), axis=None) if results else np.zeros(0) for results in kept]
 
     def call(self, operation: Operation, operands: Sequence[Tensor], proceed: Callable[[], Any]) -> Any:
         with self.paused():
@@ -53,9 +57,11 @@ class TrialListener(BaseListener):
         return super().read(tensor, into, proceed)
 
     def _watch(self, operation: Operation, result: Any) -> None:
-        for watched, results in zip(self._trial.watched, self._latest, strict=True):
+        for watched, latest, in_line in zip(self._trial.watched, self._latest, self._in_line, strict=True):
             if watched.operation == operation.name:
                 tensors = list(select(result, self._converter.is_tensor))
+                is_there = user_line(self._converter.name, run_with_loss.__code__) == watched.line
+                results = in_line if is_there else latest
                 results.extend(np.array(self._converter.to_array(tensor)) for tensor in tensors[:1])
 
     def _redraw(self, operation: Operation, operands: Sequence[Tensor], result: Tensor) -> None:

@@ -97,6 +97,49 @@ def test_the_scores_show_what_an_argmax_hides():
     assert compare(labels(0.9), labels(0.9)).verdict == "match"
 
 
+def generating(padded_position, steps, needs_mask=lambda mask: not mask.all()):
+    """The position of a padded token reaches no other token, as long as the padding comes first."""
+
+    def forward(m, ids, mask):
+        for step in range(steps):
+            if step:
+                mask = torch.cat([mask, torch.ones(len(ids), 1, dtype=mask.dtype)], 1)
+            positions = (mask.cumsum(1) - 1).masked_fill(mask == 0, padded_position)
+            x = F.embedding(ids, m.first.weight) + 0.01 * positions[..., None]
+            # As in transformers, a mask with no padding may be left out, which saves calls.
+            seen = x + x * (mask[..., None] - 1) if needs_mask(mask) else x
+            scores = m.last(x + 0.01 * seen.sum(1, True)) + torch.tensor([9.0, 0, 0, 0])
+            ids = torch.cat([ids, scores[:, -1].argmax(-1, True)], 1)
+        return ids[:, -steps:]
+
+    return forward
+
+
+@pytest.mark.parametrize("steps", [1, 2])
+def test_padded_positions_that_reach_no_generated_token_are_no_finding(steps, monkeypatch):
+    monkeypatch.setattr("onnxdiff.commands.trials._with_trial", lambda *_: pytest.fail("A trial seems to differ."))
+    report = compare(generating(1, steps, lambda _: True), generating(0, steps), np.array([[3, 5, 2, 7, 4]]), ONES)
+    assert (report.verdict, "padding" in report.trials) == ("match", True)
+
+
+def test_padding_that_reaches_the_scores_of_a_token_is_a_finding():
+    report = compare(generating(0, 2, lambda _: False), generating(0, 2), np.array([[3, 5, 2, 7, 4]]), ONES)
+    assert {x.trial for x in report.findings} == {"padding"}
+
+
+def test_scores_that_another_line_gives_on_a_trial_are_compared():
+    def labels(gain):
+        def forward(m, x):
+            h = m.first(x)
+            if len(x) > 1:
+                return m.last(h * gain).argmax(-1) * 0
+            return m.last(h).argmax(-1) * 0
+
+        return forward
+
+    assert [x.trial for x in compare(labels(1.01), labels(1.0)).findings] == ["a batch of 3"]
+
+
 def test_a_window_over_frames_of_sound_is_passed():
     def attending(window):
         def forward(m, sound):

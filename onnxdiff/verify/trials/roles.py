@@ -1,7 +1,7 @@
 """What a recorded run tells of each input, so that other values for it are valid ones."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,10 @@ def roles_of(inputs: Inputs, captures: Sequence[Capture]) -> list[Role]:
     ]
     if len(paths) != len(inputs.arrays()):
         return [Role()] * len(inputs.arrays())
-    return [_role(path, array, captures) for path, array in zip(paths, inputs.arrays(), strict=True)]
+    roles = [(_role(path, array, captures), array.shape) for path, array in zip(paths, inputs.arrays(), strict=True)]
+    # A prompt's mask is padded where its ids are, though a model that generates one token never appends to the mask.
+    prompts = {shape for role, shape in roles if role.grows and role.rows}
+    return [replace(role, grows=True) if shape in prompts else role for role, shape in roles]
 
 
 @dataclass(frozen=True)

@@ -37,5 +37,6 @@ def _is_computed(models: ModelPair, region: Region) -> bool:
 
 def _watched(graph: Graph, value: str) -> Watched:
     call = graph.producer[value]
-    later = graph.capture.calls[call.index + 1 :]
-    return Watched(call.place.op, sum(each.place.op == call.place.op for each in later))
+    op, line = call.place.op, (call.place.file, call.place.line)
+    later = [(x.place.file, x.place.line) for x in graph.capture.calls[call.index + 1 :] if x.place.op == op]
+    return Watched(op, len(later), line, later.count(line))
