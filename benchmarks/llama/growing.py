@@ -19,7 +19,7 @@ PROMPT = 8
 SPECIAL = {"pad_token_id": 0, "eos_token_id": CONFIG["vocab_size"]}  # No token ends the text early.
 
 
-# The masks are made here, so that no trial pads the prompt. The libraries give padding different positions.
+# The masks are made here, so that no trial pads the prompt.
 def generate_paddle(tokens, model, input_ids):
     options = {"attention_mask": input_ids * 0 + 1, "max_new_tokens": tokens, **SPECIAL}
     return model.generate(input_ids, decode_strategy="greedy_search", **options)[0]
