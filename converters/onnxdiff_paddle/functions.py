@@ -8,7 +8,7 @@ import paddle
 from onnxdiff.converter import Arguments, Operation
 from onnxdiff_paddle.arguments import Indescribable, take_apart
 from onnxdiff_paddle.autocast import Modes
-from onnxdiff_paddle.listener import listened_to_by
+from onnxdiff_paddle.listener import listened_to_by, unheard
 from onnxdiff_paddle.static import static_spelling, writes_in_place
 from onnxdiff_paddle.tensors import is_tensor
 from onnxdiff_paddle.training import statistics
@@ -17,7 +17,7 @@ _FROM_DATA = frozenset({"to_tensor", "as_tensor", "asarray", "from_numpy", "tens
 _UNINITIALISED = frozenset({"empty", "empty_like", "new_empty"})
 
 
-@listened_to_by(None)
+@unheard
 def _detach(operands: Sequence[Any], overrides: Arguments) -> Any:
     return operands[0].detach() if paddle.in_dynamic_mode() else operands[0]
 

@@ -84,7 +84,8 @@ def describe_layer(
         return None
     template, inputs = take_apart(forward, args, kwargs, skip=1)
     tensors = _tensors(layer, kind)
-    blueprint = _Blueprint(kind, _settings(layer, kind), _constructor_arguments(layer, kind), tuple(tensors))
+    settings = _settings(layer, kind)
+    blueprint = _Blueprint(kind, settings, _constructor_arguments(layer, kind, settings), tuple(tensors))
     name, modes = f"{kind.__module__.partition('.layer')[0]}.{kind.__name__}", Modes.now()
     try:
         key = f"{name}{fingerprint([blueprint.attributes, blueprint.tensor_names])}{template.key()}{modes.amp}"
@@ -157,15 +158,17 @@ def _settings(layer: nn.Layer, kind: type) -> dict[str, Any]:
     return {
         name: value.copy() if isinstance(value, list) else value
         for name, value in held.items()
-        if name in _mentioned(kind)
-        and not isinstance(value, paddle.Tensor)
-        and not _INERT.fullmatch(name)
-        and name not in ("_parameters", "_buffers", "_sub_layers")
+        if name in _setting_names(kind) and not isinstance(value, paddle.Tensor)
     }
 
 
-def _constructor_arguments(layer: nn.Layer, kind: type) -> dict[str, Any]:
-    settings = _settings(layer, kind)
+@cache
+def _setting_names(kind: type) -> frozenset[str]:
+    names = _mentioned(kind) - {"_parameters", "_buffers", "_sub_layers"}
+    return frozenset(name for name in names if not _INERT.fullmatch(name))
+
+
+def _constructor_arguments(layer: nn.Layer, kind: type, settings: Mapping[str, Any]) -> dict[str, Any]:
     arguments = {}
     for name in _constructor_names(kind):
         stored = [attribute for attribute in (f"_{name}", name, f"{name}s") if attribute in settings]

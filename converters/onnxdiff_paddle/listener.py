@@ -1,14 +1,16 @@
 """Which listener, if any, records the current thread."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import cast
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar, cast
 
 import paddle
 
 from onnxdiff.converter import Listener, LoopRecorder
 
+P = ParamSpec("P")
+T = TypeVar("T")
 _in_dynamic_mode = paddle.in_dynamic_mode
 
 
@@ -29,10 +31,25 @@ def loop_recorder() -> LoopRecorder | None:
     return cast(LoopRecorder, listener) if getattr(listener := current_listener(), "in_loop", False) else None
 
 
-@contextmanager
-def listened_to_by(listener: Listener | None) -> Iterator[None]:
-    before, _current.listener = _current.listener, listener
-    try:
-        yield
-    finally:
-        _current.listener = before
+class listened_to_by:
+    """A context manager. It is entered several times for each call, and one made of a generator is three times slower."""
+
+    def __init__(self, listener: Listener | None) -> None:
+        self._listener = listener
+
+    def __enter__(self) -> None:
+        self._before, _current.listener = _current.listener, self._listener
+
+    def __exit__(self, *_: object) -> None:
+        _current.listener = self._before
+
+
+def unheard(function: Callable[P, T]) -> Callable[P, T]:
+    """No listener is told of what this function runs."""
+
+    @wraps(function)
+    def quietly(*args: P.args, **kwargs: P.kwargs) -> T:
+        with listened_to_by(None):
+            return function(*args, **kwargs)
+
+    return quietly

@@ -17,7 +17,7 @@ from onnxdiff.converter import Listener, ReadInto, select
 from onnxdiff_paddle import names
 from onnxdiff_paddle.functions import STOP_GRADIENT, describe_function, initialised
 from onnxdiff_paddle.layers import describe_layer
-from onnxdiff_paddle.listener import current_listener, listened_to_by, loop_recorder
+from onnxdiff_paddle.listener import current_listener, listened_to_by, loop_recorder, unheard
 from onnxdiff_paddle.patches import Patch, applied, diversion, replacement
 from onnxdiff_paddle.tensors import is_tensor
 
@@ -101,7 +101,7 @@ def _patches() -> Iterator[Patch]:
         (names.ARRAY_READS, partial(_read_hook, "array")),
         (names.NUMBER_READS, partial(_read_hook, "number")),
         (names.ADDRESS_READS, partial(_read_hook, "address")),
-        (names.UNRECORDED_METHODS, _unrecorded_hook),
+        (names.UNRECORDED_METHODS, unheard),
     ):
         for name in vars(tensor).keys() & set(methods):
             yield replacement(tensor, name, make_hook(vars(tensor)[name]))
@@ -228,10 +228,6 @@ def _read_hook(into: ReadInto, method: Function) -> Function:
         return listener.read(tensor, into, lambda: method(tensor, *args, **kwargs))
 
     return hook
-
-
-def _unrecorded_hook(method: Function) -> Function:
-    return listened_to_by(None)(method)
 
 
 def _apply_py_layer(py_layer: Any, /, *args: Any, **kwargs: Any) -> Any:

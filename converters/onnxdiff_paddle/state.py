@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cache
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
@@ -34,22 +36,30 @@ def parameters(model: paddle.nn.Layer) -> dict[str, paddle.Tensor]:
     return dict(paths.values())
 
 
-def random_state() -> list[tuple[Any, ...]]:
-    """It is read twice for each recorded call, and a pickle takes four times as long."""
-    return [generator.get_state().__getstate__() for generator in _generators()]
+@dataclass(frozen=True)
+class GeneratorState:
+    saved: core.GeneratorState = field(compare=False)
+    position: tuple[Any, ...]
 
 
-def set_random_state(state: list[tuple[Any, ...]]) -> None:
-    for generator, saved in zip(_generators(), state, strict=True):
-        restored = core.GeneratorState.__new__(core.GeneratorState)
-        restored.__setstate__(saved)
-        generator.set_state(restored)
+def random_state() -> list[GeneratorState]:
+    """It is read twice for each recorded call. On the CPU, the next number tells a state, in a fourth of the time."""
+    on_cpu, *on_gpus = (generator.get_state() for generator in _generators())
+    copy = core.Generator()
+    copy.set_state(on_cpu)
+    return [GeneratorState(on_cpu, (copy.random(),)), *(GeneratorState(x, x.__getstate__()) for x in on_gpus)]
+
+
+def set_random_state(state: list[GeneratorState]) -> None:
+    for generator, each in zip(_generators(), state, strict=True):
+        generator.set_state(each.saved)
 
 
 def _generators() -> list[core.Generator]:
     return [core.default_cpu_generator(), *(core.default_cuda_generator(index) for index in range(_gpu_count()))]
 
 
+@cache
 def _gpu_count() -> int:
     return core.get_cuda_device_count() if paddle.is_compiled_with_cuda() else 0
 

@@ -9,7 +9,7 @@ import paddle
 
 from onnxdiff.converter import Traits
 from onnxdiff_paddle.autocast import Amp
-from onnxdiff_paddle.listener import listened_to_by
+from onnxdiff_paddle.listener import unheard
 
 _CPU = paddle.CPUPlace()  # Reading a device's name takes a third of the time of a small copy.
 _WORTH_SHARING = 1 << 12  # `numpy()` copies, and a recorded run reads each tensor three times.
@@ -48,16 +48,20 @@ def traits(tensor: paddle.Tensor) -> Traits:
     )
 
 
-@listened_to_by(None)
+@unheard
 def to_array(tensor: paddle.Tensor) -> np.ndarray:
-    is_plain = tensor.dtype == paddle.float32 and tensor.place.is_cpu_place() and tensor.is_dense()
-    if is_plain and prod(tensor.shape) > _WORTH_SHARING and tensor.is_contiguous() and hasattr(tensor, "__dlpack__"):
+    if prod(tensor.shape) > _WORTH_SHARING and _can_share(tensor):
         return np.from_dlpack(tensor.detach())
     array = tensor.numpy()
-    return array.view(ml_dtypes.bfloat16) if tensor.dtype == paddle.bfloat16 else array
+    return array.view(ml_dtypes.bfloat16) if array.itemsize == 2 and tensor.dtype == paddle.bfloat16 else array
 
 
-@listened_to_by(None)
+def _can_share(tensor: paddle.Tensor) -> bool:
+    is_plain = tensor.dtype == paddle.float32 and tensor.place.is_cpu_place() and tensor.is_dense()
+    return is_plain and tensor.is_contiguous() and hasattr(tensor, "__dlpack__")
+
+
+@unheard
 def to_tensor(array: np.ndarray, device: str, like: Traits | None = None) -> paddle.Tensor:
     storage = _storage_for(array, like) if like else None
     if like and storage is not None:
@@ -71,7 +75,7 @@ def to_tensor(array: np.ndarray, device: str, like: Traits | None = None) -> pad
     return tensor
 
 
-@listened_to_by(None)
+@unheard
 @Amp().applied()
 def assign(tensor: paddle.Tensor, array: np.ndarray) -> None:
     """`set_value` may give the tensor new memory, and the weights of a recurrent layer must stay in their block."""
@@ -80,7 +84,7 @@ def assign(tensor: paddle.Tensor, array: np.ndarray) -> None:
         paddle.assign(values, tensor.detach())
 
 
-@listened_to_by(None)
+@unheard
 def rows(tensor: paddle.Tensor, start: int, stop: int) -> paddle.Tensor:
     if tensor.shape[0] == stop - start == 1 and tensor.is_contiguous():
         # The slice of a single row is the tensor itself, which would count the write. That of its elements is not.

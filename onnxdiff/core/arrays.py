@@ -28,6 +28,12 @@ def is_float(dtype: np.dtype | str) -> bool:
     return (dtype.kind == "f" and dtype.itemsize > 1) or dtype == ml_dtypes.bfloat16
 
 
+@cache
+def dtype_name(dtype: np.dtype) -> str:
+    """NumPy works it out anew each time, in Python."""
+    return dtype.name
+
+
 def rounds(dtype: np.dtype | str) -> bool:
     """Whether it is a float, or a complex number of two."""
     return is_float(dtype) or np.dtype(dtype).kind == "c"
@@ -62,7 +68,7 @@ def same_bits(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def bytes_of(array: np.ndarray) -> np.ndarray:
-    return np.require(array, requirements="C").ravel().view(np.uint8)
+    return np.ravel(array).view(np.uint8)
 
 
 def same_values(a: np.ndarray, b: np.ndarray) -> bool:

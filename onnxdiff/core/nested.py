@@ -2,10 +2,9 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
-from typing import Any
-
-_SCALARS = frozenset({int, float, bool, str, type(None)})
+from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from functools import lru_cache
+from typing import Any, cast
 
 
 def leaves(tree: Any, path: str = "", _around: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -20,6 +19,8 @@ def leaves(tree: Any, path: str = "", _around: tuple[int, ...] = ()) -> Iterator
 
 
 def select(tree: Any, wanted: Callable[[Any], bool]) -> list[Any]:
+    if _children(tree) is None:
+        return [tree] if wanted(tree) else []
     return [leaf for _, leaf in leaves(tree) if wanted(leaf)]
 
 
@@ -48,13 +49,19 @@ def map_leaves(tree: Any, change: Callable[[Any], Any], whole: Callable[[Any], b
 
 
 def _children(tree: Any) -> list[tuple[Any, Any]] | None:
-    if type(tree) in _SCALARS:  # Most leaves are, and the tests below are slow.
+    if not _is_container(cast(Hashable, type(tree))):
         return None
     if isinstance(tree, tuple | list):
         return list(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))
     if isinstance(tree, Mapping):
         return list(tree.items())
     # A layer can be a dataclass too, and is no container.
-    if dataclasses.is_dataclass(tree) and not callable(tree):
-        return [(each.name, getattr(tree, each.name)) for each in dataclasses.fields(tree) if hasattr(tree, each.name)]
-    return None
+    if callable(tree):
+        return None
+    return [(each.name, getattr(tree, each.name)) for each in dataclasses.fields(tree) if hasattr(tree, each.name)]
+
+
+@lru_cache(maxsize=1024)
+def _is_container(kind: type) -> bool:
+    """A recorded call asks this dozens of times, and the tests are slow."""
+    return issubclass(kind, tuple | list | Mapping) or dataclasses.is_dataclass(kind)

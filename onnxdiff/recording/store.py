@@ -3,6 +3,7 @@
 import mmap
 import os
 import shutil
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +14,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401  (teaches NumPy the names bfloat16 and float8_*)
 import numpy as np
 
-from onnxdiff.core.arrays import bytes_of
+from onnxdiff.core.arrays import bytes_of, dtype_name
 from onnxdiff.core.views import Held, View, Viewable
 from onnxdiff.errors import NotEvaluable, OutOfSpace
 
@@ -157,6 +158,8 @@ class TensorWriter:
         if spent and spent.exists():
             spent.rename(path)
         path.touch()
+        self._file = path.open("r+b", buffering=0)
+        weakref.finalize(self, self._file.close)
         self._end = self._length = 0
         self._slots: dict[str, Slot] = {}
         self.tensors = StoredTensors(path.absolute(), self._slots)
@@ -168,18 +171,20 @@ class TensorWriter:
         self.tensors.held[name] = Held(shape, dtype, lambda function: function(copies.of(name, read)), {})
 
     def add(self, name: str, array: np.ndarray) -> None:
-        folder = self.tensors.path.parent
+        path, file = self.tensors.path, self._file
         # Stop short of a full disk, which would take other programs down too.
-        if array.nbytes > _SMALL and (free := shutil.disk_usage(folder).free) < array.nbytes + _LEFT_FREE:
-            raise OutOfSpace(folder, f"only {free / 2**20:,.0f} MiB are left")
+        if array.nbytes > _SMALL and (free := shutil.disk_usage(path.parent).free) < array.nbytes + _LEFT_FREE:
+            raise OutOfSpace(path.parent, f"only {free / 2**20:,.0f} MiB are left")
+        start = self._end + -self._end % _ALIGNMENT
         try:
-            with self.tensors.path.open("r+b") as file:
-                self._slots[name] = Slot(file.seek(self._end + -self._end % _ALIGNMENT), array.shape, array.dtype.name)
-                file.write(bytes_of(array).data)
-                self._end = file.tell()
-                if self._end > self._length:
-                    self._length = max(self._end + _AHEAD, file.seek(0, os.SEEK_END))
-                    file.truncate(self._length)
-            self.tensors.held.pop(name, None)
+            data, self._end = bytes_of(array).data, start
+            while data:
+                written = os.pwrite(file.fileno(), data, self._end)
+                data, self._end = data[written:], self._end + written
+            if self._end > self._length:
+                self._length = max(self._end + _AHEAD, file.seek(0, os.SEEK_END))
+                file.truncate(self._length)
         except OSError as error:
-            raise OutOfSpace(folder, error.strerror) from error
+            raise OutOfSpace(path.parent, error.strerror) from error
+        self._slots[name] = Slot(start, array.shape, dtype_name(array.dtype))
+        self.tensors.held.pop(name, None)
