@@ -32,7 +32,7 @@ def loop_recorder() -> LoopRecorder | None:
 
 
 class listened_to_by:
-    """A context manager. It is entered several times for each call, and one made of a generator is three times slower."""
+    """Each call enters this several times, and a context manager that is made of a generator is far slower."""
 
     def __init__(self, listener: Listener | None) -> None:
         self._listener = listener

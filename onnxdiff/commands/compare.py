@@ -3,6 +3,7 @@
 import tempfile
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from onnxdiff.commands.deployed import deployment, in_float, with_deployment
 from onnxdiff.commands.initial import compare_initialisation
 from onnxdiff.commands.options import Finished, Request
 from onnxdiff.commands.saving import Saving
-from onnxdiff.commands.trials import Compare, followed_up
+from onnxdiff.commands.trials import Compare, can_start_early, followed_up
 from onnxdiff.conversion.entries import entries_of
 from onnxdiff.conversion.further_runs import output_gaps
 from onnxdiff.conversion.namesakes import namesakes
@@ -25,6 +26,7 @@ from onnxdiff.core.capture import Capture
 from onnxdiff.core.files import shown_path
 from onnxdiff.core.graph import Graph
 from onnxdiff.core.mode import LOSS, Mode
+from onnxdiff.core.regions import Region
 from onnxdiff.core.report import OTHER_SHAPES, SIDES, Finding, SideName, SideSummary
 from onnxdiff.core.result import Result, claimed
 from onnxdiff.diagnose.coverage import coverage_of, crossed_names
@@ -46,8 +48,10 @@ from onnxdiff.reference.whole_graph import save_whole_graph
 from onnxdiff.reproducers.writing import write_reproducers
 from onnxdiff.sides.auditing import allow_raising, audited, narrow
 from onnxdiff.sides.side import Side, both
+from onnxdiff.verify.experiment import Experiment
 from onnxdiff.verify.failure import Stop, stop_of, verify_stop
 from onnxdiff.verify.forward import Forward, verify_forward
+from onnxdiff.verify.fresh_values import FreshExperiments
 from onnxdiff.verify.gradients.capturing import with_gradients_like
 from onnxdiff.verify.literals import verify_literals
 from onnxdiff.verify.model_pair import ModelPair
@@ -58,6 +62,7 @@ from onnxdiff.verify.repeats import verify_repeats
 from onnxdiff.verify.selection import Selection, check_selection
 from onnxdiff.verify.trials.respellings import cleared
 from onnxdiff.verify.trials.running import Trials
+from onnxdiff.verify.trials.runs import TrialRuns
 from onnxdiff.verify.trials.stored import verify_stored_trials
 from onnxdiff.verify.trials.weights import constant_weights
 from onnxdiff.verify.verdict import expected
@@ -156,7 +161,8 @@ def run(sides: Mapping[SideName, Side], request: Request) -> Finished:
         return replace(finished, result=plan.added_to(finished.result) + _not_written(request))
     deployed = deployment(sides, {"a": capture_a, "b": capture_b}, request)
     runs = evaluated(capture_a, capture_b, run_b)
-    finished = compare_runs(*runs, request, sides, plan, compare_again)
+    with ExitStack() as meanwhile:
+        finished = compare_runs(*runs, request, sides, plan, compare_again, meanwhile=meanwhile)
     finished = replace(finished, result=with_deployment(finished.result, deployed))
     notes = mode_notes(*(each.model for each in request.subjects.values()), mode=mode)
     if options.save_weights or options.save_map:
@@ -190,10 +196,12 @@ def compare_runs(
     plan: Plan | None = None,
     compare_again: Compare | None = None,
     on_trial: Mapping[SideName, Side] | None = None,
+    meanwhile: ExitStack | None = None,
 ) -> Finished:
     """Without `sides`, nothing is asked of the models that the evaluators cannot do. `plan` is that of the sync.
 
     With `compare_again`, the whole models get trials too. `on_trial` has those that run a capture's, if not `sides`.
+    The trials may run beside the judge until `meanwhile` closes.
     """
     options, progress, sides = request.options, request.progress, sides or {}
     a = request.settled.counting(a) if request.settled else a
@@ -205,14 +213,26 @@ def compare_runs(
     plan = plan or Plan()
     pairing, absorbed = plan.pairing(*graphs, options.pairs), plan.absorbed(graphs[1])
 
-    def matched(cuts: Mapping[str, str]) -> ModelPair:
-        # A wrong export can make the matcher choose poorly, but no choice hides a fault.
-        regions = find_regions(
-            *graphs, (a.assuming("clean"), b.assuming("clean")), pairing, outputs, options.pairs, cuts, progress
-        )
+    def paired(regions: Sequence[Region]) -> ModelPair:
         return ModelPair(
             {"a": a, "b": b}, dict(zip(SIDES, graphs, strict=True)), regions, pairing.pairs, outputs, absorbed
         )
+
+    def matched(cuts: Mapping[str, str]) -> ModelPair:
+        # A wrong export can make the matcher choose poorly, but no choice hides a fault.
+        evaluators = a.assuming("clean"), b.assuming("clean")
+        return paired(find_regions(*graphs, evaluators, pairing, outputs, options.pairs, cuts, progress))
+
+    def trial_runs(fresh: FreshExperiments) -> TrialRuns:
+        weights = constant_weights(fresh, plan.apart[0] | plan.apart[1])
+        return TrialRuns(sides, fresh.models, request.inputs, weights, backward=mode.differentiates)
+
+    # Two models that do not fit in memory together leave no room for more runs.
+    wanted = options.trials and not (options.only or options.one_at_a_time)
+    has_trials, early = compare_again and wanted and all(side.replays for side in sides.values()), None
+    if has_trials and meanwhile and can_start_early(sides, a.capture, b.capture, outputs, request):
+        early = trial_runs(FreshExperiments(Experiment(paired(()))))
+        meanwhile.enter_context(early.running_early(other_shapes=OTHER_SHAPES not in options.allow))
 
     models = matched({})
     if stop := stop_of(models):
@@ -224,12 +244,7 @@ def compare_runs(
     forward = verify_forward(models, selection, progress, where, request.settled)
     if stop:
         return _up_to_the_error(forward, stop, request)
-    trials = None
-    # Two models that do not fit in memory together leave no room for more runs.
-    wanted = options.trials and not (options.only or options.one_at_a_time)
-    if compare_again and wanted and all(side.replays for side in sides.values()):
-        weights = constant_weights(forward.fresh, plan.apart[0] | plan.apart[1])
-        trials = Trials(sides, forward, request.inputs, weights, backward=mode.differentiates, progress=progress)
+    trials = Trials(early or trial_runs(forward.fresh), forward, progress) if has_trials else None
     with tempfile.TemporaryDirectory(prefix="onnxdiff-", ignore_cleanup_errors=True) as scratch:
         result = expected(mode, repeats=bool(options.repeat and sides))
         result += verify_training(forward, sides, mode, selection, Path(scratch), progress)

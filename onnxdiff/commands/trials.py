@@ -1,6 +1,6 @@
 """Follow up the trials of a comparison. Where one differs, both models are recorded on it and its regions judged."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
@@ -8,17 +8,37 @@ from pathlib import Path
 
 from onnxdiff.commands.acceptance.policy import read_policy
 from onnxdiff.commands.options import Finished, Request
+from onnxdiff.core.arrays import is_float
+from onnxdiff.core.capture import Capture
 from onnxdiff.core.claims import TRIALS, Agrees, Claim, Differs, Unknown, Waived, Witness
 from onnxdiff.core.mode import Mode
 from onnxdiff.core.report import OTHER_SHAPES, Fault, Finding, SideName
 from onnxdiff.core.result import Result, claimed, doubted
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
+from onnxdiff.match.outputs import OutputPair
+from onnxdiff.reference import tolerances
 from onnxdiff.sides.side import Side
+from onnxdiff.verify.trials.gaps import array_gap
 from onnxdiff.verify.trials.running import Outcome, Trials
 from onnxdiff.verify.trials.variations import GIVEN, WIDER
 
 Compare = Callable[[Request], Finished]
 """Records both sides as they stand, and judges their regions."""
+
+
+def can_start_early(
+    sides: Mapping[SideName, Side], a: Capture, b: Capture, outputs: Sequence[OutputPair], request: Request
+) -> bool:
+    """Whether the trials can run while the regions are found and judged, and are all but sure to be needed.
+
+    Gradients and labels need the regions first. A crash in a trial would lose the draws that a region needs.
+    """
+    if not all(side.live and side.has_process for side in sides.values()):
+        return False
+    if request.mode.differentiates or request.options.repeat or any(x.random for x in (*a.calls, *b.calls)):
+        return False
+    ends = [(a.tensors[pair.a], b.tensors[pair.b]) for pair in outputs if pair.a and pair.b]
+    return bool(ends) and all(is_float(y.dtype) and array_gap(x, y) <= tolerances.TRIAL for x, y in ends)
 
 
 def followed_up(
@@ -63,12 +83,12 @@ def _with_trial(
     request.progress(f"Recording both models with {name}")
     options = replace(request.options, steps=0, repeat=0, exact=False, where=_where(request, outcome))
     mode = Mode(request.mode.train, request.mode.differentiates)
+    runs = trials.runs
+    runs.finish_early()
     try:
         with ExitStack() as stack:
-            for side_name, side in sides.items():
-                stack.enter_context(
-                    side.on_trial(trials.trial(outcome.variation, side_name), trials.usual_weights[side_name])
-                )
+            for key, side in sides.items():
+                stack.enter_context(side.on_trial(runs.trial(outcome.variation, key), runs.usual_weights[key]))
             found = compare(replace(request, options=options, mode=mode))
     except (NotEvaluable, OnnxdiffError) as error:
         found = Finished(claimed(Claim((TRIALS,), Unknown(str(error)))))

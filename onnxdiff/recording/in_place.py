@@ -9,7 +9,7 @@ import numpy as np
 
 from onnxdiff.core.converter import Converter, Model, Tensor, Traits
 from onnxdiff.core.views import digest
-from onnxdiff.recording.store import TensorWriter
+from onnxdiff.recording.store import StoredTensors, TensorWriter
 
 MOST_COPIED = 128 << 20
 """Up to this many bytes all weights are copied. A copy also outlives a crash, and a write that nobody announced."""
@@ -31,12 +31,22 @@ def large_weights(converter: Converter, model: Model) -> dict[str, Tensor]:
 class InPlace:
     """The weights that a store refers to, and the views of them that a run makes."""
 
-    def __init__(self, converter: Converter, store: TensorWriter, weights: Mapping[str, Tensor]) -> None:
+    def __init__(
+        self,
+        converter: Converter,
+        store: TensorWriter,
+        weights: Mapping[str, Tensor],
+        recorded: StoredTensors | None = None,
+    ) -> None:
+        """`recorded` has the digests of the weights that it holds in place too."""
         self._converter, self._store = converter, store
         self._by_storage: dict[tuple[str, int], dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in weights.items():
             self._hold(name, tensor)
-        self._digests = {name: store.tensors.view(name).computed(digest) for name in weights}
+        self._digests = {
+            name: (recorded if recorded and name in recorded.held else store.tensors).view(name).computed(digest)
+            for name in weights
+        }
 
     def store(self, name: str, tensor: Tensor) -> None:
         """A new value of the run, which needs no copy if it is a large view of such a weight."""

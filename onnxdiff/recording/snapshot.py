@@ -14,7 +14,7 @@ from onnxdiff.core.converter import Converter, Model, Tensor
 from onnxdiff.core.mode import ATTRIBUTE
 from onnxdiff.core.nested import leaves
 from onnxdiff.recording.in_place import InPlace
-from onnxdiff.recording.store import TensorWriter
+from onnxdiff.recording.store import StoredTensors, TensorWriter
 
 
 @dataclass(frozen=True)
@@ -90,17 +90,33 @@ def _identities(container: Any) -> list[int]:
 class Snapshot:
     """A model's state before a run. Its tensors' values go into the store, under their dotted paths."""
 
-    def __init__(self, converter: Converter, model: Model, store: TensorWriter, in_place: Container[str] = ()) -> None:
-        """The weights `in_place` are not copied, and `lost` names those that it could not restore."""
+    def __init__(
+        self,
+        converter: Converter,
+        model: Model,
+        store: TensorWriter,
+        in_place: Container[str] = (),
+        recorded: StoredTensors | None = None,
+    ) -> None:
+        """The weights `in_place` are not copied, and `lost` names those that it could not restore.
+
+        Nor is what a recording of this model holds already, in `recorded`.
+        """
         self._converter = converter
         self.lost: list[str] = []
-        self._stored = store.tensors
+        self._stored, self._copies = store.tensors, dict[str, StoredTensors]()
         self.parameters = dict(converter.parameters(model))
         self.constants = attribute_tensors(converter, model, self.parameters)
-        self.in_place = InPlace(converter, store, {x: y for x, y in self.parameters.items() if x in in_place})
+        left = {name: tensor for name, tensor in self.parameters.items() if name in in_place}
+        self.in_place = InPlace(converter, store, left, recorded)
         for name, tensor in (self.parameters | self.constants).items():
-            if name not in store.tensors.held:
-                store.add(name, converter.to_array(tensor))
+            if name in left:
+                continue
+            array = converter.to_array(tensor)
+            if recorded and name in recorded.slots and same_bits(array, recorded[name]):
+                self._copies[name] = recorded
+            else:
+                store.add(name, array)
         self._attributes = Attributes(converter, model)
         self._random = RandomState.now(converter)
         self._model, self._counters = model, _counters(converter, model)
@@ -128,15 +144,18 @@ class Snapshot:
     def changed_tensors(self) -> dict[str, Tensor]:
         """Those that hold other values by now, bar the ones that were not copied."""
         copied = {name: x for name, x in (self.parameters | self.constants).items() if name not in self._stored.held}
-        return {name: x for name, x in copied.items() if not same_bits(self._converter.to_array(x), self._stored[name])}
+        return {name: x for name, x in copied.items() if not same_bits(self._converter.to_array(x), self._copy(name))}
 
     def restore(self, *, attributes: bool = True) -> None:
         if attributes:
             self._attributes.restore()
         for name, tensor in self.changed_tensors().items():
-            self._converter.assign(tensor, self._stored[name])
+            self._converter.assign(tensor, self._copy(name))
         self.lost += self.in_place.changed()
         self._random.restore(self._converter)
+
+    def _copy(self, name: str) -> np.ndarray:
+        return self._copies.get(name, self._stored)[name]
 
 
 def attribute_tensors(converter: Converter, model: Model, parameters: dict[str, Tensor]) -> dict[str, Tensor]:

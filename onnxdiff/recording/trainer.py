@@ -29,7 +29,7 @@ from onnxdiff.recording.in_place import MOST_COPIED
 from onnxdiff.recording.runs import run_with_loss
 from onnxdiff.recording.snapshot import Snapshot
 from onnxdiff.recording.steady import SteadyRun
-from onnxdiff.recording.store import TensorWriter
+from onnxdiff.recording.store import StoredTensors, TensorWriter
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -231,10 +231,14 @@ def named_settings(settings: Mapping[str, Setting], parameters: Mapping[str, Any
 
 @contextmanager
 def leaving_no_trace(
-    converter: Converter, model: Model, folder: Path, unwritten: Container[str] = ()
+    converter: Converter,
+    model: Model,
+    folder: Path,
+    unwritten: Container[str] = (),
+    recorded: StoredTensors | None = None,
 ) -> Iterator[Snapshot]:
     path, spent = folder / f"{uuid.uuid4().hex}.tensors", folder / "spent snapshot"
-    before = Snapshot(converter, model, TensorWriter(path, spent=spent), unwritten)
+    before = Snapshot(converter, model, TensorWriter(path, spent=spent), unwritten, recorded)
     try:
         yield before
     finally:

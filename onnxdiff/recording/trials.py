@@ -52,8 +52,10 @@ class TrialRunner:
     def first_that_runs(self, trials: Sequence[Trial]) -> tuple[int, TrialRun]:
         """Raises `NotEvaluable` with the last refusal if the model takes none of them."""
         changed = {name for trial in trials for name in trial.weights}
-        unwritten, refusal = self.recording.tensors.held.keys() - changed, "there is nothing to try"
-        with leaving_no_trace(self.converter, self.model, self.folder, unwritten) as before:
+        recorded, refusal = self.recording.tensors, "there is nothing to try"
+        with leaving_no_trace(
+            self.converter, self.model, self.folder, recorded.held.keys() - changed, recorded
+        ) as before:
             for position, trial in enumerate(trials):
                 try:
                     for name, array in trial.weights.items():

@@ -233,7 +233,7 @@ class LocalSide(Side):
         with self._turn():
             tensor = self._parameters[name]
             self.converter.assign(self.converter.rows(tensor, start, start + len(rows)), rows)
-            self._drop_copies()
+            self.recording.tensors.forget([name])
 
     def save_weights(self, path: Path) -> None:
         with self._turn(), replacing(path) as draft:

@@ -35,6 +35,8 @@ class Side(ABC):
     """It can run a recorded call again, on other inputs."""
     live = True
     """It is a model in its framework, here: it takes gradients and steps, and does what `perform` is given."""
+    has_process = False
+    """It runs in a process of its own, so the engine sees no weight while a request has it changed."""
 
     @abstractmethod
     def capture(self) -> "Capture":

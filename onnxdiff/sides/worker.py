@@ -39,6 +39,8 @@ _DIVERGED = "the worker died, and in a new one the model made other calls"
 class WorkerSide(Side):
     """The worker starts and loads its model at once. One that dies in a replay is replaced at the next request."""
 
+    has_process = True
+
     def __init__(
         self,
         source: ModelSource | StoredSource,

@@ -59,7 +59,7 @@ def cleared(result: Result, models: ModelPair, trials: Trials) -> Result:
                 else _leads_to_weights(models, "b", [models.regions[index].b.output])
             )
             doubted = isinstance(status, Unknown) or index in respelled or _is_cut_on_the_way(models, witness)
-            spoken_for = trials.backward and whole and doubted and left() is not None
+            spoken_for = trials.runs.backward and whole and doubted and left() is not None
             agree = spoken_for and all(
                 each.has_gradients and each.gradient_gap <= tolerances.VISIBLE for each in trials.ran.values()
             )

@@ -1,33 +1,22 @@
-"""Run the trials on two models that can both run, and say which of them differ."""
+"""Say which trials differ, for two models that can both run."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import zip_longest
+from functools import cached_property
 
 import numpy as np
 
 from onnxdiff.core.arrays import is_float
 from onnxdiff.core.inputs import Inputs
-from onnxdiff.core.mode import LOSS
 from onnxdiff.core.report import SIDES, SideName
-from onnxdiff.core.trial import Arrays, Trial, TrialRun
+from onnxdiff.core.trial import Arrays, TrialRun
 from onnxdiff.reference import formats, tolerances
-from onnxdiff.sides.side import Side, both
-from onnxdiff.verify.experiment import Failed, attempt
+from onnxdiff.verify.experiment import attempt
 from onnxdiff.verify.forward import Forward
 from onnxdiff.verify.latent import latent_places
-from onnxdiff.verify.trials.gaps import (
-    Paths,
-    array_gap,
-    compared_paths,
-    gradient_gap,
-    has_nan,
-    output_gap,
-    own_gradient_gap,
-)
-from onnxdiff.verify.trials.scores import watched_calls
-from onnxdiff.verify.trials.variations import GIVEN, WIDER, Variation, Variations
+from onnxdiff.verify.trials.gaps import Paths, array_gap, compared_paths, gradient_gap, output_gap, own_gradient_gap
+from onnxdiff.verify.trials.runs import Round, TrialRuns, paths_in
+from onnxdiff.verify.trials.variations import GIVEN, WIDER, Variation
 
 _NUDGE = 1 + 2.0**-19
 
@@ -47,30 +36,12 @@ class Outcome:
 class Trials:
     """Each is run once, and only when it is asked for."""
 
-    def __init__(
-        self,
-        sides: Mapping[SideName, Side],
-        forward: Forward,
-        inputs: Inputs,
-        weights: Mapping[SideName, Arrays],
-        *,
-        backward: bool,
-        progress: Callable[[str], None],
-    ) -> None:
-        models = forward.models
-        captures = [models.sides[side].capture for side in SIDES]
-        self._sides, self._models, self._progress = sides, models, progress
-        self._live = all(side.live for side in sides.values())
-        self._weights, self.backward = weights if self._live else {"a": {}, "b": {}}, backward and self._live
-        self.usual_weights = {
-            side: {name: np.array(capture.tensors[name]) for name in self._weights[side]}
-            for side, capture in zip(SIDES, captures, strict=True)
-        }
-        self.variations = Variations(inputs, captures, has_weights=any(self._weights.values()))
-        self.paths = compared_paths(models)
+    def __init__(self, runs: TrialRuns, forward: Forward, progress: Callable[[str], None]) -> None:
+        self.runs, self._models, self._progress = runs, forward.models, progress
+        self.variations, self.is_random = runs.variations, runs.is_random
+        self.paths = compared_paths(forward.models)
         self.latent = latent_places(forward.result.claims)
-        self._watched = watched_calls(models) if self._live else {}
-        self.is_random = any(call.random for capture in captures for call in capture.calls)
+        captures = [forward.models.sides[side].capture for side in SIDES]
         unit = formats.unit_of(value for capture in captures for value in capture.values.values())
         self.faint = max(tolerances.TRIAL, tolerances.PARTED_IN_16_BITS * unit)
         """Up to this gap nobody looks further."""
@@ -78,15 +49,13 @@ class Trials:
         self.refusals: dict[Variation, str] = {}
         """What only A refuses."""
         self.ran: dict[Variation, Outcome] = {}
-        self._firsts: dict[tuple[Variation, ...], Outcome | None] = {}
-        self._ahead: dict[tuple[Variation, ...], tuple[int, TrialRun] | Failed] = {}
-        """B's runs that A has yet to follow."""
+        self._firsts: dict[Round, Outcome | None] = {}
         self._wide: dict[Variation, float | None] = {}
 
     @cached_property
     def given(self) -> Outcome | None:
         """The given input, with the same random draws on both sides."""
-        return self.first([GIVEN])
+        return self.first((GIVEN,))
 
     @property
     def comparable(self) -> bool:
@@ -94,43 +63,28 @@ class Trials:
         return bool(self.paths) and (not self.is_random or bool(self.given and self.given.gap <= tolerances.PARTED))
 
     def outcomes(self, *, other_shapes: bool = True) -> Iterator[Outcome]:
-        rounds = self.variations.rounds(other_shapes=other_shapes)
-        rounds = [each if self._live else [replace(x, second_call=False) for x in each] for each in rounds]
-        for options, upcoming in zip_longest(rounds, rounds[1:], fillvalue=()):
+        for options, upcoming in self.runs.rounds(other_shapes=other_shapes):
             if found := self.first(options, upcoming):
                 yield found
 
     def wider(self) -> Iterator[Outcome]:
         """Those that differ on far wider values. Float32 may overflow there, so only float64 counts."""
         for variation in WIDER if self.latent and self.variations.scales and self.comparable else ():
-            found = self.first([variation])
+            found = self.first((variation,))
             if found and self.far_apart_in_float64(found):
                 yield found
 
-    def first(self, options: Sequence[Variation], upcoming: Sequence[Variation] = ()) -> Outcome | None:
-        """Of the first that both sides take. B runs the `upcoming` ones while it would wait for A."""
-        if (key := tuple(options)) not in self._firsts:
-            self._firsts[key] = self._first(options, upcoming)
-        return self._firsts[key]
-
-    def trial(self, variation: Variation, side: SideName, *, float64: bool = False) -> Trial:
-        paths = [each[side] for each in self._paths(variation)] if self.backward and not float64 else []
-        return replace(
-            self.variations.trial(variation),
-            weights=dict(self._weights[side]) if variation.weights else {},
-            same_draws=self.is_random,
-            float64=float64,
-            backward=[path for path in paths if path.endswith(LOSS)] or paths,
-            watched=() if float64 else self._watched.get(side, ()),
-        )
+    def first(self, options: Round, upcoming: Round = ()) -> Outcome | None:
+        """Of the first that both sides take."""
+        if options not in self._firsts:
+            self._firsts[options] = self._first(options, () if upcoming in self._firsts else upcoming)
+        return self._firsts[options]
 
     def wide_gap(self, variation: Variation) -> float | None:
         """The outputs' gap in float64. None if a model does not run so."""
         if variation not in self._wide:
-            b = attempt(self._run, "b", [variation], float64=True)
-            a = b and attempt(self._run, "a", [variation], float64=True)
-            paths = self._paths(variation)
-            self._wide[variation] = output_gap(a[1].outputs, b[1].outputs, paths) if a and b else None
+            runs, paths = self.runs.in_float64(variation), paths_in(variation, self.paths)
+            self._wide[variation] = output_gap(runs[0].outputs, runs[1].outputs, paths) if runs else None
         return self._wide[variation]
 
     def far_apart_in_float64(self, outcome: Outcome) -> bool:
@@ -165,45 +119,24 @@ class Trials:
 
     def suspects(self, outcome: Outcome) -> Iterator[Outcome]:
         """Each of its variations that differs alone, and then itself. An earlier one may prove harmless."""
-        parts = (self.first([part]) for part in dict.fromkeys(outcome.variation.parts()) if part != GIVEN)
+        parts = (self.first((part,)) for part in dict.fromkeys(outcome.variation.parts()) if part != GIVEN)
         yield from (each for each in parts if each and self.is_suspect(each))
         yield outcome
 
-    def _first(self, options: Sequence[Variation], upcoming: Sequence[Variation]) -> Outcome | None:
+    def _first(self, options: Round, upcoming: Round) -> Outcome | None:
         self._progress("Running both models on other inputs")
-        upcoming = () if tuple(upcoming) in self._firsts else upcoming
-        while options:
-            self._run_b(options)
-            if not (taken := self._ahead.pop(tuple(options))):
-                return None
-            position, b = taken
-            variation, options = options[position], options[position + 1 :]
-            if not self._is_valid(b):
-                continue
-            taken, _ = both(partial(attempt, self._run, "a", [variation]), partial(self._run_b, upcoming))
-            if isinstance(taken, Failed):
-                self.refusals[variation] = taken.reason
-                options = [each for each in options if each.shapes is None]
-                continue
-            a = taken[1]
-            gaps = output_gap(a.outputs, b.outputs, self._paths(variation)), gradient_gap(a, b, self._models.weights)
-            score_gap = max(map(array_gap, a.scores, b.scores), default=0.0)
-            is_slight = gaps[0] <= self.large < gaps[1] <= tolerances.BEYOND_PRECISION
-            has_gradients = bool(a.gradients and b.gradients)
-            outcome = Outcome(variation, {"a": a.outputs, "b": b.outputs}, *gaps, has_gradients, score_gap)
-            self.ran[variation] = (attempt(self._with_other_last_bits, outcome, b) or outcome) if is_slight else outcome
-            return self.ran[variation]
-        return None
-
-    def _run_b(self, options: Sequence[Variation]) -> None:
-        if not options or (key := tuple(options)) in self._ahead:
-            return
-        # Large inputs take time to make, and B seldom needs more than the first.
-        count = 1 if self.variations.has_large_samples else len(options)
-        taken = attempt(self._run, "b", options[:count])
-        if not taken and options[count:] and (taken := attempt(self._run, "b", options[count:])):
-            taken = count + taken[0], taken[1]
-        self._ahead[key] = taken
+        taken = self.runs.take(options, upcoming)
+        self.refusals |= taken.refusals
+        if (variation := taken.variation) is None:
+            return None
+        a, b, paths = taken.runs["a"], taken.runs["b"], paths_in(variation, self.paths)
+        gaps = output_gap(a.outputs, b.outputs, paths), gradient_gap(a, b, self._models.weights)
+        score_gap = max(map(array_gap, a.scores, b.scores), default=0.0)
+        is_slight = gaps[0] <= self.large < gaps[1] <= tolerances.BEYOND_PRECISION
+        has_gradients = bool(a.gradients and b.gradients)
+        outcome = Outcome(variation, {"a": a.outputs, "b": b.outputs}, *gaps, has_gradients, score_gap)
+        self.ran[variation] = (attempt(self._with_other_last_bits, outcome, b) or outcome) if is_slight else outcome
+        return self.ran[variation]
 
     def _with_other_last_bits(self, outcome: Outcome, usual: TrialRun) -> Outcome:
         """Those of the inputs decide by chance which values pass a ReLU's zero. A fault does not depend on them."""
@@ -221,19 +154,7 @@ class Trials:
         def nudged(inputs: Inputs) -> Inputs:
             return inputs.map_arrays(lambda x: np.asarray(x * _NUDGE, x.dtype) if is_float(x.dtype) else x)
 
-        trial, usual = self.trial(outcome.variation, side), outcome.outputs[side]
+        trial, usual = self.runs.trial(outcome.variation, side), outcome.outputs[side]
         trial = replace(trial, inputs=nudged(trial.inputs), earlier=trial.earlier and nudged(trial.earlier))
-        _, moved = self._sides[side].run_first([trial])
+        moved = self.runs.once(side, trial)
         return moved if output_gap(moved.outputs, usual, [Paths(x, x) for x in usual]) <= self.faint else None
-
-    def _run(self, side: SideName, options: Sequence[Variation], *, float64: bool = False) -> tuple[int, TrialRun]:
-        return self._sides[side].run_first([self.trial(each, side, float64=float64) for each in options])
-
-    def _is_valid(self, run: TrialRun) -> bool:
-        """NaN from B, which gave none before, is its way of refusing an input."""
-        capture = self._models.sides["b"].capture
-        recorded = (capture.tensors[name] for name in capture.outputs.values())
-        return not has_nan(*run.outputs.values()) or has_nan(*recorded)
-
-    def _paths(self, variation: Variation) -> list[Paths]:
-        return [each.of_call(n) for n in (0, 1) for each in self.paths] if variation.second_call else self.paths
