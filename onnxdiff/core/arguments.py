@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from onnxdiff.core.capture import Arguments, Call
@@ -111,6 +112,7 @@ def meanings(call: Call) -> dict[str, Stated]:
     return stated
 
 
+@cache
 def spelling_of(op: str, name: str) -> Spelling:
     rows = (*SPELLINGS, *framework_named(op.partition(".")[0]).spellings)
     fitting = [row for row in rows if row.name == name and row.operation in (None, label(op))]

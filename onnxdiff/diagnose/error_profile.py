@@ -7,13 +7,14 @@ outside its bound, and `!` for NaN or Inf against a number.
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any
 
 import numpy as np
 
 from onnxdiff.core.arrays import gap, real, rms
-from onnxdiff.core.layout import Layout
+from onnxdiff.core.layout import Layout, Shape
 from onnxdiff.reference.bounded import Bounded
 
 _LEVELS = len(ascii_lowercase)
@@ -27,9 +28,8 @@ _CELLS = 32
 def sampled_profile(a: np.ndarray, b: np.ndarray, layout: Layout) -> dict[str, Any]:
     """Of two recorded values, which have no bound. It reads an even grid of elements that includes the borders."""
     shape = a.shape or (1,)
-    counts = _grid(shape)
-    grid = np.ix_(*(np.linspace(0, n - 1, count).round().astype(int) for n, count in zip(shape, counts, strict=True)))
-    x, y = real(a.reshape(shape)[grid]), real(layout.pick(b, np.ravel_multi_index(grid, shape)))
+    grid, positions = _grid(shape)
+    x, y = real(a.reshape(shape)[grid]), real(layout.pick(b, positions))
     return _profile(x, y, None, a.shape, _SAMPLED_CELLS)
 
 
@@ -39,13 +39,16 @@ def bounded_profile(a: Bounded, b: Bounded) -> dict[str, Any]:
     return _profile(x, y, bound, a.shape, _CELLS)
 
 
-def _grid(shape: Sequence[int]) -> list[int]:
+@lru_cache(maxsize=256)
+def _grid(shape: Shape) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
+    """As an index for each axis, and as flat positions."""
     counts = list(shape)
     while math.prod(counts) > _SAMPLE:
         # The last two axes make the main map, so they give way last.
         longest = max(range(len(counts)), key=lambda axis: counts[axis] * (2 if axis < len(counts) - 2 else 1))
         counts[longest] = counts[longest] * 3 // 4
-    return counts
+    grid = np.ix_(*(np.linspace(0, n - 1, count).round().astype(int) for n, count in zip(shape, counts, strict=True)))
+    return grid, np.asarray(np.ravel_multi_index(grid, shape))
 
 
 def _profile(

@@ -5,7 +5,7 @@ This only proposes pairs, so it is loose and looks at a sample. The judge checks
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 
 import numpy as np
 
@@ -47,11 +47,13 @@ def is_uniform(array: np.ndarray) -> bool:
 def nearest(a: np.ndarray, b: np.ndarray, layouts: Iterable[Layout]) -> Similarity | None:
     positions = _positions(a.size)
     sample = real(a.reshape(-1)[positions])
-    scale = _scale(sample)
-    ranked = sorted(
-        (Similarity(layout, _distance(sample, real(layout.pick(b, positions)), scale)) for layout in layouts),
-        key=lambda similarity: similarity.distance,
-    )
+    scale = cache(partial(_scale, sample))
+
+    def under(layout: Layout) -> Similarity:
+        other = real(layout.pick(b, positions))
+        return Similarity(layout, 0.0 if np.array_equal(sample, other) else _distance(sample, other, scale()))
+
+    ranked = sorted(map(under, layouts), key=lambda similarity: similarity.distance)
     if not ranked:
         return None
     limit = max(_CLEARLY_NEARER * ranked[0].distance, SAME)

@@ -38,7 +38,12 @@ def exported_calls(
     """With the patterns of `only`, a call far from those they name is exported only if it has weights to pair."""
     near = in_or_near(only, [call.place for call in tape.calls])
     sources = [_source_hash(Path(inspect.getfile(each)).parent) for each in (type(converter), normalise)]
-    context = (sorted(environment.items()), onnx.__version__, sources)
+    context = repr((sorted(environment.items()), onnx.__version__, sources))
+
+    @cache
+    def key_of(*identity: Hashable) -> str:
+        return hashlib.sha256(f"{context}{identity}".encode()).hexdigest()
+
     outcomes: dict[int, Fragment | str] = {}
     keys: dict[int, str] = {}
     examples: dict[str, Example] = {}
@@ -60,8 +65,7 @@ def exported_calls(
         elif step.operation.key is None:
             outcomes[call.index] = "it is a custom operation, or has an argument that ONNX cannot hold"
         else:
-            identity = (context, step.operation.key, _types(step.traits), _types(step.results), step.written)
-            keys[call.index] = key = hashlib.sha256(repr(identity).encode()).hexdigest()
+            keys[call.index] = key = key_of(step.operation.key, _types(step.traits), _types(step.results), step.written)
             wanted = call.index in near or any(tape.values[name].kind == "parameter" for name in call.inputs)
             if key in examples or key in written_here or not wanted:
                 continue
@@ -150,8 +154,8 @@ def _attach(call: Call, outcome: Fragment | str) -> Call:
     )
 
 
-def _types(tensors: Sequence[Traits]) -> list[tuple[tuple[int, ...], str]]:
-    return [(each.shape, each.dtype) for each in tensors]
+def _types(tensors: Sequence[Traits]) -> tuple[tuple[tuple[int, ...], str], ...]:
+    return tuple((each.shape, each.dtype) for each in tensors)
 
 
 @cache
