@@ -34,6 +34,7 @@ def dtype_name(dtype: np.dtype) -> str:
     return dtype.name
 
 
+@cache
 def rounds(dtype: np.dtype | str) -> bool:
     """Whether it is a float, or a complex number of two."""
     return is_float(dtype) or np.dtype(dtype).kind == "c"

@@ -4,6 +4,7 @@ The page does without any key of `Report.details` that is missing.
 """
 
 from collections.abc import Iterable, Mapping
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -40,8 +41,10 @@ def region_details(forward: Forward, result: Result) -> dict[str, Any]:
     arguments: dict[_Stated, int] = {}
     audits = {side: models.sides[side].assuming("opaque").audits for side in SIDES}
 
-    def call_details(side: SideName, call: Call) -> dict[str, Any]:
-        audit = audits[side][call.index]
+    @cache
+    def call_details(side: SideName, index: int) -> dict[str, Any]:
+        """Regions can share calls."""
+        call, audit = models.sides[side].capture.calls[index], audits[side][index]
         return {
             "arguments": arguments.setdefault(_stated(call), len(arguments)),
             "excess": short_number(audit.excess),
@@ -54,7 +57,7 @@ def region_details(forward: Forward, result: Result) -> dict[str, Any]:
         return {
             "feeds": sorted({position[source] for source in subgraph.feeds.values() if source in position}),
             "value": f"{value.dtype} {list(value.shape)}",
-            "calls": [call_details(side, call) for call in subgraph.calls],
+            "calls": [call_details(side, call.index) for call in subgraph.calls],
         }
 
     regions = [

@@ -8,6 +8,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
+from onnxdiff.core.arrays import rounds, same_bits
 from onnxdiff.core.audit import Audit, AuditsOnDemand
 from onnxdiff.core.capture import Arguments, Call, Capture
 from onnxdiff.core.fragment import Fragment
@@ -96,6 +97,8 @@ class Evaluator:
     def plain(self, each: Instruction, inputs: Operands) -> Arrays:
         """Quickly, in the call's own dtypes and with no bound. A fragment goes to its weight, which may be large."""
         if not each.overrides and (fragment := self.runtime_fragment(each.call, inputs)):
+            if self._is_exact_as_recorded(each.call, inputs):
+                return [self.capture.tensors[name] for name in each.call.outputs]
             with suppress(NotEvaluable):
                 return _at_the_weight(partial(_run, fragment), inputs)
         return self.native(each.call, self._in_own_types(each.call, [*map(read, inputs)]), each.overrides)
@@ -167,6 +170,21 @@ class Evaluator:
             [x.dtype.name for x in request.arrays],
         )
         return dict(zip(request.wanted, results, strict=True))
+
+    def _is_exact_as_recorded(self, call: Call, inputs: Operands) -> bool:
+        """Whether it has its recorded operands, and nothing rounds. The audit has then run this very fragment on them.
+
+        Each step of a decoder reads a mask that all the steps before it have made longer.
+        """
+        values, audit = self.capture.values, self.audits[call.index]
+        if (
+            audit.result != "clean"
+            or audit.excess
+            or any(rounds(values[x].dtype) for x in (*call.outputs, *call.inputs))
+        ):
+            return False
+        pairs = zip(inputs, call.inputs, strict=True)
+        return all(isinstance(x, np.ndarray) and same_bits(x, self.capture.tensors[name]) for x, name in pairs)
 
     def _in_float64(self, each: Instruction, inputs: Sequence[Bounded]) -> list[Bounded]:
         fragment = None if each.overrides else self.fragment_for(each.call, inputs)

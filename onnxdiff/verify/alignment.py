@@ -1,8 +1,7 @@
 """Set the two sides' calls in a region side by side."""
 
-from collections.abc import Container
+from collections.abc import Container, Hashable
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -64,18 +63,13 @@ class AlignedCalls:
         return (permuting or [call for call in calls if call.inputs] or calls)[-1] if calls else None
 
 
-_known: WeakKeyDictionary[ModelPair, dict[int, AlignedCalls]] = WeakKeyDictionary()
-"""For the matcher's own regions, by index. Several steps ask for each."""
-
-
 def align_calls(models: ModelPair, region: Region, cleared: Container[tuple[SideName, int]] = ()) -> AlignedCalls:
     """Calls that only move elements count only when there are no others, as do calls that an agreeing region clears."""
     if cleared or not any(region is each for each in models.regions[region.index : region.index + 1]):
         return _aligned(models, region, cleared)
-    known = _known.setdefault(models, {})
-    if region.index not in known:
-        known[region.index] = _aligned(models, region, ())
-    return known[region.index]
+    if region.index not in models.aligned:
+        models.aligned[region.index] = _aligned(models, region, ())
+    return models.aligned[region.index]
 
 
 def _aligned(models: ModelPair, region: Region, cleared: Container[tuple[SideName, int]]) -> AlignedCalls:
@@ -91,8 +85,14 @@ def _aligned(models: ModelPair, region: Region, cleared: Container[tuple[SideNam
     doubtful = {side: [call for call in listed[side] if (side, call.index) not in cleared] for side in SIDES}
     calls_a, calls_b = (tuple((doubtful if any(doubtful.values()) else listed)[side]) for side in SIDES)
 
+    rows: dict[Hashable, np.ndarray] = {}
+
     def scores(row: int, columns: slice) -> np.ndarray:
-        return np.array([float(alike(calls_a[row], other)) for other in calls_b[columns]])
+        """A loop makes long regions of a few kinds of calls."""
+        call = calls_a[row]
+        if (kind := (call.place.op, call.fragment and call.fragment.op_types)) not in rows:
+            rows[kind] = np.array([float(alike(call, other)) for other in calls_b])
+        return rows[kind][columns]
 
     pairs = align(len(calls_a), len(calls_b), scores)
     return AlignedCalls(

@@ -7,6 +7,7 @@ from operator import not_
 
 import numpy as np
 
+from onnxdiff.core.arguments import SIZES
 from onnxdiff.core.claims import Agrees, Claim
 from onnxdiff.core.draws import is_mask, seeded
 from onnxdiff.core.place import Place
@@ -15,6 +16,7 @@ from onnxdiff.core.report import SIDES
 from onnxdiff.verify.alignment import AlignedCalls, align_calls
 from onnxdiff.verify.changes import OtherValues
 from onnxdiff.verify.experiment import Experiment, Failed, attempt
+from onnxdiff.verify.model_pair import ModelPair
 from onnxdiff.verify.region_claims import RegionStatus
 from onnxdiff.verify.settled import Recall
 from onnxdiff.verify.witnesses import RegionWitness
@@ -30,7 +32,7 @@ class Latent(RegionWitness):
 
 
 def verify_latent(plain: Experiment, agreeing: Sequence[Region], recall: Recall) -> Iterator[RegionStatus]:
-    """Try the regions that the sides spell differently. Repeated blocks are tried once."""
+    """Try the regions that the sides spell differently. Repeated blocks and steps are tried once."""
 
     def differs(region: Region, scale: float) -> bool:
         return recall(region, scale, partial(_differs, plain, region, scale), not_)
@@ -40,11 +42,22 @@ def verify_latent(plain: Experiment, agreeing: Sequence[Region], recall: Recall)
         aligned = align_calls(plain.models, region)
         if (aligned.only_moves and not _plainly_differ(aligned)) or (aligned.same_spelling and not aligned.differing):
             continue
-        key = tuple((call.place.op, repr(call.arguments)) for side in SIDES for call in aligned.calls(side))
-        if key not in scales:
+        if (key := _spelling(plain.models, aligned)) not in scales:
             scales[key] = next((scale for scale in _SCALES if attempt(differs, region, scale)), None)
         if scales[key] or _plainly_differ(aligned):
             yield region.index, Agrees("this input does not show it", Latent(plain, region, scales[key]))
+
+
+def _spelling(models: ModelPair, aligned: AlignedCalls) -> Hashable:
+    """Equal for the steps of a decoder too, though each makes its mask by more calls, of other sizes."""
+    computing, of_tables = [], set()
+    for side in SIDES:
+        for call in aligned.calls(side):
+            if models.graphs[side].tables.issuperset(call.outputs) and not aligned.differing:
+                of_tables.add((side, call.place.op, repr([x for x in call.arguments.items() if x[0] not in SIZES])))
+            else:
+                computing.append((call.place.op, repr(call.arguments)))
+    return tuple(computing), frozenset(of_tables)
 
 
 def latent_places(claims: Iterable[Claim]) -> set[Place]:
