@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from onnxdiff.core.processes import command_for
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.recording.failures import user_line
@@ -147,10 +149,11 @@ class WorkerProcess:
 
 
 def _environment(folder: Path) -> dict[str, str]:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # Two workers share the cores, and a thread pool that spins while it waits takes them from the other.
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # The slower model is often the only one at work, so each may use all cores. A thread pool that spins while it waits
+    # would take them from the other.
     sharing = {
-        "OMP_NUM_THREADS": str(max(1, cores // 2)),
+        "OMP_NUM_THREADS": str(min(allowed, psutil.cpu_count(logical=False) or allowed)),
         "OMP_WAIT_POLICY": "PASSIVE",
         "KMP_BLOCKTIME": "0",
         "OPENBLAS_THREAD_TIMEOUT": "4",

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Hashable
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -63,13 +64,18 @@ class AlignedCalls:
         return (permuting or [call for call in calls if call.inputs] or calls)[-1] if calls else None
 
 
+_known: WeakKeyDictionary[ModelPair, dict[int, AlignedCalls]] = WeakKeyDictionary()
+"""For the matcher's own regions, by index. Several steps ask for each."""
+
+
 def align_calls(models: ModelPair, region: Region, cleared: Container[tuple[SideName, int]] = ()) -> AlignedCalls:
     """Calls that only move elements count only when there are no others, as do calls that an agreeing region clears."""
     if cleared or not any(region is each for each in models.regions[region.index : region.index + 1]):
         return _aligned(models, region, cleared)
-    if region.index not in models.aligned:
-        models.aligned[region.index] = _aligned(models, region, ())
-    return models.aligned[region.index]
+    known = _known.setdefault(models, {})
+    if region.index not in known:
+        known[region.index] = _aligned(models, region, ())
+    return known[region.index]
 
 
 def _aligned(models: ModelPair, region: Region, cleared: Container[tuple[SideName, int]]) -> AlignedCalls:

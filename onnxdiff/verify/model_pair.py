@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import networkx as nx
 import numpy as np
@@ -17,9 +16,6 @@ from onnxdiff.match.outputs import OutputPair
 from onnxdiff.match.transfer import both_pieces, differing
 from onnxdiff.match.weights import WeightPair
 from onnxdiff.reference import formats, tolerances
-
-if TYPE_CHECKING:
-    from onnxdiff.verify.alignment import AlignedCalls
 
 
 class ModelPair:
@@ -36,8 +32,6 @@ class ModelPair:
         self.outputs = outputs
         self.absorbed = absorbed
         """The calls of B whose weights the sync folded into another layer's. A does not lack them."""
-        self.aligned: dict[int, AlignedCalls] = {}
-        """What `align_calls` has found, by region. Several steps ask for each."""
         self.flow = nx.DiGraph()
         """Leads from each region's index to those of the regions that read its value."""
         self.flow.add_nodes_from(region.index for region in regions)

@@ -1,11 +1,16 @@
 """Later steps of a decoder cost less than the first, and a fault that only they show is still found."""
 
+from collections import Counter
+from functools import partial
+
 import numpy as np
 import pytest
+import torch
 from expectations import assert_match, only_finding
 from kits import PADDLE, TORCH, weight
 
 import onnxdiff
+from onnxdiff.evaluation import evaluator
 
 STEPS, WIDTH = 12, 8
 START = np.array([[3], [5]])
@@ -47,3 +52,32 @@ def test_a_fault_of_a_late_step_is_found(fault):
     at_fault = only_finding(report).region
     assert at_fault > len(report.regions) / 2
     assert "paddle.Tensor.__getitem__" in [place.op for place in report.regions[at_fault].a]
+
+
+def masked_decoder(steps, *, masks):
+    """Only one side applies the mask, which hides nothing and is made longer at each step."""
+
+    def run(s, x):
+        keys, mask = x, torch.ones(len(x), 1, 1, dtype=torch.int64)
+        for _ in range(steps):
+            scores = x @ keys.mT
+            x = s.mix(((scores + (mask - 1) * 1e9) if masks else scores).softmax(-1) @ keys)
+            keys, mask = torch.cat([keys, x], 1), torch.cat([mask, torch.ones(len(x), 1, 1, dtype=torch.int64)], 2)
+        return x
+
+    return TORCH.block(run, mix=TORCH.linear(weight("mix", WIDTH, WIDTH)))
+
+
+def test_the_fragments_that_run_grow_as_the_steps_do(monkeypatch):
+    counts = Counter()
+
+    def counted(function, *arguments, **options):
+        counts[steps] += 1
+        return function(*arguments, **options)
+
+    for name in ("evaluate", "move", "run_in_blocks"):
+        monkeypatch.setattr(evaluator, name, partial(counted, getattr(evaluator, name)))
+    for steps in (10, 30):
+        pair = masked_decoder(steps, masks=True), masked_decoder(steps, masks=False)
+        assert_match(onnxdiff.compare(*pair, weight("x", 2, 1, WIDTH, scale=1), trials=False))
+    assert counts[30] <= 3.3 * counts[10]
