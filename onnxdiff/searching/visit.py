@@ -17,6 +17,7 @@ import numpy as np
 from onnxdiff.core.converter import Converter
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.place import Place
+from onnxdiff.core.processes import OBJECTS_BETWEEN_COLLECTIONS
 from onnxdiff.core.registry import load_converter
 from onnxdiff.errors import OnnxdiffError
 from onnxdiff.recording.failures import user_error
@@ -38,7 +39,6 @@ _MOST_CRASHES_IN_A_REDUCTION = 12
 _MOST_IN_VAIN = 2
 _CRASH = fault_of("crash")
 _SECONDS_TO_IMPORT = 120
-_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def start(settings: Settings, side: LocalSide | None) -> tuple[list[Described], 
         # A copy of a process cannot use a GPU that a library has touched. So for a GPU each copy imports them anew.
         search.calls()
         gc.freeze()
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     ended = search.forked(lambda tell: tell(search.described()))
     if not ended.told:
         raise OnnxdiffError(f"The search could not start on {settings.device}. --verbose shows why.")

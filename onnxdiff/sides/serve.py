@@ -22,7 +22,7 @@ from onnxdiff.core.files import shown_path
 from onnxdiff.core.inputs import Inputs
 from onnxdiff.core.mode import EVAL_ONLY, Mode
 from onnxdiff.core.numpy_types import own_scalar_types
-from onnxdiff.core.processes import cap_memory, default_memory
+from onnxdiff.core.processes import OBJECTS_BETWEEN_COLLECTIONS, cap_memory, default_memory
 from onnxdiff.core.registry import converter_names
 from onnxdiff.core.trial import Trial, TrialRun
 from onnxdiff.errors import DeviceLost, NotEvaluable, OnnxdiffError, OutOfSpace
@@ -211,7 +211,7 @@ def _uncollected() -> Iterator[None]:
         yield
     finally:
         gc.freeze()
-        gc.set_threshold(20_000)
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
         gc.enable()
 
 
