@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
+from typing import cast
 
 from onnxdiff.commands.acceptance.policy import read_policy
 from onnxdiff.commands.options import Finished, Request
@@ -16,6 +17,7 @@ from onnxdiff.core.report import OTHER_SHAPES, Fault, Finding, SideName
 from onnxdiff.core.result import Result, claimed, doubted
 from onnxdiff.errors import NotEvaluable, OnnxdiffError
 from onnxdiff.match.outputs import OutputPair
+from onnxdiff.recording.store import StoredTensors
 from onnxdiff.reference import tolerances
 from onnxdiff.sides.side import Side
 from onnxdiff.verify.trials.gaps import array_gap
@@ -31,11 +33,14 @@ def can_start_early(
 ) -> bool:
     """Whether the trials can run while the regions are found and judged, and are all but sure to be needed.
 
-    Gradients and labels need the regions first. A crash in a trial would lose the draws that a region needs.
+    Gradients and labels need the regions first. A crash in a trial would lose the draws that a region needs. It would
+    also lose a weight that was left in its model, and so would a trial that writes to it.
     """
     if not all(side.live and side.has_process for side in sides.values()):
         return False
     if request.mode.differentiates or request.options.repeat or any(x.random for x in (*a.calls, *b.calls)):
+        return False
+    if any(cast(StoredTensors, each.tensors).held for each in (a, b)):
         return False
     ends = [(a.tensors[pair.a], b.tensors[pair.b]) for pair in outputs if pair.a and pair.b]
     return bool(ends) and all(is_float(y.dtype) and array_gap(x, y) <= tolerances.TRIAL for x, y in ends)

@@ -2,9 +2,9 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any
 
 
 def leaves(tree: Any, path: str = "", _around: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
@@ -49,7 +49,7 @@ def map_leaves(tree: Any, change: Callable[[Any], Any], whole: Callable[[Any], b
 
 
 def _children(tree: Any) -> list[tuple[Any, Any]] | None:
-    if not _is_container(cast(Hashable, type(tree))):
+    if not _is_container(tree.__class__):
         return None
     if isinstance(tree, tuple | list):
         return list(zip(getattr(tree, "_fields", range(len(tree))), tree, strict=True))

@@ -176,12 +176,10 @@ class Evaluator:
 
         Each step of a decoder reads a mask that all the steps before it have made longer.
         """
-        values, audit = self.capture.values, self.audits[call.index]
-        if (
-            audit.result != "clean"
-            or audit.excess
-            or any(rounds(values[x].dtype) for x in (*call.outputs, *call.inputs))
-        ):
+        audit = self.audits[call.index]
+        values = (self.capture.values[name] for name in (*call.outputs, *call.inputs))
+        # A capture may have been given another run's weights.
+        if audit.result != "clean" or audit.excess or any(rounds(x.dtype) or x.kind == "parameter" for x in values):
             return False
         pairs = zip(inputs, call.inputs, strict=True)
         return all(isinstance(x, np.ndarray) and same_bits(x, self.capture.tensors[name]) for x, name in pairs)

@@ -246,6 +246,8 @@ def leaving_no_trace(
             if converter.traits(tensor).requires_grad:
                 converter.set_gradient(tensor, None)
         before.restore()
+        if recorded and before.lost:
+            recorded.forget(before.lost)  # With its old digest, every later run would seem to have changed it.
         if path.exists() and path.stat().st_size <= MOST_COPIED:
             path.replace(spent)  # Each trial takes a snapshot, and new pages of a file are dear.
         path.unlink(missing_ok=True)

@@ -36,7 +36,7 @@ class Side(ABC):
     live = True
     """It is a model in its framework, here: it takes gradients and steps, and does what `perform` is given."""
     has_process = False
-    """It runs in a process of its own, so the engine sees no weight while a request has it changed."""
+    """Its requests run in a process of their own, and leave the engine free."""
 
     @abstractmethod
     def capture(self) -> "Capture":

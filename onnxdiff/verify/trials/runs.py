@@ -1,7 +1,7 @@
 """Run two models on the trials' inputs, so that neither waits for the other, nor for the judge."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -24,14 +24,16 @@ Round = tuple[Variation, ...]
 """One trial: the first of these that both sides take."""
 
 
-@dataclass
+@dataclass(frozen=True)
 class Taken:
     """What came of a round."""
 
     variation: Variation | None = None
     runs: Mapping[SideName, TrialRun] = field(default_factory=dict)
-    refusals: dict[Variation, str] = field(default_factory=dict)
+    refusals: Mapping[Variation, str] = field(default_factory=dict)
     """What only A refused on the way."""
+    left: Round = ()
+    """Where there are no runs, what is still worth trying."""
 
 
 class TrialRuns:
@@ -57,9 +59,12 @@ class TrialRuns:
         self.is_random = any(call.random for capture in captures for call in capture.calls)
         self._paths = compared_paths(models) if self.backward else []
         self._watched = watched_calls(models) if self._live else {}
+        self._begun: dict[Round, Taken] = {}
+        """The first attempt at each round that began early."""
         self._of_b: dict[Round, tuple[int, TrialRun] | Failed] = {}
         """B's runs that A has yet to follow."""
-        self._early: dict[Round, Future[Taken]] = {}
+        self._early: dict[Round, Future[None]] = {}
+        self._goes_on_early = True
 
     def rounds(self, *, other_shapes: bool = True) -> Iterator[tuple[Round, Round]]:
         """Each with the one that comes next."""
@@ -71,9 +76,17 @@ class TrialRuns:
 
     @contextmanager
     def running_early(self, *, other_shapes: bool) -> Iterator[None]:
-        """Inside, the rounds run before they are asked for. One that nobody asks for leaves no trace in the report."""
+        """Inside, the rounds begin before they are asked for. One that nobody asks for stays out of the report."""
+
+        def begin(options: Round, upcoming: Round) -> None:
+            if self._goes_on_early:
+                self._begun[options] = self._attempt(options, upcoming)
+                # A run that failed may have hung or crashed, and so may the next. The judge needs the workers too.
+                if not self._begun[options].runs:
+                    self._goes_on_early = False
+
         pool = ThreadPoolExecutor(1)
-        self._early = {each[0]: pool.submit(self._take, *each) for each in self.rounds(other_shapes=other_shapes)}
+        self._early = {each[0]: pool.submit(begin, *each) for each in self.rounds(other_shapes=other_shapes)}
         try:
             yield
             self.finish_early()
@@ -81,18 +94,29 @@ class TrialRuns:
             pool.shutdown(wait=False, cancel_futures=True)  # As in `both`.
 
     def finish_early(self) -> None:
-        """Drop the rounds that have not begun, and wait for the one that has. This comes before any other run."""
-        self._early = {options: each for options, each in reversed(self._early.items()) if not each.cancel()}
-        wait(self._early.values())
+        """Begin no further round, and wait for the one that has begun. This comes before any other run."""
+        self._goes_on_early = False
+        for each in self._early.values():
+            each.result()
 
     def take(self, options: Round, upcoming: Round = ()) -> Taken:
         """B runs the `upcoming` round while it would wait for A."""
         if options == (GIVEN,) and (recorded := self._as_recorded()):
             return Taken(GIVEN, recorded)
         if options in self._early:
-            return self._early.pop(options).result()
-        self.finish_early()
-        return self._take(options, () if upcoming in self._early else upcoming)
+            self._early[options].result()
+        refusals: dict[Variation, str] = {}
+        while options:
+            if options not in self._begun:
+                self.finish_early()
+            found = self._begun.pop(options, None) or self._attempt(
+                options, () if upcoming in self._begun else upcoming
+            )
+            refusals |= found.refusals
+            if found.runs:
+                return replace(found, refusals=refusals)
+            options = found.left
+        return Taken(refusals=refusals)
 
     def in_float64(self, variation: Variation) -> tuple[TrialRun, TrialRun] | None:
         """For a variation that both sides have taken. None if a model does not run so."""
@@ -125,21 +149,18 @@ class TrialRuns:
             for side, capture in self._captures.items()
         }
 
-    def _take(self, options: Round, upcoming: Round) -> Taken:
-        found = Taken()
-        while options:
-            self._run_b(options)
-            if not (b := self._of_b.pop(options)):
-                break
-            variation, options = options[b[0]], options[b[0] + 1 :]
-            if not self._is_valid(b[1]):
-                continue
-            a, _ = both(partial(attempt, self._run, "a", [variation]), partial(self._run_b, upcoming))
-            if not isinstance(a, Failed):
-                return replace(found, variation=variation, runs={"a": a[1], "b": b[1]})
-            found.refusals[variation] = a.reason
-            options = tuple(each for each in options if each.shapes is None)
-        return found
+    def _attempt(self, options: Round, upcoming: Round) -> Taken:
+        """A follows B on the first variation that B takes."""
+        self._run_b(options)
+        if not (b := self._of_b.pop(options)):
+            return Taken()
+        variation, left = options[b[0]], options[b[0] + 1 :]
+        if not self._is_valid(b[1]):
+            return Taken(left=left)
+        a, _ = both(partial(attempt, self._run, "a", [variation]), partial(self._run_b, upcoming))
+        if isinstance(a, Failed):
+            return Taken(refusals={variation: a.reason}, left=tuple(each for each in left if each.shapes is None))
+        return Taken(variation, {"a": a[1], "b": b[1]})
 
     def _run_b(self, options: Round) -> None:
         if not options or options in self._of_b:
