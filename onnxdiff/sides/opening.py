@@ -94,13 +94,10 @@ def open_sides(
         if are_two_workers(subjects.values()):
             stack.enter_context(watching_memory(run.process_ids, max_memory, run.fail, one_at_a_time=one_at_a_time))
         try:
-            yield sides
+            with run.raising_the_first_failure():
+                yield sides
         except KeyboardInterrupt as interrupt:
             interrupt.args = tuple(line for label, worker in run.workers.items() for line in worker.last_seen(label))
-            raise
-        except OnnxdiffError as error:  # A weight is read past the guard, from a worker that may have been stopped.
-            if (first := run.fail(error)) is not error:
-                raise first from None
             raise
 
 
@@ -140,6 +137,18 @@ class _Supervisor:
         self._failures.append(error)
         self.stop()
         return self._failures[0]
+
+    @contextmanager
+    def raising_the_first_failure(self) -> Iterator[None]:
+        """A weight is read past the guard, from a worker that may have been stopped. An import can turn Ctrl-C into
+        another exception.
+        """
+        try:
+            yield
+        except Exception as error:
+            if (first := self.fail(error)) is not error:
+                raise first from None
+            raise
 
     def process_ids(self) -> list[int]:
         return [worker.process_id for worker in self.workers.values()]

@@ -259,3 +259,16 @@ def test_another_interpreter_runs_its_own_packages_and_our_onnxdiff(tmp_path):
     lacking = pytest.raises(OnnxdiffError, match=r"(?s)No module named 'numpy'.*onnxdiff's dependencies")
     with lacking, open_sides({"a": subject("net.py", None, python=tmp_path / "other")}, Inputs((X,))) as [side]:
         side.capture()
+
+
+def test_ctrl_c_stays_itself_where_an_import_makes_another_error_of_it():
+    Path("net.py").write_text(SMALL)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt), open_sides({"a": subject("net.py", None)}, Inputs((X,))):
+            try:
+                signal.raise_signal(signal.SIGINT)
+            except KeyboardInterrupt as interrupt:
+                raise ImportError("initialization failed") from interrupt
+    finally:
+        signal.signal(signal.SIGINT, previous)
