@@ -19,7 +19,7 @@ def leaves(tree: Any, path: str = "", _around: tuple[int, ...] = ()) -> Iterator
 
 
 def select(tree: Any, wanted: Callable[[Any], bool]) -> list[Any]:
-    if _children(tree) is None:
+    if not _is_container(tree.__class__):
         return [tree] if wanted(tree) else []
     return [leaf for _, leaf in leaves(tree) if wanted(leaf)]
 

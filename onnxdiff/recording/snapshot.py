@@ -100,7 +100,7 @@ class Snapshot:
     ) -> None:
         """The weights `in_place` are not copied, and `lost` names those that it could not restore.
 
-        Nor is what a recording of this model holds already, in `recorded`.
+        A tensor that `recorded` has with the same bits is restored from there, and needs no copy either.
         """
         self._converter = converter
         self.lost: list[str] = []

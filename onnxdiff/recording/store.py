@@ -158,7 +158,7 @@ class TensorWriter:
         if spent and spent.exists():
             spent.rename(path)
         path.touch()
-        self._file = path.open("r+b", buffering=0)
+        self._file = path.open("r+b", buffering=0)  # After a full disk, a buffer would fail again on closing.
         weakref.finalize(self, self._file.close)
         self._end = self._length = 0
         self._slots: dict[str, Slot] = {}

@@ -34,7 +34,7 @@ class Outcome:
 
 
 class Trials:
-    """Each is run once, and only when it is asked for."""
+    """Each is measured once, and only when it is asked for."""
 
     def __init__(self, runs: TrialRuns, forward: Forward, progress: Callable[[str], None]) -> None:
         self.runs, self._models, self._progress = runs, forward.models, progress
